@@ -1,0 +1,1 @@
+"""Masked-autoencoder training for IPUs, GPUs and CPUs. The Python API is `ipumae.api`."""

@@ -1,0 +1,45 @@
+"""The table of commands."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Sequence
+
+from ipumae.util.errors import UserError, did_you_mean, exit_code_of
+
+COMMANDS = {
+    "demo": "pre-train, fine-tune and compare with a random start, in a few minutes",
+    "pretrain": "pre-train a masked autoencoder on unlabelled images",
+    "finetune": "train or score a classifier",
+    "predict": "write each image's class to a CSV file",
+    "embed": "write each image's features to an .npz file",
+    "reconstruct": "draw masked, rebuilt and original images side by side",
+    "export": "write weights for timm, transformers, MAE or ONNX",
+    "check": "audit a data set",
+    "pack": "pack a data set for fast loading",
+    "compare": "measure whether pre-training helped",
+    "report": "write the report of one run or several",
+    "doctor": "show what this machine can run, and check each device against the CPU",
+}
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        print("usage: ipumae COMMAND [--help]\n\ncommands:")
+        print("\n".join(f"  {name:<12} {job}" for name, job in COMMANDS.items()))
+        return 0 if argv else 2
+    name = argv[0]
+    if name not in COMMANDS:
+        raise UserError(f"unknown command {name!r}.{did_you_mean(name, COMMANDS)} See --help.")
+    return int(importlib.import_module(f"ipumae.core.commands.{name}").main(list(argv[1:])))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code."""
+    arguments = sys.argv[1:] if argv is None else argv
+    return exit_code_of(lambda: _dispatch(arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

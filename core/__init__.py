@@ -1,0 +1,1 @@
+"""Models, backends, the training loop and the commands."""

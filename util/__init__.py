@@ -1,0 +1,1 @@
+"""Settings, data, files and tracking. Nothing here imports `core`."""

@@ -1,0 +1,1 @@
+"""Settings, recipes, flags and batch arithmetic. Nothing here imports torch."""

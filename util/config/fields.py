@@ -1,0 +1,136 @@
+"""Declaring a setting, and reading its value from a flag or a YAML file."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import typing
+from dataclasses import dataclass
+from typing import Any, Sequence
+
+from ..errors import UserError, did_you_mean
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH.update({"false": False, "no": False, "off": False, "0": False})
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a setting accepts and where it applies."""
+
+    help: str
+    choices: Sequence[str] = ()
+    within: str = ""  # An interval, such as "[0, 1)".
+    count: Sequence[int] = ()  # For a list: the lengths that it may have.
+    only: str = ""  # "pretrain" or "finetune", if it belongs to one of them.
+    movable: bool = False  # Whether a resume may change it.
+    aliases: Sequence[str] = ()
+    required: bool = False
+    positional: bool = False
+    bare: str | None = None  # The value of the flag when none follows it.
+
+
+def setting(default: Any, help: str, **rule: Any) -> Any:
+    """A dataclass field that is also a flag. `rule` takes the fields of `Rule`."""
+    return dataclasses.field(default=default, metadata={"rule": Rule(help, **rule)})
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    default: Any
+    rule: Rule
+    element: type
+    is_list: bool
+    optional: bool
+    group: str
+
+    def read(self, value: Any, where: str) -> Any:
+        """`value` as this setting's type, or an error that starts with `where`."""
+        says_none = self.element is not str and str(value).lower() in ("none", "['none']", "null")
+        if value is None or says_none:
+            if self.optional:
+                return None
+            raise UserError(f"{where} needs a value.")
+        if not self.is_list:
+            return self._read_one(value, where)
+        if isinstance(value, (list, tuple)):
+            items = list(value)
+        else:
+            items = [value]
+        if self.element is not str:  # "3,2,1" and "3 2 1" are lists too.
+            items = [part for item in items for part in str(item).replace(",", " ").split()]
+        if self.rule.count and len(items) not in self.rule.count:
+            counts = " or ".join(map(str, self.rule.count))
+            raise UserError(f"{where} takes {counts} values, not {len(items)}.")
+        if not items and self.optional:
+            return None
+        return tuple(self._read_one(item, where) for item in items)
+
+    def _read_one(self, value: Any, where: str) -> Any:
+        if isinstance(value, (list, tuple, dict)):
+            raise UserError(f"{where} takes one value, not a {type(value).__name__}.")
+        text = str(value)
+        if self.element is bool:
+            if text.lower() not in _TRUTH:
+                raise UserError(f"{where} must be true or false, not {text!r}.")
+            return _TRUTH[text.lower()]
+        if self.element is str:
+            choices = self.rule.choices
+            if choices and text not in choices:
+                raise UserError(
+                    f"{where} must be one of {', '.join(choices)}, not {text!r}."
+                    + did_you_mean(text, choices)
+                )
+            return text
+        number = _number(text, self.element)
+        if number is None:
+            kind = "a whole number" if self.element is int else "a number"
+            raise UserError(f"{where} must be {kind}, not {text!r}.")
+        if self.rule.within and not _inside(number, self.rule.within):
+            raise UserError(f"{where} must be in {self.rule.within}, not {text}.")
+        return number
+
+
+def _number(text: str, kind: type) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    if not math.isfinite(number):
+        return None
+    if kind is float:
+        return number
+    if text.isdigit():
+        return int(text)
+    return int(number) if number.is_integer() else None
+
+
+def _inside(number: float, interval: str) -> bool:
+    low, high = (float(end) for end in interval[1:-1].split(","))
+    above = number >= low if interval[0] == "[" else number > low
+    return above and (number <= high if interval[-1] == "]" else number < high)
+
+
+@functools.lru_cache(maxsize=None)
+def fields_of(cls: type) -> dict[str, Field]:
+    """The settings of a dataclass. Each is grouped under the title of the class that declares it."""
+    hints = typing.get_type_hints(cls)
+    declared = {field.name: field for field in dataclasses.fields(cls)}
+    found = {}
+    for owner in cls.__mro__:
+        for name in vars(owner):
+            if name in found or name not in declared:
+                continue
+            hint = hints[name]
+            optional = typing.get_origin(hint) is typing.Union
+            hint = typing.get_args(hint)[0] if optional else hint
+            is_list = typing.get_origin(hint) is tuple
+            element = typing.get_args(hint)[0] if is_list else hint
+            title = (owner.__doc__ or "").splitlines()[0].rstrip(".")
+            field = declared[name]
+            found[name] = Field(
+                name, field.default, field.metadata["rule"], element, is_list, optional, title
+            )
+    return found

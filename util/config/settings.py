@@ -1,0 +1,332 @@
+"""Every setting of `pretrain` and `finetune`. A class's first line titles its part of the help.
+
+Annotations here are evaluated on Python 3.8, so they spell out `Optional` and `Tuple`.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Optional, Tuple
+
+from .fields import setting
+
+MAX_PIXELS = 1_000_000_000
+DEVICES = ("auto", "ipu", "cuda", "cpu")
+PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+METRICS = ("acc1", "acc5", "balanced_acc", "macro_f1", "auroc", "map", "parent_acc", "loss", "ece")
+
+POSITIVE = "(0, inf)"
+NOT_NEGATIVE = "[0, inf)"
+FRACTION = "[0, 1)"
+PROBABILITY = "[0, 1]"
+
+movable = partial(setting, movable=True)
+pretraining = partial(setting, only="pretrain")
+finetuning = partial(setting, only="finetune")
+
+Ints = Optional[Tuple[int, ...]]
+Floats = Optional[Tuple[float, ...]]
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Model. What is unset comes from --finetune, then from --model, then from the data."""
+
+    model: Optional[str] = setting(
+        None, "mae_vit_{tiny,small,base,large}_patch16 or mae_vit_huge_patch14; no mae_ to classify"
+    )
+    finetune: Optional[str] = setting(
+        None, "weights to start from: our file or run folder, a hub name or folder, a URL, a .pth"
+    )
+    input_size: Ints = setting(None, "one side, or height and width", count=(1, 2), within=POSITIVE)
+    patch_size: Optional[int] = setting(None, "side of a patch, in pixels", within=POSITIVE)
+    in_chans: Optional[int] = setting(None, "channels of the model's input", within=POSITIVE)
+    embed_dim: Optional[int] = setting(None, "width of the encoder", within=POSITIVE)
+    depth: Optional[int] = setting(None, "blocks in the encoder", within=POSITIVE)
+    num_heads: Optional[int] = setting(None, "attention heads in the encoder", within=POSITIVE)
+    decoder_embed_dim: Optional[int] = pretraining(None, "width of the decoder", within=POSITIVE)
+    decoder_depth: Optional[int] = pretraining(None, "blocks in the decoder", within=POSITIVE)
+    decoder_num_heads: Optional[int] = pretraining(None, "heads in the decoder", within=POSITIVE)
+    gelu_type: Optional[str] = setting(None, "exact or tanh GELU; else erf", choices=("erf", "tanh"))
+    mask_ratio: Optional[float] = pretraining(
+        None, "share of patches that are hidden; else 0.75", within="(0, 1)"
+    )
+    norm_pix_loss: Optional[bool] = pretraining(
+        None, "normalise each target patch by its own mean and deviation; else on"
+    )
+    global_pool: Optional[bool] = finetuning(None, "classify the mean of the patches; else on")
+    cls_token: Optional[bool] = finetuning(None, "classify the class token: --no_global_pool")
+    nb_classes: Optional[int] = finetuning(
+        None, "number of classes, which is checked against the data", within=POSITIVE
+    )
+    drop_path: float = setting(0.0, "chance of dropping the last block's branches", within=FRACTION)
+    linear_probe: bool = finetuning(False, "train only a normalised linear head")
+    freeze: Tuple[str, ...] = setting((), "parameters to hold fixed, by name or pattern: 'blocks.0.*'")
+    freeze_blocks: int = setting(
+        0, "hold the embedding and this many first blocks fixed", within=NOT_NEGATIVE
+    )
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """Data."""
+
+    data_path: Optional[str] = movable(None, "a folder, a CSV file, tar shards or a pack")
+    generated_data: bool = setting(False, "train on random images, to test a set-up")
+    seed: int = setting(0, "seed of every random choice", within="[0, 4294967296)")
+    val_split: Optional[float] = setting(
+        None,
+        "share held out when the data has no validation split; else 0.1, or 0 to pre-train",
+        within=FRACTION,
+    )
+    max_labels: Optional[int] = finetuning(
+        None, "train on only this many images, drawn evenly by class share", within=POSITIVE
+    )
+    multi_label: Optional[bool] = finetuning(
+        None, "a CSV cell holds several labels, separated by ; or | or a comma"
+    )
+    ignore_labels: Tuple[str, ...] = finetuning((), "labels that add nothing to loss or scores")
+    bands: Ints = setting(None, "bands to read from each file, counted from 0", within=NOT_NEGATIVE)
+    nodata: Optional[float] = setting(None, "pixel value that marks no data, as NaN always does")
+    mean: Floats = setting(None, "mean of each channel, on a scale of 0 to 1")
+    std: Floats = setting(None, "deviation of each channel", within=POSITIVE)
+    pixel_type: Optional[str] = setting(
+        None, "how pixels travel; else float32 if files are deep", choices=("uint8", "float32")
+    )
+    crop_pct: Optional[float] = setting(
+        None, "share of the image that evaluation keeps, 1 for no crop; else 0.875", within="(0, 1]"
+    )
+    fast_decode: bool = setting(True, "decode a JPEG at the smallest scale that covers the crop")
+    max_pixels: int = movable(MAX_PIXELS, "refuse an image larger than this", within=POSITIVE)
+    max_bad_fraction: float = movable(
+        0.1, "stop when more than this share of files is unreadable", within=PROBABILITY
+    )
+    num_workers: Optional[int] = movable(
+        None, "loader processes for each rank; else by the free cores", within=NOT_NEGATIVE
+    )
+    async_type: Optional[str] = movable(
+        None,
+        "load on demand, ahead, or ahead in small chunks; else rebatch where there are workers",
+        choices=("normal", "async", "rebatch"),
+    )
+    rebatched_worker_size: Optional[int] = movable(
+        None, "rows that a worker loads at a time in rebatch mode; even", within=POSITIVE
+    )
+
+
+@dataclass(frozen=True)
+class AugmentSettings:
+    """Augmentation."""
+
+    crop_scale: Tuple[float, ...] = setting(
+        (0.2, 1.0), "least and most of the area that a crop covers", count=(2,), within="(0, 1]"
+    )
+    crop_ratio: Tuple[float, ...] = setting(
+        (3 / 4, 4 / 3), "least and most stretch of a crop's shape", count=(2,), within=POSITIVE
+    )
+    hflip: float = setting(0.5, "chance of a horizontal flip", within=PROBABILITY)
+    vflip: float = setting(0.0, "chance of a vertical flip", within=PROBABILITY)
+    rot90: bool = setting(False, "turn by a random number of quarters")
+    aa: str = setting("none", "a timm policy such as rand-m9-mstd0.5-inc1, or none")
+    color_jitter: float = setting(0.0, "strength of colour jitter", within=NOT_NEGATIVE)
+    reprob: float = setting(0.0, "chance of random erasing", within=PROBABILITY)
+    remode: str = setting("pixel", "what fills an erased box", choices=("pixel", "rand", "const"))
+    recount: int = setting(1, "most boxes erased in one image", within=POSITIVE)
+    resplit: bool = setting(False, "leave the first half of each global batch unerased")
+    crops_per_image: int = pretraining(
+        1, "crops taken from each decoded image; an epoch grows by this factor", within=POSITIVE
+    )
+    mixup: float = finetuning(0.0, "mixup's alpha; 0 is off", within=NOT_NEGATIVE)
+    cutmix: float = finetuning(0.0, "cutmix's alpha; 0 is off", within=NOT_NEGATIVE)
+    cutmix_minmax: Floats = finetuning(
+        None, "least and most side of a cutmix box, in place of alpha", count=(2,), within="(0, 1]"
+    )
+    mixup_prob: float = finetuning(1.0, "chance of mixing at all", within=PROBABILITY)
+    mixup_switch_prob: float = finetuning(
+        0.5, "chance of cutmix when both are on", within=PROBABILITY
+    )
+    mixup_mode: str = finetuning(
+        "batch", "draw for each update, pair or row", choices=("batch", "pair", "elem")
+    )
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    """Loss."""
+
+    loss: Optional[str] = finetuning(
+        None, "the criterion; else ce, or bce with --multi_label", choices=("ce", "baikal", "bce")
+    )
+    smoothing: float = finetuning(0.1, "label smoothing", within=FRACTION)
+    loss_weight: str = finetuning(
+        "none", "weigh classes by their rarity", choices=("none", "linear", "log", "sqrt")
+    )
+    pos_weight: Floats = finetuning(
+        None, "weight of positives in bce: one value, or one for each class", within=POSITIVE
+    )
+    teacher: Optional[str] = finetuning(None, "a classifier to distil: WEIGHTS or any timm model")
+    distill_type: str = finetuning(
+        "soft", "learn the teacher's probabilities or its top class", choices=("soft", "hard")
+    )
+    distill_alpha: float = finetuning(0.5, "the teacher's share of the loss", within="(0, 1]")
+    distill_temperature: float = finetuning(1.0, "temperature of soft targets", within=POSITIVE)
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """Optimizer and schedule."""
+
+    epochs: Optional[int] = setting(None, "passes over the data; else by its size", within=POSITIVE)
+    start_epoch: int = setting(0, "start a new run at this epoch's schedule", within=NOT_NEGATIVE)
+    epoch_fraction: float = setting(1.0, "share of the data that an epoch visits", within="(0, 1]")
+    opt: str = setting(
+        "adamw", "adamw, adam, sgd, rmsprop, lamb, lars, lion, adadelta, or another of timm's"
+    )
+    betas: Floats = setting(None, "else the optimizer's own", count=(2, 3), within=FRACTION)
+    opt_eps: Optional[float] = setting(
+        None, "epsilon; else the optimizer's own", within=POSITIVE, aliases=("eps",)
+    )
+    momentum: Optional[float] = setting(None, "else 0.9 where there is one", within=FRACTION)
+    nesterov: bool = setting(False, "Nesterov momentum")
+    weight_decay: float = setting(0.05, "never on biases, norms or tokens", within=NOT_NEGATIVE)
+    layer_decay: float = setting(1.0, "rate factor for each layer down", within="(0, 1]")
+    clip_grad: Optional[float] = setting(None, "largest gradient norm", within=POSITIVE)
+    blr: float = setting(1e-3, "peak rate for a global batch of 256", within=NOT_NEGATIVE)
+    lr: Optional[float] = setting(None, "peak rate, in place of --blr", within=NOT_NEGATIVE)
+    sched: str = setting("cosine", "the schedule", choices=("cosine", "linear", "step", "constant"))
+    warmup_epochs: Optional[float] = setting(
+        None, "epochs of warm-up; else a twentieth of the run", within=NOT_NEGATIVE
+    )
+    warmup_steps: Optional[int] = setting(None, "warm-up in updates instead", within=NOT_NEGATIVE)
+    warmup_lr: float = setting(0.0, "rate at the start of warm-up", within=NOT_NEGATIVE)
+    min_lr: float = setting(0.0, "least rate after warm-up", within=NOT_NEGATIVE)
+    decay_epochs: float = setting(30.0, "epochs between drops of --sched step", within=POSITIVE)
+    decay_rate: float = setting(0.1, "factor of each drop of --sched step", within="(0, 1]")
+    optimizer_step: int = setting(1, "updates for which a rate is held", within=POSITIVE)
+    ema_decay: Optional[float] = setting(None, "also keep an average of weights", within="(0, 1)")
+    max_skips: int = movable(
+        10, "non-finite updates in a row that end the run with exit 3", within=POSITIVE
+    )
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    """Batch and devices."""
+
+    device: str = movable("auto", "auto is the IPU, else CUDA, else the CPU", choices=DEVICES)
+    batch_size: Optional[int] = movable(
+        None, "micro-batch of one replica; else by the data's size", within=POSITIVE
+    )
+    gradient_accumulation_count: Optional[int] = movable(
+        None, "micro-batches in an update; else the least", within=POSITIVE, aliases=("accum_iter",)
+    )
+    global_batch_size: Optional[int] = setting(
+        None, "images in an update, from which the accumulation follows", within=POSITIVE
+    )
+    replica: Optional[int] = movable(None, "all replicas; else one a rank", within=POSITIVE)
+    device_iterations: int = movable(1, "updates in one call to the IPU", within=POSITIVE)
+    precision: str = movable("auto", "auto is the fastest that is safe", choices=PRECISIONS)
+    half: Optional[bool] = movable(None, "the device's best 16-bit type; --no_half is float32")
+    loss_scale: Optional[float] = movable(
+        None, "a fixed loss scale for fp16; else 1024 on the IPU, else dynamic", within=POSITIVE
+    )
+    pipeline: Ints = movable(
+        None, "blocks in each stage, the encoder's then the decoder's; else planned", within=POSITIVE
+    )
+    pipeline_ranks: int = movable(
+        1, "CPU or CUDA ranks that share one replica as a pipeline", within=POSITIVE
+    )
+    rts: bool = movable(False, "shard the optimizer's state over replicas")
+    grad_checkpointing: bool = movable(False, "recompute each block's activations to save memory")
+    compile: bool = movable(False, "compile the blocks with torch.compile")
+    compile_only: bool = movable(False, "fill the compilation cache and exit; needs no data")
+    cache_dir: Optional[str] = movable(None, "the compilation cache; else under ~/.cache/ipumae")
+    timeout: float = movable(
+        1800.0, "seconds to wait for a silent rank or loader worker", within=POSITIVE
+    )
+    local_rank: Optional[int] = movable(None, "set by launchers", within=NOT_NEGATIVE)
+
+
+@dataclass(frozen=True)
+class IpuSettings:
+    """IPU only."""
+
+    ipus: Optional[int] = movable(None, "IPUs in one replica; else planned", within=POSITIVE)
+    use_als: bool = movable(False, "automatic loss scaling")
+    stochastic_rounding: bool = movable(True, "round half-precision training stochastically")
+    half_partials: bool = movable(True, "sum half-precision matmuls in half precision")
+    offload_optimizer: bool = movable(False, "keep the optimizer's state in streaming memory")
+    memory_proportion: Tuple[float, ...] = movable(
+        (0.15,), "temporary memory share: one value, or one for each IPU", within="(0, 1]"
+    )
+    ipu_model: bool = movable(False, "run on the IPU Model simulator")
+    snapshot_steps: int = movable(
+        200, "updates between the host copies that undo a non-finite call", within=POSITIVE
+    )
+
+
+@dataclass(frozen=True)
+class ScoreSettings:
+    """Evaluation."""
+
+    eval: bool = finetuning(False, "only score --resume WEIGHTS on the validation split")
+    dist_eval: bool = movable(True, "always so: ranks share the evaluation, which is exact")
+    eval_freq: int = movable(1, "epochs between evaluations", within=POSITIVE)
+    best_metric: Optional[str] = finetuning(
+        None, "the score that picks the best weights; else acc1, or map", choices=METRICS
+    )
+    early_stopping: Optional[int] = finetuning(
+        None, "stop after this many evaluations with no new best", within=POSITIVE
+    )
+    top_k: Tuple[int, ...] = finetuning(
+        (1, 5), "the k of each top-k accuracy", within=POSITIVE, movable=True
+    )
+    class_parents: Optional[str] = finetuning(
+        None, "a CSV file of class and parent, for accuracy by parent", movable=True
+    )
+    probe_data: Optional[str] = pretraining(
+        None, "a small labelled set to probe the features on at each evaluation", movable=True
+    )
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Run."""
+
+    config: Optional[str] = movable(None, "a recipe's name, or a YAML file")
+    output: Optional[str] = movable(
+        None, "the run's folder; else runs/ and the recipe's name", aliases=("output_dir",)
+    )
+    resume: Optional[str] = movable(
+        None, "a checkpoint or run folder to go on from; --output resumes without it", bare=""
+    )
+    max_steps: Optional[int] = movable(
+        None, "stop after this update; a later call goes on", within=POSITIVE
+    )
+    dry_run: bool = movable(False, "check the settings, print the plan and exit")
+    saveckp_freq: int = movable(1, "epochs between checkpoints; 0 is never", within=NOT_NEGATIVE)
+    save_steps: Optional[int] = movable(None, "updates between checkpoints", within=POSITIVE)
+    save_minutes: float = movable(30.0, "most minutes between checkpoints", within=POSITIVE)
+    keep_checkpoints: int = movable(3, "checkpoints to keep", within=POSITIVE)
+    log: str = movable("log.txt", "name of the text log in the run's folder")
+    print_freq: int = movable(10, "updates between training records", within=POSITIVE)
+    wandb: bool = movable(False, "log to Weights & Biases")
+    wandb_project_name: str = movable("ipumae", "the W&B project")
+    wandb_run_name: Optional[str] = movable(None, "the W&B run's name; else the folder's")
+    tensorboard: bool = movable(False, "log to the run's tensorboard/ folder")
+    tags: Tuple[str, ...] = movable((), "tags for W&B and TensorBoard", aliases=("wandb_tags",))
+    debug: bool = movable(False, "stop at the operator that makes a gradient NaN; slow")
+
+
+@dataclass(frozen=True)
+class Settings(
+    RunSettings,
+    ModelSettings,
+    DataSettings,
+    AugmentSettings,
+    LossSettings,
+    OptimizerSettings,
+    DeviceSettings,
+    IpuSettings,
+    ScoreSettings,
+):
+    """All of them."""

@@ -1,0 +1,55 @@
+"""The ways a command ends early, and their exit codes."""
+
+from __future__ import annotations
+
+import difflib
+import sys
+import traceback
+from typing import Callable, Iterable
+
+from .launch import Launch
+
+
+class Failure(Exception):
+    """An end with a known cause: people see the message and no traceback."""
+
+    exit_code = 1
+
+
+class UserError(Failure):
+    """Bad settings, data or weights. The message names the cause and the remedy."""
+
+    exit_code = 2
+
+
+class Diverged(Failure):
+    """Too many updates in a row were not finite."""
+
+    exit_code = 3
+
+
+def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence, with a leading space, that offers the nearest known name; or nothing."""
+    near = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {prefix}{near[0]}?" if near else ""
+
+
+def exit_code_of(command: Callable[[], int]) -> int:
+    """Run a command and turn what it raises into a message and an exit code."""
+    try:
+        return command()
+    except KeyboardInterrupt:
+        return 130
+    except Failure as error:
+        _show(f"error: {error}")
+        return error.exit_code
+    except Exception:
+        _show(traceback.format_exc())
+        return 1
+
+
+def _show(text: str) -> None:
+    launch = Launch.detect()
+    prefix = f"[rank {launch.rank}] " if launch.size > 1 else ""
+    sys.stderr.write("".join(f"{prefix}{line}\n" for line in text.splitlines()))
+    sys.stderr.flush()

@@ -1,0 +1,1 @@
+"""What a run tells people: the log, the progress bar and the metric sinks."""

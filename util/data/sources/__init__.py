@@ -1,0 +1,23 @@
+"""Data sets as people keep them: folders, tables, tar shards and packs."""
+
+from .dataset import DataSet, dataset_from_arrays
+from .labels import class_counts
+from .opening import open_data, open_images
+from .pack_writer import write_pack
+from .samples import ArraySamples, Samples
+from .splitting import hold_out, take_labels
+from .tables import read_parents
+
+__all__ = [
+    "ArraySamples",
+    "DataSet",
+    "Samples",
+    "class_counts",
+    "dataset_from_arrays",
+    "hold_out",
+    "open_data",
+    "open_images",
+    "read_parents",
+    "take_labels",
+    "write_pack",
+]

@@ -1,0 +1,78 @@
+"""A data set: its splits and its classes."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Mapping, Sequence
+
+import numpy as np
+
+from ...errors import UserError, did_you_mean
+from .samples import ArraySamples, Samples
+from .strings import some
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """Data with no splits is all `train`, which is empty when there is only val or test data."""
+
+    train: Samples
+    val: Samples | None
+    test: Samples | None
+    classes: tuple[str, ...]
+
+    @property
+    def splits(self) -> dict[str, Samples]:
+        """The splits that hold images, by name."""
+        parts = zip(SPLITS, (self.train, self.val, self.test))
+        return {name: part for name, part in parts if part is not None and len(part)}
+
+    def with_classes(self, names: Sequence[str]) -> DataSet:
+        """The same data, with labels that index `names`: a model's classes."""
+        names = tuple(names)
+        if names == self.classes:
+            return self
+        position = {name: index for index, name in reversed(list(enumerate(names)))}
+        lacking = [name for name in self.classes if name not in position]
+        if lacking:
+            raise UserError(
+                f"the data has classes that the model lacks: {some(map(repr, lacking))}. "
+                f"The model's are: {some(map(repr, names)) or 'none'}."
+                f"{did_you_mean(lacking[0], names)} Rename them in the data, pass them to "
+                "--ignore_labels, or train a new head with --finetune."
+            )
+        target = np.array([position[name] for name in self.classes], np.int32)
+        val, test = (p and _reindexed(p, target, len(names)) for p in (self.val, self.test))
+        return DataSet(_reindexed(self.train, target, len(names)), val, test, names)
+
+
+def _reindexed(samples: Samples, target: np.ndarray, classes: int) -> Samples:
+    def widened(matrix: np.ndarray) -> np.ndarray:
+        wide = np.zeros((len(matrix), classes), matrix.dtype)
+        wide[:, target] = matrix
+        return wide
+
+    result = copy.copy(samples)
+    labels = samples.labels
+    if labels is not None and labels.ndim == 1:
+        result.labels = np.append(target, -1).astype(np.int32)[labels]
+    elif labels is not None:
+        result.labels = widened(labels)
+        result.labels[(labels < 0).any(axis=1)] = -1
+    if samples.excluded is not None:
+        result.excluded = widened(samples.excluded)
+    return result
+
+
+def dataset_from_arrays(
+    splits: Mapping[str, tuple[np.ndarray, np.ndarray]], classes: Sequence[str] | np.ndarray
+) -> DataSet:
+    """A data set in memory, from the (images, labels) of `train`, `val` and `test`, or of some."""
+    if not splits or not set(splits) <= set(SPLITS):
+        raise ValueError(f"the splits must be among {SPLITS}, not {tuple(splits)}")
+    parts = {name: ArraySamples(*arrays, prefix=f"{name}/") for name, arrays in splits.items()}
+    train = parts.get("train", next(iter(parts.values())).subset([]))
+    return DataSet(train, parts.get("val"), parts.get("test"), tuple(map(str, classes)))

@@ -1,0 +1,75 @@
+"""Many strings in little memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Iterable, Iterator, Sequence
+
+import numpy as np
+
+
+class Names:
+    """File names in one block of bytes.
+
+    A list of str would be several times larger, and each forked worker would copy it by touching
+    its reference counts.
+    """
+
+    def __init__(self, blob: bytes, bounds: np.ndarray) -> None:
+        self.blob = blob
+        self.bounds = bounds  # int64 [N + 1]
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> Names:
+        return cls._join([name.encode("utf-8", "surrogateescape") for name in names])
+
+    @classmethod
+    def _join(cls, parts: list[bytes]) -> Names:
+        bounds = np.zeros(len(parts) + 1, np.int64)
+        np.cumsum(np.fromiter(map(len, parts), np.int64, len(parts)), out=bounds[1:])
+        return cls(b"".join(parts), bounds)
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: int) -> str:
+        index = range(len(self))[index]
+        part = self.blob[self.bounds[index] : self.bounds[index + 1]]
+        return part.decode("utf-8", "surrogateescape")
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
+
+    def take(self, rows: np.ndarray) -> Names:
+        starts, ends = self.bounds[:-1][rows].tolist(), self.bounds[1:][rows].tolist()
+        return self._join([self.blob[start:end] for start, end in zip(starts, ends)])
+
+
+@dataclass(frozen=True)
+class Column:
+    """A cell of text for each sample, with each distinct text held once."""
+
+    codes: np.ndarray  # int32 [N], into `values`.
+    values: tuple[str, ...]
+
+    @classmethod
+    def of(cls, cells: Sequence[str]) -> Column:
+        seen: dict[str, int] = {}
+        codes = np.fromiter((seen.setdefault(c, len(seen)) for c in cells), np.int32, len(cells))
+        return cls(codes, tuple(seen))
+
+    def take(self, rows: np.ndarray) -> Column:
+        """The given rows, without the texts that none of them holds."""
+        used, codes = np.unique(self.codes[rows], return_inverse=True)
+        return Column(codes.astype(np.int32), tuple(self.values[code] for code in used))
+
+    def filled(self) -> np.ndarray:
+        """bool [N]: which cells are not empty."""
+        return np.array([bool(value) for value in self.values], bool)[self.codes]
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few of `names`, for a message."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest

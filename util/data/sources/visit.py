@@ -1,0 +1,55 @@
+"""One pass over every image, in order, on several cores and in bounded memory."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Callable, Iterator, TypeVar
+
+T = TypeVar("T")
+
+MOST_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    reason: str
+
+
+def visit(
+    work: Callable[[int], T], count: int, workers: int | None, title: str
+) -> Iterator[T | Unreadable]:
+    """`work` of each index, with a progress bar on a terminal. None is a worker for each core."""
+    from tqdm import tqdm
+
+    from ..images import BadImage
+
+    def attempt(index: int) -> T | Unreadable:
+        try:
+            return work(index)
+        except BadImage as error:
+            return Unreadable(str(error))
+        except OSError as error:
+            return Unreadable(error.strerror or str(error))
+
+    workers = min(_cores(), MOST_WORKERS) if workers is None else workers
+    results = _threaded(attempt, count, workers) if workers > 1 else map(attempt, range(count))
+    yield from tqdm(results, title, count, leave=False, unit=" images", disable=None)
+
+
+def _threaded(work: Callable[[int], T], count: int, workers: int) -> Iterator[T]:
+    # Reading, decoding and resizing release the GIL, and threads hand back pixels uncopied.
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future[T]] = deque()
+        for index in range(count):
+            pending.append(pool.submit(work, index))
+            if len(pending) >= 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,90 @@
+"""Class names: making them up, keeping them distinct, and finding one set in another."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from typing import Iterable, Sequence
+
+_SYNSET = re.compile(r"n\d{8}")
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def are_named(classes: Sequence[str]) -> bool:
+    return tuple(classes) != numbered(len(classes))
+
+
+def distinct(names: Iterable[object]) -> tuple[str, ...]:
+    """A repeated name gets its index: ImageNet has two classes called crane."""
+    result: dict[str, None] = {}
+    for index, name in enumerate(map(str, names)):
+        while name in result:
+            name = f"{name} ({index})"
+        result[name] = None
+    return tuple(result)
+
+
+def find(known: Sequence[str], wanted: Sequence[str]) -> list[int | None]:
+    """Where each wanted class is among the known ones, or None.
+
+    The same name wins. Failing that, case and underscores do not count, and any one of the
+    synonyms in "tench, Tinca tinca" will do, provided that only one class answers to it.
+    """
+    exact = {name: index for index, name in enumerate(known)}
+    if all(name in exact for name in wanted):
+        return [exact[name] for name in wanted]
+    whole, parts = defaultdict(set), defaultdict(set)
+    for index, name in enumerate(_in_words(known)):
+        bare = name.replace(f" ({index})", "")
+        for form in (name, bare):
+            whole[_plain(form)].add(index)
+        for synonym in bare.split(","):
+            parts[_plain(synonym)].add(index)
+    synsets = _imagenet_places(known, wanted)
+
+    def place(name: str, words: str) -> int | None:
+        if name in exact:
+            return exact[name]
+        candidates = whole[_plain(words)] or parts[_plain(words)]
+        if synsets.get(name) in candidates:
+            return synsets[name]
+        return min(candidates) if len(candidates) == 1 else None
+
+    return [place(name, words) for name, words in zip(wanted, _in_words(wanted))]
+
+
+def imagenet_names(count: int) -> tuple[str, ...] | None:
+    """The names that timm gives a head of this size, if it is the size of an ImageNet."""
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    subset = infer_imagenet_subset({"num_classes": count})
+    return distinct(ImageNetInfo(subset).label_descriptions()) if subset else None
+
+
+def _plain(name: str) -> str:
+    return " ".join(name.replace("_", " ").casefold().split())
+
+
+def _in_words(names: Sequence[str]) -> Sequence[str]:
+    """ImageNet's folders are named by WordNet id, and its published models in words."""
+    if not all(map(_SYNSET.fullmatch, names)):
+        return names
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo()
+    try:
+        return [info.label_name_to_description(name) for name in names]
+    except KeyError:
+        return names
+
+
+def _imagenet_places(known: Sequence[str], wanted: Sequence[str]) -> dict[str, int]:
+    """The usual index of each WordNet id, which tells apart two classes of one name."""
+    if len(known) != 1000 or not any(map(_SYNSET.fullmatch, wanted)):
+        return {}
+    from timm.data import ImageNetInfo
+
+    return {name: index for index, name in enumerate(ImageNetInfo().label_names())}

@@ -1,0 +1,129 @@
+"""Starting one model from the weights of another."""
+
+from __future__ import annotations
+
+import logging
+from typing import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...util.config.spec import ModelSpec
+from ...util.errors import UserError
+from ..models import build
+from . import classes
+from .native import Weights, checked, final_norm, shapes
+
+log = logging.getLogger("ipumae")
+
+_ENCODER_FIELDS = ("embed_dim", "depth", "num_heads", "patch_size", "mlp_ratio")
+_DECODER_FIELDS = ("decoder_embed_dim", "decoder_depth", "decoder_num_heads")
+_HEAD = ("head.weight", "head.bias")
+
+
+def adapt(source: Weights, spec: ModelSpec, seed: int) -> dict[str, Tensor]:
+    """A full state dict for `build(spec)`: the source's tensors, and new ones where it has none.
+
+    Only the head, the final norm and a decoder can be new or dropped.
+    """
+    _check_architecture(source, spec)
+    old, wanted = source.spec, shapes(spec)
+    stored = checked(source, "the starting weights").tensors
+    tensors = {name: stored[name].clone() for name in wanted if name in stored}
+    changes = []
+
+    if old.grid != spec.grid:
+        for name in {"pos_embed", "decoder_pos_embed"} & set(tensors):
+            tensors[name] = _resize_positions(tensors[name], old.grid, spec.grid)
+        changes.append("resized positions from {}x{} to {}x{}".format(*old.grid, *spec.grid))
+    if old.in_chans != spec.in_chans:
+        _adapt_channels(tensors, _channel_links(old, spec))
+        changes.append(f"adapted {old.in_chans} channels to {spec.in_chans}")
+    if _HEAD[0] in tensors:
+        rows = _head_rows(old, spec)
+        for name in _HEAD:
+            head = tensors.pop(name)
+            if rows is not None:
+                tensors[name] = head[rows]
+        if rows is not None and rows != sorted(rows):
+            changes.append("reordered the head by class name")
+
+    report = [f"loaded {len(tensors)} tensors ({_parts(tensors)})", *changes]
+    if dropped := [name for name in stored if name not in tensors]:
+        report.append(f"dropped: {_parts(dropped)}")
+    if new := [name for name in wanted if name not in tensors]:
+        report.append(f"new: {_parts(new)}")
+        tensors = {**build(spec, seed=seed).state_dict(), **tensors}
+    log.info("Starting weights: %s.", "; ".join(report))
+    return {name: tensors[name] for name in wanted}
+
+
+def _check_architecture(source: Weights, spec: ModelSpec) -> None:
+    old = source.spec
+    fields = _ENCODER_FIELDS + (_DECODER_FIELDS if old.kind == spec.kind == "mae" else ())
+    differences = [
+        f"{name} is {getattr(old, name)} in the weights and {getattr(spec, name)} in the model"
+        for name in fields
+        if getattr(old, name) != getattr(spec, name) and name not in source.guessed
+    ]
+    if differences:
+        raise UserError(
+            f"the starting weights do not fit: {'; '.join(differences)}. Leave out --model, "
+            "--config and the size flags to take the architecture from the weights, or start "
+            "from weights of this size."
+        )
+    for name in ("gelu_type", "norm_eps"):
+        if getattr(old, name) != getattr(spec, name) and name not in source.guessed:
+            was, now = getattr(old, name), getattr(spec, name)
+            log.warning("The weights were trained with %s %s; this run uses %s.", name, was, now)
+
+
+def _resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
+    picture = table[:, 1:].transpose(1, 2).unflatten(2, old)  # [1, width, down, across]
+    picture = F.interpolate(picture, size=new, mode="bicubic", align_corners=False)
+    return torch.cat([table[:, :1], picture.flatten(2).transpose(1, 2)], dim=1)
+
+
+def _channel_links(old: ModelSpec, new: ModelSpec) -> Tensor:
+    """[old channels, new channels], 1 where a new channel takes over an old one."""
+    had = old.bands or tuple(range(old.in_chans))
+    same_sensor = old.in_chans > 3 and (old.file_bands or old.in_chans) == new.file_bands
+    if same_sensor and new.bands and set(new.bands) <= set(had):
+        return (torch.tensor(had)[:, None] == torch.tensor(new.bands)).float()
+    cycle = min(old.in_chans, new.in_chans)
+    before, after = torch.arange(old.in_chans) % cycle, torch.arange(new.in_chans) % cycle
+    return (before[:, None] == after).float()
+
+
+def _adapt_channels(tensors: dict[str, Tensor], links: Tensor) -> None:
+    # A filter is shared out among its heirs, so an image of equal channels keeps its tokens.
+    shares = links / links.sum(1, keepdim=True).clamp(min=1)
+    name = "patch_embed.proj.weight"
+    tensors[name] = torch.einsum("dohw,on->dnhw", tensors[name], shares).contiguous()
+    for name in {"decoder_pred.weight", "decoder_pred.bias"} & set(tensors):
+        pixels = tensors[name].unflatten(0, (-1, len(links)))  # [pixels, channels, ...]
+        tensors[name] = torch.einsum("po...,on->pn...", pixels, links / links.sum(0)).flatten(0, 1)
+
+
+def _head_rows(old: ModelSpec, new: ModelSpec) -> list[int] | None:
+    """The old head's row for each class, or None if that head means something else."""
+    count = len(new.classes)
+    if len(old.classes) != count:
+        reason = f"it has {len(old.classes)} classes and the data has {count}"
+    elif final_norm(old) != final_norm(new):
+        reason = "it was trained with the other pooling"
+    else:
+        rows = [row for row in classes.find(old.classes, new.classes) if row is not None]
+        if len(set(rows)) == count:
+            return rows
+        if not classes.are_named(old.classes):
+            log.info("The head's classes have no names: taking them in the data's order.")
+            return list(range(count))
+        reason = "its classes have other names than the data's"
+    log.info("Replacing the head: %s.", reason)
+    return None
+
+
+def _parts(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(name.partition(".")[0] for name in names))

@@ -1,0 +1,136 @@
+"""Any supported file, told by its content, as a viewer shows it."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from functools import partial
+from typing import Callable
+
+import numpy as np
+
+from ...config.settings import MAX_PIXELS
+from .arrays import open_array, open_npy
+from .jpeg import open_jpeg
+from .picture import BadImage, Encoded, Header, Payload, Picture
+from .pillow import open_with_pillow
+from .pixels import compact
+from .png import open_png
+from .tiff import open_tiff
+
+_FORMATS: dict[bytes, Callable[[Encoded], Picture]] = {
+    rb"\xff\xd8\xff": open_jpeg,
+    rb"\x89PNG\r\n\x1a\n": open_png,
+    rb"II[*+]\0|MM\0[*+]": open_tiff,
+    rb"\x93NUMPY": open_npy,
+    rb"RIFF....WEBP": partial(open_with_pillow, "WebP"),
+    rb"GIF8[79]a": partial(open_with_pillow, "Gif"),
+    rb"BM": partial(open_with_pillow, "Bmp"),
+}
+_SIGNATURE = re.compile(b"|".join(b"(%s)" % signature for signature in _FORMATS), re.DOTALL)
+_OPENERS = list(_FORMATS.values())
+# The pixel limit alone would let a header ask for any amount of memory through its band count.
+_BYTES_PER_PIXEL = 16
+
+
+def read_header(payload: Payload, max_pixels: int = MAX_PIXELS) -> Header:
+    """What `decode` would give, with no pixel decoded."""
+    return OpenImage(payload, max_pixels).header
+
+
+def decode(payload: Payload, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+    """[H, W, bands] at the file's own depth: upright, and with alpha composited over white.
+
+    The array may be a read-only view of the payload.
+    """
+    pixels = OpenImage(payload, max_pixels).pixels()
+    return pixels if pixels.flags.c_contiguous else compact(pixels)
+
+
+class OpenImage:
+    """A file that has passed the limits, and whose pixels are still to be decoded."""
+
+    def __init__(self, payload: Payload, max_pixels: int) -> None:
+        try:
+            self._picture = _open(payload)
+            _check_size(self._picture.header, max_pixels)
+        except BadImage:
+            raise
+        except Exception as error:  # Codecs raise all kinds of errors on damaged files.
+            raise BadImage(f"its header cannot be read: {_reason(error)}") from None
+        header = self._picture.header
+        if self._picture.orientation > 4:
+            header = dataclasses.replace(header, height=header.width, width=header.height)
+        self.header = header
+
+    def pixels(self, shrink: int = 1, rows: int = 0, keep_alpha: bool = False) -> np.ndarray:
+        """Upright [H, W, bands], with any strides.
+
+        A JPEG's sides are divided by `shrink`, rounding up. If only the first `rows` full-size
+        rows are asked for, later ones may be absent.
+        """
+        stored, orientation = self._picture.header, self._picture.orientation
+        try:
+            pixels = self._picture.load(shrink, rows if rows and orientation < 3 else stored.height)
+            promised = (stored.height, stored.width, stored.bands + stored.alpha)
+            if stored.format != "JPEG" and pixels.shape != promised:
+                raise BadImage(f"its pixels have the shape {pixels.shape}, its header {promised}")
+            if pixels.dtype.kind == "b":
+                pixels = pixels * np.uint8(255)
+            pixels = pixels.astype(stored.dtype, copy=False)
+            if stored.alpha and not keep_alpha:
+                pixels = _over_white(pixels)
+        except BadImage:
+            raise
+        except Exception as error:
+            raise BadImage(f"the {stored.format} cannot be decoded: {_reason(error)}") from None
+        return pixels if orientation == 1 else _upright(pixels, orientation)
+
+
+def _open(payload: Payload) -> Picture:
+    if isinstance(payload, np.ndarray):
+        return open_array(np.asarray(payload))  # Slicing an np.memmap itself is slow.
+    if not len(payload):
+        raise BadImage("the file is empty")
+    found = _SIGNATURE.match(payload[:12])
+    if found is None or found.lastindex is None:
+        raise BadImage("it is not a JPEG, PNG, WebP, BMP, GIF, TIFF or .npy file")
+    return _OPENERS[found.lastindex - 1](payload)
+
+
+def _check_size(header: Header, max_pixels: int) -> None:
+    height, width, bands = header.height, header.width, header.bands
+    if min(height, width, bands) < 1:
+        raise BadImage(f"it has no pixels: {height}x{width} with {bands} bands")
+    if height * width > max_pixels:
+        raise BadImage(
+            f"it has {height}x{width} pixels, over the limit of {max_pixels:,}; "
+            "cut it into tiles or raise --max_pixels"
+        )
+    size = height * width * bands * header.dtype.itemsize
+    if size > _BYTES_PER_PIXEL * max(max_pixels, MAX_PIXELS):
+        raise BadImage(
+            f"its {bands} bands of {height}x{width} pixels need {size / 1e9:,.0f} GB; "
+            "cut it into tiles or raise --max_pixels"
+        )
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def _over_white(pixels: np.ndarray) -> np.ndarray:
+    colour, opacity = pixels[:, :, :-1], pixels[:, :, -1:]
+    white = np.iinfo(pixels.dtype).max
+    if opacity.min() == white:
+        return colour
+    ink = (white - colour).astype(f"u{2 * pixels.itemsize}") * opacity
+    return white - ((ink + white // 2) // white).astype(pixels.dtype)
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation > 4:
+        pixels = pixels.transpose(1, 0, 2)
+    down = -1 if orientation in (3, 4, 7, 8) else 1
+    across = -1 if orientation in (2, 3, 6, 7) else 1
+    return pixels[::down, ::across]

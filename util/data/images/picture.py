@@ -1,0 +1,108 @@
+"""What every format's reader gives, and the little that they share."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import struct
+from dataclasses import dataclass
+from typing import Any, Callable, Union
+
+import numpy as np
+
+Encoded = Union[bytes, mmap.mmap, memoryview]
+#: A file's bytes, or decoded [H, W, bands] pixels.
+Payload = Union[bytes, mmap.mmap, memoryview, np.ndarray]
+
+UINT8 = np.dtype(np.uint8)
+_ORIENTATION_TAG = 0x0112
+
+
+class BadImage(Exception):
+    """A file that cannot be used. The text is the reason, without the file's name."""
+
+
+@dataclass(frozen=True)
+class Header:
+    """The shape and type of what `decode` returns, and how the file holds it."""
+
+    height: int
+    width: int
+    bands: int  # Not counting alpha.
+    dtype: np.dtype
+    format: str  # JPEG, PNG, WEBP, BMP, GIF, TIFF, NPY, or ARRAY for decoded pixels.
+    mode: str  # grey, RGB, palette, CMYK or multiband, and "+alpha" where there is one.
+
+    @property
+    def alpha(self) -> bool:
+        return self.mode.endswith("+alpha")
+
+
+@dataclass
+class Picture:
+    """A file whose header has been read. Its size and pixels are as stored, not yet upright."""
+
+    header: Header
+    #: (shrink, rows) -> [H, W, bands and alpha]. Only a JPEG heeds the arguments: it divides each
+    #: side by `shrink`, and may stop after the first `rows` of its full-size rows.
+    load: Callable[[int, int], np.ndarray]
+    orientation: int = 1  # As in EXIF.
+
+
+def mode_of(bands: int, alpha: bool = False, stored_as: str = "") -> str:
+    name = stored_as or {1: "grey", 3: "RGB"}.get(bands, "multiband")
+    return f"{name}+alpha" if alpha else name
+
+
+def pixel_dtype(stored: np.dtype) -> np.dtype:
+    """The type in which values of this type are handed on."""
+    if stored.kind == "b":
+        return UINT8
+    if stored.kind not in "uif":
+        raise BadImage(f"its values are of type {stored}, not real numbers")
+    return stored if stored.isnative else stored.newbyteorder("=")
+
+
+def exif_orientation(exif: Encoded) -> int:
+    """The orientation in an EXIF block. Viewers show a file with damaged EXIF as it is stored."""
+    if exif[:6] == b"Exif\0\0":
+        exif = exif[6:]
+    order = "<" if exif[:2] == b"II" else ">"
+    try:
+        (directory,) = struct.unpack_from(order + "I", exif, 4)
+        (count,) = struct.unpack_from(order + "H", exif, directory)
+        for entry in range(directory + 2, directory + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(order + "HH", exif, entry)
+            if tag == _ORIENTATION_TAG:
+                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, entry + 8)
+                return value if 1 <= value <= 8 else 1
+    except struct.error:
+        pass
+    return 1
+
+
+def as_file(data: Encoded) -> Any:
+    """A file object over the bytes. BytesIO would copy the whole of a mapped file."""
+    return io.BytesIO(data) if isinstance(data, bytes) else io.BufferedReader(_MappedFile(data))
+
+
+class _MappedFile(io.RawIOBase):
+    def __init__(self, data: Encoded) -> None:
+        self._data = data
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, (0, self._position, len(self._data))[whence] + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        part = memoryview(self._data)[self._position : self._position + len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)

@@ -1,0 +1,135 @@
+"""How files become a model's pixels, and the evaluation transform."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Sequence
+
+import numpy as np
+
+from ...config.settings import MAX_PIXELS
+from ...config.spec import ModelSpec
+from .decoding import OpenImage
+from .picture import UINT8, BadImage, Payload
+from .pixels import (
+    compact,
+    in_pixel_units,
+    keeps_alpha,
+    match_bands,
+    may_lack_data,
+    no_data,
+    select,
+    to_channels,
+    to_float,
+)
+from .resize import resize
+
+# libjpeg offers every eighth, but the others have no vector code and gain nothing.
+_SHRINKS = (8, 4, 2)
+# A strip is cropped before it is resized once that would make it this many inputs long.
+_LONGEST = 16
+
+
+class Box(NamedTuple):
+    """A part of the upright, full-size image."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+class Region(NamedTuple):
+    """A box, the size to give it, and the factor by which the decoder may shrink it first."""
+
+    box: Box
+    size: tuple[int, int]
+    shrink: int
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Gives [H, W, in_chans] pixels of `pixel_type`, not yet normalised. Raises BadImage."""
+
+    spec: ModelSpec
+    pixel_type: str = "uint8"
+    max_pixels: int = MAX_PIXELS
+    fast_decode: bool = True
+
+    def evaluation(self, payload: Payload) -> np.ndarray:
+        """The shorter side resized and the centre cropped; at `crop_pct` 1, the whole resized."""
+        image = self.open(payload)
+        height, width = image.header.height, image.header.width
+        rows, columns = self.spec.input_size
+        box, size = Box(0, 0, height, width), self._size_before_crop(height, width)
+        if size[0] > _LONGEST * rows or size[1] > _LONGEST * columns:
+            kept = max(1, round(height * rows / size[0])), max(1, round(width * columns / size[1]))
+            box, size = Box((height - kept[0]) // 2, (width - kept[1]) // 2, *kept), (rows, columns)
+        (pixels,) = self.regions(image, [Region(box, size, self.shrink(image, box, size))])
+        if size == (rows, columns):
+            return pixels
+        top, left = round((size[0] - rows) / 2), round((size[1] - columns) / 2)
+        return compact(pixels[top : top + rows, left : left + columns])
+
+    def _size_before_crop(self, height: int, width: int) -> tuple[int, int]:
+        if self.spec.crop_pct >= 1:
+            return self.spec.input_size
+        rows, columns = (int(side / self.spec.crop_pct) for side in self.spec.input_size)
+        if rows == columns:  # torchvision rounds down here, and timm to the nearest below.
+            shorter = min(height, width)
+            return rows * height // shorter, columns * width // shorter
+        ratio = min(height / rows, width / columns)
+        return round(height / ratio), round(width / ratio)
+
+    def open(self, payload: Payload) -> OpenImage:
+        image = OpenImage(payload, self.max_pixels)
+        if self.pixel_type == "uint8" and image.header.dtype != UINT8:
+            raise BadImage(
+                f"its {image.header.dtype} values would lose their depth as 8-bit pixels; "
+                "pass --pixel_type float32"
+            )
+        return image
+
+    def shrink(self, image: OpenImage, box: Box, size: tuple[int, int]) -> int:
+        """The most that the decoder may shrink the image by, with `box` still covering `size`."""
+        # Averaging in the decoder would blend a no-data value into its neighbours.
+        if self.fast_decode and image.header.format == "JPEG" and self.spec.nodata is None:
+            for shrink in _SHRINKS:
+                if box.height >= shrink * size[0] and box.width >= shrink * size[1]:
+                    return shrink
+        return 1
+
+    def regions(
+        self, image: OpenImage, regions: Sequence[Region], stop_early: bool = False
+    ) -> list[np.ndarray]:
+        """Each region as a new array, from one decode for each distinct `shrink`."""
+        spec = self.spec
+        rows = 0
+        if stop_early and spec.nodata is None:
+            rows = max((box.top + box.height for box, _, _ in regions), default=0)
+        decoded: dict[int, np.ndarray] = {}
+        results = []
+        for box, size, shrink in regions:
+            if shrink not in decoded:
+                whole = image.pixels(shrink, rows, keeps_alpha(spec.in_chans, spec.bands))
+                decoded[shrink] = match_bands(whole, spec.in_chans, spec.bands, spec.file_bands)
+            top, left, bottom, right = (
+                (edge + shrink // 2) // shrink
+                for edge in (box.top, box.left, box.top + box.height, box.left + box.width)
+            )
+            part = self._convert(decoded[shrink][top:bottom, left:right], decoded[shrink])
+            results.append(to_channels(resize(part, size, spec.interpolation), spec.in_chans))
+        return results
+
+    def _convert(self, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+        """The model's bands and type, with gaps filled. Grey stays one band if it has no gaps."""
+        spec = self.spec
+        stored = select(part, spec.bands)
+        part = stored if self.pixel_type == "uint8" else to_float(stored)
+        if may_lack_data(stored, spec.nodata):
+            missing = no_data(stored, spec.nodata)
+            if missing.all() and no_data(select(whole, spec.bands), spec.nodata).all():
+                raise BadImage("it holds nothing but no-data values")
+            if missing.any():
+                part = np.where(missing, in_pixel_units(np.array(spec.mean), part.dtype), part)
+        return to_channels(part, 1) if spec.in_chans == 1 else part

@@ -17,6 +17,7 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
+from ipumae.util.data.sources import dataset_from_arrays, write_pack  # noqa: E402
 from ipumae.util.errors import UserError, exit_code_of  # noqa: E402
 from ipumae.util.files import atomic  # noqa: E402
 
@@ -78,8 +79,6 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     splits = read_splits(args.source)
     if args.full:
-        from ipumae.util.data.sources import dataset_from_arrays, write_pack
-
         write_pack(args.full, dataset_from_arrays(splits, CLASSES), decoded=True)
     else:
         write_sample(splits, args.output)

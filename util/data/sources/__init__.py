@@ -2,7 +2,7 @@
 
 from .dataset import DataSet, dataset_from_arrays
 from .labels import class_counts
-from .opening import open_data, open_images
+from .opening import list_source, open_data, open_images
 from .pack_writer import write_pack
 from .samples import ArraySamples, Samples
 from .splitting import hold_out, take_labels
@@ -15,6 +15,7 @@ __all__ = [
     "class_counts",
     "dataset_from_arrays",
     "hold_out",
+    "list_source",
     "open_data",
     "open_images",
     "read_parents",

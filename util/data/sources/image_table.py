@@ -13,7 +13,7 @@ import numpy as np
 from ...errors import UserError
 from .listing import SPLIT_NAMES, TRAIN, Layout, Listing
 from .samples import MISSING, FileSamples
-from .strings import Column, Names, some
+from .strings import Column, Names, some, under_one_folder
 from .tables import Table, read_table
 
 log = logging.getLogger("ipumae")
@@ -101,8 +101,7 @@ def _find_files(path: str, table: Table) -> FileSamples:
             "%s: %d rows repeat an earlier path. Each row counts as an image.", path, repeats
         )
     if all(map(os.path.isabs, names)):  # Relative names survive a move of the data.
-        root = os.path.dirname(os.path.commonprefix(names))
-        names = [name[len(root) :].lstrip("/") for name in names]
+        root, names = under_one_folder(names)
     return FileSamples(root, Names.of(names), sizes)
 
 

@@ -6,18 +6,16 @@ import itertools
 import logging
 import re
 import unicodedata
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from ...errors import UserError, did_you_mean
+from ..images import Payload
 from .dataset import SPLITS, DataSet
 from .listing import IGNORED, OUTSIDE, TRAIN, VAL, Layout, Listing
 from .samples import Samples
 from .strings import Column, Names, some
-
-if TYPE_CHECKING:
-    from ..images import Payload
 
 log = logging.getLogger("ipumae")
 

@@ -16,10 +16,10 @@ from .folders import folder_layout
 from .image_table import list_table
 from .labels import build_dataset
 from .listing import Listing
-from .pack_format import DATA, INDEX, MANIFEST, PackSamples, is_pack, list_pack
+from .pack_format import DATA, INDEX, MANIFEST, check_nodata, is_pack, list_pack
 from .samples import FileSamples, Samples
 from .shards import list_shards
-from .strings import Names, some
+from .strings import Names, some, under_one_folder
 from .tables import SPREADSHEET_SUFFIXES
 from .tar import compressed_error
 from .walk import COMPRESSED_SUFFIXES, IMAGE_SUFFIXES, Found, has_image_signature, walk
@@ -54,15 +54,6 @@ def open_images(path: str, nodata: float | None = None) -> Samples:
     samples = list_source(path).samples
     check_nodata(samples, nodata)
     return samples
-
-
-def check_nodata(samples: Samples, nodata: float | None) -> None:
-    """Refuse a pack whose shrinking blended this no-data value into the pixels around it."""
-    if isinstance(samples, PackSamples) and samples.shrunk and nodata not in (None, samples.nodata):
-        raise UserError(
-            f"the pack {samples.root} was shrunk without --nodata {nodata:g}, so that value is "
-            "blended into the pixels around it. Pack the original files again with that flag."
-        )
 
 
 def list_source(path: str) -> Listing:
@@ -141,8 +132,7 @@ def _list_files(path: str, files: list[str]) -> Listing:
     chosen = shards or images
     if not chosen:
         raise UserError(f"{path} matches no image or .tar file, only {some(files, 3)}.")
-    root = os.path.dirname(os.path.commonprefix(chosen))
-    names = [file[len(root) :].lstrip("/") for file in chosen]
+    root, names = under_one_folder(chosen)
     ignored = len(files) - len(chosen)
     if shards:
         return list_shards(path, root, names, ignored)

@@ -12,19 +12,17 @@ import mmap
 import os
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ...errors import UserError
 from ...files import check_version
 from ...text import read_text
+from ..images import Payload
 from .listing import Layout, Listing
 from .samples import Samples
 from .strings import Column, Names
-
-if TYPE_CHECKING:
-    from ..images import Payload
 
 FORMAT = "ipumae-pack"
 VERSION = 1
@@ -42,7 +40,7 @@ class PackSamples(Samples):
         self.records = index["records"]  # int64 [N, 5]: offset, height, width, bands, dtype.
         self.checksums = index["checksums"]
         self.decoded = manifest["decoded"]
-        self.shrunk: bool = manifest["shrunk"] > 0
+        self.shrunk: bool = manifest["shrunk"]
         self.nodata: float | None = manifest["nodata"]
         self._dtypes = [np.dtype(name) for name in manifest["dtypes"]]
         self._file = os.path.join(os.getcwd(), root, DATA)
@@ -75,6 +73,15 @@ def is_pack(folder: str | Path) -> bool:
     """Whether two of a pack's three files are there, so that a damaged pack is still known."""
     present = [os.path.isfile(os.path.join(folder, name)) for name in (MANIFEST, INDEX, DATA)]
     return sum(present) >= 2
+
+
+def check_nodata(samples: Samples, nodata: float | None) -> None:
+    """Refuse a pack whose shrinking blended this no-data value into the pixels around it."""
+    if isinstance(samples, PackSamples) and samples.shrunk and nodata not in (None, samples.nodata):
+        raise UserError(
+            f"the pack {samples.root} was shrunk without --nodata {nodata:g}, so that value is "
+            "blended into the pixels around it. Pack the original files again with that flag."
+        )
 
 
 def seal(manifest: dict[str, Any], index: bytes) -> str:

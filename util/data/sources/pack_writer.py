@@ -18,12 +18,24 @@ import numpy as np
 from ...config.settings import MAX_PIXELS
 from ...errors import UserError
 from ...files import PARTIAL_SUFFIX, sync, writing
+from ..images import BadImage, read_header
+from ..images.decoding import OpenImage
 from .dataset import SPLITS, DataSet
 from .labels import listing_of
 from .listing import Listing
-from .pack_format import DATA, FORMAT, INDEX, MANIFEST, VERSION, is_pack, seal
+from .pack_format import (
+    DATA,
+    FORMAT,
+    INDEX,
+    MANIFEST,
+    VERSION,
+    PackSamples,
+    check_nodata,
+    is_pack,
+    seal,
+)
 from .samples import Samples
-from .shrink import shrink, shrunk_shape
+from .shrink import shrink, shrunk_shape, usual_nodata
 from .strings import some
 from .visit import Unreadable, visit
 
@@ -43,25 +55,30 @@ class _Packer:
     decoded: bool
     size: int | None
     nodata: float | None
+    keep_alpha: bool
     max_pixels: int
 
     def __call__(self, index: int) -> tuple[np.ndarray, bool]:
         """The array to store, and whether it was shrunk."""
-        from ..images import decode
-
         self.samples.verify(index)
         payload = self.samples.read(index)
-        pixels = decode(payload, self.max_pixels)  # Also for bytes: a pack holds no bad file.
+        # Bytes are decoded too, so that a pack holds no bad file.
+        pixels = OpenImage(payload, self.max_pixels).pixels(keep_alpha=self.keep_alpha)
         if not self.decoded:
             return np.frombuffer(payload, np.uint8), False
         stored = shrink(pixels, self.size, self.nodata)
+        shrunk = stored.shape != pixels.shape
+        marker = usual_nodata(pixels) if shrunk and self.nodata is None else None
+        if marker is not None:
+            raise UserError(
+                f"{self.samples.name(index)} holds {marker!r}, which usually marks no data, and "
+                f"--size would blend it into real values. Pass --nodata={marker!r}."
+            )
         little_endian = stored.dtype.newbyteorder("<")
-        return np.ascontiguousarray(stored, little_endian), stored.shape != pixels.shape
+        return np.ascontiguousarray(stored, little_endian), shrunk
 
     def expected_bytes(self) -> int:
         """The pack's size: from every file's size, or from a spread of headers when decoding."""
-        from ..images import BadImage, read_header
-
         count = len(self.samples)
         overhead = count * (INDEX_BYTES_PER_IMAGE + ALIGNMENT // 2) + len(self.samples.names.blob)
         if not self.decoded:
@@ -71,7 +88,8 @@ class _Packer:
             with contextlib.suppress(OSError, BadImage):
                 header = read_header(self.samples.read(int(index)), self.max_pixels)
                 height, width = shrunk_shape(header.height, header.width, self.size)
-                sizes.append(height * width * header.bands * np.dtype(header.dtype).itemsize)
+                bands = header.bands + (header.alpha and self.keep_alpha)
+                sizes.append(height * width * bands * header.dtype.itemsize)
         return overhead + sum(sizes) * count // max(1, len(sizes))
 
 
@@ -82,6 +100,7 @@ def write_pack(
     decoded: bool = False,
     *,
     nodata: float | None = None,
+    keep_alpha: bool = False,
     max_pixels: int = MAX_PIXELS,
     workers: int | None = 0,
     overwrite: bool = True,
@@ -98,7 +117,10 @@ def write_pack(
     with writing(Path(folder)):
         _check_target(target, overwrite)
     decoded = decoded or listing.samples.decoded or size is not None
-    packer = _Packer(listing.samples, decoded, size, nodata, max_pixels)
+    if isinstance(listing.samples, PackSamples) and listing.samples.shrunk:
+        check_nodata(listing.samples, nodata)
+        nodata = listing.samples.nodata
+    packer = _Packer(listing.samples, decoded, size, nodata, keep_alpha, max_pixels)
     needed = packer.expected_bytes()
     kind = "decoded pixels" if packer.decoded else "their original bytes"
     log.info("Packing %s images as %s: about %s.", f"{len(listing.samples):,}", kind, _mb(needed))
@@ -166,14 +188,14 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
     sizes = np.zeros(len(samples), np.int64)
     checksums = np.zeros(len(samples), np.uint32)
     dtypes: dict[str, int] = {}
-    bad, shrunk, end = [], 0, 0
+    bad, shrunk, end = [], False, 0
     with open(folder / DATA, "wb") as file:
         for row, result in enumerate(visit(packer, len(samples), workers, "pack")):
             if isinstance(result, Unreadable):
                 bad.append(f"{samples.name(row)}: {result.reason}")
                 continue
             array, was_shrunk = result
-            shrunk += was_shrunk
+            shrunk |= was_shrunk
             end += file.write(bytes(-end % ALIGNMENT))
             records[row, 0], sizes[row], checksums[row] = end, array.nbytes, zlib.crc32(array.data)
             if packer.decoded:
@@ -195,7 +217,7 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
         "unreadable": len(bad),
         "decoded": packer.decoded,
         "size": packer.size,
-        "shrunk": shrunk,
+        "shrunk": shrunk or (isinstance(samples, PackSamples) and samples.shrunk),
         "nodata": packer.nodata,
         "dtypes": list(dtypes),
         "data_bytes": end,

@@ -7,14 +7,12 @@ import copy
 import hashlib
 import mmap
 import os
-from typing import TYPE_CHECKING, Sequence, TypeVar
+from typing import Sequence, TypeVar
 
 import numpy as np
 
+from ..images import Payload
 from .strings import Names
-
-if TYPE_CHECKING:
-    from ..images import Payload
 
 #: A larger file is mapped, so that looking at its header does not read the rest.
 MAP_ABOVE_BYTES = 16 << 20

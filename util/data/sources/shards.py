@@ -8,19 +8,17 @@ import mmap
 import os
 import re
 from array import array
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
 import numpy as np
 
+from ..images import Payload
 from .folders import folder_layout
 from .listing import SPLIT_NAMES, TRAIN, Layout, Listing
 from .samples import MAP_ABOVE_BYTES, Samples
 from .strings import Column, Names, some
 from .tar import members
 from .walk import IMAGE_SUFFIXES, is_litter
-
-if TYPE_CHECKING:
-    from ..images import Payload
 
 _LABEL_SUFFIXES = (".cls", ".json", ".txt")  # In order of preference.
 _LABEL_KEYS = ("label", "labels", "cls", "class")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Iterable, Iterator, Sequence
 
@@ -66,6 +67,14 @@ class Column:
     def filled(self) -> np.ndarray:
         """bool [N]: which cells are not empty."""
         return np.array([bool(value) for value in self.values], bool)[self.codes]
+
+
+def under_one_folder(paths: Sequence[str]) -> tuple[str, list[str]]:
+    """The deepest folder that all paths start with, and each path from there."""
+    root, last = os.path.dirname(min(paths)), max(paths)
+    while not last.startswith(os.path.join(root, "")) and root != os.path.dirname(root):
+        root = os.path.dirname(root)
+    return root, [path[len(root) :].lstrip("/") if root else path for path in paths]
 
 
 def some(names: Iterable[object], most: int = 5) -> str:

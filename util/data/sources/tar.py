@@ -63,9 +63,9 @@ def members(file: BinaryIO, path: str) -> Iterator[tuple[str, int, int]]:
         if kind in _FILE_KINDS and not name.endswith("/"):
             places[name] = (start, size)
         elif kind in (_HARD_LINK, _SYMBOLIC_LINK):
-            target = _text(extended.get(b"linkpath") or header[157:257].partition(b"\0")[0])
-            base = os.path.dirname(name) if kind == _SYMBOLIC_LINK else ""
-            links.append((name, os.path.normpath(os.path.join(base, target))))
+            link = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
+            beside = os.path.join(os.path.dirname(name), link.decode("utf-8", "surrogateescape"))
+            links.append((name, _text(link) if kind == _HARD_LINK else os.path.normpath(beside)))
         extended = {}
         position = start + size + -size % BLOCK
     for name, target in links:

@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Callable, Iterator, TypeVar
 
+from ..images import BadImage
+
 T = TypeVar("T")
 
 MOST_WORKERS = 16
@@ -23,8 +25,6 @@ def visit(
 ) -> Iterator[T | Unreadable]:
     """`work` of each index, with a progress bar on a terminal. None is a worker for each core."""
     from tqdm import tqdm
-
-    from ..images import BadImage
 
     def attempt(index: int) -> T | Unreadable:
         try:

@@ -1,0 +1,57 @@
+"""`ipumae check`: audit a data set before training on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional, Tuple
+
+from ...util.config.fields import setting
+from ...util.config.flags import parse
+from ...util.config.settings import MAX_PIXELS, NOT_NEGATIVE, POSITIVE
+from ...util.errors import UserError
+from ...util.files import to_json, write_json
+
+
+@dataclass(frozen=True)
+class CheckSettings:
+    """Audit."""
+
+    data_path: str = setting(None, "a folder, a CSV file, tar shards or a pack", required=True)
+    multi_label: Optional[bool] = setting(None, "a cell holds several labels; else by their look")
+    ignore_labels: Tuple[str, ...] = setting((), "labels that are not classes")
+    bands: Optional[Tuple[int, ...]] = setting(
+        None, "bands to give statistics for, counted from 0", within=NOT_NEGATIVE
+    )
+    nodata: Optional[float] = setting(None, "pixel value that marks no data; else a usual one")
+    max_pixels: int = setting(MAX_PIXELS, "refuse an image larger than this", within=POSITIVE)
+    num_workers: Optional[int] = setting(
+        None, "files read at a time; else one for each core", within=NOT_NEGATIVE
+    )
+    json: Optional[str] = setting(
+        None, "write every finding to this .json file; with no file, print it as JSON", bare="-"
+    )
+
+
+def main(argv: list[str]) -> int:
+    description = "Read every image of a data set, report what is there, and suggest flags."
+    settings = parse(CheckSettings, argv, "check", description)
+    if settings.json not in (None, "-") and not str(settings.json).lower().endswith(".json"):
+        raise UserError(f"--json {settings.json}: give a file name that ends in .json, or none.")
+
+    from ...util.data.audit import audit
+    from ...util.data.audit_text import render
+
+    report = audit(
+        settings.data_path,
+        multi_label=settings.multi_label,
+        ignore_labels=settings.ignore_labels,
+        bands=settings.bands,
+        nodata=settings.nodata,
+        max_pixels=settings.max_pixels,
+        workers=settings.num_workers,
+    )
+    print(to_json(report) if settings.json == "-" else render(report))
+    if settings.json and settings.json != "-":
+        write_json(Path(settings.json).expanduser(), report)
+    return 0

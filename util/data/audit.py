@@ -1,0 +1,221 @@
+"""What a data set holds and what is wrong with it, from one pass over every image."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Iterator, NamedTuple, Sequence
+
+import numpy as np
+
+from ..config.settings import MAX_PIXELS
+from ..errors import UserError
+from .audit_advice import suggest
+from .images import band_statistics, decode, read_header
+from .sources import class_counts, list_source
+from .sources.dataset import SPLITS
+from .sources.labels import build_dataset, looks_multi_label
+from .sources.listing import OUTSIDE, TRAIN, Listing
+from .sources.pack_format import check_nodata
+from .sources.shrink import usual_nodata
+from .sources.strings import some
+from .sources.visit import Unreadable, visit
+
+VERSION = 1
+
+
+class _Image(NamedTuple):
+    shape: tuple[int, ...]  # Height, width, bands.
+    kind: tuple[str, str, str]  # Format, mode, depth.
+    digest: bytes
+    has_nan: bool
+    nodata: float | None
+
+
+@dataclass
+class _Census:
+    shapes: np.ndarray  # int64 [N, 3]; zero for an unreadable file.
+    digests: np.ndarray  # Of the pixels, so that a copy in another format is found too.
+    kinds: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    nodata: Counter[float] = field(default_factory=Counter)
+    unreadable: list[dict[str, str]] = field(default_factory=list)
+    with_nan: int = 0
+
+
+def audit(
+    path: str,
+    *,
+    multi_label: bool | None = None,
+    ignore_labels: Sequence[str] = (),
+    bands: tuple[int, ...] | None = None,
+    nodata: float | None = None,
+    max_pixels: int = MAX_PIXELS,
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """The findings, as plain data; docs/data.md lists the keys."""
+    listing = list_source(path)
+    if listing.layout.split_problem:
+        raise UserError(listing.layout.split_problem)
+    check_nodata(listing.samples, nodata)
+    labels = _labels(listing, multi_label, ignore_labels)
+    census = _take_census(listing, max_pixels, workers)
+    readable = census.shapes[:, 0] > 0
+    if not readable.any():
+        reasons = (f"{bad['path']}: {bad['reason']}" for bad in census.unreadable)
+        raise UserError(f"no file in {path} is a readable image: {some(reasons, 3)}")
+    if nodata is None and census.nodata:
+        nodata = census.nodata.most_common(1)[0][0]
+    splits = Counter(map(_split_name, listing.layout.splits.tolist()))
+    report = {
+        "format_version": VERSION,
+        "data_path": listing.path,
+        "form": listing.form,
+        "images": len(listing.samples),
+        "ignored_files": listing.ignored,
+        "splits": {name: splits[name] for name in (*SPLITS, "outside") if name in splits},
+        **labels,
+        **_kinds(census, readable),
+        "unreadable": census.unreadable,
+        "duplicates": list(_duplicates(listing, census, readable)),
+        "groups_across_splits": _crossing_groups(listing),
+        "images_with_nan": census.with_nan,
+        "nodata": nodata,
+        "statistics": _statistics(listing, census, bands, nodata, max_pixels),
+    }
+    return {**report, **suggest(report, bands, ignore_labels, max_pixels)}
+
+
+def _split_name(code: int) -> str:
+    return "outside" if code == OUTSIDE else SPLITS[code]
+
+
+def _labels(listing: Listing, multi: bool | None, ignore_labels: Sequence[str]) -> dict[str, Any]:
+    asked = bool(multi or ignore_labels)
+    multi = bool(looks_multi_label(listing.layout)) if multi is None else multi
+    try:
+        dataset = build_dataset(listing, True, multi, ignore_labels)
+    except UserError as error:
+        if asked:
+            raise
+        return {"classes": {}, "multi_label": False, "label_problem": str(error)}
+    classes = dataset.classes
+    counts = {name: class_counts(part, len(classes)) for name, part in dataset.splits.items()}
+    table = {
+        name: {split: int(values[index]) for split, values in counts.items()}
+        for index, name in enumerate(classes)
+    }
+    return {"classes": table, "multi_label": multi, "label_problem": None}
+
+
+def _take_census(listing: Listing, max_pixels: int, workers: int | None) -> _Census:
+    samples = listing.samples
+
+    def examine(index: int) -> _Image:
+        samples.verify(index)
+        payload = samples.read(index)
+        header = read_header(payload, max_pixels)
+        pixels = np.ascontiguousarray(decode(payload, max_pixels))
+        digest = hashlib.sha256(f"{pixels.shape}{pixels.dtype}".encode())
+        digest.update(pixels.data)
+        has_nan = pixels.dtype.kind == "f" and bool(np.isnan(pixels.min()))
+        kind = (header.format, header.mode, pixels.dtype.name)
+        return _Image(pixels.shape, kind, digest.digest()[:16], has_nan, usual_nodata(pixels))
+
+    census = _Census(np.zeros((len(samples), 3), np.int64), np.zeros(len(samples), "S16"))
+    for row, image in enumerate(visit(examine, len(samples), workers, "check")):
+        if isinstance(image, Unreadable):
+            census.unreadable.append({"path": samples.name(row), "reason": image.reason})
+            continue
+        census.shapes[row], census.digests[row] = image.shape, image.digest
+        census.kinds[image.kind] += 1
+        census.with_nan += image.has_nan
+        if image.nodata is not None:
+            census.nodata[image.nodata] += 1
+    return census
+
+
+def _kinds(census: _Census, readable: np.ndarray) -> dict[str, Any]:
+    shapes = census.shapes[readable]
+    sizes, counts = np.unique(shapes[:, :2], axis=0, return_counts=True)
+    found: dict[str, Any] = {
+        name: {"min": int(sides.min()), "median": int(np.median(sides)), "max": int(sides.max())}
+        for name, sides in (("height", shapes[:, 0]), ("width", shapes[:, 1]))
+    }
+    found["sizes"] = {
+        "{}x{}".format(*sizes[index]): int(counts[index])
+        for index in np.argsort(-counts, kind="stable")
+    }
+    found["bands"] = {str(n): count for n, count in Counter(shapes[:, 2].tolist()).most_common()}
+    for place, name in enumerate(("formats", "modes", "depths")):
+        total: Counter[str] = Counter()
+        for kind, count in census.kinds.items():
+            total[kind[place]] += count
+        found[name] = dict(total.most_common())
+    return found
+
+
+def _duplicates(
+    listing: Listing, census: _Census, readable: np.ndarray
+) -> Iterator[dict[str, Any]]:
+    """Each set of images with the same pixels."""
+    _, which, counts = np.unique(census.digests, return_inverse=True, return_counts=True)
+    sets: dict[int, list[int]] = {}
+    for row in np.flatnonzero(readable & (counts[which] > 1)).tolist():
+        sets.setdefault(int(which[row]), []).append(row)
+    column = listing.layout.columns.get("label")
+    for rows in sets.values():
+        splits = [_split_name(code) for code in listing.layout.splits[rows].tolist()]
+        labels = {column.values[code] for code in column.codes[rows]} if column else set()
+        yield {
+            "paths": [listing.samples.name(row) for row in rows],
+            "splits": splits,
+            "across_splits": len(set(splits) - {"outside"}) > 1,
+            "labels_differ": len(labels - {""}) > 1,
+        }
+
+
+def _crossing_groups(listing: Listing) -> dict[str, list[str]]:
+    column = listing.layout.columns.get("group")
+    if column is None:
+        return {}
+    seen = np.zeros((len(column.values), len(SPLITS)), bool)
+    seen[column.codes, listing.layout.splits] = True
+    return {
+        column.values[group]: [SPLITS[code] for code in np.flatnonzero(seen[group])]
+        for group in np.flatnonzero(seen.sum(axis=1) > 1)
+        if column.values[group]
+    }
+
+
+def _statistics(
+    listing: Listing,
+    census: _Census,
+    bands: tuple[int, ...] | None,
+    nodata: float | None,
+    max_pixels: int,
+) -> dict[str, Any]:
+    """Mean and deviation of the training images that have the commonest kind of bands."""
+    file_bands = census.shapes[:, 2]
+    usable = file_bands > 0
+    training = usable & (listing.layout.splits == TRAIN)
+    usable = training if training.any() else usable
+    common = int(np.bincount(file_bands[usable]).argmax())
+    # Grey and colour files mix, as a colour model takes both.
+    together = (1, 3) if common in (1, 3) and not bands else (common,)
+    usable &= np.isin(file_bands, together)
+    channels = len(bands) if bands else int(file_bands[usable].max())
+    mean, std = band_statistics(
+        listing.samples.subset(usable),
+        in_chans=channels,
+        bands=bands,
+        nodata=nodata,
+        max_pixels=max_pixels,
+    )
+    others = np.flatnonzero((file_bands > 0) & ~np.isin(file_bands, together))
+    return {
+        "bands": list(bands or range(channels)),
+        "mean": list(mean),
+        "std": list(std),
+        "other_band_counts": [listing.samples.name(row) for row in others],
+    }

@@ -111,6 +111,13 @@ def test_an_ambiguous_folder_is_refused_with_the_cause(tmp_path, names, message)
         open_data(make_tree(tmp_path, *names), labelled=True)
 
 
+def test_any_nested_folder_serves_for_unlabelled_work(tmp_path):
+    root = make_tree(tmp_path, "2019/may/1.png", "test/shots/1.png")
+    assert len(open_data(root, labelled=False).train) == 2
+    with pytest.raises(UserError, match="splits or classes"):
+        open_data(root, labelled=True)
+
+
 def test_a_wrong_path_is_refused(tmp_path):
     make_tree(tmp_path, "photos/1.png")
     with pytest.raises(UserError, match=r"does not exist.*Did you mean .*photos"):

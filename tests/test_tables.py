@@ -31,6 +31,7 @@ FORMS = {
     "backslashes": CLEAN.replace("im/", ".\\im\\"),
     "decomposed": CLEAN.replace("é", "e\u0301"),
     "split names": CLEAN.replace("val\n", "Validation").replace("train", "TRAIN"),
+    "total row": CLEAN + "Total,3,\n",
     "joined files": CLEAN.replace("im/c", "path,label,split\nim/c"),
 }
 
@@ -120,7 +121,7 @@ def test_a_comma_in_a_name_is_one_label(tmp_path, caplog):
 
 
 def test_a_row_with_no_group_stands_alone(tmp_path):
-    table = make_table(tmp_path, "path,group\n1.png,p\n2.png,\n3.png,p\n4.png,\n")
+    table = make_table(tmp_path, "path,group\n1.png,7\n2.png,\n3.png,７\n4.png,\n")
     groups = open_data(table, labelled=False).train.groups
     assert groups[0] == groups[2] and len(set(groups)) == 3
 

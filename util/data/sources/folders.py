@@ -17,10 +17,15 @@ def folder_layout(root: str, names: Sequence[str], with_splits: bool = True) -> 
     """The split and class of each image, from the folders in its relative path."""
     folders = Column.of([name.rpartition("/")[0] for name in names])
     paths = [tuple(filter(None, folder.split("/"))) for folder in folders.values]
-    splits, split_problem = [TRAIN] * len(paths), ""
+    splits, doubt, split_problem = [TRAIN] * len(paths), "", ""
     if with_splits:
         paths = _unwrapped(paths)
-        by_name, split_problem = _split_folders(root, paths)
+        by_name, doubt = _split_folders(root, paths)
+        # With no train/ to keep to, unlabelled work can take every image.
+        if any(path and SPLIT_NAMES.get(path[0].lower()) == TRAIN for path in paths):
+            split_problem = doubt
+        elif doubt:
+            log.warning("%s has no train/ folder, so none of its folders is read as a split.", root)
         if by_name:
             splits = [by_name.get(path[0], OUTSIDE) if path else OUTSIDE for path in paths]
             paths = [path[1:] if split != OUTSIDE else () for path, split in zip(paths, splits)]
@@ -29,7 +34,7 @@ def folder_layout(root: str, names: Sequence[str], with_splits: bool = True) -> 
         np.array(splits, np.int8)[folders.codes],
         {"label": Column(labels.codes[folders.codes], labels.values)},
         whole_labels=True,
-        label_problem=_label_problem(root, paths),
+        label_problem=doubt or _label_problem(root, paths),
         split_problem=split_problem,
     )
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import stat
 import unicodedata
-from typing import Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 
@@ -25,12 +26,13 @@ HEADINGS = {
     "group": ("group",),
     "exclude": ("exclude",),
 }
-#: What pandas, R and spreadsheets write for an empty cell. "None" is too often a real class.
-_NO_VALUE = frozenset(("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "<NA>"))
+#: What pandas, R and spreadsheets write for a cell with no value. "None" is too often a real class.
+_NO_VALUE = re.compile(r"N/?A|n/a|NaN|nan|NULL|<NA>|#N/A|#(DIV/0|VALUE|REF|NUM|NULL)!|#NAME\?")
 
 
 def list_table(path: str) -> Listing:
     table = read_table(path, HEADINGS)
+    _drop_total(path, table)
     cells = table.columns["path"]
     if "" in cells:
         line = table.lines[cells.index("")]
@@ -53,11 +55,23 @@ def list_table(path: str) -> Listing:
 
 
 def _column(path: str, name: str, cells: Sequence[str]) -> Column:
-    markers = _NO_VALUE.intersection(cells)
-    if not markers:
-        return Column.of(cells)
-    log.warning("In the %s column of %s, %s is read as empty.", name, path, some(sorted(markers)))
-    return Column.of(["" if cell in markers else cell for cell in cells])
+    raw = Column.of(cells)
+    markers = [value for value in raw.values if _NO_VALUE.fullmatch(value)]
+    if markers:
+        log.warning("In the %s column of %s, %s is read as empty.", name, path, some(markers))
+    # East Asian keyboards type digits at full width.
+    texts = [unicodedata.normalize("NFKC", v) if v.isdecimal() else v for v in raw.values]
+    clean = Column.of(["" if text in markers else text for text in texts])
+    return Column(clean.codes[raw.codes], clean.values)
+
+
+def _drop_total(path: str, table: Table) -> None:
+    """A spreadsheet's last row may sum the others."""
+    last = table.columns["path"][-1]
+    if len(table.lines) > 1 and re.fullmatch(r"(grand )?(totals?|sum):?", last, re.IGNORECASE):
+        log.warning("%s, line %d: %r is no image, and is skipped.", path, table.lines[-1], last)
+        for column in (table.lines, *table.columns.values()):
+            del column[-1]
 
 
 def _splits(path: str, table: Table) -> tuple[np.ndarray, str]:
@@ -107,18 +121,21 @@ def _find_files(path: str, table: Table) -> FileSamples:
 
 def _locate(root: str, cell: str) -> tuple[str, int]:
     """The spelling of a cell under which its file exists, and that file's size."""
+    for spelling in _spellings(cell):
+        name = os.fsdecode(spelling.encode())  # Names on disk are UTF-8, whatever the locale.
+        size = _size(os.path.join(root, name))
+        if size != MISSING:
+            return name, size
+    return os.fsdecode(next(_spellings(cell)).encode()), MISSING
+
+
+def _spellings(cell: str) -> Iterator[str]:
     name = os.path.expanduser(cell.replace("\\", "/"))
     if ".." not in name:  # After a link, `..` is not the folder that the text suggests.
         name = os.path.normpath(name)
-    size = _size(os.path.join(root, name))
-    if size == MISSING:
-        for other in {cell, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))} - {
-            name
-        }:
-            size = _size(os.path.join(root, other))
-            if size != MISSING:
-                return other, size
-    return name, size
+    yield name
+    others = (cell, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    yield from (other for other in others if other != name)
 
 
 def _size(path: str) -> int:

@@ -22,7 +22,7 @@ class Names:
 
     @classmethod
     def of(cls, names: Iterable[str]) -> Names:
-        return cls._join([name.encode("utf-8", "surrogateescape") for name in names])
+        return cls._join(list(map(os.fsencode, names)))
 
     @classmethod
     def _join(cls, parts: list[bytes]) -> Names:
@@ -35,8 +35,7 @@ class Names:
 
     def __getitem__(self, index: int) -> str:
         index = range(len(self))[index]
-        part = self.blob[self.bounds[index] : self.bounds[index + 1]]
-        return part.decode("utf-8", "surrogateescape")
+        return os.fsdecode(self.blob[self.bounds[index] : self.bounds[index + 1]])
 
     def __iter__(self) -> Iterator[str]:
         return map(self.__getitem__, range(len(self)))

@@ -64,7 +64,7 @@ def members(file: BinaryIO, path: str) -> Iterator[tuple[str, int, int]]:
             places[name] = (start, size)
         elif kind in (_HARD_LINK, _SYMBOLIC_LINK):
             link = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
-            beside = os.path.join(os.path.dirname(name), link.decode("utf-8", "surrogateescape"))
+            beside = os.path.join(os.path.dirname(name), os.fsdecode(link))
             links.append((name, _text(link) if kind == _HARD_LINK else os.path.normpath(beside)))
         extended = {}
         position = start + size + -size % BLOCK
@@ -104,7 +104,7 @@ def _name(header: bytes) -> bytes:
 
 
 def _text(name: bytes) -> str:
-    text = name.decode("utf-8", "surrogateescape").lstrip("/")
+    text = os.fsdecode(name).lstrip("/")
     while text.startswith(("./", "../")):
         text = text.partition("/")[2]
     return text

@@ -6,6 +6,9 @@ import re
 from collections import defaultdict
 from typing import Iterable, Sequence
 
+from ...util.errors import UserError
+from .native import some
+
 _SYNSET = re.compile(r"n\d{8}")
 
 
@@ -25,6 +28,26 @@ def distinct(names: Iterable[object]) -> tuple[str, ...]:
             name = f"{name} ({index})"
         result[name] = None
     return tuple(result)
+
+
+def match_classes(known: Sequence[str], wanted: Sequence[str], model: str) -> list[int]:
+    """A model's output for each wanted class: by name, or by count if the model has no names."""
+    places = find(known, wanted)
+    found = [place for place in places if place is not None]
+    if not are_named(known):
+        if len(known) != len(wanted):
+            raise UserError(
+                f"{model} has {len(known)} classes with no names, and the data has {len(wanted)}. "
+                "Use a model that was trained on these classes."
+            )
+        return found if len(set(found)) == len(wanted) else list(range(len(wanted)))
+    if len(set(found)) != len(wanted):
+        lacking = [n for n, place in zip(wanted, places) if place is None or found.count(place) > 1]
+        raise UserError(
+            f"{model} has no one class for {some(map(repr, lacking))}. Its classes are "
+            f"{some(map(repr, known))}. Rename the data's classes, or use a model that knows them."
+        )
+    return found
 
 
 def find(known: Sequence[str], wanted: Sequence[str]) -> list[int | None]:

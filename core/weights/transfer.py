@@ -35,7 +35,7 @@ def adapt(source: Weights, spec: ModelSpec, seed: int) -> dict[str, Tensor]:
 
     if old.grid != spec.grid:
         for name in {"pos_embed", "decoder_pos_embed"} & set(tensors):
-            tensors[name] = _resize_positions(tensors[name], old.grid, spec.grid)
+            tensors[name] = resize_positions(tensors[name], old.grid, spec.grid)
         changes.append("resized positions from {}x{} to {}x{}".format(*old.grid, *spec.grid))
     if old.in_chans != spec.in_chans:
         _adapt_channels(tensors, _channel_links(old, spec))
@@ -79,7 +79,7 @@ def _check_architecture(source: Weights, spec: ModelSpec) -> None:
             log.warning("The weights were trained with %s %s; this run uses %s.", name, was, now)
 
 
-def _resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
+def resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
     picture = table[:, 1:].transpose(1, 2).unflatten(2, old)  # [1, width, down, across]
     picture = F.interpolate(picture, size=new, mode="bicubic", align_corners=False)
     return torch.cat([table[:, :1], picture.flatten(2).transpose(1, 2)], dim=1)

@@ -1,0 +1,63 @@
+"""Writing weights for other tools, without harming what a folder already holds."""
+
+from __future__ import annotations
+
+import filecmp
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+from ...util.errors import UserError
+from ...util.files import PARTIAL_SUFFIX, sync, writing
+from . import mae_format, native, onnx_format, timm_format, transformers_format
+from .native import Weights
+
+log = logging.getLogger("ipumae")
+
+_WRITERS = {
+    "timm": timm_format.write,
+    "transformers": transformers_format.write,
+    "mae": mae_format.write,
+    "onnx": onnx_format.write,
+}
+_SIGNS_OF_A_RUN = ("metrics.jsonl", "best.safetensors", "checkpoints")
+
+
+def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool = False) -> str:
+    """Write the format's files into `folder`, and return the Python call that loads them."""
+    if any((folder / name).exists() for name in _SIGNS_OF_A_RUN):
+        raise UserError(
+            f"{folder} is a run's folder. Export to one of its own: --output {folder / format}"
+        )
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", folder) as scratch:
+            try:
+                call = _WRITERS[format](weights, Path(scratch))
+            except RuntimeError as error:  # How torch.save reports a full disk.
+                raise OSError(str(error)) from error
+            written = sorted(Path(scratch).iterdir())
+            clashes = [path.name for path in written if _differs(path, folder / path.name)]
+            if clashes and not overwrite:
+                raise UserError(
+                    f"{folder} already holds another {native.some(clashes)}. Choose another "
+                    "--output, or pass --overwrite."
+                )
+            for path in written:
+                sync(path)
+            for path in written:
+                os.replace(path, folder / path.name)
+    spec = weights.spec
+    if spec.bands is not None or spec.nodata is not None:
+        log.warning(
+            "Other tools neither select bands (%s) nor fill no-data pixels (%s): do so before "
+            "their preprocessing.",
+            spec.bands,
+            spec.nodata,
+        )
+    return call.replace("FOLDER", repr(str(folder)))
+
+
+def _differs(new: Path, old: Path) -> bool:
+    return old.exists() and not filecmp.cmp(new, old, shallow=False)

@@ -421,6 +421,16 @@ def test_half_models_run():
     assert optimizer.state_dict()["ipu_state"]["Accl1___layers.0.bias"].dtype == torch.half
 
 
+def test_automatic_loss_scaling_needs_half():
+    chosen = options()
+    chosen.Training.setAutomaticLossScaling(True)
+    with pytest.raises(poptorch.Error, match="fp16"):
+        trainer(Net(), chosen)[0].compile(rows(2))
+    model, optimizer = trainer(Net().half(), chosen)
+    model.compile(rows(2).half())
+    assert "lossScaleUpdateFactor" in optimizer.state_dict()["ipu_state"]
+
+
 def test_the_device_has_its_own_random_state():
     noisy = Custom(lambda self, x: x + torch.rand_like(x))
     model = poptorch.inferenceModel(noisy, options(randomSeed=3))

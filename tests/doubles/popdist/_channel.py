@@ -14,21 +14,25 @@ import torch.distributed as dist
 _group = None
 
 
+def _patience():
+    return timedelta(seconds=float(os.environ.get("POPDIST_DOUBLE_TIMEOUT", 30)))
+
+
 def connect(rank, size):
     global _group
     if size > 1 and _group is None:
         folder = os.environ.get("POPDIST_DOUBLE_DIR") or os.environ["PMIX_SERVER_TMPDIR"]
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         store = dist.FileStore(os.path.join(folder, "popdist-double"), size)
-        _group = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=120))
+        store.set(f"started{rank}", "yes")
+        store.wait([f"started{other}" for other in range(size)], timedelta(seconds=120))
+        _group = dist.ProcessGroupGloo(store, rank, size, _patience())
 
 
 def add_up(tensor):
     if _group is None:
         raise RuntimeError("popdist.init() has not been called")
-    options = dist.AllreduceOptions()
-    options.timeout = timedelta(seconds=float(os.environ.get("POPDIST_DOUBLE_TIMEOUT", 30)))
-    _group.allreduce([tensor], options).wait()
+    _group.allreduce([tensor]).wait(_patience())
     return tensor
 
 

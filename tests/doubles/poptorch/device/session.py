@@ -96,6 +96,8 @@ class Session:
         shapes = {name: graph.types[slot][0] for name, slot in graph.variables.items()}
         self._host_state = self._updater.initial_state(shapes)
         if self.options.get("automaticLossScalingSettings.enabled"):
+            if all(dtype != torch.float16 for _, dtype in graph.types):
+                raise Error("Automatic loss scaling found no gradients of type fp16")
             self._host_state["lossScaleUpdateFactor"] = torch.ones(())
 
     def _use_cache(self, optimizer):

@@ -26,6 +26,7 @@ _FORMATS: dict[bytes, Callable[[Encoded], Picture]] = {
     rb"RIFF....WEBP": partial(open_with_pillow, "WebP"),
     rb"GIF8[79]a": partial(open_with_pillow, "Gif"),
     rb"BM": partial(open_with_pillow, "Bmp"),
+    rb"P[1-6]\s": partial(open_with_pillow, "Ppm"),
 }
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % signature for signature in _FORMATS), re.DOTALL)
 _OPENERS = list(_FORMATS.values())
@@ -94,7 +95,7 @@ def _open(payload: Payload) -> Picture:
         raise BadImage("the file is empty")
     found = _SIGNATURE.match(payload[:12])
     if found is None or found.lastindex is None:
-        raise BadImage("it is not a JPEG, PNG, WebP, BMP, GIF, TIFF or .npy file")
+        raise BadImage("it is not a JPEG, PNG, WebP, BMP, GIF, PNM, TIFF or .npy file")
     return _OPENERS[found.lastindex - 1](payload)
 
 

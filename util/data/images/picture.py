@@ -30,7 +30,7 @@ class Header:
     width: int
     bands: int  # Not counting alpha.
     dtype: np.dtype
-    format: str  # JPEG, PNG, WEBP, BMP, GIF, TIFF, NPY, or ARRAY for decoded pixels.
+    format: str  # JPEG, PNG, WEBP, BMP, GIF, PPM, TIFF, NPY, or ARRAY for decoded pixels.
     mode: str  # grey, RGB, palette, CMYK or multiband, and "+alpha" where there is one.
 
     @property

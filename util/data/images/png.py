@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import struct
 
 import numpy as np
@@ -9,6 +10,9 @@ import numpy as np
 from .picture import UINT8, BadImage, Encoded, Header, Picture, exif_orientation, mode_of
 
 _COLOUR, _PALETTE, _ALPHA = 2, 3, 4
+
+# libpng says this of every interlaced file, and then decodes it correctly.
+logging.getLogger("imagecodecs").addFilter(lambda it: "Interlace handling" not in it.getMessage())
 
 
 def open_png(data: Encoded) -> Picture:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # Up to this side, two small matrix products cost less than one call into torch.
 _TINY = 48
+# Values converted at a time, so that a large scene is not copied whole.
+_STRIP = 2**19
 
 
 def resize(pixels: np.ndarray, size: tuple[int, int], interpolation: str) -> np.ndarray:
@@ -71,21 +73,43 @@ def _by_rows(pixels: np.ndarray, size: tuple[int, int], interpolation: str) -> n
     limit = overshoot_limit(pixels)
 
     def blend(rows: torch.Tensor, side: int, target: int) -> torch.Tensor:
-        index, weights = map(torch.from_numpy, _taps(side, target, interpolation))
-        sums = torch.nn.functional.embedding_bag(
-            index, rows.view(side, -1), mode="sum", per_sample_weights=weights
-        )
+        index, offsets, weights = _bags(side, target, interpolation)
+        sums = torch.embedding_bag(rows.view(side, -1), index, offsets, per_sample_weights=weights)[
+            0
+        ]
         return sums if limit is None else sums.clamp_(0, limit)
 
-    columns = np.ascontiguousarray(pixels).reshape(height, -1).T.copy()  # [W * C, H]
-    narrow = blend(torch.from_numpy(columns).float(), width, size[1]).view(-1, height)
-    result = blend(torch.from_numpy(narrow.numpy().T.copy()), height, size[0])
+    def transposed(values: torch.Tensor, rows: int) -> torch.Tensor:
+        # A channels-last shuffle is the one transposition that every torch has vector code for.
+        return torch.channel_shuffle(values.view(1, 1, 1, -1).permute(0, 3, 1, 2), rows)
+
+    def narrowed(strip: np.ndarray) -> torch.Tensor:
+        if strip.strides[1] != channels * strip.itemsize:
+            strip = compact(strip)
+        columns = transposed(torch.from_numpy(strip.astype(np.float32, order="C")), len(strip))
+        return transposed(blend(columns, width, size[1]), size[1] * channels).view(len(strip), -1)
+
+    # Across first, as in Pillow: the order shows where overshoot is clipped between the passes.
+    step = max(16, _STRIP // (width * channels))
+    strips = [narrowed(pixels[top : top + step]) for top in range(0, height, step)]
+    result = blend(strips[0] if len(strips) == 1 else torch.cat(strips), height, size[0])
     if pixels.dtype == np.uint8:
         return result.add_(0.5).numpy().astype(np.uint8).reshape(*size, channels)
     return result.numpy().reshape(*size, channels)
 
 
 @functools.lru_cache(maxsize=1024)
+def _bags(side: int, target: int, interpolation: str) -> tuple[torch.Tensor, ...]:
+    """The taps as `embedding_bag` takes them: positions, where each result's begin, and weights."""
+    import torch
+
+    index, weights = _taps(side, target, interpolation)
+    used = weights != 0
+    counts = used.sum(axis=1)
+    offsets = (counts.cumsum() - counts).astype(np.int32)
+    return tuple(torch.from_numpy(part) for part in (index[used], offsets, weights[used]))
+
+
 def _taps(side: int, target: int, interpolation: str) -> tuple[np.ndarray, np.ndarray]:
     """The source positions of each result and their weights, both [target, taps]."""
     stretch = max(side / target, 1.0)

@@ -114,7 +114,7 @@ def band_statistics(
 
 
 def _moments(pixels: np.ndarray) -> np.ndarray:
-    """[3, channels]: the count, mean and summed squared deviation of the values that are not NaN."""
+    """[3, channels]: the count, mean and summed squared deviation of what is not NaN."""
     values = pixels.reshape(-1, pixels.shape[2]).T.astype(np.float64, order="C")
     count = (~np.isnan(values)).sum(axis=1)
     mean = np.nansum(values, axis=1) / np.maximum(count, 1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from .arrays import image_layout
 from .picture import UINT8, BadImage, Encoded, Header, Picture, as_file, mode_of, pixel_dtype
+from .pillow import open_with_pillow
 from .pixels import no_data
 
 # Values of the tags PhotometricInterpretation, ExtraSamples and Compression.
@@ -27,6 +28,8 @@ def open_tiff(data: Encoded) -> Picture:
     if not file.pages:
         raise BadImage("the TIFF is cut short or holds no image")
     page = file.pages[0]
+    if page.bitspersample == 1 and page.compression not in tifffile.TIFF.DECOMPRESSORS:
+        return open_with_pillow("Tiff", data)  # Older versions of imagecodecs lack the fax codecs.
     if page.dtype is None or page.photometric not in _COLOURS:
         kind = getattr(page.photometric, "name", page.photometric)
         raise BadImage(f"a {page.bitspersample}-bit {kind} TIFF is not supported; save it as RGB")

@@ -217,5 +217,5 @@ def _statistics(
         "bands": list(bands or range(channels)),
         "mean": list(mean),
         "std": list(std),
-        "other_band_counts": [listing.samples.name(row) for row in others],
+        "other_band_counts": [listing.samples.name(row) for row in others.tolist()],
     }

@@ -38,7 +38,7 @@ def list_table(path: str) -> Listing:
         line = table.lines[cells.index("")]
         raise UserError(f"{path}, line {line}: the path is empty. Fill it in or delete the row.")
     samples = _find_files(path, table)
-    columns = {
+    columns: dict[str, Column] = {
         name: _column(path, name, table.columns[name])
         for name in ("label", "group", "exclude")
         if name in table.columns
@@ -70,8 +70,9 @@ def _drop_total(path: str, table: Table) -> None:
     last = table.columns["path"][-1]
     if len(table.lines) > 1 and re.fullmatch(r"(grand )?(totals?|sum):?", last, re.IGNORECASE):
         log.warning("%s, line %d: %r is no image, and is skipped.", path, table.lines[-1], last)
-        for column in (table.lines, *table.columns.values()):
-            del column[-1]
+        table.lines.pop()
+        for column in table.columns.values():
+            column.pop()
 
 
 def _splits(path: str, table: Table) -> tuple[np.ndarray, str]:

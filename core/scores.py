@@ -138,7 +138,7 @@ def _one_label(
     cells, counts = np.unique((labels * count + predicted)[~broken], return_counts=True)
     confusion = np.stack([cells // count, cells % count, counts], axis=1).tolist()
     mistakes = [
-        _mistake(rows[row], int(labels[row]), int(predicted[row]), confidence[row])
+        _mistake(rows[row], int(labels[row]), int(predicted[row]), float(confidence[row]))
         for row in _most_confident(-log_sum, ~right & ~broken)
     ]
     return Scores(summary, per_class, confusion, mistakes)
@@ -260,7 +260,7 @@ def _most_confident(confidence: np.ndarray, wrong: np.ndarray) -> np.ndarray:
 
 
 def _mistake(row: int, label: int | None, predicted: int | None, chance: float) -> dict[str, Any]:
-    return {"index": int(row), "label": label, "predicted": predicted, "probability": float(chance)}
+    return {"index": int(row), "label": label, "predicted": predicted, "probability": chance}
 
 
 def _student_t(freedom: int) -> float:

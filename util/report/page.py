@@ -1,0 +1,118 @@
+"""The page: one file with no script, which asks the network for nothing."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import jinja2
+
+from ..config.fields import fields_of
+from ..config.settings import Settings
+from ..files import write_text
+from . import formats, results
+from .classes import class_views
+from .curves import COLOURS, charts_of
+from .gallery import gallery
+from .runs import Run, items, number, read_runs
+
+_MOST_PICTURES = 6
+_IPU_MB = 900
+
+
+def write_report(runs: Sequence[Path], output: Path) -> None:
+    """Write the page of one run's folder, or one that overlays several. Any file may be missing."""
+    found = read_runs(runs)
+    template, views = (
+        ("run.html", _one(found[0])) if len(found) == 1 else ("runs.html", _many(found))
+    )
+    page = _templates().get_template(template)
+    written = time.strftime("%Y-%m-%d %H:%M %Z")
+    write_text(Path(output), page.render(charts=charts_of(found), written=written, **views))
+
+
+@functools.lru_cache(maxsize=None)
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    for name in ("count", "duration", "figure", "percent", "short"):
+        environment.filters[name] = getattr(formats, name)
+    environment.filters["number"] = number
+    return environment
+
+
+def _one(run: Run) -> dict[str, Any]:
+    return {
+        "run": run,
+        "state": results.state(run),
+        "tiles": results.tiles(run),
+        "scores": results.score_table(run),
+        "gallery": gallery(run, _MOST_PICTURES),
+        "classes": class_views(run.scores),
+        "devices": _devices(run.plan),
+        "ipu_mb": _IPU_MB,
+        **_settings(run.config),
+    }
+
+
+def _many(runs: Sequence[Run]) -> dict[str, Any]:
+    differences = []
+    for name in dict.fromkeys(name for run in runs for name in run.config):
+        values = [formats.setting(run.config[name]) if name in run.config else None for run in runs]
+        if len(set(values) - {None}) > 1 and name != "output":
+            differences.append((name, [value or formats.MISSING for value in values]))
+    entries = [
+        {
+            "name": run.name,
+            "damaged": run.damaged,
+            "colour": index % COLOURS,
+            "dashed": index // COLOURS % 2 == 1,
+            "state": results.state(run),
+            "gallery": gallery(run, 1) if index < _MOST_PICTURES else None,
+        }
+        for index, run in enumerate(runs)
+    ]
+    return {"runs": entries, "results": results.results_table(runs), "differences": differences}
+
+
+def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    fields = fields_of(Settings)
+    groups: dict[str, list[tuple[str, str]]] = {}
+    changed = []
+    for name in sorted(config, key=[*fields, *config].index):
+        field, text = fields.get(name), formats.setting(config[name])
+        groups.setdefault(field.group.partition(".")[0] if field else "Other", []).append(
+            (name, text)
+        )
+        if field is None or text != formats.setting(field.default):
+            changed.append((name, text))
+    return {"settings": groups, "changed": changed}
+
+
+def _devices(plan: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each device of one replica, with its stages and, on the IPU, its memory."""
+    memory = {formats.count(ipu.get("ipu")): ipu for ipu in items(plan.get("ipus"))}
+    stages: dict[str, list[tuple[int, list[str]]]] = {}
+    for index, stage in enumerate(items(plan.get("stages"))):
+        spans = _spans(items(stage.get("segments"), str))
+        stages.setdefault(formats.count(stage.get("device")), []).append((index, spans))
+    return [
+        {"name": name, "stages": held, "memory": memory.get(name)} for name, held in stages.items()
+    ]
+
+
+def _spans(segments: Sequence[str]) -> list[str]:
+    """Segment names, with a run of numbered ones as a range."""
+    spans = []
+    for stem, group in itertools.groupby(segments, lambda name: name.partition(".")[0]):
+        first, *rest = group
+        last = rest[-1][len(stem) + 1 :] if rest else ""
+        spans.append(f"{first}\N{EN DASH}{last}" if last else first)
+    return spans

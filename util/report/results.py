@@ -1,0 +1,164 @@
+"""A run's state and its scores, as headline figures and as tables."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+
+from . import formats
+from .runs import Run, mapping, number
+
+_LOWER_IS_BETTER = ("loss", "ece")
+_RECORD_TITLES = {
+    "eval": "Validation",
+    "best": "Best validation",
+    "eval_ema": "Validation, EMA",
+    "best_ema": "Best, EMA",
+    "test": "Test",
+    "probe_0": "Probe at the start",
+    "probe": "Probe",
+}
+
+
+class Tile(NamedTuple):
+    title: str
+    value: str
+    note: str = ""
+
+
+def state(run: Run) -> dict[str, Any]:
+    """The summary, brought up to date from the log, which is written more often."""
+    summary, train = run.summary, run.latest("train")
+    steps = max(number(summary.get("steps")) or 0, train.get("step", 0))
+    total = number(summary.get("total_steps"))
+    known = {key: value for key, value in summary.items() if value is not None}
+    found = {"device": run.plan.get("device"), **train, **known, "steps": steps}
+    if train and steps > (number(summary.get("steps")) or 0):
+        found["loss"] = train.get("loss")
+    seconds = mapping(summary.get("seconds"))
+    found["seconds"] = {key: value for key, value in seconds.items() if (number(value) or 0) > 0}
+    found["progress"] = min(100, 100 * steps / total) if total else None
+    return found
+
+
+def records(run: Run) -> dict[str, dict[str, Any]]:
+    """Each set of scores that the run has, by the keys of `_RECORD_TITLES`."""
+    probe = mapping(run.summary.get("probe"))
+    stored = {**run.summary, "probe_0": probe.get("step_0"), "probe": probe.get("latest")}
+    found = {}
+    for name in _RECORD_TITLES:
+        logged, summarised = run.latest(name), mapping(stored.get(name))
+        newer = logged.get("step", 0) > (number(run.summary.get("steps")) or 0)
+        record = logged if newer else {**logged, **summarised}
+        if record:
+            found[name] = {"step": 0, **record} if name == "probe_0" else record
+    return found
+
+
+def tiles(run: Run) -> list[Tile]:
+    now, scores = state(run), records(run)
+    metric = _metric(scores)
+    label = formats.score_title(metric) or metric
+    found = []
+    for name, title in (("test", "Test"), ("best", "Best validation"), ("eval", "Validation")):
+        if name in scores and not (name == "eval" and "best" in scores):
+            record = scores[name]
+            note = _interval(record) if metric == "acc1" else ""
+            if not note and "step" in record:
+                note = f"at step {formats.count(record['step'])}"
+            words = label if label.isupper() else label[0].lower() + label[1:]
+            found.append(Tile(f"{title} {words}", formats.score(metric, record.get(metric)), note))
+    if "probe" in scores:
+        start = number(scores.get("probe_0", {}).get("acc1"))
+        note = "" if start is None else f"{formats.percent(start)} at step 0"
+        found.append(Tile("Probe accuracy", formats.percent(scores["probe"].get("acc1")), note))
+
+    batch = number(now.get("global_batch_size"))
+    trained = number(now.get("trainable_parameters"))
+    found += [
+        Tile(
+            "Training loss",
+            formats.figure(now.get("loss")),
+            f"at step {formats.count(now['steps'])}",
+        ),
+        Tile(
+            "Images a second",
+            formats.figure(now.get("images_per_s")),
+            f"global batch {formats.count(batch)}" if batch else "",
+        ),
+        Tile(
+            "Parameters",
+            formats.short(now.get("parameters")),
+            f"{formats.short(trained)} trained" if trained else "",
+        ),
+    ]
+    return [tile for tile in found if tile.value != formats.MISSING]
+
+
+def score_table(run: Run) -> dict[str, Any]:
+    """A row for each score, and a column for each set of them."""
+    scores = records(run)
+    rows = [
+        (formats.score_title(key), [formats.score(key, each.get(key)) for each in scores.values()])
+        for key in _score_keys(scores.values())
+    ]
+    intervals = [_range(each) or formats.MISSING for each in scores.values()]
+    if set(intervals) - {formats.MISSING}:
+        rows.insert(1, ("Its 95% interval", intervals))
+    for key, title in (("n", "Images"), ("step", "Step")):
+        rows.append((title, [formats.count(each.get(key)) for each in scores.values()]))
+    return {"columns": [_RECORD_TITLES[name] for name in scores], "rows": rows}
+
+
+def results_table(runs: Sequence[Run]) -> dict[str, Any]:
+    """A row for each run, of cells that are a text and whether it is the column's best."""
+    scores = [records(run) for run in runs]
+    chosen = [each.get("best") or each.get("eval") or {} for each in scores]
+    columns = [(formats.score_title(key), key, chosen) for key in _score_keys(chosen)]
+    tests = [each.get("test", {}) for each in scores]
+    metrics = {_metric(each) for each in scores if "test" in each}
+    columns += [
+        (f"Test: {formats.score_title(key)}", key, tests)
+        for key in _score_keys(tests)
+        if key in metrics
+    ]
+    probes = [each.get("probe", {}) for each in scores]
+    if any(probes):
+        columns.append(("Probe accuracy", "acc1", probes))
+
+    # Pre-training and classifying have different losses, so those are not ranked together.
+    one_task = len({str(run.summary.get("task")) for run in runs}) == 1
+    cells = []
+    for _, key, sources in columns:
+        values = [number(source.get(key)) for source in sources]
+        known = [value for value in values if value is not None]
+        ranked = len(set(known)) > 1 and (one_task or key != "loss")
+        best = (min if key in _LOWER_IS_BETTER else max)(known) if ranked else None
+        cells.append([(formats.score(key, value), ranked and value == best) for value in values])
+    rows = [[column[index] for column in cells] for index in range(len(runs))]
+    return {"columns": [title for title, _, _ in columns], "rows": rows}
+
+
+def _metric(scores: Mapping[str, Mapping[str, Any]]) -> str:
+    """The score that a run is judged by."""
+    named = scores.get("best", {}).get("metric")
+    if isinstance(named, str) and formats.score_title(named):
+        return named
+    record = scores.get("eval") or scores.get("test") or {}
+    return next((key for key in ("map", "acc1") if key in record), "loss")
+
+
+def _score_keys(sets: Iterable[Mapping[str, Any]]) -> list[str]:
+    keys = [key for each in sets for key, value in each.items() if number(value) is not None]
+    scores = [key for key in dict.fromkeys(keys) if formats.score_title(key)]
+    return sorted(
+        scores, key=lambda key: (key in _LOWER_IS_BETTER, key[:3] != "acc", key != "acc1")
+    )
+
+
+def _range(record: Mapping[str, Any]) -> str:
+    low, high = number(record.get("acc1_low")), number(record.get("acc1_high"))
+    return "" if low is None or high is None else f"{low:.1f}\N{EN DASH}{high:.1f}%"
+
+
+def _interval(record: Mapping[str, Any]) -> str:
+    return _range(record) and f"95% interval {_range(record)}"

@@ -35,10 +35,10 @@ class Policy:
 
     def __init__(self, reader: Reader, settings: AugmentSettings) -> None:
         spec = reader.spec
-        self._mean, self._std = np.float32([spec.mean, spec.std])
+        self._mean, self._std = np.array([spec.mean, spec.std], np.float32)
         has_colour = reader.pixel_type == "uint8" and spec.in_chans in (1, 3)
         self._auto = self._jitter = self._eraser = None
-        left_out = []
+        left_out: list[str] = []
         if settings.aa.lower() not in ("", "none"):
             self._auto, left_out = _auto_augment(settings.aa, reader, has_colour)
         if settings.color_jitter and has_colour:

@@ -115,8 +115,8 @@ def _taps(side: int, target: int, interpolation: str) -> tuple[np.ndarray, np.nd
     stretch = max(side / target, 1.0)
     reach = stretch * (2 if interpolation == "bicubic" else 1)
     centres = (np.arange(target)[:, None] + 0.5) * (side / target) - 0.5
-    index = np.floor(centres - reach).astype(np.int32) + 1
-    index = index + np.arange(int(np.ceil(2 * reach)), dtype=np.int32)
+    first = np.floor(centres - reach).astype(np.int32) + 1
+    index = first + np.arange(int(np.ceil(2 * reach)), dtype=np.int32)
     weights = filter_weights(np.abs(index - centres) / stretch, interpolation)
     weights *= (index >= 0) & (index < side)
     weights /= weights.sum(axis=1, keepdims=True)

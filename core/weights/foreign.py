@@ -69,9 +69,9 @@ def is_safetensors(path: Path) -> bool:
         return False
     if path.suffix == ".safetensors":
         return True
-    what = "a web page" if start.lstrip().startswith(b"<") else "empty" if not start else "other"
+    what = ": it is a web page" if start.lstrip().startswith(b"<") else ""
     raise UserError(
-        f"{path} is not a weights file{'' if what == 'other' else f': it is {what}'}. Give a "
+        f"{path} is not a weights file{what if start else ': it is empty'}. Give a "
         ".safetensors, .pth or .bin file, or the folder of a run or of a model."
     )
 

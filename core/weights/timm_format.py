@@ -84,7 +84,7 @@ def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) 
     block = network.blocks[0]
     activation, norm = type(block.mlp.act).__name__, type(block.norm1).__name__
     head = "head.weight" in tensors
-    pool = network.global_pool or config.get("global_pool") or "token"
+    pool = config.get("global_pool") or network.global_pool or "token"
     mean_after_norm = pool == "avg" and not fields["global_pool"] and not head
     unsupported = {
         f"{type(block).__name__} blocks": type(block).__name__ != "Block",

@@ -39,7 +39,8 @@ _UNUSED = ("pooler.dense.", "embeddings.mask_token", "decoder.0.")
 
 def to_ours(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     tops = {theirs: ours for ours, theirs in {**_TOP, **_OUTSIDE}.items()}
-    tops["layers"] = "blocks"
+    # Version 5's encoder in memory, and its decoder as it saves it.
+    tops.update({"layers": "blocks", "decoder.decoder_encoder.layer": "decoder_blocks"})
     parts = {theirs: ours for ours, forms in _BLOCK.items() for theirs in forms}
     result = {}
     for name, tensor in tensors.items():

@@ -1,0 +1,110 @@
+"""Small models with no tensor left at a trivial value, and ways to run them."""
+
+from __future__ import annotations
+
+import pytest
+import torch
+
+from ipumae.core.models import build
+from ipumae.core.models.segments import Program
+from ipumae.core.weights import Weights
+from ipumae.core.weights.remote import hub_files
+from ipumae.util.config.spec import ModelSpec
+from ipumae.util.errors import UserError
+
+CLASSES = ("cat", "dog", "émeu")
+GREY = {"in_chans": 1, "mean": (0.3,), "std": (0.4,)}
+
+
+def small_spec(kind="classifier", **fields):
+    sizes = {"input_size": (16, 16), "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 4}
+    if kind == "mae":
+        sizes.update(decoder_embed_dim=16, decoder_depth=2, decoder_num_heads=2)
+    else:
+        sizes.update(classes=CLASSES)
+    return ModelSpec(kind, **{**sizes, **fields})
+
+
+def shaken(model, seed=0):
+    """Zero biases and unit norms would hide a tensor that went to the wrong place."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+    return model.eval()
+
+
+def small(kind="classifier", **fields):
+    spec = small_spec(kind, **fields)
+    return Weights(spec, dict(shaken(build(spec, seed=99)).state_dict()))
+
+
+def images_for(spec, rows=3):
+    shape, generator = (rows, *spec.input_size, spec.in_chans), torch.Generator().manual_seed(1)
+    return torch.randint(256, shape, generator=generator, dtype=torch.uint8)
+
+
+def pixel_values(images, spec):
+    """What other tools take: normalised floats, channels first."""
+    return ((images / 255 - torch.tensor(spec.mean)) / torch.tensor(spec.std)).permute(0, 3, 1, 2)
+
+
+def noise_for(spec, rows=3):
+    """transformers masks by sorting noise, so its argsort is our `order`."""
+    return torch.rand(rows, spec.patches, generator=torch.Generator().manual_seed(2))
+
+
+@torch.no_grad()
+def logits(weights, images):
+    return build(weights.spec, weights.tensors).logits()({"images": images})
+
+
+@torch.no_grad()
+def features(weights, images, pool):
+    network = build(weights.spec, weights.tensors)
+    return Program(network, network.feature_segments(pool))({"images": images})
+
+
+def close(ours, theirs, tolerance=1e-4):
+    torch.testing.assert_close(ours, torch.as_tensor(theirs), atol=tolerance, rtol=0)
+
+
+def same_tensors(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[n], second[n]) for n in first)
+
+
+def timm_vit(spec, **more):
+    from timm.models.vision_transformer import VisionTransformer
+
+    sizes = ("patch_size", "in_chans", "embed_dim", "depth", "num_heads")
+    return VisionTransformer(
+        img_size=spec.input_size,
+        num_classes=len(spec.classes),
+        global_pool="avg" if spec.global_pool else "token",
+        act_layer="gelu_tanh" if spec.gelu_type == "tanh" else "gelu",
+        **{name: getattr(spec, name) for name in sizes},
+        **more,
+    ).eval()
+
+
+def transformers_model(name, **config):
+    import transformers
+
+    cls = getattr(transformers, name)
+    sizes = {"image_size": 16, "patch_size": 4, "hidden_size": 32, "intermediate_size": 64}
+    sizes.update(num_hidden_layers=2, num_attention_heads=4)
+    if "MAE" in name:
+        sizes.update(decoder_hidden_size=16, decoder_intermediate_size=32)
+        sizes.update(decoder_num_hidden_layers=2, decoder_num_attention_heads=2)
+    torch.manual_seed(0)
+    return shaken(cls(cls.config_class(**{**sizes, **config})))
+
+
+def hub_folder(name):
+    """The downloaded model's folder; or skip the test."""
+    try:
+        path = hub_files(name)("model.safetensors")
+    except UserError as error:
+        pytest.skip(f"the hub is out of reach: {error}")
+    if path is None:
+        pytest.skip(f"the hub is out of reach, and {name} is not in its cache")
+    return path.parent

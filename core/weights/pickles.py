@@ -48,8 +48,8 @@ def _scalar(dtype: _Inert, data: bytes) -> Any:
     return np.frombuffer(data, code)[0].item() if re.fullmatch(r"[biuf][1248]", code) else None
 
 
-def _tensor(*arguments: Any) -> torch.Tensor:
-    return torch._utils._rebuild_tensor_v2(*arguments[:4], False, collections.OrderedDict())
+def _tensor(storage: Any, offset: int, size: Any, stride: Any, *_: Any) -> torch.Tensor:
+    return torch._utils._rebuild_tensor(storage, offset, size, stride)
 
 
 _ALLOWED: dict[str, Any] = {

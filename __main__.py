@@ -7,6 +7,8 @@ import sys
 from typing import Sequence
 
 from ipumae.util.errors import UserError, did_you_mean, exit_code_of
+from ipumae.util.signals import exiting_at_once
+from ipumae.util.tracking.log import start_console
 
 COMMANDS = {
     "demo": "pre-train, fine-tune and compare with a random start, in a few minutes",
@@ -38,7 +40,9 @@ def _dispatch(argv: Sequence[str]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
     arguments = sys.argv[1:] if argv is None else argv
-    return exit_code_of(lambda: _dispatch(arguments))
+    start_console()
+    with exiting_at_once():
+        return exit_code_of(lambda: _dispatch(arguments))
 
 
 if __name__ == "__main__":

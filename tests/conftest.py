@@ -3,3 +3,32 @@ import os
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import logging
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """64 training and 13 validation images of four classes. Tests must not change it."""
+    from support import write_images
+
+    folder = tmp_path_factory.mktemp("data")
+    write_images(folder / "train", dict.fromkeys(("ant", "bee", "cat", "dog"), 16))
+    write_images(folder / "val", {"ant": 4, "bee": 3, "cat": 3, "dog": 3}, seed=1)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _no_console_left_behind():
+    yield
+    logging.getLogger("ipumae").handlers.clear()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")

@@ -13,8 +13,12 @@ from .layers import Block, Kernels, sincos_positions
 from .segments import Batch, Segment
 
 
-class PatchEmbed(nn.Module):
-    """Pixels to tokens. The weight has timm's convolution shape and is applied as a matmul."""
+class Patches(nn.Module):
+    """Images [rows, height, width, channels] to normalised float32 [rows, patches, values].
+
+    Images are uint8, or floats on a scale of 0 to 1. An IPU pipeline cannot share a buffer
+    between stages, so each segment that reads pixels has its own instance.
+    """
 
     mean: Tensor
     std: Tensor
@@ -22,26 +26,39 @@ class PatchEmbed(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.proj = nn.Conv2d(spec.in_chans, spec.embed_dim, spec.patch_size, spec.patch_size)
         for name in ("mean", "std"):
             values = torch.tensor(getattr(spec, name), dtype=torch.float32, device="cpu")
             self.register_buffer(name, values.repeat(spec.patch_size**2), persistent=False)
 
-    def cut(self, images: Tensor) -> Tensor:
-        """[rows, height, width, channels] to [rows, patches, values], in the same type."""
-        (down, across), side = self.spec.grid, self.spec.patch_size
-        cells = images.reshape(-1, down, side, across, side * self.spec.in_chans)
-        return cells.transpose(2, 3).reshape(-1, down * across, self.spec.patch_values)
+    def forward(self, images: Tensor, chosen: Tensor | None, kernels: Kernels) -> Tensor:
+        """`chosen` [rows, count] picks patches; None takes them all."""
+        spec, scale = self.spec, 1.0 if images.is_floating_point() else 255.0
+        (down, across), side = spec.grid, spec.patch_size
+        if not kernels.integer_lookup:
+            images = images.float()
+        rows = images.shape[0]
+        cells = images.reshape(rows, down, side, across, side * spec.in_chans).transpose(2, 3)
+        patches = cells.reshape(-1, spec.patch_values)
+        if chosen is not None:  # A row-wise lookup is one gather on the IPU.
+            starts = torch.arange(rows, device=images.device, dtype=chosen.dtype) * spec.patches
+            patches = patches.index_select(0, (chosen + starts[:, None]).reshape(-1))
+        patches = patches.view(rows, -1, spec.patch_values).float()
+        return (patches - self.mean * scale) / (self.std * scale)
 
-    def normalise(self, patches: Tensor) -> Tensor:
-        """Float32 patches of unit scale, from uint8 ones or from floats on a scale of 0 to 1."""
-        scale = 1.0 if patches.is_floating_point() else 255.0
-        return (patches.float() - self.mean * scale) / (self.std * scale)
 
-    def forward(self, patches: Tensor, kernels: Kernels) -> Tensor:
-        weight = self.proj.weight.permute(0, 2, 3, 1).reshape(self.spec.embed_dim, -1)
+class PatchEmbed(nn.Module):
+    """Pixels to tokens. The weight has timm's convolution shape and is applied as a matmul."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.patches = Patches(spec)
+        self.proj = nn.Conv2d(spec.in_chans, spec.embed_dim, spec.patch_size, spec.patch_size)
+
+    def forward(self, images: Tensor, chosen: Tensor | None, kernels: Kernels) -> Tensor:
+        weight = self.proj.weight.permute(0, 2, 3, 1).reshape(self.proj.out_channels, -1)
         assert self.proj.bias is not None
-        return kernels.linear(self.normalise(patches).to(weight.dtype), weight, self.proj.bias)
+        patches = self.patches(images, chosen, kernels).to(weight.dtype)
+        return kernels.linear(patches, weight, self.proj.bias)
 
 
 class Encoder(nn.Module):
@@ -101,7 +118,7 @@ class Encoder(nn.Module):
         return segments
 
     def embed(self, _: Tensor, batch: Batch) -> Tensor:
-        tokens = self.patch_embed(self.patch_embed.cut(batch["images"]), self.kernels)
+        tokens = self.patch_embed(batch["images"], None, self.kernels)
         return self.with_class_token(tokens + self.pos_embed[:, 1:])
 
     def with_class_token(self, tokens: Tensor) -> Tensor:

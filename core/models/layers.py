@@ -24,6 +24,8 @@ class Kernels:
     composed_gelu: bool = False
     #: Leave out the rows that drop path drops. Shapes then depend on the data.
     skip_dropped: bool = False
+    #: Look patches up before widening them. That the IPU can gather uint8 is unconfirmed.
+    integer_lookup: bool = False
     linear: Linear = F.linear
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...util.config.spec import ModelSpec
-from .encoder import Encoder
+from .encoder import Encoder, Patches
 from .layers import Block, sincos_positions
 from .segments import Batch, Link, Program, Segment
 
@@ -34,6 +34,7 @@ class MaskedAutoencoder(Encoder):
         )
         self.decoder_norm = nn.LayerNorm(width, eps=spec.norm_eps)
         self.decoder_pred = nn.Linear(width, spec.patch_values)
+        self.targets = Patches(spec)
 
     def training_program(self, inputs: tuple[str, ...] = ("images", "order")) -> Program:
         segments = self._ending_in(lambda x, batch: self._errors(x, batch).mean().reshape(1))
@@ -52,7 +53,7 @@ class MaskedAutoencoder(Encoder):
         if "order" not in batch:
             return super().embed(x, batch)
         visible = batch["order"][:, : self.spec.visible_patches]
-        tokens = self.patch_embed(self._patches(batch["images"], visible), self.kernels)
+        tokens = self.patch_embed(batch["images"], visible, self.kernels)
         return self.with_class_token(tokens + _positions(self.pos_embed, visible))
 
     def _ending_in(self, finish: Link) -> list[Segment]:
@@ -84,20 +85,12 @@ class MaskedAutoencoder(Encoder):
     def _errors(self, predicted: Tensor, batch: Batch) -> Tensor:
         """The mean squared error of each masked patch, [rows, masked]."""
         masked = batch["order"][:, self.spec.visible_patches :]
-        target = self.patch_embed.normalise(self._patches(batch["images"], masked))
+        target = self.targets(batch["images"], masked, self.kernels)
         if self.spec.norm_pix_loss:
             centred = target - target.mean(-1, keepdim=True)
             variance = centred.square().sum(-1, keepdim=True) / max(1, target.shape[-1] - 1)
             target = centred * torch.rsqrt(variance + TARGET_EPS)
         return (predicted - target).square().mean(-1)
-
-    def _patches(self, images: Tensor, chosen: Tensor) -> Tensor:
-        """The pixels of the chosen patches. A row-wise lookup is one gather on the IPU."""
-        patches = self.patch_embed.cut(images)
-        rows, count, values = patches.shape
-        starts = torch.arange(rows, device=images.device, dtype=chosen.dtype)[:, None] * count
-        picked = patches.reshape(-1, values).index_select(0, (chosen + starts).reshape(-1))
-        return picked.view(rows, -1, values)
 
 
 def _positions(table: Tensor, patches: Tensor) -> Tensor:

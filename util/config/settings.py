@@ -46,7 +46,9 @@ class ModelSettings:
     decoder_embed_dim: Optional[int] = pretraining(None, "width of the decoder", within=POSITIVE)
     decoder_depth: Optional[int] = pretraining(None, "blocks in the decoder", within=POSITIVE)
     decoder_num_heads: Optional[int] = pretraining(None, "heads in the decoder", within=POSITIVE)
-    gelu_type: Optional[str] = setting(None, "exact or tanh GELU; else erf", choices=("erf", "tanh"))
+    gelu_type: Optional[str] = setting(
+        None, "exact or tanh GELU; else erf", choices=("erf", "tanh")
+    )
     mask_ratio: Optional[float] = pretraining(
         None, "share of patches that are hidden; else 0.75", within="(0, 1)"
     )
@@ -60,7 +62,9 @@ class ModelSettings:
     )
     drop_path: float = setting(0.0, "chance of dropping the last block's branches", within=FRACTION)
     linear_probe: bool = finetuning(False, "train only a normalised linear head")
-    freeze: Tuple[str, ...] = setting((), "parameters to hold fixed, by name or pattern: 'blocks.0.*'")
+    freeze: Tuple[str, ...] = setting(
+        (), "parameters to hold fixed, by name or pattern: 'blocks.0.*'"
+    )
     freeze_blocks: int = setting(
         0, "hold the embedding and this many first blocks fixed", within=NOT_NEGATIVE
     )
@@ -188,7 +192,11 @@ class OptimizerSettings:
     momentum: Optional[float] = setting(None, "else 0.9 where there is one", within=FRACTION)
     nesterov: bool = setting(False, "Nesterov momentum")
     weight_decay: float = setting(0.05, "never on biases, norms or tokens", within=NOT_NEGATIVE)
-    layer_decay: float = setting(1.0, "rate factor for each layer down", within="(0, 1]")
+    layer_decay: Optional[float] = setting(
+        None,
+        "rate factor for each layer down; else 0.75 to fine-tune weights, or 1",
+        within="(0, 1]",
+    )
     clip_grad: Optional[float] = setting(None, "largest gradient norm", within=POSITIVE)
     blr: float = setting(1e-3, "peak rate for a global batch of 256", within=NOT_NEGATIVE)
     lr: Optional[float] = setting(None, "peak rate, in place of --blr", within=NOT_NEGATIVE)
@@ -230,7 +238,9 @@ class DeviceSettings:
         None, "a fixed loss scale for fp16; else 1024 on the IPU, else dynamic", within=POSITIVE
     )
     pipeline: Ints = movable(
-        None, "blocks in each stage, the encoder's then the decoder's; else planned", within=POSITIVE
+        None,
+        "blocks in each stage, the encoder's then the decoder's; else planned",
+        within=POSITIVE,
     )
     pipeline_ranks: int = movable(
         1, "CPU or CUDA ranks that share one replica as a pipeline", within=POSITIVE

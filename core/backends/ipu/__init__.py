@@ -1,0 +1,1 @@
+"""The IPU backend: the only code that imports `poptorch` or `popdist`."""

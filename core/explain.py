@@ -1,0 +1,101 @@
+"""A plan, as lines for people and as plan.json."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import Any
+
+from ..util.config.batch import usable_cores
+from ..util.data.layout import row_bytes, training_layout
+from . import memory
+from .costs import segment_costs
+from .plan import Plan
+
+PLAN_VERSION = 1
+log = logging.getLogger("ipumae")
+
+
+def plan_record(plan: Plan) -> dict[str, Any]:
+    s, batch = plan.settings, plan.batch
+    record = {
+        "format_version": PLAN_VERSION,
+        "device": s.device,
+        "global_batch_size": batch.total,
+        "batch_size": batch.micro,
+        "accumulation": batch.accumulation,
+        "least_accumulation": plan.least_accumulation,
+        "replicas": batch.replicas,
+        "lr": s.lr,
+        "bytes_per_image": row_bytes(training_layout(plan.spec, s)),
+        "stages": [{**dataclasses.asdict(x), "blocks": x.blocks} for x in plan.stages],
+    }
+    if s.device == "ipu":
+        rows = [{**dataclasses.asdict(m), "total_mb": m.total_mb} for m in _memories(plan)]
+        record["ipus"] = [{key: round(value, 1) for key, value in row.items()} for row in rows]
+    return record
+
+
+def explain(plan: Plan) -> None:
+    s, spec, batch = plan.settings, plan.spec, plan.batch
+    parameters = sum(cost.parameters for cost in segment_costs(spec))
+    size = f"{spec.input_size[0]}x{spec.input_size[1]}x{spec.in_chans}"
+    what = "MAE" if spec.kind == "mae" else f"ViT for {len(spec.classes):,} classes"
+    log.info(
+        f"Model: {what}, {parameters / 1e6:.2f}M parameters, width {spec.embed_dim}, "
+        f"{spec.depth} blocks, input {size}, patch {spec.patch_size}"
+    )
+    log.info(
+        f"Global batch: {batch.total} = micro-batch {batch.micro} x accumulation "
+        f"{batch.accumulation} x replicas {batch.replicas}. Peak rate {s.lr:.3g}, {s.opt}, {s.sched}"
+    )
+    if plan.request.set_aside:
+        log.info(f"Set aside or reduced, as not applying here: {'; '.join(plan.request.set_aside)}")
+    if plan.devices > 1 or s.device == "ipu":
+        unit = "IPU" if s.device == "ipu" else "rank"
+        for index, stage in enumerate(plan.stages):
+            span = f"{stage.segments[0]} to {stage.segments[-1]}"
+            log.info(f"Stage {index} on {unit} {stage.device}: {stage.blocks} blocks, {span}")
+        log.info(f"Least accumulation: {plan.least_accumulation}")
+    elif len(plan.stages) > 1:
+        log.info(
+            f"The {len(plan.stages)} stages run in order on one device; --pipeline_ranks runs "
+            "them as a pipeline."
+        )
+    if s.device == "ipu":
+        _explain_memory(plan)
+    if batch.share % 2 and (s.mixup or s.cutmix or s.cutmix_minmax):
+        log.info(
+            f"Each process loads an odd {batch.share} rows an update, so the last goes unmixed, "
+            "and the result depends on the number of processes."
+        )
+    if (s.num_workers or 0) > usable_cores():
+        log.warning(
+            f"--num_workers {s.num_workers} is more workers than the {usable_cores()} cores here, "
+            "which helps only if reading is slow."
+        )
+
+
+def _memories(plan: Plan) -> list[memory.IpuMemory]:
+    batch = plan.batch
+    return memory.estimate(plan.spec, plan.stages, plan.settings, batch.micro, batch.local_replicas)
+
+
+def _explain_memory(plan: Plan) -> None:
+    memories = _memories(plan)
+    log.info(
+        f"IPUs: {plan.devices * plan.batch.replicas}, {plan.devices} in each replica. Memory in "
+        "MB, as an estimate from shapes and not from the compiler:"
+    )
+    for m in memories:
+        log.info(
+            f"  IPU {m.ipu}: weights and gradients {m.weights_mb:.0f}, optimizer state "
+            f"{m.optimizer_mb:.0f}, activations {m.activations_mb:.0f}, code and scratch "
+            f"{m.other_mb:.0f}: {m.total_mb:.0f} of {memory.IPU_MB}"
+        )
+    log.info(f"Host to device: {plan_record(plan)['bytes_per_image']:,} bytes per image")
+    if memory.overflow_mb(memories):
+        log.warning(
+            "By this estimate the model does not fit. Try --half, more --ipus, a smaller "
+            "--batch_size, --rts or --offload_optimizer."
+        )

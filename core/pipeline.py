@@ -1,0 +1,131 @@
+"""The stage plan: which segments run together, and on which device. Plain data, no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import accumulate, permutations
+from typing import Callable, Iterator, Sequence
+
+from ..util.config.spec import ModelSpec
+from ..util.errors import UserError
+from .costs import segment_costs
+
+
+@dataclass(frozen=True)
+class Stage:
+    device: int
+    segments: tuple[str, ...]
+
+    @property
+    def blocks(self) -> int:
+        return sum("blocks." in name for name in self.segments)
+
+
+def depths(spec: ModelSpec) -> tuple[int, ...]:
+    return (spec.depth, spec.decoder_depth) if spec.kind == "mae" else (spec.depth,)
+
+
+def devices_spanned(spec: ModelSpec, pipeline: Sequence[int]) -> int:
+    """How many devices a --pipeline asks for: encoder and decoder each span the same ones."""
+    totals = list(accumulate(pipeline))
+    if totals[-1] != sum(depths(spec)) or spec.depth not in totals:
+        needed = f"the model's {spec.depth} blocks"
+        if spec.kind == "mae":
+            needed = (
+                f"the encoder's {spec.depth} blocks and then the decoder's {spec.decoder_depth}"
+            )
+        example = [n for depth in depths(spec) for n in _even(depth, min(2, depth))]
+        raise UserError(
+            f"--pipeline {' '.join(map(str, pipeline))} does not add up to {needed}. Try "
+            f"--pipeline {' '.join(map(str, example))}, or leave it out to have it planned."
+        )
+    encoder_stages = totals.index(spec.depth) + 1
+    return max(encoder_stages, len(pipeline) - encoder_stages)
+
+
+def stages_of(spec: ModelSpec, pipeline: Sequence[int], devices: int) -> tuple[Stage, ...]:
+    """Deal the stages to the devices in turn. What leads into a block goes with that block."""
+    if len(pipeline) < devices:
+        raise UserError(
+            f"--pipeline has {len(pipeline)} stages, too few for {devices} devices. Give each "
+            "device a stage, or leave --pipeline out to have it planned."
+        )
+    groups: list[list[str]] = [[] for _ in pipeline]
+    ends, blocks_seen = list(accumulate(pipeline)), 0
+    for cost in segment_costs(spec):
+        index = min(sum(end <= blocks_seen for end in ends), len(groups) - 1)
+        groups[index].append(cost.name)
+        blocks_seen += cost.is_block
+    return tuple(Stage(index % devices, tuple(names)) for index, names in enumerate(groups))
+
+
+def forward_stages(stages: Sequence[Stage]) -> int:
+    """Neighbours on one device merge, so this counts the changes of device, plus one."""
+    return 1 + sum(a.device != b.device for a, b in zip(stages, stages[1:]))
+
+
+def balanced(
+    spec: ModelSpec,
+    devices: int,
+    most_stages: int,
+    overflow: Callable[[Sequence[Stage]], float] = lambda _: 0.0,
+) -> tuple[int, ...]:
+    """The blocks for each stage that overflow memory least, and then balance time best."""
+    flops = {cost.name: cost.flops for cost in segment_costs(spec)}
+
+    def badness(parts: list[list[int]]) -> tuple[float, int, int]:
+        stages = stages_of(spec, sum(parts, []), devices)
+        loads = [0] * devices
+        for stage in stages:
+            loads[stage.device] += sum(flops[name] for name in stage.segments)
+        return overflow(stages), max(loads), sum(load * load for load in loads)
+
+    layouts = list(_layouts(spec, devices, most_stages))
+    if not layouts:
+        raise UserError(
+            f"{sum(depths(spec))} blocks cannot be spread over {devices} devices. Use fewer."
+        )
+    starts = [[_even(*pair) for pair in zip(depths(spec), counts)] for counts in layouts]
+    best = min(
+        (_improved(parts, badness) for parts in sorted(starts, key=badness)[:3]), key=badness
+    )
+    return tuple(count for part in best for count in part)
+
+
+def _layouts(spec: ModelSpec, devices: int, most_stages: int) -> Iterator[tuple[int, ...]]:
+    """Numbers of encoder and decoder stages: one stage on each device, or one of each kind."""
+    if spec.kind != "mae":
+        layouts: list[tuple[int, ...]] = [(devices,)]
+    else:
+        layouts = [(first, devices - first) for first in range(1, devices)]
+        shared = (devices, min(devices, spec.decoder_depth))
+        if devices == 1 or sum(shared) <= most_stages:
+            layouts.insert(0, shared)
+    return (counts for counts in layouts if all(n <= d for n, d in zip(counts, depths(spec))))
+
+
+def _even(blocks: int, stages: int) -> list[int]:
+    return [(blocks + index) // stages for index in range(stages)]
+
+
+def _improved(
+    parts: list[list[int]], badness: Callable[[list[list[int]]], tuple[float, int, int]]
+) -> list[list[int]]:
+    """Move one block at a time, for as long as that helps."""
+    least = badness(parts)
+    improving = True
+    while improving:
+        improving = False
+        for part in parts:
+            for giver, taker in permutations(range(len(part)), 2):
+                if part[giver] == 1:
+                    continue
+                part[giver] -= 1
+                part[taker] += 1
+                trial = badness(parts)
+                if trial < least:
+                    least, improving = trial, True
+                else:
+                    part[giver] += 1
+                    part[taker] -= 1
+    return parts

@@ -1,0 +1,143 @@
+"""Choosing the model: flags and recipes first, then the starting weights, then the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, Optional, Tuple
+
+from ..errors import UserError, did_you_mean
+from .request import Request
+from .settings import Settings
+from .spec import IMAGENET_MEAN, IMAGENET_STD, MODELS, ModelSpec
+
+Statistics = Tuple[Tuple[float, ...], Tuple[float, ...]]
+Measure = Callable[[int, Optional[Tuple[int, ...]], Optional[float]], Statistics]
+
+DEFAULT_CLASS_COUNT = 1000
+#: The fields of `ModelSpec` that a setting of the same name can set.
+SPEC_SETTINGS = tuple(
+    sorted(set(ModelSpec.__dataclass_fields__) & set(Settings.__dataclass_fields__))
+)
+_SMALL_SIDE = 64
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    """What planning needs to know about the training data."""
+
+    images: int
+    classes: tuple[str, ...]
+    size: tuple[int, int]
+    file_bands: int
+    channels: int
+    deep: bool
+    #: The mean and deviation for a number of channels, a band selection and a no-data value.
+    measure: Measure
+
+
+def named_sizes(task: str, name: str) -> dict[str, int]:
+    prefix = "mae_" if task == "pretrain" else ""
+    names = {prefix + key: sizes for key, sizes in MODELS.items()}
+    if name not in names:
+        raise UserError(
+            f"--model {name} is not a model for {task}.{did_you_mean(name, names)} "
+            f"The models: {', '.join(names)}."
+        )
+    return names[name]
+
+
+def choose_spec(request: Request, source: ModelSpec | None, data: DataFacts | None) -> ModelSpec:
+    s, is_mae = request.settings, request.task == "pretrain"
+    given = {name: getattr(s, name) for name in SPEC_SETTINGS if getattr(s, name) is not None}
+    if s.input_size:
+        given["input_size"] = (s.input_size[0], s.input_size[-1])
+    if s.cls_token is not None:
+        given["global_pool"] = not s.cls_token
+
+    values: dict[str, Any] = {"norm_pix_loss": is_mae}
+    if source:
+        values.update(_inherited(source, is_mae))
+    elif not s.model:
+        values.update(_sized_for(data, given))
+    if s.model:
+        values.update(named_sizes(request.task, s.model))
+    values.update(given)
+    if not source and max(values.get("input_size", (224,))) <= _SMALL_SIDE:
+        values.setdefault("crop_pct", 1.0)  # Small images are cropped to their subject already.
+    _settle_channels(values, given, source, data)
+    values["classes"] = () if is_mae else _classes(s, source, data)
+    values["multi_label"] = bool(s.multi_label)
+    return ModelSpec(kind="mae" if is_mae else "classifier", **values)
+
+
+def _inherited(source: ModelSpec, is_mae: bool) -> dict[str, Any]:
+    values = {name: value for name, value in vars(source).items() if name != "kind"}
+    if source.kind == "mae" and not is_mae:
+        values["global_pool"] = True
+    if source.kind != "mae" and is_mae:
+        nearest = min(MODELS.values(), key=lambda m: abs(m["embed_dim"] - source.embed_dim))
+        values.update({key: size for key, size in nearest.items() if key.startswith("decoder")})
+        values["norm_pix_loss"] = True
+    return values
+
+
+def _sized_for(data: DataFacts | None, given: dict[str, Any]) -> dict[str, Any]:
+    images = data.images if data else 0
+    name = "tiny" if images < 20_000 else "small" if images < 200_000 else "base"
+    side = min(given.get("input_size") or (data.size if data else (224,)))
+    patch = given.get("patch_size") or (16 if side >= 128 else 8 if side >= _SMALL_SIDE else 4)
+    side = max(2, round(min(side, 224) / patch)) * patch
+    values: dict[str, Any] = {**MODELS[f"vit_{name}_patch16"], "patch_size": patch}
+    if side <= _SMALL_SIDE and name == "tiny":
+        values.update(depth=6, decoder_depth=2)
+    return {**values, "input_size": (side, side)}
+
+
+def _settle_channels(
+    values: dict[str, Any], given: dict[str, Any], source: ModelSpec | None, data: DataFacts | None
+) -> None:
+    if source and source.bands and "bands" not in given:
+        other_files = data is not None and data.file_bands != source.file_bands
+        if other_files or given.get("in_chans", source.in_chans) != source.in_chans:
+            values.update(bands=None, file_bands=None)
+    bands = values.get("bands")
+    if "in_chans" not in given and bands:
+        values["in_chans"] = len(bands)
+    channels = values.setdefault(
+        "in_chans", data.channels if data else len(given.get("mean", "rgb"))
+    )
+    if data and bands:
+        values["file_bands"] = data.file_bands
+    elif data and data.channels != channels and not {data.channels, channels} <= {1, 3}:
+        raise UserError(
+            f"the images have {data.channels} bands and the model takes {channels}. Pass "
+            f"--in_chans {data.channels}, or choose bands with --bands."
+        )
+
+    if "mean" in given and "std" in given:
+        return
+    if source and source.in_chans == channels and source.bands in (None, bands):
+        return
+    ordinary = channels in (1, 3) and not bands and not (data and data.deep)
+    mean, std = (source.mean, source.std) if source else (IMAGENET_MEAN, IMAGENET_STD)
+    if data and not (ordinary and (source or channels == 3)):
+        mean, std = data.measure(channels, bands, values.get("nodata"))
+    elif len(mean) != channels:
+        mean, std = ((sum(side) / len(side),) * channels for side in (mean, std))
+    values.update(mean=given.get("mean", mean), std=given.get("std", std))
+
+
+def _classes(s: Settings, source: ModelSpec | None, data: DataFacts | None) -> tuple[str, ...]:
+    if data is None:
+        if source and source.classes and s.nb_classes in (None, len(source.classes)):
+            return source.classes
+        return tuple(str(index) for index in range(s.nb_classes or DEFAULT_CLASS_COUNT))
+    count = len(data.classes)
+    if s.nb_classes not in (None, count):
+        raise UserError(
+            f"--nb_classes is {s.nb_classes}, but the data has {count} classes "
+            f"({', '.join(data.classes[:5])}{', ...' if count > 5 else ''}). Leave the flag out."
+        )
+    if count < 2 and not s.multi_label:
+        raise UserError(f"a classifier needs two classes or more, and the data has {count}.")
+    return data.classes

@@ -1,0 +1,123 @@
+"""What the user asked for: defaults, then the recipe, then flags."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from ..errors import UserError
+from .fields import fields_of
+from .flags import show, typed_flags
+from .recipes import layers_of
+from .settings import Settings
+
+_DESCRIPTIONS = {
+    "pretrain": "Pre-train a masked autoencoder. The same command, run again, resumes.",
+    "finetune": "Train a classifier, or score one. The same command, run again, resumes.",
+}
+_SIZES = ("patch_size", "embed_dim", "depth", "num_heads")
+_DECODER = ("decoder_embed_dim", "decoder_depth", "decoder_num_heads")
+# Two ways to say one thing: a later layer's way replaces an earlier layer's.
+_REPLACES = {
+    "model": (*_SIZES, *_DECODER, "pipeline"),
+    "blr": ("lr",),
+    "gradient_accumulation_count": ("global_batch_size",),
+    "half": ("precision",),
+    "precision": ("half",),
+    "warmup_epochs": ("warmup_steps",),
+    "warmup_steps": ("warmup_epochs",),
+    "global_pool": ("cls_token",),
+    "cls_token": ("global_pool",),
+    "pipeline": ("ipus",),
+    "ipus": ("pipeline",),
+    "bands": ("in_chans", "mean", "std"),
+    "in_chans": ("mean", "std"),
+    "data_path": ("generated_data",),
+}
+_DETAILED = ("model", "ipus", "pipeline", "in_chans", "bands")
+
+
+@dataclass(frozen=True)
+class Request:
+    task: str
+    settings: Settings
+    #: The settings that were given as flags.
+    typed: frozenset[str] = frozenset()
+    #: What was set aside or reduced because it does not apply here.
+    set_aside: tuple[str, ...] = ()
+
+    @property
+    def output(self) -> Path:
+        s = self.settings
+        if s.output:
+            return Path(s.output).expanduser()
+        if s.resume:
+            path = Path(s.resume).expanduser()
+            for folder in (path, path.parent, path.parent.parent):
+                if path.exists() and (folder / "checkpoints").is_dir():
+                    return folder
+        return Path("runs") / ("eval" if s.eval else Path(s.config or self.task).stem)
+
+    def changed(self, **values: Any) -> Request:
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **values))
+
+    def without(self, names: str, reason: str) -> Request:
+        """Return these settings to their defaults; or, where one was typed, refuse it."""
+        request = self
+        for name in names.split():
+            request = request.reduced(name, fields_of(Settings)[name].default, reason)
+        return request
+
+    def reduced(self, name: str, value: Any, reason: str) -> Request:
+        """Change a recipe's setting to a value that applies; or, where it was typed, refuse it."""
+        asked = getattr(self.settings, name)
+        if asked == value:
+            return self
+        if name in self.typed:
+            flag = f"--{name} {show(asked)}"
+            if isinstance(asked, bool):
+                flag = f"--{name}" if asked else f"--no_{name}"
+            raise UserError(f"{flag} is refused: {reason}.")
+        default = value == fields_of(Settings)[name].default
+        note = f"{name} {show(asked)}" + ("" if default else f" (now {show(value)})")
+        return dataclasses.replace(self.changed(**{name: value}), set_aside=(*self.set_aside, note))
+
+
+def read_request(task: str, argv: Sequence[str]) -> Request:
+    fields = fields_of(Settings).values()
+    defaults = layers_of(f"default_{task}", task)
+    typed = typed_flags(
+        [field for field in fields if field.rule.only in ("", task)],
+        argv,
+        task,
+        _DESCRIPTIONS[task],
+        shown_defaults=defaults[0],
+        foreign={f.name: f"belongs to {f.rule.only}, not {task}." for f in fields if f.rule.only},
+    )
+    recipe = typed.get("config") or (typed.get("linear_probe") and "default_linprobe")
+    layers = [*defaults, *(layers_of(recipe, task) if recipe else []), typed]
+    return Request(task, Settings(**merged(layers)), frozenset(typed))
+
+
+def merged(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for layer in layers:
+        for name, value in layer.items():
+            # Repeating an earlier layer's model or IPU count leaves its details standing.
+            if value is not None and (name not in _DETAILED or value != values.get(name)):
+                for replaced in _REPLACES.get(name, ()):
+                    values.pop(replaced, None)
+        values.update(layer)
+    return values
+
+
+def as_plain(settings: Settings, task: str) -> dict[str, Any]:
+    """The task's settings, as JSON and YAML can hold them."""
+    plain = {}
+    for name, field in fields_of(Settings).items():
+        if field.rule.only in ("", task):
+            value = getattr(settings, name)
+            plain[name] = list(value) if isinstance(value, tuple) else value
+    return plain

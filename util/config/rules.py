@@ -1,0 +1,146 @@
+"""Which settings go together, and which apply to which device."""
+
+from __future__ import annotations
+
+import logging
+
+from ..errors import UserError
+from .fields import fields_of
+from .request import Request
+from .settings import AugmentSettings, IpuSettings, LossSettings, OptimizerSettings
+
+log = logging.getLogger("ipumae")
+
+#: The optimizers that we name, and the options that each takes. Others are looked up in timm.
+OPTIMIZERS = {
+    "adamw": ("betas", "opt_eps"),
+    "adam": ("betas", "opt_eps"),
+    "sgd": ("momentum", "nesterov"),
+    "rmsprop": ("momentum", "opt_eps"),
+    "lamb": ("betas", "opt_eps"),
+    "lars": ("momentum", "nesterov", "opt_eps"),
+    "lion": ("betas",),
+    "adadelta": ("opt_eps",),
+}
+IPU_OPTIMIZERS = ("adamw", "adam", "sgd", "rmsprop", "lamb")
+_CANNOT_CLIP = {
+    "lamb": "PopTorch's LAMB cannot clip gradients",
+    "rmsprop": "PopTorch's RMSprop cannot clip gradients",
+    "sgd": "PopART would clip SGD's velocity, not the gradient",
+}
+
+
+def consistent(request: Request) -> Request:
+    """Refuse contradictions, and flags that would do nothing, on any device."""
+    s = request.settings
+    for name in ("crop_scale", "crop_ratio", "cutmix_minmax"):
+        pair = getattr(s, name)
+        if pair and pair[0] > pair[1]:
+            raise UserError(f"--{name} takes the least value first, not {pair[0]} {pair[1]}.")
+    if s.cls_token is not None and s.cls_token == s.global_pool:
+        raise UserError("--cls_token and --global_pool contradict each other. Give one.")
+    if s.eval and not s.resume:
+        raise UserError("--eval needs the weights to score: add --resume WEIGHTS.")
+    if s.epochs is not None and s.start_epoch >= s.epochs:
+        raise UserError(f"--start_epoch {s.start_epoch} must be below --epochs {s.epochs}.")
+    if s.multi_label and s.loss not in (None, "bce"):
+        raise UserError(f"--loss {s.loss} takes one label an image; --multi_label needs bce.")
+    if s.multi_label and s.teacher:
+        raise UserError("--teacher gives one distribution an image, so not with --multi_label.")
+    if s.nesterov and s.momentum == 0:
+        raise UserError("--nesterov needs a --momentum above 0.")
+    if s.betas and len(s.betas) != 2 and s.opt in OPTIMIZERS:
+        raise UserError(f"--opt {s.opt} takes two --betas, not {len(s.betas)}.")
+    if not s.dist_eval:
+        raise UserError("--no_dist_eval is refused: ranks always share the exact evaluation.")
+    if s.output == "":
+        raise UserError("--output cannot be empty: a run is always saved.")
+
+    cutmix = bool(s.cutmix or s.cutmix_minmax)
+    options = {"betas", "opt_eps", "momentum", "nesterov"}
+    unused = options - set(OPTIMIZERS.get(s.opt, options))
+    idle = [
+        (not (s.mixup or cutmix), "mixup_prob mixup_mode", "it needs --mixup or --cutmix"),
+        (not (s.mixup and cutmix), "mixup_switch_prob", "it needs both --mixup and --cutmix"),
+        (not s.reprob, "remode recount resplit", "it needs --reprob"),
+        (not s.teacher, "distill_type distill_alpha distill_temperature", "it needs --teacher"),
+        (s.distill_type == "hard", "distill_temperature", "hard targets have no temperature"),
+        (s.loss != "bce" and not s.multi_label, "pos_weight", "it needs --loss bce"),
+        (s.sched != "step", "decay_epochs decay_rate", "it needs --sched step"),
+        (not s.wandb, "wandb_project_name wandb_run_name", "it needs --wandb"),
+        (not (s.wandb or s.tensorboard), "tags", "it needs --wandb or --tensorboard"),
+        (bool(s.multi_label), "top_k class_parents", "it needs one label an image"),
+        (s.linear_probe, "freeze freeze_blocks", "--linear_probe trains only the head already"),
+        (s.generated_data, "bands nodata ignore_labels multi_label", "it needs real data"),
+        (True, " ".join(sorted(unused)), f"--opt {s.opt} has no such option"),
+    ]
+    for applies, names, reason in idle:
+        if applies:
+            request = request.without(names, reason)
+    return request
+
+
+def for_scoring(request: Request) -> Request:
+    """--eval may be added to a training command, so its settings are listed, not refused."""
+    groups = (AugmentSettings, LossSettings, OptimizerSettings)
+    names = {name for group in groups for name in fields_of(group)} | {"compile", "finetune"}
+    idle = sorted(names & request.typed)
+    if idle:
+        log.info(f"--eval trains nothing, so these are set aside: {', '.join(idle)}")
+    return request
+
+
+def for_device(request: Request, device: str) -> Request:
+    """Set aside what a recipe brings for another device, and refuse it where it was typed."""
+    return _for_ipu(request) if device == "ipu" else _for_native(request, device)
+
+
+def _for_native(request: Request, device: str) -> Request:
+    s = request.settings
+    request = request.without(
+        " ".join(fields_of(IpuSettings)), f"it applies to the IPU, and the device is {device}"
+    )
+    if s.pipeline_ranks == 1 and "pipeline" not in request.typed:
+        request = request.without("pipeline", "")
+    if "loss_scale" not in request.typed:  # A recipe's scale was tuned for the IPU.
+        request = request.without("loss_scale", "")
+    if not (s.compile or s.compile_only):
+        request = request.without("cache_dir", "it needs --compile")
+    if s.opt not in OPTIMIZERS:
+        reason = f"we cannot vouch that timm's {s.opt} treats each parameter on its own"
+        request = request.without("rts pipeline_ranks", reason)
+    return request
+
+
+def _for_ipu(request: Request) -> Request:
+    s = request.settings
+    if s.opt not in IPU_OPTIMIZERS:
+        raise UserError(
+            f"PopTorch has no {s.opt} optimizer. On the IPU, --opt takes "
+            f"{', '.join(IPU_OPTIMIZERS)}; the recipe vit_base_linprobe probes with sgd."
+        )
+    refusals = {
+        "clip_grad": _CANNOT_CLIP.get(s.opt),
+        "teacher": "a teacher's operators and memory cannot be planned for it",
+        "ema_decay": "the average would need every weight read back after every update",
+    }
+    for name, reason in refusals.items():  # These change the maths, so they are never set aside.
+        if reason and getattr(s, name) is not None:
+            raise UserError(f"--{name} is refused on the IPU: {reason}. Use --device cuda or cpu.")
+    if s.precision == "bf16":
+        request = request.reduced("precision", "fp16", "the IPU has no bfloat16; use --half")
+    for names, reason in (
+        ("compile", "PopTorch always compiles for the IPU"),
+        ("pipeline_ranks", "on the IPU, --ipus sets the devices of a pipeline"),
+        ("grad_checkpointing", "an IPU pipeline always recomputes its blocks"),
+        ("debug", "the IPU's backward pass runs outside autograd; reproduce with --device cpu"),
+    ):
+        request = request.without(names, reason)
+    s = request.settings
+    half = s.precision == "fp16" or (s.precision == "auto" and bool(s.half))
+    if not half:
+        names = "loss_scale use_als stochastic_rounding half_partials"
+        request = request.without(names, "it needs --half")
+    if s.ipu_model:
+        request = request.without("cache_dir", "the IPU Model has no executable cache")
+    return request.changed(precision="fp16" if half else "fp32")

@@ -15,7 +15,7 @@ PLAIN = ("--device", "cpu", "--precision", "fp32", "--print_freq", "1")
 
 
 def write_images(folder, counts, size=(32, 32), seed=0):
-    """A class folder for each name in `counts`. Each class has its own tint, so it can be learnt."""
+    """A class folder for each name. Each class has its own tint, so it can be learnt."""
     rng = np.random.default_rng(seed)
     for number, (name, count) in enumerate(counts.items()):
         (folder / name).mkdir(parents=True)

@@ -1,0 +1,96 @@
+"""`ipumae compare`."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional, Tuple
+
+from ...util.config import rules
+from ...util.config.fields import fields_of, setting
+from ...util.config.flags import parse
+from ...util.config.request import read_request
+from ...util.config.settings import NOT_NEGATIVE, POSITIVE, Settings
+from ...util.errors import UserError
+from ...util.files import write_json
+from ...util.launch import Launch
+
+COMPARISON_VERSION = 1
+_DESCRIPTION = (
+    "Fine-tune from a random start and from each of the weights, and compare. Flags of `ipumae "
+    "finetune`, such as --config or --epochs, go to every run. The same command resumes."
+)
+_OURS_TO_SET = {
+    "finetune": "--weights",
+    "lr": "--rates",
+    "blr": "--rates",
+    "seed": "--seeds",
+    "max_labels": "--labels",
+}
+_NO_RESULT = ("eval", "resume", "max_steps", "dry_run", "compile_only", "generated_data")
+log = logging.getLogger("ipumae")
+
+
+@dataclass(frozen=True)
+class CompareSettings:
+    """Comparison."""
+
+    weights: Tuple[str, ...] = setting(None, "the pre-trained weights to try", required=True)
+    data_path: str = setting(None, "the labelled images", required=True)
+    output: str = setting("runs/compare", "the folder for all runs and the results")
+    labels: Optional[Tuple[int, ...]] = setting(
+        None, "label budgets; else all the labels", within=POSITIVE
+    )
+    seeds: Tuple[int, ...] = setting((0, 1, 2), "a run for each", within=NOT_NEGATIVE)
+    rates: Tuple[float, ...] = setting(
+        (3e-4, 1e-3, 3e-3), "peak rates, swept with the first seed", within=POSITIVE
+    )
+    scratch_rates: Optional[Tuple[float, ...]] = setting(
+        None, "other rates for the random start", within=POSITIVE
+    )
+    views: Optional[int] = setting(
+        None, "training images that each run sees, in place of --epochs", within=POSITIVE
+    )
+
+
+def main(argv: list[str]) -> int:
+    own, shared = _split(argv)
+    s = parse(CompareSettings, own, "compare", _DESCRIPTION)
+    shared.append(f"--data_path={s.data_path}")
+    typed = rules.consistent(read_request("finetune", shared)).typed
+    for name in sorted(typed & {*_OURS_TO_SET, *_NO_RESULT}):
+        remedy = f"use {_OURS_TO_SET[name]}" if name in _OURS_TO_SET else "it would leave no result"
+        raise UserError(f"compare does not take --{name}: {remedy}.")
+    if s.views and (not s.labels or "epochs" in typed):
+        raise UserError("--views sets the epochs of each of --labels: give that, and no --epochs.")
+    if Launch.detect().size > 1:
+        raise UserError("compare is many small runs in one process: start it with no launcher.")
+
+    from ...util.report.comparison import draw_comparison
+    from ..comparison import Comparison, add_gains, starts_for, table
+
+    output = Path(s.output).expanduser()
+    comparison = Comparison(output, tuple(shared), tuple(dict.fromkeys(s.seeds)), s.views)
+    starts = starts_for(s.weights, s.rates, s.scratch_rates or s.rates)
+    budgets = sorted(set(s.labels)) if s.labels else [None]
+    rows = [comparison.row(start, labels) for labels in budgets for start in starts]
+    add_gains(rows)
+    write_json(output / "compare.json", {"format_version": COMPARISON_VERSION, "rows": rows})
+    draw_comparison(rows, rows[0]["metric"], output / "compare.png")
+    log.info(f"\n{table(rows)}\nThe figures and the plot are in {output}.")
+    return 0
+
+
+def _split(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Our flags, and those that only `finetune` knows, each with its values."""
+    theirs = {n for f in fields_of(Settings).values() for n in (f.name, *f.rule.aliases)}
+    theirs = (theirs | {f"no_{name}" for name in theirs}) - set(fields_of(CompareSettings))
+    own: list[str] = []
+    shared: list[str] = []
+    target = own
+    for word in argv:
+        if word.startswith("--") or word == "-h":
+            target = shared if word[2:].partition("=")[0].replace("-", "_") in theirs else own
+        target.append(word)
+    return own, shared

@@ -14,7 +14,7 @@ from ..util.data.layout import evaluation_layout
 from ..util.data.sources import Samples
 from ..util.errors import UserError
 from .backends.base import Backend, Tensors
-from .models.segments import Program
+from .models.segments import Batch, Program
 
 log = logging.getLogger("ipumae")
 
@@ -51,6 +51,10 @@ class Runner:
 
     def stream(self, samples: Samples, weights: Tensors) -> Iterator[Rows]:
         """This rank's batches, in order. Padding gives every rank the same number of them."""
+        return (rows for rows, _ in self.with_inputs(samples, weights))
+
+    def with_inputs(self, samples: Samples, weights: Tensors) -> Iterator[tuple[Rows, Batch]]:
+        """`stream`, and each padded batch itself, which is valid until the next is asked for."""
         ranks, rows, count = self.backend.ranks, self.evaluator.rows, len(samples)
         starts = (start + ranks.rank * rows for start in range(0, count, rows * ranks.size))
         batches = ([n if n < count else -1 for n in range(start, start + rows)] for start in starts)
@@ -63,7 +67,7 @@ class Runner:
                 indices, unread = batch["sample"].numpy(), batch["unread"].tolist()
                 outputs = self.evaluator(batch).numpy()
                 complaints = [collater.complaint(index) for index in unread if index >= 0]
-                yield Rows(indices[indices >= 0], outputs[indices >= 0], complaints)
+                yield Rows(indices[indices >= 0], outputs[indices >= 0], complaints), batch
 
     def collect(self, samples: Samples, weights: Tensors) -> Rows:
         """All ranks' rows, in the order of `samples`, on every rank."""
@@ -84,4 +88,6 @@ class Runner:
 
 def refuse_if_none_read(count: int, unreadable: list[str]) -> None:
     if len(unreadable) == count:
-        raise UserError(f"none of the {count} images could be used. The first: {unreadable[0]}")
+        if count == 1:
+            raise UserError(f"cannot use {unreadable[0]}")
+        raise UserError(f"none of the {count:,} images could be used. The first: {unreadable[0]}")

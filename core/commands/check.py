@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional, Tuple
@@ -11,6 +12,7 @@ from ...util.config.flags import parse
 from ...util.config.settings import MAX_PIXELS, NOT_NEGATIVE, POSITIVE
 from ...util.errors import UserError
 from ...util.files import to_json, write_json
+from ...util.tracking.log import quietly
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,16 @@ def main(argv: list[str]) -> int:
     from ...util.data.audit import audit
     from ...util.data.audit_text import render
 
-    report = audit(
-        settings.data_path,
-        multi_label=settings.multi_label,
-        ignore_labels=settings.ignore_labels,
-        bands=settings.bands,
-        nodata=settings.nodata,
-        max_pixels=settings.max_pixels,
-        workers=settings.num_workers,
-    )
+    with quietly() if settings.json == "-" else contextlib.nullcontext():
+        report = audit(
+            settings.data_path,
+            multi_label=settings.multi_label,
+            ignore_labels=settings.ignore_labels,
+            bands=settings.bands,
+            nodata=settings.nodata,
+            max_pixels=settings.max_pixels,
+            workers=settings.num_workers,
+        )
     print(to_json(report) if settings.json == "-" else render(report))
     if settings.json and settings.json != "-":
         write_json(Path(settings.json).expanduser(), report)

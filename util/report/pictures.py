@@ -39,6 +39,13 @@ def rebuild(
     return _join(spec, patches)
 
 
+def masked_pixels(spec: ModelSpec, order: np.ndarray) -> np.ndarray:
+    """bool [N, H, W]: what the model did not see."""
+    hidden = np.zeros((len(order), spec.patches), bool)
+    np.put_along_axis(hidden, order[:, spec.visible_patches :], True, axis=1)
+    return hidden.reshape(-1, *spec.grid).repeat(spec.patch_size, 1).repeat(spec.patch_size, 2)
+
+
 def caption(spec: ModelSpec) -> str:
     """What in a reconstruction comes from the model, and what does not."""
     hidden = spec.patches - spec.visible_patches
@@ -61,9 +68,7 @@ def reconstruction_picture(
     spec: ModelSpec, images: np.ndarray, order: np.ndarray, predicted: np.ndarray
 ) -> Image.Image:
     """Masked, rebuilt and original side by side, with a caption. Arguments are `rebuild`'s."""
-    hidden = np.zeros((len(images), spec.patches), bool)
-    np.put_along_axis(hidden, order[:, spec.visible_patches :], True, axis=1)
-    hidden = hidden.reshape(-1, *spec.grid).repeat(spec.patch_size, 1).repeat(spec.patch_size, 2)
+    hidden = masked_pixels(spec, order)
     triplets = []
     for image, rebuilt, mask in zip(images, rebuild(spec, images, order, predicted), hidden):
         low, high = _display_range(image)

@@ -1,6 +1,7 @@
 """Data sets as people keep them: folders, tables, tar shards and packs."""
 
 from .dataset import DataSet, dataset_from_arrays
+from .given import Images, given_images
 from .labels import class_counts
 from .opening import list_source, open_data, open_images
 from .pack_writer import write_pack
@@ -11,9 +12,11 @@ from .tables import read_parents
 __all__ = [
     "ArraySamples",
     "DataSet",
+    "Images",
     "Samples",
     "class_counts",
     "dataset_from_arrays",
+    "given_images",
     "hold_out",
     "list_source",
     "open_data",

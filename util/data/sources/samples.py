@@ -22,6 +22,13 @@ MISSING = -1
 S = TypeVar("S", bound="Samples")
 
 
+def read_file(path: str) -> Payload:
+    with open(path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size > MAP_ABOVE_BYTES:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return file.readall()
+
+
 class Samples(abc.ABC):
     """Images by index. It holds a few flat arrays, so it pickles quickly and forks for free."""
 
@@ -85,10 +92,7 @@ class FileSamples(Samples):
         self._folder = os.path.join(os.getcwd(), root)
 
     def read(self, index: int) -> Payload:
-        with open(os.path.join(self._folder, self.names[index]), "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size > MAP_ABOVE_BYTES:
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return file.readall()
+        return read_file(os.path.join(self._folder, self.names[index]))
 
 
 class ArraySamples(Samples):

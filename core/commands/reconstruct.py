@@ -1,0 +1,26 @@
+"""`ipumae reconstruct`: masked, rebuilt and original images, side by side."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...util.config.flags import parse
+from ...util.config.running import Reconstructing
+from .running import Job, finish, start
+
+
+@dataclass(frozen=True)
+class ReconstructSettings(Reconstructing, Job):
+    """All of them."""
+
+
+def main(argv: list[str]) -> int:
+    description = "Draw masked, rebuilt and original images side by side, in a .png file."
+    s = parse(ReconstructSettings, argv, "reconstruct", description)
+    model, samples, output = start(s, (".png",))
+
+    from ...util.outputs import write_picture
+
+    result = model.reconstruct(samples, s.count, s.mask_ratio, s.seed)
+    write_picture(output, result.picture)
+    return finish(output, "reconstructions", len(result), len(result.unreadable))

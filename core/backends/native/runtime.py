@@ -59,8 +59,9 @@ class Runtime:
         return self.is_cuda or torch_is_at_least("2.4")
 
     def kernels(self, static: bool = False) -> Kernels:
-        # The fused kernel keeps attention's logits in float32, where fp16 would overflow.
-        fused = self.is_cuda or self.precision == "fp16"
+        # On the CPU the fused kernel wins in float32, and its backward pass is slow in bfloat16.
+        # fp16 needs it, since it keeps the logits in float32.
+        fused = self.is_cuda or (self.precision != "bf16" and torch_is_at_least("2.3"))
         return Kernels(
             fused_attention=fused, skip_dropped=not (self.is_cuda or static), integer_lookup=True
         )

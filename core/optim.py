@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from fnmatch import fnmatchcase
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping
 
 import torch
 from torch import Tensor
 
-from ..util.config.rules import OPTIMIZERS
+from ..util.config.optimizers import options_of
 from ..util.config.settings import Settings
 from ..util.errors import UserError, did_you_mean
 from .models.encoder import Encoder
@@ -23,29 +22,28 @@ _TORCH_CLASSES = {
     "rmsprop": torch.optim.RMSprop,
     "adadelta": torch.optim.Adadelta,
 }
-_UNUSABLE = {
-    "adahessian*": "it needs second derivatives",
-    "*kron*": "it keeps random state that a checkpoint cannot restore",
-    "fused*": "it needs NVIDIA's apex; adamw is fused already",
-    "bnb*": "its 8-bit state cannot be saved in a checkpoint",
-}
 
 
-def freeze(network: Encoder, s: Settings) -> None:
-    parameters = dict(network.named_parameters())
-    patterns = list(s.freeze)
+def frozen_names(parameters: Collection[str], s: Settings) -> set[str]:
+    if s.linear_probe:
+        return {name for name in parameters if not name.startswith("head.")}
+    patterns, frozen = list(s.freeze), set()
     if s.freeze_blocks:
         patterns += [*_EMBEDDING, *(f"blocks.{index}" for index in range(s.freeze_blocks))]
-    if s.linear_probe:
-        patterns = [name for name in parameters if not name.startswith("head.")]
     for pattern in patterns:
         names = [n for n in parameters if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
         if not names:
             raise UserError(
                 f"--freeze {pattern} matches no parameter.{did_you_mean(pattern, parameters)}"
             )
-        for name in names:
-            parameters[name].requires_grad_(False)
+        frozen.update(names)
+    return frozen
+
+
+def freeze(network: Encoder, s: Settings) -> None:
+    parameters = dict(network.named_parameters())
+    for name in frozen_names(parameters, s):
+        parameters[name].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise UserError("--freeze leaves nothing to train.")
 
@@ -82,7 +80,7 @@ def optimizer_options(s: Settings) -> dict[str, Any]:
     options = {name: value for name, value in options.items() if value is not None}
     if not s.nesterov:
         del options["nesterov"]
-    if "momentum" in OPTIMIZERS.get(s.opt, ()):
+    if "momentum" in options_of(s.opt):
         options["momentum"] = _DEFAULT_MOMENTUM if s.momentum is None else s.momentum
     # The real rate is set before every update, and some optimizers refuse to start at zero.
     return {**options, "lr": s.lr or 1e-3, "weight_decay": s.weight_decay}
@@ -95,30 +93,21 @@ def native_optimizer(groups: list[dict[str, Any]], s: Settings, fused: bool) -> 
             options["fused"] = True
         return _TORCH_CLASSES[s.opt](groups, **options)
 
-    factory = _timm_factory(s.opt)
-    accepted = inspect.signature(factory).parameters
-    for name in ("betas", "eps", "momentum", "nesterov"):
-        if name in options and name not in accepted:
-            hint = " Pass --betas none to drop the recipe's." if name == "betas" else ""
-            raise UserError(f"--opt {s.opt} has no option {name}.{hint}")
+    from timm.optim import get_optimizer_class, list_optimizers
+
+    if s.opt not in list_optimizers():
+        raise UserError(
+            f"the installed timm has no --opt {s.opt}. Upgrade timm, or choose another."
+        )
     if s.opt in ("lamb", "lars"):
         for group in groups:  # timm would take "no weight decay" to mean "no trust ratio".
             group["always_adapt"] = group["matrices"]
     if s.opt == "lamb":
         options["max_grad_norm"] = None  # Only --clip_grad clips.
     try:
-        return factory(groups, **options)
+        return get_optimizer_class(s.opt, bind_defaults=True)(groups, **options)
     except (TypeError, ValueError, AssertionError) as error:
-        raise UserError(f"--opt {s.opt} refuses these settings: {error}") from error
-
-
-def _timm_factory(name: str) -> Any:
-    from timm.optim import get_optimizer_class, list_optimizers
-
-    known = list_optimizers()
-    if name not in known:
-        raise UserError(f"unknown --opt {name}.{did_you_mean(name, [*OPTIMIZERS, *known])}")
-    for pattern, reason in _UNUSABLE.items():
-        if fnmatchcase(name, pattern):
-            raise UserError(f"--opt {name} is refused: {reason}.")
-    return get_optimizer_class(name, bind_defaults=True)
+        raise UserError(
+            f"--opt {s.opt} cannot be built on torch {torch.__version__} with these settings: "
+            f"{error}"
+        ) from error

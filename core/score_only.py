@@ -12,20 +12,20 @@ from ..util.config.request import Request, as_plain
 from ..util.config.settings import Settings
 from ..util.config.spec import ModelSpec
 from ..util.data.generated import generated_data
-from ..util.data.images import Reader
-from ..util.data.sources import Samples, open_data
+from ..util.data.images import Reader, survey
+from ..util.data.sources import DataSet, Samples, open_data
 from ..util.errors import UserError
 from ..util.ranks import Ranks
-from ..util.run_folder import claimed, holds_training, read_document, write_config
+from ..util.run_folder import claimed, read_document, write_config
 from ..util.tracking.log import logging_to
 from ..util.tracking.recorder import recording
 from .evaluate import Runner
 from .inference import inference_backend
 from .models import build
 from .models.vit import Classifier
-from .splits import with_held_out
+from .splits import split_seed, with_held_out
 from .tasks.scoring import Scored, Scorer
-from .weights import Weights, adapt, load_weights
+from .weights import Weights, adapt, load_weights, match_classes
 
 _GENERATED_IMAGES = 256
 _RESHAPING = ("input_size", "crop_pct", "mean", "std", "bands", "nodata", "gelu_type", "in_chans")
@@ -38,14 +38,15 @@ def score_only(request: Request, ranks: Ranks) -> int:
     backend = inference_backend(request, weights.spec, ranks)
     network = build(weights.spec, weights.tensors)
     assert isinstance(network, Classifier)
-    reader = Reader(weights.spec, s.pixel_type or "float32", s.max_pixels, s.fast_decode)
+    samples = None if s.compile_only else ranks.by_first(lambda: _images(request, weights.spec))
+    pixel_type = s.pixel_type or ranks.by_first(lambda: _pixel_type(samples, weights.spec, s))
+    reader = Reader(weights.spec, pixel_type, s.max_pixels, s.fast_decode)
     with backend.in_use():
         runner = Runner(backend, network.logits(), reader)
-        if s.compile_only:
+        if samples is None:
             runner.compile()
             log.info(f"Compiled. Cache: {backend.plan.cache_dir}")
             return 0
-        samples = ranks.by_first(lambda: _validation_images(request, weights.spec))
         scored = Scorer(runner, s)(samples, weights.tensors)
     log.info(f"Validation: {scored}")
     ranks.by_first(lambda: _write(request, scored, backend.precision, backend.plan.batch.total))
@@ -63,9 +64,8 @@ def _as_asked(request: Request, weights: Weights) -> Weights:
     asked = choose_spec(
         Request("finetune", Settings(**{"multi_label": spec.multi_label, **typed})), spec, None
     )
-    differing = [
-        n for n in SPEC_SETTINGS if n not in _RESHAPING and getattr(asked, n) != getattr(spec, n)
-    ]
+    fixed = [name for name in SPEC_SETTINGS if name not in (*_RESHAPING, *weights.guessed)]
+    differing = [name for name in fixed if getattr(asked, name) != getattr(spec, name)]
     if s.nb_classes not in (None, len(spec.classes)) and "nb_classes" in request.typed:
         differing.append("nb_classes")
     if differing:
@@ -76,7 +76,15 @@ def _as_asked(request: Request, weights: Weights) -> Weights:
     return weights if asked == spec else Weights(asked, adapt(weights, asked, s.seed))
 
 
-def _validation_images(request: Request, spec: ModelSpec) -> Samples:
+def _pixel_type(samples: Samples | None, spec: ModelSpec, s: Settings) -> str:
+    """As training chooses it, so that both give the same scores."""
+    if samples is None:
+        return "uint8"
+    seen = survey(samples, bands=spec.bands, nodata=spec.nodata, max_pixels=s.max_pixels)
+    return "float32" if seen.deep else "uint8"
+
+
+def _images(request: Request, spec: ModelSpec) -> Samples:
     s = request.settings
     if s.generated_data:
         return generated_data(spec, _GENERATED_IMAGES, 1).train
@@ -87,31 +95,43 @@ def _validation_images(request: Request, spec: ModelSpec) -> Samples:
         ignore_labels=s.ignore_labels,
         nodata=spec.nodata,
     )
-    if data.val is None and len(data.train):
-        place = Path(s.resume or "")
-        stored = (
-            read_document(p / "split.json") for p in (place, place.parent, place.parent.parent)
-        )
-        split = next((x for x in stored if x.get("fingerprint") == data.train.fingerprint()), None)
-        if s.val_split and "val_split" in request.typed:
-            data, _ = with_held_out(data, s.val_split, s.seed)
-        elif split:  # These weights learnt from the rest.
-            data, _ = with_held_out(data, split["fraction"], split["seed"])
+    if data.val is not None:
+        if s.val_split:
+            request.without("val_split", f"{s.data_path} has a validation split of its own")
+    elif s.val_split and "val_split" in request.typed:
+        data, _ = with_held_out(data, s.val_split, split_seed(s))
+    else:
+        data = _with_stored_split(data, Path(s.resume or "").expanduser())
     samples = data.val or data.test or data.train
     if data.val is None:
         which = "test split" if data.test else "whole data set"
         log.info(f"There is no validation split, so the {which} is scored.")
-    return (
-        dataclasses.replace(data, train=samples, val=None, test=None)
-        .with_classes(spec.classes)
-        .train
-    )
+    known, wanted = spec.classes, data.classes
+    if not set(wanted) <= set(known):
+        wanted = tuple(known[place] for place in match_classes(known, wanted, str(s.resume)))
+    return DataSet(samples, None, None, wanted).with_classes(known).train
+
+
+def _with_stored_split(data: DataSet, weights: Path) -> DataSet:
+    """The images that these weights' run held out of this data, if it did."""
+    for folder in (weights, weights.parent, weights.parent.parent):
+        split, whole = read_document(folder / "split.json"), data.train
+        if "val" in split and split.get("fingerprint") == whole.fingerprint():
+            log.info(f"Scoring the images that the run held out: see {folder / 'split.json'}.")
+            held = set(split["val"])
+            indices = [index for index in range(len(whole)) if whole.names[index] in held]
+            return dataclasses.replace(data, val=whole.subset(indices))
+        if split:
+            log.warning(
+                f"The run in {folder} held its validation images out of other data than this, so "
+                "some of these may be images that it learnt from."
+            )
+            break
+    return data
 
 
 def _write(request: Request, scored: Scored, precision: str, rows: int) -> None:
     s, folder = request.settings, request.output
-    if holds_training(folder):
-        folder = folder / "eval"
     config = as_plain(s, request.task)
     with contextlib.ExitStack() as stack:
         stack.enter_context(claimed(folder))

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..util.config.architecture import DataFacts, Statistics
 from ..util.config.request import Request
+from ..util.config.settings import Settings
 from ..util.data.generated import generated_data
 from ..util.data.images import band_statistics, survey
 from ..util.data.sources import DataSet, Samples, hold_out, open_data, take_labels
@@ -52,9 +53,11 @@ def open_splits(request: Request) -> Splits:
     held_out = None
     if data.val is not None:
         if s.val_split:
-            request.without("val_split", f"{s.data_path} has a validation split of its own")
+            reason = f"{s.data_path} has a validation split of its own"
+            request.without("val_split", reason)
+            log.info(f"val_split is set aside: {reason}.")
     elif fraction := DEFAULT_VAL_SPLIT if s.val_split is None and labelled else s.val_split:
-        data, held_out = with_held_out(data, fraction, s.seed)
+        data, held_out = with_held_out(data, fraction, split_seed(s))
     if s.max_labels:
         if s.max_labels > len(data.train):
             raise UserError(f"--max_labels {s.max_labels} exceeds the {len(data.train)} images.")
@@ -74,6 +77,10 @@ def open_splits(request: Request) -> Splits:
     return Splits(data, facts, held_out)
 
 
+def split_seed(s: Settings) -> int:
+    return s.seed if s.split_seed is None else s.split_seed
+
+
 def with_held_out(data: DataSet, fraction: float, seed: int) -> tuple[DataSet, dict[str, Any]]:
     whole = data.train
     train, val = hold_out(whole, fraction, seed)
@@ -83,7 +90,7 @@ def with_held_out(data: DataSet, fraction: float, seed: int) -> tuple[DataSet, d
             "folder, or pass --val_split 0."
         )
     log.info(
-        f"There is no validation split, so a seeded {fraction:.0%} is held out: {len(val)} of "
+        f"There is no validation split, so a seeded {100 * fraction:g}% is held out: {len(val)} of "
         f"{len(whole)} images."
     )
     record = {"fingerprint": whole.fingerprint(), "fraction": fraction, "seed": seed}

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from pathlib import Path
+import os
 from typing import Sequence
 
 from ...util.config import rules
-from ...util.config.architecture import named_sizes
+from ...util.config.architecture import SPEC_SETTINGS, named_sizes
+from ...util.config.recipes import named_recipes
 from ...util.config.request import Request, read_request
 from ...util.errors import UserError
 from ...util.files import write_json
 from ...util.launch import Launch
-from ...util.run_folder import checkpoints_in
+from ...util.run_folder import checkpoints_in, holds_training
 from ..backends import NO_POPTORCH, asked_device, has_poptorch
 from ..explain import explain, plan_record
-from ..plan import make_plan
+from ..plan import Plan, make_plan
 
+# What --eval reads, beside the model's own settings.
+_SCORING = (
+    *("eval", "resume", "config", "output", "log", "dry_run", "dist_eval", "local_rank"),
+    *("model", "cls_token", "nb_classes", "top_k", "class_parents", "ignore_labels"),
+    *("data_path", "generated_data", "val_split", "split_seed", "seed"),
+    *("pixel_type", "fast_decode", "max_pixels"),
+    *("wandb", "wandb_project_name", "wandb_run_name", "tensorboard", "tags"),
+    *("device", "batch_size", "precision", "half", "num_workers", "timeout", "compile_only"),
+    *("replica", "pipeline", "ipus", "memory_proportion", "ipu_model", "cache_dir"),
+)
 log = logging.getLogger("ipumae")
 
 
@@ -26,7 +38,7 @@ def main(task: str, argv: Sequence[str]) -> int:
     if s.model:
         named_sizes(task, s.model)
     if s.eval:
-        request = rules.for_scoring(request)
+        request = _for_scoring(request)
     if s.dry_run:
         return _dry_run(request)
     _check_early(request)
@@ -34,6 +46,18 @@ def main(task: str, argv: Sequence[str]) -> int:
     from ..job import run_job
 
     return run_job(request)
+
+
+def _for_scoring(request: Request) -> Request:
+    """--eval may be added to a training command, so its settings are listed, not refused."""
+    idle = request.typed - {*_SCORING, *SPEC_SETTINGS}
+    if idle:
+        log.info(f"--eval trains nothing, so these are set aside: {', '.join(sorted(idle))}")
+    request = dataclasses.replace(request, typed=request.typed - idle)
+    folder = request.output
+    while holds_training(folder) or (folder / "model.safetensors").exists():
+        folder = folder / "eval"
+    return request.changed(output=str(folder))
 
 
 def _check_early(request: Request) -> None:
@@ -52,10 +76,8 @@ def _check_early(request: Request) -> None:
         return
     if not s.data_path:
         raise UserError("there is no data: pass --data_path, or --generated_data for a test.")
-    if (
-        not any(mark in s.data_path for mark in "*?{[")
-        and not Path(s.data_path).expanduser().exists()
-    ):
+    is_pattern = any(mark in s.data_path for mark in "*?{[")
+    if not is_pattern and not os.path.exists(os.path.expanduser(s.data_path)):
         raise UserError(f"--data_path {s.data_path} does not exist.")
 
 
@@ -79,8 +101,24 @@ def _dry_run(request: Request) -> int:
         from ..weights import adapt
 
         adapt(source, plan.spec, s.seed)
+    if not s.eval:
+        _check_with_torch(plan)
     explain(plan)
     if launch.rank == 0:
         write_json(request.output / "plan.json", plan_record(plan))
         log.info(f"The plan is in {request.output / 'plan.json'}.")
     return 0
+
+
+def _check_with_torch(plan: Plan) -> None:
+    """These cost seconds to import, so a dry run checks them only where they are the user's own."""
+    s = plan.settings
+    if s.freeze:
+        from ..optim import frozen_names
+        from ..weights.native import shapes
+
+        frozen_names(shapes(plan.spec), s)
+    if s.aa not in ("none", *(recipe.get("aa") for recipe in named_recipes().values())):
+        from ...util.data.images import Augmenter, Reader
+
+        Augmenter(Reader(plan.spec, s.pixel_type or "uint8"), s)

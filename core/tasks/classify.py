@@ -28,6 +28,14 @@ _HEAD = ("head.weight", "head.bias")
 log = logging.getLogger("ipumae")
 
 
+def _beats(scores: dict[str, Any], best: dict[str, Any], metric: str) -> bool:
+    """While the best score is undefined, the latest weights are kept."""
+    new, old = scores[metric], best[metric]
+    if new is None or old is None:
+        return old is None
+    return bool(new < old if metric in LOWER_IS_BETTER else new > old)
+
+
 class Classification(Task):
     def __init__(self, context: Context, network: Encoder) -> None:
         super().__init__(context, network)
@@ -70,8 +78,10 @@ class Classification(Task):
         }.get(self.metric)
         if lacking:
             raise UserError(f"--best_metric {self.metric} needs {lacking}.")
-        if s.early_stopping and not self.context.data.val:
-            raise UserError("--early_stopping needs validation images: raise --val_split.")
+        data, typed = self.context.data, self.plan.request.typed
+        if not data.val and (s.early_stopping or "best_metric" in typed):
+            flag = "--early_stopping" if s.early_stopping else "--best_metric"
+            raise UserError(f"{flag} needs validation images: raise --val_split.")
 
     def _class_weights(self) -> torch.Tensor:
         s, count = self.plan.settings, len(self.plan.spec.classes)
@@ -98,32 +108,31 @@ class Classification(Task):
             c.recorder.record(f"eval{suffix}", step, {"epoch": epoch, **scored.summary})
             c.results[f"eval{suffix}"] = scored.summary
             best = c.results.get(f"best{suffix}")
-            is_best = best is None or (not interim and self._beats(scored.summary, best))
+            improved = best is None or _beats(scored.summary, best, self.metric)
+            # A small validation set ties often. Its loss then decides, but buys no patience.
+            tied = best is not None and scored.summary[self.metric] == best[self.metric]
+            is_best = improved or (tied and best and _beats(scored.summary, best, "loss"))
+            is_best = is_best and not (interim and best)
             note = " (best so far)" if is_best and best else ""
             log.info(
                 f"Step {step}, validation{suffix.replace('_ema', ' of the EMA')}: {scored}{note}"
             )
             if is_best:
-                self._keep(suffix, step, weights[suffix], scored, interim)
+                since = best["improved_at"] if best and not improved else step
+                record = {"step": step, "metric": self.metric, "improved_at": since}
+                c.results[f"best{suffix}"] = {**record, **scored.summary}
+                self._keep(suffix, weights[suffix], scored, interim)
 
-    def _beats(self, scores: dict[str, Any], best: dict[str, Any]) -> bool:
-        new, old = scores[self.metric], best[self.metric]
-        if new is None or old is None:
-            return old is None
-        return bool(new < old if self.metric in LOWER_IS_BETTER else new > old)
-
-    def _keep(
-        self, suffix: str, step: int, weights: Tensors, scored: Scored, interim: bool
-    ) -> None:
+    def _keep(self, suffix: str, weights: Tensors, scored: Scored, interim: bool) -> None:
         """An interim best only holds the place until the first scheduled evaluation."""
         c = self.context
-        best = c.results[f"best{suffix}"] = {"step": step, "metric": self.metric, **scored.summary}
+        best = c.results[f"best{suffix}"]
 
         def write() -> None:
             header = {} if interim else {"best": best}
             save_weights(self._best_path(suffix), Weights(self.plan.spec, weights), header)
             if not suffix:
-                c.recorder.document("scores.json", scored.details("val", step))
+                c.recorder.document("scores.json", scored.details("val", best["step"]))
 
         c.backend.ranks.by_first(write)
 
@@ -140,7 +149,7 @@ class Classification(Task):
 
     def has_converged(self, step: int) -> bool:
         s, results = self.plan.settings, self.context.results
-        steps = [results[name]["step"] for name in ("best", "best_ema") if name in results]
+        steps = [results[name]["improved_at"] for name in ("best", "best_ema") if name in results]
         if not s.early_stopping or not steps:
             return False
         between = self.plan.schedule.steps_per_epoch * s.eval_freq
@@ -155,7 +164,7 @@ class Classification(Task):
             if best:
                 tensors = load_weights(str(self._best_path(suffix))).tensors
             scored, at = self.scorer(c.data.test, tensors), best["step"] if best else step
-            c.recorder.record(f"test{suffix}", at, scored.summary)
+            c.recorder.record(f"test{suffix}", step, {"weights_step": at, **scored.summary})
             c.results[f"test{suffix}"] = scored.summary
             log.info(f"Test{suffix.replace('_ema', ' of the EMA')}, weights of step {at}: {scored}")
             if not suffix and c.backend.ranks.is_first:

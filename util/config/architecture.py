@@ -72,7 +72,7 @@ def choose_spec(request: Request, source: ModelSpec | None, data: DataFacts | No
 
 def _inherited(source: ModelSpec, is_mae: bool) -> dict[str, Any]:
     values = {name: value for name, value in vars(source).items() if name != "kind"}
-    if source.kind == "mae" and not is_mae:
+    if not source.classes and not is_mae:
         values["global_pool"] = True
     if source.kind != "mae" and is_mae:
         nearest = min(MODELS.values(), key=lambda m: abs(m["embed_dim"] - source.embed_dim))
@@ -103,9 +103,8 @@ def _settle_channels(
     bands = values.get("bands")
     if "in_chans" not in given and bands:
         values["in_chans"] = len(bands)
-    channels = values.setdefault(
-        "in_chans", data.channels if data else len(given.get("mean", "rgb"))
-    )
+    likely = len(given.get("mean") or given.get("std") or IMAGENET_MEAN)
+    channels = values.setdefault("in_chans", data.channels if data else likely)
     if data and bands:
         values["file_bands"] = data.file_bands
     elif data and data.channels != channels and not {data.channels, channels} <= {1, 3}:
@@ -116,7 +115,7 @@ def _settle_channels(
 
     if "mean" in given and "std" in given:
         return
-    if source and source.in_chans == channels and source.bands in (None, bands):
+    if source and source.in_chans == channels and source.bands == bands:
         return
     ordinary = channels in (1, 3) and not bands and not (data and data.deep)
     mean, std = (source.mean, source.std) if source else (IMAGENET_MEAN, IMAGENET_STD)
@@ -136,7 +135,7 @@ def _classes(s: Settings, source: ModelSpec | None, data: DataFacts | None) -> t
     if s.nb_classes not in (None, count):
         raise UserError(
             f"--nb_classes is {s.nb_classes}, but the data has {count} classes "
-            f"({', '.join(data.classes[:5])}{', ...' if count > 5 else ''}). Leave the flag out."
+            f"({', '.join(data.classes[:5])}{', ...' if count > 5 else ''}). Leave it out."
         )
     if count < 2 and not s.multi_label:
         raise UserError(f"a classifier needs two classes or more, and the data has {count}.")

@@ -48,29 +48,38 @@ class Field:
 
     def read(self, value: Any, where: str) -> Any:
         """`value` as this setting's type, or an error that starts with `where`."""
-        says_none = self.element is not str and str(value).lower() in ("none", "['none']", "null")
-        if value is None or says_none:
-            if self.optional:
-                return None
+        items = list(value) if isinstance(value, (list, tuple)) else [value]
+        if any(isinstance(item, (list, tuple, dict, set, bytes)) for item in items):
+            raise UserError(f"{where} takes plain values, with nothing nested in them.")
+        if self.rule.bare is not None and str(value).lower() in ("true", "false"):
+            return self.rule.bare if _TRUTH[str(value).lower()] else None
+        if len(items) == 1 and self._says_none(items[0]):
+            if self.optional or self.default == ():
+                return None if self.optional else ()
             raise UserError(f"{where} needs a value.")
+        if None in items:
+            raise UserError(f"{where} has an empty value. To mean the word null, put it in quotes.")
         if not self.is_list:
+            if isinstance(value, (list, tuple)):
+                raise UserError(f"{where} takes one value, not a list.")
             return self._read_one(value, where)
-        if isinstance(value, (list, tuple)):
-            items = list(value)
-        else:
-            items = [value]
         if self.element is not str:  # "3,2,1" and "3 2 1" are lists too.
             items = [part for item in items for part in str(item).replace(",", " ").split()]
+        if not items and self.optional:
+            return None
+        if not items and self.default != ():
+            raise UserError(f"{where} needs a value.")
         if self.rule.count and len(items) not in self.rule.count:
             counts = " or ".join(map(str, self.rule.count))
             raise UserError(f"{where} takes {counts} values, not {len(items)}.")
-        if not items and self.optional:
-            return None
         return tuple(self._read_one(item, where) for item in items)
 
+    def _says_none(self, value: Any) -> bool:
+        """`none` is also a policy, a weighting and a likely label, so there it stays a word."""
+        is_word = self.element is str and (self.is_list or not self.optional or self.rule.required)
+        return value is None or (not is_word and str(value).lower() in ("none", "null"))
+
     def _read_one(self, value: Any, where: str) -> Any:
-        if isinstance(value, (list, tuple, dict)):
-            raise UserError(f"{where} takes one value, not a {type(value).__name__}.")
         text = str(value)
         if self.element is bool:
             if text.lower() not in _TRUTH:
@@ -78,6 +87,8 @@ class Field:
             return _TRUTH[text.lower()]
         if self.element is str:
             choices = self.rule.choices
+            if choices and text.lower() in choices:
+                return text.lower()
             if choices and text not in choices:
                 raise UserError(
                     f"{where} must be one of {', '.join(choices)}, not {text!r}."
@@ -87,7 +98,8 @@ class Field:
         number = _number(text, self.element)
         if number is None:
             kind = "a whole number" if self.element is int else "a number"
-            raise UserError(f"{where} must be {kind}, not {text!r}.")
+            hint = " Use a decimal point, and no thousands mark." if "," in text else ""
+            raise UserError(f"{where} must be {kind}, not {text!r}.{hint}")
         if self.rule.within and not _inside(number, self.rule.within):
             raise UserError(f"{where} must be in {self.rule.within}, not {text}.")
         return number

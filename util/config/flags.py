@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from typing import Any, Iterable, Mapping, NoReturn, Sequence, TypeVar
 
 from ..errors import UserError, did_you_mean
@@ -12,6 +13,11 @@ T = TypeVar("T")
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # argparse's own pattern takes -3.4e38, a usual no-data value, for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
@@ -37,6 +43,7 @@ def typed_flags(
         prog=f"ipumae {command}",
         usage=" ".join(usage.split()),
         description=description,
+        epilog="Dashes work in place of underscores, and every switch has a --no_ form.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
@@ -50,14 +57,14 @@ def typed_flags(
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0]
         if not unknown[0].startswith("-"):
-            parser.error(f"unexpected argument {unknown[0]!r}")
+            hint = "; a switch takes no value, and --no_NAME turns it off"
+            is_truth = unknown[0].lower() in ("true", "false")
+            parser.error(f"unexpected argument {unknown[0]!r}{hint * is_truth}")
         if foreign and name in foreign:
             raise UserError(f"--{name} {foreign[name]}")
         names = [name for field in by_name.values() for name in _names(field)]
         raise UserError(f"unknown flag --{name}.{did_you_mean(name, names, '--')}")
-    return {
-        name: by_name[name].read(value, f"--{name}") for name, value in vars(namespace).items()
-    }
+    return {name: by_name[name].read(value, f"--{name}") for name, value in vars(namespace).items()}
 
 
 def show(value: Any) -> str:
@@ -66,7 +73,9 @@ def show(value: Any) -> str:
         return "on" if value else "off"
     if isinstance(value, (tuple, list)):
         return " ".join(map(show, value)) or "none"
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "none"
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
 def _usage(field: Field) -> str:
@@ -99,7 +108,8 @@ def _add(group: Any, field: Field, default: Any) -> None:
         return
     options["metavar"] = "|".join(rule.choices) or {int: "N", float: "X"}.get(field.element, "TEXT")
     if field.is_list:
-        options["nargs"] = "+"
+        can_be_empty = field.default == () and not (rule.required or rule.positional)
+        options["nargs"] = "*" if can_be_empty else "+"
     elif rule.bare is not None:
         options.update(nargs="?", const=rule.bare)
     if rule.positional:

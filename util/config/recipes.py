@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from ..errors import UserError, did_you_mean
 from ..files import check_version
 from ..text import read_text
 from .fields import fields_of
+from .foreign import FOREIGN
 from .settings import Settings
 
 RECIPES_FILE = Path(__file__).resolve().parents[2] / "configs.yml"
 CONFIG_VERSION = 1
 MAX_YAML_BYTES = 1 << 20
+_MOST_KEYS = 10_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -35,6 +38,12 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def flatten_mapping(self, node: Any) -> None:
+        super().flatten_mapping(node)
+        if len(node.value) > _MOST_KEYS:  # Merges of merges grow exponentially.
+            problem = f"it expands to more than {_MOST_KEYS:,} keys"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+
 
 for _tag in ("bool", "int", "float", "timestamp"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
@@ -45,40 +54,40 @@ def named_recipes() -> dict[str, dict[str, Any]]:
     return _read_yaml(RECIPES_FILE)
 
 
-def layers_of(reference: str, task: str, seen: tuple[str, ...] = ()) -> list[dict[str, Any]]:
-    """The settings of a recipe and of its bases, the furthest base first."""
+def layers_of(reference: str, task: str, seen: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
+    """The settings of a recipe and of its bases, by name or file, the furthest base first."""
     named = reference in named_recipes()
     if not named:
         reference = str(_find_file(reference).resolve())
     if reference in seen:
         raise UserError(f"recipe {reference} is its own base.")
-    raw = named_recipes()[reference] if named else _read_yaml(Path(reference))
-    values = {str(key).strip().lstrip("-").replace("-", "_"): v for key, v in raw.items()}
+    values = dict(named_recipes()[reference] if named else _read_yaml(Path(reference)))
+    own = {key: values.pop(key, None) for key in ("format_version", "task", "base", "config")}
+    for key, value in own.items():
+        if not isinstance(value, (str, type(None))):
+            raise UserError(f"{reference}: {key} takes one value.")
 
-    version = str(values.pop("format_version", CONFIG_VERSION))
-    check_version(int(version) if version.isdigit() else version, CONFIG_VERSION, reference)
-    meant_for = values.pop("task", task)
-    if meant_for != task:
+    version = own["format_version"] or str(CONFIG_VERSION)
+    check_version(int(version) if version.isdecimal() else version, CONFIG_VERSION, reference)
+    if own["task"] not in (None, task):
         raise UserError(
-            f"{seen[0] if seen else reference} is a recipe for {meant_for}, not {task}."
+            f"{seen[0] if seen else reference} is a recipe for {own['task']}, not {task}."
         )
-    base = values.pop("base", values.pop("config", None))
-    if base is not None and not isinstance(base, str):
-        raise UserError(f"{reference}: base takes one recipe's name or file.")
+    base = own["base"] or own["config"]
     if base and base not in named_recipes() and not named:
         beside = Path(reference).parent / base
-        base = str(beside) if beside.exists() else base
-    below = layers_of(base, task, (*seen, reference)) if base else []
-    return [*below, _checked(values, task, reference)]
+        base = str(beside) if os.path.exists(beside) else base
+    below = layers_of(base, task, (*seen, reference)) if base else {}
+    return {**below, reference: _checked(values, task, reference)}
 
 
 def _find_file(reference: str) -> Path:
-    path = Path(reference).expanduser()
-    if path.is_dir():
+    path = Path(os.path.expanduser(reference))
+    if os.path.isdir(path):
         path = path / "config.yml"
-    if not path.is_file():
+    if not os.path.exists(path):
         raise UserError(
-            f"--config {reference} is neither a recipe nor a file."
+            f"{reference} is neither a recipe nor a file."
             f"{did_you_mean(reference, named_recipes())} The recipes: {', '.join(named_recipes())}."
         )
     return path
@@ -88,7 +97,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_YAML_BYTES)
     try:
         documents = [d for d in yaml.load_all(text.expandtabs(2), _Loader) if d is not None]
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or error
@@ -101,13 +110,22 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 def _checked(values: dict[str, Any], task: str, origin: str) -> dict[str, Any]:
     fields = dict(fields_of(Settings))
     fields.update({alias: f for f in list(fields.values()) for alias in f.rule.aliases})
-    checked = {}
-    for key, value in values.items():
-        if key not in fields:
-            nested = " Settings go at the top level." if isinstance(value, dict) else ""
-            raise UserError(f"{origin}: unknown key {key}.{nested or did_you_mean(key, fields)}")
-        field = fields[key]
+    checked: dict[str, Any] = {}
+    for spelt, value in values.items():
+        key = str(spelt).strip().lstrip("-").replace("-", "_")
+        negated = key.startswith("no_") and key[3:] in fields and fields[key[3:]].element is bool
+        field = fields.get(key[3:] if negated else key)
+        if field is None:
+            if key in FOREIGN:
+                raise UserError(f"{origin}: {key} {FOREIGN[key]}")
+            hint = did_you_mean(key.lower(), [*fields, "base", "task"])
+            if isinstance(value, dict):
+                hint = " A file holds one recipe, with its settings at the top level."
+            raise UserError(f"{origin}: unknown key {key}.{hint}")
         if field.rule.only not in ("", task):
             raise UserError(f"{origin}: {key} belongs to {field.rule.only}, not {task}.")
-        checked[field.name] = field.read(value, f"{origin}: {key}")
+        if field.name in checked:
+            raise UserError(f"{origin}: {field.name} is set twice.")
+        value = field.read(value, f"{origin}: {key}")
+        checked[field.name] = not value if negated and value is not None else value
     return checked

@@ -10,7 +10,8 @@ from typing import Any, Mapping, Sequence
 from ..errors import UserError
 from .fields import fields_of
 from .flags import show, typed_flags
-from .recipes import layers_of
+from .foreign import FOREIGN
+from .recipes import layers_of, named_recipes
 from .settings import Settings
 
 _DESCRIPTIONS = {
@@ -35,8 +36,11 @@ _REPLACES = {
     "bands": ("in_chans", "mean", "std"),
     "in_chans": ("mean", "std"),
     "data_path": ("generated_data",),
+    "multi_label": ("loss", "best_metric"),
 }
-_DETAILED = ("model", "ipus", "pipeline", "in_chans", "bands")
+_DETAILED = ("model", "ipus", "pipeline", "in_chans", "bands", "multi_label")
+# The default probe's rate is LARS's. These suit other optimizers on standardised features.
+_PROBE_RATES = {"sgd": 0.05, "adamw": 1e-2}
 
 
 @dataclass(frozen=True)
@@ -87,23 +91,37 @@ class Request:
 
 def read_request(task: str, argv: Sequence[str]) -> Request:
     fields = fields_of(Settings).values()
-    defaults = layers_of(f"default_{task}", task)
+    defaults = list(layers_of(f"default_{task}", task).values())
+    elsewhere = {
+        name: f"belongs to {field.rule.only}, not {task}."
+        for field in fields
+        for name in (field.name, f"no_{field.name}")
+        if field.rule.only not in ("", task)
+    }
     typed = typed_flags(
         [field for field in fields if field.rule.only in ("", task)],
         argv,
         task,
         _DESCRIPTIONS[task],
         shown_defaults=defaults[0],
-        foreign={f.name: f"belongs to {f.rule.only}, not {task}." for f in fields if f.rule.only},
+        foreign={**FOREIGN, **elsewhere},
     )
-    recipe = typed.get("config") or (typed.get("linear_probe") and "default_linprobe")
-    layers = [*defaults, *(layers_of(recipe, task) if recipe else []), typed]
-    return Request(task, Settings(**merged(layers)), frozenset(typed))
+    recipes = layers_of(typed["config"], task) if typed.get("config") else {}
+    asked = merged([*recipes.values(), typed])
+    if asked.get("linear_probe") and not recipes.keys() & named_recipes().keys():
+        defaults += layers_of("default_linprobe", task).values()
+        opt = asked.get("opt", "lars")
+        if "lar" not in opt:
+            defaults.append({"lr": _PROBE_RATES.get(opt, _PROBE_RATES["adamw"])})
+    settings = Settings(**merged([*defaults, *recipes.values(), typed]))
+    return Request(task, settings, frozenset(typed))
 
 
 def merged(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for layer in layers:
+        if values.get("data_path") and layer.get("data_path"):
+            values.pop("nb_classes", None)  # It counted the other data's classes.
         for name, value in layer.items():
             # Repeating an earlier layer's model or IPU count leaves its details standing.
             if value is not None and (name not in _DETAILED or value != values.get(name)):

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import logging
+import os
 
 from ..errors import UserError
 from .fields import fields_of
+from .optimizers import OPTIONS, SEPARABLE, beta_count, options_of
 from .request import Request
-from .settings import AugmentSettings, IpuSettings, LossSettings, OptimizerSettings
+from .settings import IpuSettings
 
 log = logging.getLogger("ipumae")
 
-#: The optimizers that we name, and the options that each takes. Others are looked up in timm.
-OPTIMIZERS = {
-    "adamw": ("betas", "opt_eps"),
-    "adam": ("betas", "opt_eps"),
-    "sgd": ("momentum", "nesterov"),
-    "rmsprop": ("momentum", "opt_eps"),
-    "lamb": ("betas", "opt_eps"),
-    "lars": ("momentum", "nesterov", "opt_eps"),
-    "lion": ("betas",),
-    "adadelta": ("opt_eps",),
-}
+_RUN_FILE_ENDINGS = (".json", ".jsonl", ".safetensors", ".html", ".yml", ".lock")
+_RUN_FOLDERS = ("", ".", "..", "checkpoints", "pictures", "tensorboard", "wandb", "eval")
 IPU_OPTIMIZERS = ("adamw", "adam", "sgd", "rmsprop", "lamb")
 _CANNOT_CLIP = {
     "lamb": "PopTorch's LAMB cannot clip gradients",
@@ -49,16 +42,20 @@ def consistent(request: Request) -> Request:
         raise UserError("--teacher gives one distribution an image, so not with --multi_label.")
     if s.nesterov and s.momentum == 0:
         raise UserError("--nesterov needs a --momentum above 0.")
-    if s.betas and len(s.betas) != 2 and s.opt in OPTIMIZERS:
-        raise UserError(f"--opt {s.opt} takes two --betas, not {len(s.betas)}.")
+    if {"warmup_epochs", "warmup_steps"} <= request.typed and s.warmup_epochs is not None:
+        request = request.without("warmup_steps", "--warmup_epochs sets the warm-up already")
+    if s.log.endswith(_RUN_FILE_ENDINGS) or os.path.basename(s.log) in _RUN_FOLDERS:
+        raise UserError(f"--log {s.log!r} is a name like the run's other files. Try log.txt.")
+    if s.generated_data and "data_path" in request.typed:
+        log.info(f"--generated_data is on, so {s.data_path} is not read.")
     if not s.dist_eval:
         raise UserError("--no_dist_eval is refused: ranks always share the exact evaluation.")
     if s.output == "":
         raise UserError("--output cannot be empty: a run is always saved.")
 
+    options, betas = options_of(s.opt), beta_count(s.opt)
     cutmix = bool(s.cutmix or s.cutmix_minmax)
-    options = {"betas", "opt_eps", "momentum", "nesterov"}
-    unused = options - set(OPTIMIZERS.get(s.opt, options))
+    warmup = s.warmup_epochs if s.warmup_steps is None else s.warmup_steps
     idle = [
         (not (s.mixup or cutmix), "mixup_prob mixup_mode", "it needs --mixup or --cutmix"),
         (not (s.mixup and cutmix), "mixup_switch_prob", "it needs both --mixup and --cutmix"),
@@ -70,23 +67,19 @@ def consistent(request: Request) -> Request:
         (not s.wandb, "wandb_project_name wandb_run_name", "it needs --wandb"),
         (not (s.wandb or s.tensorboard), "tags", "it needs --wandb or --tensorboard"),
         (bool(s.multi_label), "top_k class_parents", "it needs one label an image"),
+        (s.sched == "constant", "min_lr", "--sched constant never lowers the rate"),
+        (s.lr is not None and s.min_lr > s.lr, "min_lr", "it is above --lr"),
+        (warmup == 0, "warmup_lr", "there is no warm-up"),
         (s.linear_probe, "freeze freeze_blocks", "--linear_probe trains only the head already"),
+        (s.linear_probe and s.layer_decay != 1, "layer_decay", "--linear_probe trains one layer"),
         (s.generated_data, "bands nodata ignore_labels multi_label", "it needs real data"),
-        (True, " ".join(sorted(unused)), f"--opt {s.opt} has no such option"),
+        (s.generated_data, "val_split max_labels", "generated data is made to fit the batch"),
+        (True, " ".join(x for x in OPTIONS if x not in options), f"{s.opt} has no such option"),
+        (len(s.betas or ()) != betas, "betas", f"{s.opt} takes {betas} of them"),
     ]
     for applies, names, reason in idle:
         if applies:
             request = request.without(names, reason)
-    return request
-
-
-def for_scoring(request: Request) -> Request:
-    """--eval may be added to a training command, so its settings are listed, not refused."""
-    groups = (AugmentSettings, LossSettings, OptimizerSettings)
-    names = {name for group in groups for name in fields_of(group)} | {"compile", "finetune"}
-    idle = sorted(names & request.typed)
-    if idle:
-        log.info(f"--eval trains nothing, so these are set aside: {', '.join(idle)}")
     return request
 
 
@@ -104,9 +97,11 @@ def _for_native(request: Request, device: str) -> Request:
         request = request.without("pipeline", "")
     if "loss_scale" not in request.typed:  # A recipe's scale was tuned for the IPU.
         request = request.without("loss_scale", "")
+    if s.precision in ("fp32", "bf16"):
+        request = request.without("loss_scale", f"it needs fp16, and this run is {s.precision}")
     if not (s.compile or s.compile_only):
         request = request.without("cache_dir", "it needs --compile")
-    if s.opt not in OPTIMIZERS:
+    if s.opt not in SEPARABLE:
         reason = f"we cannot vouch that timm's {s.opt} treats each parameter on its own"
         request = request.without("rts pipeline_ranks", reason)
     return request

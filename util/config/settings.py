@@ -18,6 +18,7 @@ POSITIVE = "(0, inf)"
 NOT_NEGATIVE = "[0, inf)"
 FRACTION = "[0, 1)"
 PROBABILITY = "[0, 1]"
+SEEDS = "[0, 4294967296)"
 
 movable = partial(setting, movable=True)
 pretraining = partial(setting, only="pretrain")
@@ -56,7 +57,7 @@ class ModelSettings:
         None, "normalise each target patch by its own mean and deviation; else on"
     )
     global_pool: Optional[bool] = finetuning(None, "classify the mean of the patches; else on")
-    cls_token: Optional[bool] = finetuning(None, "classify the class token: --no_global_pool")
+    cls_token: Optional[bool] = finetuning(None, "classify the class token instead")
     nb_classes: Optional[int] = finetuning(
         None, "number of classes, which is checked against the data", within=POSITIVE
     )
@@ -76,11 +77,14 @@ class DataSettings:
 
     data_path: Optional[str] = movable(None, "a folder, a CSV file, tar shards or a pack")
     generated_data: bool = setting(False, "train on random images, to test a set-up")
-    seed: int = setting(0, "seed of every random choice", within="[0, 4294967296)")
+    seed: int = setting(0, "seed of every random choice", within=SEEDS)
     val_split: Optional[float] = setting(
         None,
         "share held out when the data has no validation split; else 0.1, or 0 to pre-train",
         within=FRACTION,
+    )
+    split_seed: Optional[int] = setting(
+        None, "seed of the held-out split alone; else --seed", within=SEEDS
     )
     max_labels: Optional[int] = finetuning(
         None, "train on only this many images, drawn evenly by class share", within=POSITIVE

@@ -1,0 +1,98 @@
+"""`ipumae compare`."""
+
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+from scipy import stats
+from support import PLAIN, ipumae, summary, train, write_images
+
+from ipumae.core.backends.native.trainer import NativeTrainer
+
+SMALL = ("--embed_dim", 16, "--depth", 1, "--num_heads", 2, "--patch_size", 16)
+SHARED = (*PLAIN, "--epochs", 2, "--batch_size", 8, "--aa", "none", "--num_workers", 0)
+
+
+@pytest.fixture(scope="module")
+def weights(data, tmp_path_factory):
+    return train("pretrain", data, tmp_path_factory.mktemp("mae"), *SMALL, "--max_steps", 2)
+
+
+def compare(weights, data, output, *flags):
+    return ipumae(
+        "compare", "--weights", weights, "--data_path", data, "--output", output, *SHARED, *flags
+    )
+
+
+def rows(output):
+    return json.loads((output / "compare.json").read_text())["rows"]
+
+
+def test_every_start_gets_the_same_model_split_and_sweep(weights, data, tmp_path, capsys):
+    images = shutil.copytree(data / "train", tmp_path / "images" / "train").parent
+    write_images(images / "test", dict.fromkeys(("ant", "bee", "cat", "dog"), 5), seed=2)
+    out = tmp_path / "out"
+    flags = ("--labels", 24, "--seeds", 3, 4, "--rates", 1e-6, 2e-2, "--val_split", 0.25)
+    assert compare(weights, images, out, *flags) == 0
+
+    runs = sorted(path.parent for path in out.glob("*/*/summary.json"))
+    assert len(runs) == 2 * 3
+    configs = [yaml.safe_load((run / "config.yml").read_text()) for run in runs]
+    differing = {key for key in configs[0] if len({str(config[key]) for config in configs}) > 1}
+    assert differing == {"finetune", "layer_decay", "lr", "seed", "output"}
+    assert len({(run / "split.json").read_text() for run in runs}) == 1
+
+    scratch, trained = rows(out)
+    for row, folder in ((scratch, out / "random"), (trained, next(out.glob("from-*")))):
+        assert row["sweep"][f"{row['lr']:g}"] == max(row["sweep"].values())
+        names = [f"labels-24-lr-{row['lr']:g}-seed-{seed}" for seed in (3, 4)]
+        values = [summary(folder / name)["test"]["acc1"] for name in names]
+        assert row["mean"] == pytest.approx(np.mean(values))
+        assert row["interval"] == pytest.approx(stats.t.ppf(0.975, 1) * stats.sem(values), abs=1e-2)
+    assert trained["gain"] == pytest.approx(trained["mean"] - scratch["mean"])
+    assert f"{trained['mean']:.2f} ± " in capsys.readouterr().out
+    assert Image.open(out / "compare.png").width > 400
+
+
+def test_a_stopped_comparison_resumes_to_the_same_result(weights, data, tmp_path, monkeypatch):
+    flags = ("--seeds", 0, "--rates", 1e-2)
+    assert compare(weights, data, tmp_path / "straight", *flags) == 0
+    step, steps = NativeTrainer.step, []
+
+    def stopping(self, *arguments):
+        steps.append(arguments[-1])
+        if len(steps) == 19:
+            signal.raise_signal(signal.SIGTERM)
+        return step(self, *arguments)
+
+    monkeypatch.setattr(NativeTrainer, "step", stopping)
+    with pytest.raises(SystemExit, match="143"):
+        compare(weights, data, tmp_path / "stopped", *flags)
+    assert compare(weights, data, tmp_path / "stopped", *flags) == 0
+    assert steps == [*range(1, 17)] * 2
+    assert rows(tmp_path / "stopped") == rows(tmp_path / "straight")
+    assert rows(tmp_path / "stopped")[0]["labels"] == 64
+
+
+def test_a_rate_that_diverges_loses_the_sweep(weights, data, tmp_path):
+    flags = ("--seeds", 0, "--rates", 1e-3, 1e30, "--labels", 16, "--max_skips", 1)
+    assert compare(weights, data, tmp_path, *flags) == 0
+    assert [list(row["sweep"]) for row in rows(tmp_path)] == [["0.001"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--lr", 1), "use --rates"),
+        (("--max_steps", 1), "no result"),
+        (("--views", 100), "--labels"),
+        (("--label", 5), "Did you mean --labels?"),
+    ],
+)
+def test_flags_that_would_spoil_the_comparison_are_refused(tmp_path, capsys, flags, words):
+    assert compare("weights", "data", tmp_path, *flags) == 2
+    assert words in capsys.readouterr().err

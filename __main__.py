@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
+import os
 import sys
 from typing import Sequence
 
 from ipumae.util.errors import UserError, did_you_mean, exit_code_of
 from ipumae.util.signals import exiting_at_once
 from ipumae.util.tracking.log import start_console
+from ipumae.util.tracking.sinks import any_is_stuck
 
 COMMANDS = {
     "demo": "pre-train, fine-tune and compare with a random start, in a few minutes",
@@ -42,7 +45,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
     start_console()
     with exiting_at_once():
-        return exit_code_of(lambda: _dispatch(arguments))
+        code = exit_code_of(lambda: _dispatch(arguments))
+    if any_is_stuck():  # W&B's own exit hook would wait for its server without end.
+        atexit.register(os._exit, code)
+    return code
 
 
 if __name__ == "__main__":

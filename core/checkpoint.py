@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
+
+import torch
 
 from ..util.config.spec import ModelSpec
 from ..util.errors import UserError
@@ -16,6 +20,8 @@ from .backends.base import Tensors, TrainerState
 from .weights import Weights, save_weights
 
 CHECKPOINT_VERSION = 1
+# These grow with the data set, and would outgrow a header.
+_TALLY_LISTS = {"epoch_losses": torch.double, "epoch_norms": torch.double, "unreadable": torch.long}
 
 
 @dataclass
@@ -37,6 +43,14 @@ class Tally:
     )
     #: The scores so far, as they stand in summary.json.
     results: dict[str, Any] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[activity] += time.perf_counter() - start
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,8 @@ class Checkpoint:
         header["trainer"] = self.trainer_state.facts
         extra = {f"state/task/{name}": t for name, t in self.task_state.items()}
         extra.update({f"state/trainer/{n}": t for n, t in self.trainer_state.tensors.items()})
+        for name, dtype in _TALLY_LISTS.items():
+            extra[f"state/tally/{name}"] = torch.tensor(header["tally"].pop(name), dtype=dtype)
         save_weights(path, self.weights, {"checkpoint": header}, extra)
         with writing(path.parent):
             for old in checkpoints_in(folder)[:-keep]:
@@ -87,7 +103,8 @@ class Checkpoint:
         values = dict(header["checkpoint"])
         check_version(values.pop("format_version"), CHECKPOINT_VERSION, path)
         trainer = TrainerState(_under("state/trainer/", tensors), values.pop("trainer"))
-        record = Record(**{**values, "tally": Tally(**values["tally"])})
+        lists = {name: t.tolist() for name, t in _under("state/tally/", tensors).items()}
+        record = Record(**{**values, "tally": Tally(**{**values["tally"], **lists})})
         plain = {name: t for name, t in tensors.items() if not name.startswith("state/")}
         weights = Weights(ModelSpec.from_dict(header["model"]), plain)
         return cls(record, weights, _under("state/task/", tensors), trainer)

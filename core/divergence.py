@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Iterable, Sequence
+from typing import TYPE_CHECKING, Sequence, Tuple
 
+from ..util.errors import Diverged
 from ..util.run_folder import checkpoints_in
-from .backends.base import Outcome
+from .backends.base import Outcome, Tensors
 
 if TYPE_CHECKING:
     from .run import Run
 
+History = Sequence[Tuple[int, Outcome]]
 _MOST_FILES, _MOST_LAYERS = 16, 5
 
 
-def explain_divergence(run: Run, step: int, outcome: Outcome, norms: Iterable[float]) -> str:
+def explain_divergence(run: Run, step: int, outcome: Outcome, applied: History) -> str:
     """Every rank takes part. The batch is loaded again, since it depends only on the step."""
     batch = run.collater(run.sampler.keys(step))
     names = [run.collater.samples.name(index) for index in batch["sample"].tolist()]
@@ -40,28 +42,45 @@ def explain_divergence(run: Run, step: int, outcome: Outcome, norms: Iterable[fl
     lines.append(f"  parameters: {f'not finite in {_some(bad, _MOST_LAYERS)}' if bad else state}")
     loss = outcome.outputs[0]
     lines.append(f"  output: {'finite' if math.isfinite(loss) else 'not finite'} (loss {loss:.4g})")
-    lines += _gradient_lines(outcome, list(norms))
+    lines += _gradient_lines(step, outcome, applied)
     lines.append(f"  files in the batch: {_some(files, _MOST_FILES)}")
+    return "\n".join([*lines, _way_on(run)])
+
+
+def refuse_non_finite(run: Run, tensors: Tensors) -> None:
+    """A finite gradient can still take a weight, or the optimizer's state, out of range."""
+    bad = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
+    if bad:
+        raise Diverged(
+            f"training diverged, and step {run.tally.step} was not saved.\n  parameters: not "
+            f"finite in {_some(bad, _MOST_LAYERS)}\n{_way_on(run)}"
+        ).shared()
+
+
+def _way_on(run: Run) -> str:
     saved = checkpoints_in(run.plan.request.output)
-    lines.append(f"Last good checkpoint: {saved[-1] if saved else 'none yet'}")
-    lines.append(
-        "Resume with --precision fp32, or start from those weights with a lower --lr, a longer "
-        "warm-up or --clip_grad. --debug finds the operator."
+    wider = "" if run.backend.precision == "fp32" else " Or resume with --precision fp32."
+    return (
+        f"Last good checkpoint: {saved[-1] if saved else 'none yet'}\nStart a new run with a lower "
+        f"--lr, a longer warm-up or --clip_grad.{wider} --debug finds the operator."
     )
-    return "\n".join(lines)
 
 
-def _gradient_lines(outcome: Outcome, norms: Sequence[float]) -> list[str]:
+def _gradient_lines(step: int, outcome: Outcome, applied: History) -> list[str]:
+    """NaN spreads to every layer below it, so the last finite update often tells more."""
     if not outcome.layer_norms:
         return ["  gradient norms: this device does not report them"]
+    bad = [name for name, norm in outcome.layer_norms.items() if not math.isfinite(norm)]
+    recent = ", ".join(f"{x.grad_norm:.3g} at {n}" for n, x in [*applied, (step, outcome)])
+    if bad and applied:
+        step, outcome = applied[-1]
     layers = outcome.layer_norms
     ranked = sorted(layers, key=lambda n: -layers[n] if math.isfinite(layers[n]) else -math.inf)
-    bad = sum(not math.isfinite(norm) for norm in layers.values())
     largest = ", ".join(f"{name} {layers[name]:.3g}" for name in ranked[:_MOST_LAYERS])
     return [
-        f"  gradients: not finite in {bad} of {len(layers)} parameters",
-        f"  recent gradient norms: {' '.join(f'{norm:.3g}' for norm in norms)}",
-        f"  layers with the largest: {largest}",
+        f"  gradients: {f'not finite in {_some(bad[::-1], _MOST_LAYERS)}' if bad else 'finite'}",
+        f"  recent gradient norms, by step: {recent}",
+        f"  layers with the largest, at step {step}: {largest}",
     ]
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import math
-import time
 from collections import deque
-from typing import TYPE_CHECKING, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Sequence
 
 import numpy as np
 
@@ -32,19 +30,11 @@ class Monitor:
     def __init__(self, run: Run, progress: Progress) -> None:
         self.run, self.progress, self.tally = run, progress, run.tally
         self.under_way: deque[_Launched] = deque()
-        self.recent_norms: deque[float] = deque(maxlen=10)
+        self.last_applied: deque[tuple[int, Outcome]] = deque(maxlen=10)
         self.unreadable = set(self.tally.unreadable)
         self.newly_unreadable: set[int] = set()
         self.window = self._clock()
         self.speed = (0.0, 0.0)
-
-    @contextlib.contextmanager
-    def timing(self, activity: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.tally.seconds[activity] += time.perf_counter() - start
 
     def launched(self, batch: Batch, rate: float) -> None:
         """Count a call's updates, whose outcomes may come later."""
@@ -61,9 +51,8 @@ class Monitor:
     def ended(self, outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes:
             step, rate = self.under_way.popleft()
-            if outcome.grad_norm is not None:
-                self.recent_norms.append(outcome.grad_norm)
             if outcome.applied:
+                self.last_applied.append((step, outcome))
                 self._applied(outcome)
             else:
                 self._skipped(step, outcome)
@@ -71,6 +60,7 @@ class Monitor:
                 self._record_update(step, rate, outcome)
             if step % self.run.plan.schedule.steps_per_epoch == 0:
                 self._record_epoch(step)
+        self.run.count_retracted()
 
     def _applied(self, outcome: Outcome) -> None:
         tally, task = self.tally, self.run.task
@@ -88,8 +78,9 @@ class Monitor:
             return
         tally.skipped_in_a_row += 1
         log.warning(f"Step {step} was not finite and was skipped ({tally.skipped} so far).")
-        if tally.skipped_in_a_row >= self.run.plan.settings.max_skips:
-            raise Diverged(explain_divergence(self.run, step, outcome, self.recent_norms))
+        plan = self.run.plan  # A call of several updates is undone whole, and is one skip.
+        if tally.skipped_in_a_row >= plan.settings.max_skips * plan.batch.iterations:
+            raise Diverged(explain_divergence(self.run, step, outcome, self.last_applied)).shared()
 
     def _clock(self) -> tuple[int, float, float]:
         seconds = self.tally.seconds
@@ -143,4 +134,4 @@ class Monitor:
                 f"{len(self.unreadable)} of the {count} training images have been unreadable so "
                 f"far, and --max_bad_fraction is {most:g}. `ipumae check` lists them all. One is "
                 f"{run.collater.complaint(self.tally.unreadable[-1])}"
-            )
+            ).shared()

@@ -1,33 +1,38 @@
-"""Finding the checkpoint to go on from, and checking that this is still the same run."""
+"""Finding the checkpoint to go on from, and putting the folder in step with it."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import math
-import shlex
+import shutil
 from pathlib import Path
-from typing import Any
 
-from ..util.config.fields import fields_of
-from ..util.config.flags import show
-from ..util.config.request import Request, as_plain
-from ..util.config.settings import Settings
+from ..util.config.request import Request
 from ..util.errors import UserError
-from ..util.files import writing
-from ..util.run_folder import checkpoints_in
-from ..util.tensorfile import DamagedFile
-from .checkpoint import Checkpoint, Record
-from .plan import Plan
+from ..util.files import atomic, writing
+from ..util.ranks import Ranks
+from ..util.run_folder import checkpoints_in, read_document
+from ..util.tensorfile import DamagedFile, read_header
+from .checkpoint import Checkpoint
 
 log = logging.getLogger("ipumae")
-# Left unset, these were worked out when the run began, and stand.
-_STANDING = ("finetune", "epochs", "pixel_type", "layer_decay", "global_batch_size")
-# What these lead to is compared instead.
-_DERIVING = ("model", "blr", "cls_token", "optimizer_step")
-_UNREMARKABLE = ("config", "resume", "output", "local_rank")
+_BEST = ("best.safetensors", "best_ema.safetensors")
 
 
-def find_checkpoint(request: Request) -> tuple[Path, Checkpoint] | None:
+def find_checkpoint(request: Request, ranks: Ranks) -> tuple[Path, Checkpoint] | None:
+    """The first rank chooses, and the others read the same file."""
+    found = None
+
+    def choose() -> Path | None:
+        nonlocal found
+        found = _choose(request)
+        return found[0] if found else None
+
+    path = ranks.by_first(choose)
+    return found or (path and (path, Checkpoint.load(path)))
+
+
+def _choose(request: Request) -> tuple[Path, Checkpoint] | None:
     """The output's newest whole checkpoint, or the one that --resume names for a new folder."""
     folder, asked = request.output, request.settings.resume
     own = _newest_whole(folder)
@@ -72,54 +77,41 @@ def _newest_whole(folder: Path) -> tuple[Path, Checkpoint] | None:
     return None
 
 
-def set_damaged_aside(folder: Path, resumed: Path) -> None:
-    """Keep them, but not among the checkpoints, where they would push whole ones out."""
-    for path in checkpoints_in(folder):
-        if path.name > resumed.name:
-            with writing(path):
-                path.replace(path.with_suffix(".damaged"))
+def rewind(request: Request, path: Path, checkpoint: Checkpoint) -> str | None:
+    """Ready the output for going on from `path`. Returns what the run branched from, if any."""
+    folder, source = request.output, path.parent.parent
+    if path.parent.resolve() == (folder / "checkpoints").resolve():
+        for later in checkpoints_in(folder):
+            if later.name > path.name:  # Damaged, and it would push whole ones out.
+                with writing(later):
+                    later.replace(later.with_suffix(".damaged"))
+        return checkpoint.record.origin
+    if path.parent.name == "checkpoints":
+        _inherit_history(source, folder, checkpoint.record.tally.step)
+    return str(Path(request.settings.resume or "").expanduser().resolve())
 
 
-def continuing(request: Request, record: Record) -> Request:
-    if record.task != request.task:
-        raise UserError(
-            f"{request.output} holds a {record.task} run. To start from its weights, pass "
-            f"--finetune {shlex.quote(str(request.output))} with another --output."
-        )
-    unset = [name for name in _STANDING if getattr(request.settings, name) is None]
-    return request.changed(**{name: record.settings[name] for name in unset})
+def _inherit_history(source: Path, folder: Path, step: int) -> None:
+    """A branch keeps the records, and the best weights so far, of the run that it leaves."""
+    names = ["metrics.jsonl"] if (source / "metrics.jsonl").is_file() else []
+    for name in _BEST:
+        with contextlib.suppress(UserError):
+            if read_header(source / name).get("best", {}).get("step", step + 1) <= step:
+                names.append(name)
+    for name in names:
+        with atomic(folder / name) as scratch:
+            shutil.copyfile(source / name, scratch)
 
 
-def check_same_run(plan: Plan, data: dict[str, Any], record: Record) -> None:
-    """Refuse a change to the run's maths, and log any other."""
-    fields, now = fields_of(Settings), as_plain(plan.settings, record.task)
-    before = {**as_plain(Settings(), record.task), **record.settings}
-    changes = {
-        name: f"{name}: {show(before[name])} -> {show(value)}"
-        for name, value in now.items()
-        if value != before[name] and name not in (*_DERIVING, *_UNREMARKABLE)
-    }
-    refused = [text for name, text in changes.items() if not fields[name].rule.movable]
-    iterations = before["device_iterations"]
-    hold = math.ceil(before["optimizer_step"] / iterations) * iterations
-    if hold != plan.schedule.hold:
-        refused.append(f"updates for which a rate is held: {hold} -> {plan.schedule.hold}")
-    for split, (count, digest) in data.items():
-        old_count, old_digest = record.data.get(split, (0, None))
-        if digest != old_digest:
-            refused.append(
-                f"the {split} file list changed ({old_count} -> {count} images; names, sizes and "
-                "labels count)"
-            )
-    if refused:
-        raise refusal(plan.request, "\n  ".join(["these differ:", *refused]))
-    if changes:
-        log.info(f"Changed for this resume: {'; '.join(changes.values())}")
-
-
-def refusal(request: Request, reason: str) -> UserError:
-    folder = shlex.quote(str(request.settings.resume or request.output))
-    return UserError(
-        f"cannot resume the run in {folder}: {reason}\nTo start a new run from its weights, pass "
-        f"--finetune {folder} with another --output."
-    )
+def clear_false_start(request: Request) -> None:
+    """A run that died before its first checkpoint leaves best weights that are not this run's."""
+    folder = request.output
+    status = read_document(folder / "summary.json").get("status")
+    started = status in ("running", "diverged", "failed")
+    if started or request.settings.resume is not None:
+        log.info(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
+    for path in (folder / name for name in _BEST):
+        if path.exists() and not started:
+            raise UserError(f"a new run would overwrite {path}. Choose another --output.")
+        with writing(path):
+            path.unlink(missing_ok=True)

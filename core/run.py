@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from pathlib import Path
+import time
+from typing import ContextManager, Iterator
 
 from ..util.config.request import as_plain
 from ..util.data.collate import TrainingCollater
 from ..util.data.images import Reader
 from ..util.data.layout import training_layout
 from ..util.data.sampler import Sampler
-from ..util.errors import Diverged, UserError
+from ..util.errors import UserError
 from ..util.signals import StopRequest
 from ..util.tracking.recorder import Recorder
-from .backends.base import Backend, Tensors
+from .backends.base import Backend, Tensors, TrainerState
 from .checkpoint import Checkpoint, Record, Tally
 from .costs import training_flops
+from .divergence import refuse_non_finite
 from .models import build
+from .models.segments import Batch
 from .optim import freeze
 from .splits import Splits
 from .tasks.base import Context, Task
@@ -85,6 +89,7 @@ class Run:
                 "The checkpoint comes from another backend or precision. The weights, the step "
                 "and the data position are kept, and the optimizer's moments start again."
             )
+        self.saved_at = time.monotonic()
 
     def _last_step(self) -> int:
         """A call to the device cannot be cut short, so a run is a whole number of them."""
@@ -117,13 +122,22 @@ class Run:
         if self.exit_code:
             raise Interrupted
 
+    def batches(self) -> ContextManager[Iterator[Batch]]:
+        """One for each call to the trainer, from here to the last step."""
+        steps = range(self.tally.step + 1, self.last_step + 1)
+        return self.backend.loader(self.collater, dataclasses.replace(self.sampler, steps=steps))
+
     def all_weights(self, trained: Tensors | None = None) -> dict[str, Tensors]:
         """As users get them, by the suffix of their names: "" and maybe "_ema"."""
         both = {"": trained or self.trainer.weights(), "_ema": self.trainer.averaged_weights()}
-        return {suffix: self.task.published(w) for suffix, w in both.items() if w is not None}
+        published = {suffix: self.task.published(w) for suffix, w in both.items() if w is not None}
+        for weights in published.values():
+            refuse_non_finite(self, weights)
+        return published
 
     def evaluate(self, interim: bool = False) -> None:
-        self.task.evaluate(self.tally.step, self.all_weights(), interim)
+        with self.tally.timing("validation"):
+            self.task.evaluate(self.tally.step, self.all_weights(), interim)
         self.tally.owes_evaluation = False
 
     def count_retracted(self) -> None:
@@ -131,31 +145,30 @@ class Run:
             self.tally.skipped += 1
             log.warning(f"Step {step} left weights that were not finite, and was undone.")
 
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self.saved_at > 60 * self.plan.settings.save_minutes
+
     def save(self) -> None:
-        tally, spec, folder = self.tally, self.plan.spec, self.plan.request.output
+        tally = self.tally
         if self.saved == (tally.step, tally.owes_evaluation):
             return
-        trained, state = self.trainer.weights(), self.trainer.state_dict()
-        weights = self.all_weights(trained)
-        self.count_retracted()
+        with tally.timing("saving"):
+            trained, state = self.trainer.weights(), self.trainer.state_dict()
+            weights = self.all_weights(trained)
+            self.count_retracted()
+            self.ranks.by_first(lambda: self._write(weights, self.task.state_dict(trained), state))
+        self.saved, self.saved_at = (tally.step, tally.owes_evaluation), time.monotonic()
 
-        def write() -> None:
-            _refuse_non_finite({**weights[""], **state.tensors}, tally.step, folder)
-            settings = as_plain(self.plan.settings, self.plan.request.task)
-            position = self.recorder.position()
-            record = Record(
-                self.plan.request.task, settings, self.digest, tally, position, self.origin
-            )
-            checkpoint = Checkpoint(
-                record, Weights(spec, weights[""]), self.task.state_dict(trained), state
-            )
-            checkpoint.save(folder, self.plan.settings.keep_checkpoints)
-            for suffix, tensors in weights.items():
-                path = folder / ("ema.safetensors" if suffix else "model.safetensors")
-                save_weights(path, Weights(spec, tensors), {"step": tally.step})
-
-        self.ranks.by_first(write)
-        self.saved = (tally.step, tally.owes_evaluation)
+    def _write(self, weights: dict[str, Tensors], task_state: Tensors, state: TrainerState) -> None:
+        refuse_non_finite(self, state.tensors)
+        request, spec = self.plan.request, self.plan.spec
+        settings, position = as_plain(request.settings, request.task), self.recorder.position()
+        record = Record(request.task, settings, self.digest, self.tally, position, self.origin)
+        checkpoint = Checkpoint(record, Weights(spec, weights[""]), task_state, state)
+        checkpoint.save(request.output, request.settings.keep_checkpoints)
+        for suffix, tensors in weights.items():
+            path = request.output / ("ema.safetensors" if suffix else "model.safetensors")
+            save_weights(path, Weights(spec, tensors), {"step": self.tally.step})
 
     def summarise(self, status: str) -> None:
         """Write summary.json and the report."""
@@ -168,6 +181,7 @@ class Run:
             "steps": tally.step,
             "total_steps": plan.schedule.total_steps,
             "global_batch_size": plan.batch.total,
+            "train_images": len(self.collater.samples),
             "device": plan.settings.device,
             "precision": self.backend.precision,
             "loss": tally.loss,
@@ -182,12 +196,3 @@ class Run:
         }
         self.recorder.document("summary.json", {**summary, **tally.results})
         self.recorder.report()
-
-
-def _refuse_non_finite(tensors: Tensors, step: int, folder: Path) -> None:
-    bad = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
-    if bad:
-        raise Diverged(
-            f"training diverged: {len(bad)} tensors, such as {bad[0]}, are not finite at step "
-            f"{step}, so it was not saved. The checkpoints in {folder} are good. Lower --lr."
-        )

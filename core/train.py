@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
-import time
 
 from ..util.config.schedule import passes
 from ..util.errors import Diverged
@@ -14,97 +12,95 @@ from .monitor import Monitor
 from .run import Interrupted, Run
 
 log = logging.getLogger("ipumae")
+_FAREWELLS = {
+    "finished": "",
+    "stopped": " A call with a higher --max_steps, or none, goes on from here.",
+    "interrupted": " The same command goes on from here.",
+}
 
 
 def train(run: Run) -> int:
     """Train to the end, to --max_steps or to a stop signal. Returns the exit code."""
-    s, tally = run.plan.settings, run.tally
-    progress = Progress(tally.step, run.last_step, s.epochs or 0, run.ranks.is_first)
-    monitor = Monitor(run, progress)
-    run.summarise("running")
-    try:
-        with run.stop.listening(), contextlib.closing(progress):
-            with contextlib.suppress(Interrupted):
-                _updates(run, monitor)
-            return _conclude(run, monitor)
-    except Diverged:
-        run.summarise("diverged")
-        raise
+    tally, epochs = run.tally, run.plan.settings.epochs or 0
+    with run.stop.listening():
+        try:
+            run.summarise("running")
+            progress = Progress(tally.step, run.last_step, epochs, run.ranks.is_first)
+            with contextlib.closing(progress), contextlib.suppress(Interrupted):
+                _updates(run, Monitor(run, progress))
+            status = _conclude(run)
+        except Exception as error:
+            with contextlib.suppress(Exception):  # The disk may be the cause.
+                run.summarise("diverged" if isinstance(error, Diverged) else "failed")
+            raise
+        run.summarise(status)
+    where = f"at step {tally.step}; see {run.plan.request.output}."
+    log.info(f"{status.capitalize()} {where}{_FAREWELLS[status]}")
+    return run.exit_code
 
 
 def _updates(run: Run, monitor: Monitor) -> None:
     s, schedule, tally, trainer = run.plan.settings, run.plan.schedule, run.tally, run.trainer
     if tally.owes_evaluation:
-        with monitor.timing("validation"):
-            run.evaluate()
+        run.evaluate()
     if tally.step >= run.last_step or run.has_finished():
         return
-    sampler = dataclasses.replace(run.sampler, steps=range(tally.step + 1, run.last_step + 1))
-    saved_at = time.monotonic()
 
-    with run.backend.loader(run.collater, sampler) as batches:
+    with run.batches() as batches:
         while tally.step < run.last_step:
             before, rate = tally.step, schedule.rate(tally.step + 1)
-            with monitor.timing("data_wait"):
+            with tally.timing("data_wait"):
                 batch = next(batches)
-            with monitor.timing("train"):
+            with tally.timing("train"):
                 outcomes = trainer.step(batch, rate, before + 1)
-            monitor.launched(batch, rate)
+                monitor.launched(batch, rate)
+                overdue, unreadable = run.agree(run.is_overdue(), bool(monitor.newly_unreadable))
+                step = tally.step
+                scoring = schedule.ends_epochs(before, step, s.eval_freq)
+                saving = schedule.ends_epochs(before, step, s.saveckp_freq)
+                saving = saving or overdue or passes(before, step, s.save_steps)
+                if scoring or saving or run.exit_code or step >= run.last_step:
+                    outcomes += trainer.drain()
             monitor.ended(outcomes)
-            run.count_retracted()
-
-            overdue = time.monotonic() - saved_at > 60 * s.save_minutes
-            overdue, unreadable = run.agree(overdue, bool(monitor.newly_unreadable))
             if unreadable:
                 monitor.share_unreadable()
-            step = tally.step
-            tally.owes_evaluation = (
-                schedule.ends_epochs(before, step, s.eval_freq) or step >= schedule.total_steps
-            )
-            saving = schedule.ends_epochs(before, step, s.saveckp_freq)
-            saving = saving or overdue or passes(before, step, s.save_steps)
-            if run.exit_code or tally.owes_evaluation or saving or step >= run.last_step:
-                with monitor.timing("train"):
-                    outcomes = trainer.drain()
-                monitor.ended(outcomes)
+
+            tally.owes_evaluation = scoring or step >= schedule.total_steps
             if run.exit_code:
                 return
             if tally.owes_evaluation:
-                with monitor.timing("validation"):
-                    run.evaluate()
+                run.evaluate()
                 if run.has_finished():
                     return
             # While updates are being skipped, saving would only push good checkpoints out.
             if saving and not tally.skipped_in_a_row:
-                with monitor.timing("saving"):
-                    run.save()
-                saved_at = time.monotonic()
+                run.save()
             if run.recorder.report_is_due():
                 run.summarise("running")
 
 
-def _conclude(run: Run, monitor: Monitor) -> int:
+def _conclude(run: Run) -> str:
+    """Save, make the last scores, and return the run's status."""
     s, schedule, tally = run.plan.settings, run.plan.schedule, run.tally
     finished = run.has_finished() and not tally.owes_evaluation
     if finished and tally.loss is None:
-        raise Diverged(f"none of the {tally.skipped} updates was finite, so nothing was learnt.")
-    with monitor.timing("saving"):
-        run.save()
-    # What follows comes after the checkpoint, so a resume forgets it.
-    status = "interrupted"
-    with contextlib.suppress(Interrupted), monitor.timing("validation"):
-        if finished and not run.exit_code:
-            run.task.finish(tally.step, run.all_weights())
-            status = "finished"
-        elif not run.exit_code:
-            if not schedule.ends_epochs(
-                tally.step - run.plan.batch.iterations, tally.step, s.eval_freq
-            ):
-                run.evaluate(interim=True)
-            status = "stopped"
-    run.summarise(status)
-    rest = "" if status == "finished" else " The same command goes on from here."
-    if status == "stopped":
-        rest = " A call with a higher --max_steps, or none, goes on from here."
-    log.info(f"{status.capitalize()} at step {tally.step}; see {run.plan.request.output}.{rest}")
-    return run.exit_code
+        raise Diverged(
+            f"training diverged: none of the {tally.skipped} updates was finite, so nothing was "
+            "learnt. --max_skips 1 shows what went wrong."
+        ).shared()
+    if tally.skipped_in_a_row:
+        log.warning(f"The last {tally.skipped_in_a_row} updates were not finite.")
+    run.save()
+    if run.exit_code:
+        return "interrupted"
+    try:  # This comes after the checkpoint, so a resume forgets it.
+        if finished:
+            with tally.timing("validation"):
+                run.task.finish(tally.step, run.all_weights())
+        elif not schedule.ends_epochs(
+            tally.step - run.plan.batch.iterations, tally.step, s.eval_freq
+        ):
+            run.evaluate(interim=True)
+    except Interrupted:
+        return "interrupted"
+    return "finished" if finished else "stopped"

@@ -14,6 +14,18 @@ class Failure(Exception):
     """An end with a known cause: people see the message and no traceback."""
 
     exit_code = 1
+    #: Whether every rank raises it at the same point, so that the first may speak for all.
+    on_all_ranks = False
+    shown = False
+
+    def shared(self) -> Failure:
+        self.on_all_ranks = True
+        return self
+
+    def show(self) -> None:
+        if not self.shown and not (self.on_all_ranks and Launch.detect().rank):
+            _show(f"error: {self}")
+        self.shown = True
 
 
 class UserError(Failure):
@@ -41,7 +53,7 @@ def exit_code_of(command: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         return 130
     except Failure as error:
-        _show(f"error: {error}")
+        error.show()
         return error.exit_code
     except Exception:
         _show(traceback.format_exc())

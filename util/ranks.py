@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
-import hashlib
 import os
-import time
-import uuid
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence, TypeVar
@@ -14,12 +12,11 @@ from typing import Any, Callable, Iterator, Sequence, TypeVar
 import torch
 import torch.distributed as dist
 
-from .errors import Failure
-from .files import write_text
+from .errors import Failure, UserError
 from .launch import Launch
+from .meeting import fresh_store
 
 T = TypeVar("T")
-_JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _LOST_PEER = ("gloo", "nccl", "connection closed", "connection reset", "timed out")
 
 
@@ -44,28 +41,28 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def gathered_on_first(self, value: T) -> list[T]:
-        values = [value] * self.size
+    def told_by(self, rank: int, value: T) -> T:
+        """One rank's value, on every rank. This suits large ones, which `gathered` would pad."""
+        message = [value]
         if self.size > 1:
-            dist.gather_object(value, values if self.is_first else None)
-        return values if self.is_first else []
+            dist.broadcast_object_list(message, rank)
+        return message[0]
 
     def by_first(self, work: Callable[[], T]) -> T:
         """Do `work` on the first rank. All ranks return its result, or raise its `Failure`."""
         if self.size == 1:
             return work()
-        message: list[Any] = [None, None]
+        result: Any = None
+        failure = None
         if self.is_first:
             try:
-                message[0] = work()
-            except Failure as failure:
-                message[1] = (failure.exit_code, str(failure))
-        dist.broadcast_object_list(message)
-        if message[1]:
-            shared = Failure(message[1][1])
-            shared.exit_code = message[1][0]
-            raise shared
-        return message[0]
+                result = work()
+            except Failure as error:
+                failure = error
+        result, failure = self.told_by(0, (result, failure))
+        if failure:
+            raise failure.shared()
+        return result
 
     def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
         if self.size == 1:
@@ -77,50 +74,61 @@ class Ranks:
 
 @contextlib.contextmanager
 def joined(launch: Launch, folder: Path, timeout_s: float) -> Iterator[Ranks]:
-    """Meet the other ranks at the launcher's address, or else through a file in `folder`."""
+    """Work with the other ranks. They meet once, and stay in touch until the process exits.
+
+    A launcher kills every rank as soon as one exits. So none leaves before the others have
+    finished, and one that fails alone prints its cause before the others can miss it.
+    """
     if launch.size == 1:
         yield Ranks()
         return
-    options: dict[str, Any] = {"rank": launch.rank, "world_size": launch.size}
-    options["timeout"] = timedelta(seconds=timeout_s)
+    if not dist.is_initialized():
+        _meet(launch, folder, timeout_s)
     try:
-        if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
-            dist.init_process_group("gloo", **options)
-        else:
-            _meet_in(folder, launch, timeout_s, options)
         yield Ranks(launch)
         dist.barrier()
+    except Failure as failure:
+        if failure.on_all_ranks:
+            failure.show()
+            with contextlib.suppress(RuntimeError):
+                dist.barrier()
+        raise
     except RuntimeError as error:
         if not any(word in str(error).lower() for word in _LOST_PEER):
             raise
         raise Failure(
             f"lost contact with another rank, which died or was silent for {timeout_s:g} seconds "
-            f"(--timeout). Its own message, if any, names the cause. {str(error).splitlines()[0]}"
+            f"(--timeout). Its own message, if any, names the cause. {_first_line(error)}"
         ) from error
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
 
 
-def _meet_in(folder: Path, launch: Launch, timeout_s: float, options: dict[str, Any]) -> None:
-    """The first rank posts the name of a fresh store, so a killed job's store is never reused."""
-    job = hashlib.sha256(str([os.environ.get(name) for name in _JOB_VARIABLES]).encode())
-    notice = folder / f".meeting-{job.hexdigest()[:12]}"
-    if launch.rank == 0:
-        write_text(notice, f".store-{uuid.uuid4().hex}")
-    deadline = time.monotonic() + timeout_s
-    while not notice.exists():
-        if time.monotonic() > deadline:
-            raise Failure(
-                f"rank 0 did not appear in {folder} within {timeout_s:g} seconds. All hosts must "
-                "share that folder, or set MASTER_ADDR and MASTER_PORT."
-            )
-        time.sleep(0.05)
+def _meet(launch: Launch, folder: Path, timeout_s: float) -> None:
+    """At the launcher's address, or else through files in `folder`."""
+    if launch.rank >= launch.size:
+        raise UserError(
+            f"the environment says rank {launch.rank} of {launch.size}, but ranks count from 0."
+        )
+    options: dict[str, Any] = {"rank": launch.rank, "world_size": launch.size}
+    options["timeout"] = timedelta(seconds=timeout_s)
+    if not ("MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ):
+        options["store"] = dist.FileStore(str(fresh_store(folder, launch, timeout_s)), launch.size)
+        options["store"].set_timeout(options["timeout"])
     try:
-        store = dist.FileStore(str(folder / notice.read_text()), launch.size)
-        store.set_timeout(options["timeout"])
-        dist.init_process_group("gloo", store=store, **options)
-        dist.barrier()
-    finally:
-        if launch.rank == 0:
-            notice.unlink()
+        dist.init_process_group("gloo", **options)
+    except (RuntimeError, TimeoutError) as error:
+        raise Failure(
+            f"the {launch.size} ranks could not connect within {timeout_s:g} seconds (--timeout). "
+            "Check MASTER_ADDR and MASTER_PORT; GLOO_SOCKET_IFNAME chooses the network. "
+            + _first_line(error)
+        ) from error
+    atexit.register(leave)
+
+
+def leave() -> None:
+    """A group that is still open when the interpreter ends can abort it."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

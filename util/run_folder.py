@@ -15,29 +15,39 @@ from typing import Any, Iterator, Mapping
 
 import yaml
 
+from . import meeting
 from .config.recipes import CONFIG_VERSION
 from .errors import UserError
 from .files import PARTIAL_SUFFIX, write_text, writing
 
-_STALE_STORE_S = 24 * 3600
+_STALE_MEETING_S = 24 * 3600
+_HOLDER_BYTES = 100
 log = logging.getLogger("ipumae")
 
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Hold the folder's lock. The kernel frees it when we die, and no child inherits it."""
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        _lock(descriptor, folder)
+    path = folder / ".lock"
+    while True:
         with writing(folder):
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-            _sweep(folder)
-        yield
-    finally:
-        os.close(descriptor)
+            folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            _lock(descriptor, folder)
+            if _is_at(descriptor, path):  # Else its last holder removed it as we arrived.
+                try:
+                    with writing(folder):
+                        holder = f"process {os.getpid()} on {socket.gethostname()}"
+                        os.write(descriptor, holder.ljust(_HOLDER_BYTES).encode())
+                        _sweep(folder)
+                    yield
+                finally:
+                    with contextlib.suppress(OSError):
+                        path.unlink()
+                return
+        finally:
+            os.close(descriptor)
 
 
 def _lock(descriptor: int, folder: Path) -> None:
@@ -45,11 +55,18 @@ def _lock(descriptor: int, folder: Path) -> None:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
-            holder = os.read(descriptor, 200).decode(errors="replace")
+            holder = os.read(descriptor, _HOLDER_BYTES).decode(errors="replace").strip()
             raise UserError(
                 f"{folder} is in use by another job ({holder}). Stop it, or choose another --output."
             ) from None
         log.warning(f"{folder} is on a file system without locks: start only one job in it.")
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def _sweep(folder: Path) -> None:
@@ -57,11 +74,11 @@ def _sweep(folder: Path) -> None:
     for place in (folder, folder / "checkpoints", folder / "pictures"):
         for leftover in [*place.glob(f".*{PARTIAL_SUFFIX}"), *place.glob(".tmp??????")]:
             if leftover.is_file():
-                leftover.unlink()
-    for store in folder.glob(".store-*"):
+                leftover.unlink(missing_ok=True)
+    for leftover in folder.glob(f"{meeting.PREFIX}*"):  # A young one may be this job's own.
         with contextlib.suppress(FileNotFoundError):
-            if time.time() - store.stat().st_mtime > _STALE_STORE_S:
-                store.unlink()
+            if time.time() - leftover.stat().st_mtime > _STALE_MEETING_S:
+                leftover.unlink()
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:

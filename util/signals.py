@@ -58,12 +58,13 @@ class StopRequest:
 
 
 @contextlib.contextmanager
-def shielding_children() -> Iterator[None]:
+def shielding_children(forked: bool = False) -> Iterator[None]:
     """Processes started here never see a stop signal, even one sent to the whole group.
 
     They inherit the blocked signals from their first instruction, which no handler could do.
     """
-    resource_tracker.ensure_running()  # Starting it later would unblock them again.
+    if not forked:  # Spawning needs this process, and starting it later would unblock them again.
+        resource_tracker.ensure_running()
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

@@ -29,7 +29,7 @@ class Outcome:
     outputs: Sequence[float]
     applied: bool
     grad_norm: float | None = None
-    #: By parameter; given where the update was not applied, and the device can tell.
+    #: Gradient norms by parameter, where the device can tell.
     layer_norms: Mapping[str, float] = field(default_factory=dict)
     #: Skipped only because a dynamic loss scale was too high, which mends itself.
     rescaled: bool = False

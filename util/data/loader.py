@@ -92,7 +92,9 @@ class _Pool:
         # Beyond the batches being written: one that the caller holds, one fetched ahead.
         self.ring = _Ring(collater.layout, self.depth + 2, rows)
         self.workers = []
-        with shielding_children():
+        # A busy worker's pipe fills up. Sending from a thread, we never block without a time-out.
+        self.senders = [ThreadPoolExecutor(1) for _ in range(workers)]
+        with shielding_children(forked=multiprocessing.get_start_method() == "fork"):
             for _ in range(workers):
                 ours, theirs = multiprocessing.Pipe()
                 process = multiprocessing.Process(
@@ -108,8 +110,9 @@ class _Pool:
         for number, keys in enumerate(batches):
             slot, writers = number % self.ring.slots, []
             for start in range(0, len(keys), self.chunk):
-                with contextlib.suppress(OSError):  # A dead worker is named when we wait for it.
-                    self.workers[turn][1].send((slot, start, keys[start : start + self.chunk]))
+                order = (slot, start, keys[start : start + self.chunk])
+                # If the worker is dead this fails unseen, and it is named when we wait for it.
+                self.senders[turn].submit(self.workers[turn][1].send, order)
                 writers.append(turn)
                 turn = (turn + 1) % len(self.workers)
             started.append((slot, writers))
@@ -141,6 +144,8 @@ class _Pool:
             process.kill()
         for process, _ in self.workers:
             process.join(5)
+        for sender in self.senders:
+            sender.shutdown(wait=False)
 
 
 def _obituary(pid: int | None, code: int | None) -> str:

@@ -38,6 +38,7 @@ class _Console(logging.Handler):
                 from tqdm import tqdm
 
                 tqdm.write(text, stream)
+                stream.flush()
             else:
                 print(text, file=stream, flush=True)
 

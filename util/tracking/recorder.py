@@ -67,7 +67,8 @@ class FolderRecorder(Recorder):
     def picture(self, step: int, image: Image) -> None:
         with atomic(self.folder / "pictures" / f"step-{step:08d}.png") as scratch:
             image.save(scratch, "PNG")
-        self.sinks.each(lambda sink: sink.image(step, "reconstructions", np.array(image)))
+        pixels = np.array(image)
+        self.sinks.each(lambda sink: sink.image(step, "reconstructions", pixels))
 
     def document(self, name: str, values: Mapping[str, Any]) -> None:
         write_json(self.folder / name, {"format_version": RECORD_VERSION, **values})

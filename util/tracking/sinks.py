@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import logging
+import os
+import queue
 import threading
+import time
 import uuid
+from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Mapping, Protocol
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Protocol
 
-import numpy as np
-
-from ..config.settings import Settings
 from ..files import write_text
 
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ..config.settings import Settings
+
 log = logging.getLogger("ipumae")
-_CLOSING_S = 20
+_OPENING_S, _CLOSING_S = 60, 20
+_MOST_WAITING = 10_000
 
 
 class Sink(Protocol):
@@ -38,7 +45,7 @@ class WandbSink:
             resume="allow",
             dir=str(folder),
             tags=list(s.tags),
-            settings=wandb.Settings(console="off", init_timeout=30),
+            settings=wandb.Settings(console="off", init_timeout=30, login_timeout=30),
         )
         self.run.config.update(dict(config), allow_val_change=True)
         # W&B's own step may never go back, and ours does when a killed run resumes.
@@ -55,56 +62,100 @@ class WandbSink:
 
 
 class TensorboardSink:
-    def __init__(self, folder: Path, s: Settings, config: Mapping[str, Any], step: int) -> None:
-        from tensorboardX import SummaryWriter
+    """Writes events itself: the library's writer thread, once dead, would block every caller."""
 
-        # Purging hides what a killed run logged after its last checkpoint.
-        self.writer = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else 0)
-        for name, lines in (
-            ("tags", s.tags),
-            ("settings", [f"{k}: {v}" for k, v in config.items()]),
-        ):
+    def __init__(self, folder: Path, s: Settings, config: Mapping[str, Any], step: int) -> None:
+        from tensorboardX import summary
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        self.summary, self.event = summary, Event
+        (folder / "tensorboard").mkdir(exist_ok=True)
+        prefix = str(folder.resolve() / "tensorboard" / "events")
+        self.writer = EventsWriter(prefix, f".{time.time_ns()}.{os.getpid()}")
+        # TensorBoard hides what a killed run logged from this step on.
+        self._write(step + 1 if step else 0, session_log=SessionLog(status=SessionLog.START))
+        texts = {"tags": s.tags, "settings": [f"{key}: {value}" for key, value in config.items()]}
+        for name, lines in texts.items():
             if lines:  # Indented lines are not read as Markdown.
                 text = "\n".join(f"    {part}" for line in lines for part in line.splitlines())
-                self.writer.add_text(name, text, step + 1)
+                self._write(step, summary=summary.text(name, text))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            self.writer.add_scalar(name, value, step)
+            self._write(step, summary=self.summary.scalar(name, value))
 
     def image(self, step: int, name: str, pixels: np.ndarray) -> None:
-        self.writer.add_image(name, pixels, step, dataformats="HWC")
+        self._write(step, summary=self.summary.image(name, pixels, dataformats="HWC"))
 
     def close(self) -> None:
         self.writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        self.writer.write_event(self.event(wall_time=time.time(), step=step, **content))
+        self.writer.flush()
+
+
+class _Courier(threading.Thread):
+    """Runs one sink, so that neither its errors nor its hanging reach the loop."""
+
+    def __init__(self, name: str, make: Callable[[], Sink]) -> None:
+        super().__init__(name=name, daemon=True)
+        self.make, self.dropped, self.opened = make, False, threading.Event()
+        self.waiting: queue.SimpleQueue[Callable[[Sink], None] | None] = queue.SimpleQueue()
+        self.start()
+        # Waiting keeps the sink's imports apart from the forks of loader workers.
+        if not self.opened.wait(_OPENING_S):
+            self._drop(f"it did not start within {_OPENING_S} seconds")
+
+    def run(self) -> None:
+        try:
+            sink = self.make()
+            self.opened.set()
+            for action in iter(self.waiting.get, None):
+                action(sink)
+            sink.close()
+        except Exception as error:
+            self._drop(str(error))
+        self.opened.set()
+
+    def post(self, action: Callable[[Sink], None]) -> None:
+        if self.waiting.qsize() >= _MOST_WAITING:
+            self._drop(f"it is {_MOST_WAITING:,} records behind")
+        if not self.dropped:
+            self.waiting.put(action)
+
+    def close(self) -> None:
+        self.waiting.put(None)
+        self.join(0 if self.dropped else _CLOSING_S)
+        if self.is_alive():
+            self._drop(f"it did not finish within {_CLOSING_S} seconds")
+
+    def _drop(self, reason: str) -> None:
+        if not self.dropped:
+            self.dropped = True
+            log.warning(f"{self.name} failed, and the run goes on without it: {reason}")
 
 
 class Sinks:
     """Passes everything on to the sinks that still work."""
 
     def __init__(self, folder: Path, s: Settings, config: Mapping[str, Any], step: int) -> None:
-        self.live: dict[str, Sink] = {}
         kinds = {"W&B": s.wandb and WandbSink, "TensorBoard": s.tensorboard and TensorboardSink}
-        for name, kind in kinds.items():
-            try:
-                if kind:
-                    self.live[name] = kind(folder, s, config, step)
-            except Exception as error:
-                self._drop(name, error)
+        self.couriers = [
+            _Courier(name, partial(kind, folder, s, config, step))
+            for name, kind in kinds.items()
+            if kind
+        ]
 
     def each(self, action: Callable[[Sink], None]) -> None:
-        for name, sink in list(self.live.items()):
-            try:
-                action(sink)
-            except Exception as error:
-                self._drop(name, error)
+        for courier in self.couriers:
+            courier.post(action)
 
     def close(self) -> None:
-        if self.live:  # An unreachable server must not hold up the exit.
-            closing = threading.Thread(target=self.each, args=(lambda x: x.close(),), daemon=True)
-            closing.start()
-            closing.join(_CLOSING_S)
+        for courier in self.couriers:
+            courier.close()
 
-    def _drop(self, name: str, error: Exception) -> None:
-        self.live.pop(name, None)
-        log.warning(f"{name} failed, and the run goes on without it: {error}")
+
+def any_is_stuck() -> bool:
+    return any(isinstance(thread, _Courier) for thread in threading.enumerate())

@@ -14,7 +14,7 @@ from ....util.data.collate import Collater
 from ....util.data.layout import HOST_ONLY
 from ....util.data.loader import load
 from ....util.data.sampler import Sampler
-from ....util.errors import Diverged, UserError
+from ....util.errors import UserError
 from ....util.ranks import Ranks
 from ...models.segments import Batch, Program
 from ...plan import Plan
@@ -81,17 +81,17 @@ class NativeBackend(Backend):
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            text = str(error)
+            text = f"{error!r} {error.__cause__}"  # A pipeline stage wraps what it raises.
             if isinstance(error, MemoryError) or any(words in text for words in _OUT_OF_MEMORY):
                 raise UserError(self._memory_advice()) from error
-            if self.plan.settings.debug and "returned nan values" in text:
-                raise Diverged(f"--debug stopped the backward pass: {text}") from error
             if "InvalidCxxCompiler" in text:
                 raise UserError("--compile needs a C++ compiler, such as g++.") from error
             raise
 
     def _memory_advice(self) -> str:
         batch = self.plan.batch
+        if self.plan.settings.eval:
+            return f"the device ran out of memory. Lower --batch_size from {batch.micro}."
         remedy = "--grad_checkpointing, or on several ranks --rts or --pipeline_ranks"
         if batch.micro > 1:
             micro = divisors(batch.micro)[-2]
@@ -137,6 +137,11 @@ class _NativeEvaluator(Evaluator):
             self.program.to("cpu")
 
     def __call__(self, batch: Batch) -> Tensor:
-        inputs = {name: batch[name].to(self.runtime.device) for name in self.program.inputs}
+        used = batch["sample"] >= 0  # Padding and unreadable files need no work here.
+        used[0] = True
+        inputs = {name: batch[name][used].to(self.runtime.device) for name in self.program.inputs}
         with torch.no_grad(), self.runtime.autocast():
-            return self.program(inputs).cpu()
+            outputs = self.program(inputs).cpu()
+        rows = outputs.new_zeros(len(used), *outputs.shape[1:])
+        rows[used] = outputs
+        return rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from datetime import timedelta
 from typing import Any, Mapping, Sequence
 
@@ -10,6 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ....util.ranks import Ranks
+from .runtime import torch_is_at_least
+
+_ALIGNMENT = 16  # Elements. Vector kernels are slow on tensors that start elsewhere.
 
 
 class Mesh:
@@ -19,6 +23,8 @@ class Mesh:
         self.replicas = ranks.size // depth
         self._options: dict[str, Any] = {"timeout": timedelta(seconds=timeout_s)}
         self._options["backend"] = "nccl" if device.type == "cuda" else "gloo"
+        if not torch_is_at_least("2.2"):  # Else NCCL ignores the time-out.
+            os.environ.setdefault("NCCL_ASYNC_ERROR_HANDLING", "1")
         everyone = range(ranks.size)
         self.everyone = self._own_group([everyone])
         self.twins, self.pipeline = self.everyone, None
@@ -47,6 +53,6 @@ class Mesh:
 
 def flat_views(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """One zeroed buffer, and a view of it shaped like each tensor, so that one message does."""
-    sizes = [tensor.numel() for tensor in tensors]
+    sizes = [-(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
     flat = tensors[0].new_zeros(sum(sizes))
-    return flat, [part.view_as(tensor) for part, tensor in zip(flat.split(sizes), tensors)]
+    return flat, [part[: t.numel()].view_as(t) for part, t in zip(flat.split(sizes), tensors)]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from typing import Any, Mapping
+from collections import deque
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from ....util.data.collate import blank_batch
 from ....util.data.layout import Layout
+from ....util.errors import Diverged
 from ...models.segments import Batch, Program
 from ...optim import native_optimizer, parameter_groups, set_rate
 from ...plan import Plan
@@ -66,7 +69,9 @@ class NativeTrainer(Trainer):
         self.scale = torch.tensor(first_scale, device=runtime.device)
         self.good_updates = torch.zeros((), device=runtime.device)
         self.output_count = 0
-        self.under_way: list[tuple[Tensor, Any]] = []
+        self.under_way: deque[Callable[[], Tensor]] = deque()
+        #: A GPU's report is read one update late, so the host never waits for the one in hand.
+        self.lag = int(runtime.is_cuda)
 
     def _move(self, program: Program) -> None:
         """Other stages' parameters stay on the CPU, unused."""
@@ -104,7 +109,7 @@ class NativeTrainer(Trainer):
             self.output_count = int(counts[0])
 
     def step(self, batch: Batch, rate: float, step: int) -> list[Outcome]:
-        with torch.autograd.set_detect_anomaly(self.settings.debug):
+        with _finding_nan(step) if self.settings.debug else contextlib.nullcontext():
             outputs = self.passes(self._inputs(batch), self.scale)
         with torch.no_grad():
             outputs, norms = self._exchange(outputs)
@@ -113,22 +118,14 @@ class NativeTrainer(Trainer):
             report = torch.cat([torch.stack([finite.float(), total, self.scale]), norms, outputs])
             self._update(rate, total, finite)
         self._clear_gradients()
-
-        if not self.runtime.is_cuda:
-            return [self._outcome(report)]
-        # The host reads each report one update late, so it never waits for the update in hand.
-        landing = torch.empty(report.shape, pin_memory=True).copy_(report, non_blocking=True)
-        landed = torch.cuda.Event()
-        landed.record()
-        earlier = self.drain()
-        self.under_way.append((landing, landed))
-        return earlier
+        self.under_way.append(_sent_to_host(report))
+        return self._ended(len(self.under_way) - self.lag)
 
     def drain(self) -> list[Outcome]:
-        ended, self.under_way = self.under_way, []
-        for _, landed in ended:
-            landed.synchronize()
-        return [self._outcome(report) for report, _ in ended]
+        return self._ended(len(self.under_way))
+
+    def _ended(self, count: int) -> list[Outcome]:
+        return [self._outcome(self.under_way.popleft()()) for _ in range(count)]
 
     def _inputs(self, batch: Batch) -> Batch:
         device = self.runtime.device
@@ -188,10 +185,8 @@ class NativeTrainer(Trainer):
     def _outcome(self, report: Tensor) -> Outcome:
         finite, total, scale, *rest = report.tolist()
         norms, outputs = rest[: len(self.trainable)], rest[len(self.trainable) :]
-        if finite:
-            return Outcome(outputs, True, total)
-        rescaled = self.dynamic_scale and scale > 1 and math.isfinite(outputs[0])
-        return Outcome(outputs, False, total, dict(zip(self.trainable, norms)), rescaled)
+        rescaled = not finite and self.dynamic_scale and scale > 1 and math.isfinite(outputs[0])
+        return Outcome(outputs, bool(finite), total, dict(zip(self.trainable, norms)), rescaled)
 
     def weights(self) -> Tensors:
         return self._whole(self.held)
@@ -203,7 +198,7 @@ class NativeTrainer(Trainer):
         own = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
         if self.mesh.depth == 1:
             return own
-        parts = self.mesh.ranks.gathered(own if self.mesh.replica == 0 else {})
+        parts = [self.mesh.ranks.told_by(rank, own) for rank in range(self.mesh.depth)]
         return {name: tensor for part in parts for name, tensor in part.items()}
 
     def state_dict(self) -> TrainerState:
@@ -214,9 +209,10 @@ class NativeTrainer(Trainer):
             own.tensors.update(
                 {f"ema/{n}": t.to("cpu", copy=True) for n, t in self.average.items()}
             )
-        parts = [own]
-        if self.settings.rts or self.mesh.depth > 1:
-            parts = self.mesh.ranks.gathered_on_first(own)
+        ranks, parts = self.mesh.ranks, [own]
+        for rank in range(1, ranks.size if self.settings.rts else self.mesh.depth):
+            part = ranks.told_by(rank, own)
+            parts += [part] if ranks.is_first else []
         facts: dict[str, Any] = {"backend": "native"}
         facts["optimizer"] = {k: v for part in parts for k, v in part.facts.items()}
         if self.dynamic_scale:
@@ -234,3 +230,32 @@ class NativeTrainer(Trainer):
             self.scale.fill_(state.facts["loss_scale"][0])
             self.good_updates.fill_(state.facts["loss_scale"][1])
         return True
+
+
+def _sent_to_host(report: Tensor) -> Callable[[], Tensor]:
+    """Start the copy, and return what waits for it."""
+    if not report.is_cuda:
+        return lambda: report
+    landing = torch.empty(report.shape, pin_memory=True).copy_(report, non_blocking=True)
+    landed = torch.cuda.Event()
+    landed.record()
+
+    def wait() -> Tensor:
+        landed.synchronize()
+        return landing
+
+    return wait
+
+
+@contextlib.contextmanager
+def _finding_nan(step: int) -> Iterator[None]:
+    try:
+        with torch.autograd.set_detect_anomaly(True):
+            yield
+    except RuntimeError as error:
+        cause = str(error.__cause__ or error)  # A pipeline stage wraps what it raises.
+        if "returned nan values" not in cause:
+            raise
+        raise Diverged(
+            f"--debug stopped at step {step}: {cause} The warning above shows the forward call."
+        ) from error

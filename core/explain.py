@@ -7,9 +7,10 @@ import logging
 from typing import Any
 
 from ..util.config.batch import usable_cores
-from ..util.data.layout import row_bytes, training_layout
+from ..util.data.layout import model_inputs, row_bytes, training_layout
 from . import memory
 from .costs import segment_costs
+from .pipeline import feeds, stages_for
 from .plan import Plan
 
 PLAN_VERSION = 1
@@ -27,7 +28,7 @@ def plan_record(plan: Plan) -> dict[str, Any]:
         "least_accumulation": plan.least_accumulation,
         "replicas": batch.replicas,
         "lr": s.lr,
-        "bytes_per_image": row_bytes(training_layout(plan.spec, s)),
+        "bytes_per_image": _bytes_per_image(plan),
         "stages": [{**dataclasses.asdict(x), "blocks": x.blocks} for x in plan.stages],
     }
     if s.device == "ipu":
@@ -64,6 +65,7 @@ def explain(plan: Plan) -> None:
         )
     if s.device == "ipu":
         _explain_memory(plan)
+        _explain_ipu_use(plan)
     if batch.share % 2 and (s.mixup or s.cutmix or s.cutmix_minmax):
         log.info(
             f"Each process loads an odd {batch.share} rows an update, so the last goes unmixed, "
@@ -74,6 +76,14 @@ def explain(plan: Plan) -> None:
             f"--num_workers {s.num_workers} is more workers than the {usable_cores()} cores here, "
             "which helps only if reading is slow."
         )
+
+
+def _bytes_per_image(plan: Plan) -> int:
+    layout = training_layout(plan.spec, plan.settings)
+    if plan.settings.device != "ipu":
+        return row_bytes(layout)
+    stages = stages_for(plan.stages, [cost.name for cost in segment_costs(plan.spec)])
+    return sum(row_bytes({name: layout[name]}) for name, _ in feeds(stages, model_inputs(layout)))
 
 
 def _memories(plan: Plan) -> list[memory.IpuMemory]:
@@ -93,9 +103,29 @@ def _explain_memory(plan: Plan) -> None:
             f"{m.optimizer_mb:.0f}, activations {m.activations_mb:.0f}, code and scratch "
             f"{m.other_mb:.0f}: {m.total_mb:.0f} of {memory.IPU_MB}"
         )
-    log.info(f"Host to device: {plan_record(plan)['bytes_per_image']:,} bytes per image")
+    log.info(f"Host to device: {_bytes_per_image(plan):,} bytes per image")
     if memory.overflow_mb(memories):
         log.warning(
             "By this estimate the model does not fit. Try --half, more --ipus, a smaller "
             "--batch_size, --rts or --offload_optimizer."
+        )
+
+
+def _explain_ipu_use(plan: Plan) -> None:
+    s, batch = plan.settings, plan.batch
+    if s.rts and batch.local_replicas == 1:
+        log.info("--rts shards over one process's replicas. Each has one, so nothing is sharded.")
+    used = plan.devices * batch.local_replicas
+    if s.ipu_model:
+        log.info("The IPU Model has one replica, so any others are folded into the accumulation.")
+    elif plan.reserved_ipus > used:
+        log.warning(
+            f"PopTorch reserves IPUs in powers of two, so it takes {plan.reserved_ipus} and uses "
+            f"{used}. Choose powers of two for --ipus and --replica."
+        )
+    if s.compile_only and not s.ipu_model:
+        log.info(
+            f"The cache will serve a job of {batch.loaders} x {batch.local_replicas} replicas "
+            "(processes x replicas in each). For another count, compile under the same poprun "
+            "flags as the real run, with --offline-mode=yes."
         )

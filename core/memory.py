@@ -38,16 +38,17 @@ def estimate(
     size = 2 if s.precision == "fp16" else 4
     moment_bytes = 0.0 if s.offload_optimizer else 4.0 if s.opt == "sgd" else 8.0
     moment_bytes /= local_replicas if s.rts else 1
-    count = forward_stages(stages)
+    count, frozen = forward_stages(stages), _frozen(spec, s)
     found = []
     for ipu in range(max(stage.device for stage in stages) + 1):
-        parameters = stashed = 0
+        parameters = trained = stashed = 0
         internals = []
         for index, stage in enumerate(stages):
             if stage.device != ipu:
                 continue
             mine = [costs[name] for name in stage.segments]
             parameters += sum(cost.parameters for cost in mine)
+            trained += sum(cost.parameters for cost in mine if cost.name not in frozen)
             internals += [cost.internals for cost in mine]
             # A stage keeps each block's input until that micro-batch's gradient comes back.
             in_flight = max(1, 2 * (count - index) - 1)
@@ -55,17 +56,25 @@ def estimate(
             stashed += in_flight * (kept + (image_bytes(spec, s) if index == 0 else 0))
         # A pipeline recomputes one block at a time, with its gradients; one IPU keeps them all.
         live = size * (max(internals) + (max(internals) if count > 1 else sum(internals)))
+        if s.eval:  # Nothing is kept for a backward pass.
+            trained, stashed, live = 0, 0, size * max(internals)
         share = s.memory_proportion[ipu % len(s.memory_proportion)]
         found.append(
             IpuMemory(
                 ipu,
-                weights_mb=parameters * 2 * size / 1e6,
-                optimizer_mb=parameters * moment_bytes / 1e6,
+                weights_mb=(parameters + trained) * size / 1e6,
+                optimizer_mb=trained * moment_bytes / 1e6,
                 activations_mb=micro * (stashed + live) / 1e6,
                 other_mb=_CODE_MB + share * IPU_MB,
             )
         )
     return found
+
+
+def _frozen(spec: ModelSpec, s: Settings) -> set[str]:
+    """Whole segments that do not train. What --freeze names is counted as if it did."""
+    blocks = spec.depth if s.linear_probe else s.freeze_blocks
+    return {"embed", *(f"blocks.{index}" for index in range(blocks))} if blocks else set()
 
 
 def overflow_mb(memories: Sequence[IpuMemory]) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import accumulate, permutations
+from itertools import accumulate, groupby, permutations
 from typing import Callable, Iterator, Sequence
 
 from ..util.config.spec import ModelSpec
@@ -62,6 +62,55 @@ def stages_of(spec: ModelSpec, pipeline: Sequence[int], devices: int) -> tuple[S
 def forward_stages(stages: Sequence[Stage]) -> int:
     """Neighbours on one device merge, so this counts the changes of device, plus one."""
     return 1 + sum(a.device != b.device for a, b in zip(stages, stages[1:]))
+
+
+def stages_for(stages: Sequence[Stage], segments: Sequence[str]) -> tuple[Stage, ...]:
+    """The stages as they run a program with these segments: neighbours on one device are one.
+
+    An MAE's encoder on its own is spread over all the devices, so that it needs as many as the
+    training program does.
+    """
+    if len(segments) < sum(len(stage.segments) for stage in stages):
+        embed, *blocks, head = segments
+        sizes = _even(len(blocks), min(len(blocks), 1 + max(stage.device for stage in stages)))
+        groups = [blocks[end - size : end] for size, end in zip(sizes, accumulate(sizes))]
+        groups[0].insert(0, embed)
+        groups[-1].append(head)
+        return tuple(Stage(device, tuple(group)) for device, group in enumerate(groups))
+    return tuple(
+        Stage(device, tuple(name for stage in run for name in stage.segments))
+        for device, run in groupby(stages, lambda stage: stage.device)
+    )
+
+
+def feeds(stages: Sequence[Stage], inputs: Sequence[str]) -> list[tuple[str, list[int]]]:
+    """The tensors that the host sends to an IPU pipeline: each one's input, and its stages.
+
+    PopART cannot recompute from one tensor in two stages of an IPU, so each stage gets its own
+    copy. Images are large, so they travel on from the embedding to a loss on another IPU.
+    """
+    found = []
+    for name in inputs:
+        readers = [
+            index
+            for index, stage in enumerate(stages)
+            if any(_reads(segment, name, "order" in inputs) for segment in stage.segments)
+        ]
+        if name == "images" and len({stages[index].device for index in readers}) > 1:
+            found.append((name, readers))
+        else:
+            found += [(name, [index]) for index in readers]
+    return found
+
+
+def _reads(segment: str, name: str, masked: bool) -> bool:
+    if name == "images":
+        return segment == "embed" or (segment == "head" and masked)
+    if name == "order":
+        return segment in ("embed", "decoder_embed", "head")
+    if name == "drop_path":
+        return segment.startswith("blocks.")
+    return segment == "head"
 
 
 def balanced(

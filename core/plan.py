@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Sequence
@@ -43,9 +44,15 @@ class Plan:
         return 1 + max(stage.device for stage in self.stages)
 
     @property
+    def reserved_ipus(self) -> int:
+        """What PopTorch takes for one process: the next power of two."""
+        return 1 << (self.devices * self.batch.local_replicas - 1).bit_length()
+
+    @property
     def cache_dir(self) -> Path:
-        default = Path.home() / ".cache" / "ipumae" / self.settings.device
-        return Path(self.settings.cache_dir or default).expanduser().resolve()
+        s = self.settings
+        asked = s.cache_dir or (s.device == "ipu" and os.environ.get("POPTORCH_CACHE_DIR"))
+        return Path(asked or f"~/.cache/ipumae/{s.device}").expanduser().resolve()
 
 
 def make_plan(
@@ -125,16 +132,15 @@ def _ipu_stages(s: Settings, spec: ModelSpec, micro: int, ranks: int) -> tuple[S
     if s.pipeline:
         spanned = devices_spanned(spec, s.pipeline)
         return stages_of(spec, s.pipeline, s.ipus or spanned)
-    replicas = s.replica or ranks
+    declared = s.replica or ranks
+    replicas = 1 if s.ipu_model else declared
 
     def overflow(stages: Sequence[Stage]) -> float:
         local_replicas = max(1, replicas // ranks)
         return memory.overflow_mb(memory.estimate(spec, stages, s, micro, local_replicas))
 
-    accumulation = s.gradient_accumulation_count
-    if s.global_batch_size:
-        accumulation = s.global_batch_size // (micro * replicas)
-    most_stages = (accumulation + 1) // 2 if accumulation else sum(depths(spec))
+    total = s.global_batch_size or micro * (s.gradient_accumulation_count or 0) * declared
+    most_stages = (total // (micro * replicas) + 1) // 2 if total else sum(depths(spec))
     for ipus in [s.ipus] if s.ipus else [n for n in _IPU_COUNTS if n <= spec.depth]:
         stages = stages_of(spec, balanced(spec, ipus, most_stages, overflow), ipus)
         if not overflow(stages):
@@ -155,7 +161,7 @@ def _check_ipu_counts(plan: Plan) -> None:
             f"one process can drive 64 IPUs, and this one would need {count}. Start more "
             "instances with poprun."
         )
-    if s.compile_only and count & (count - 1):
+    if s.compile_only and not s.ipu_model and count != plan.reserved_ipus:
         raise UserError(
             f"--compile_only needs a power of two of IPUs in each process, not {count}: a real "
             "run rounds the count up, and would miss the cache. Change --ipus or --replica."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 from typing import TYPE_CHECKING
 
 from ...util.config.request import Request
@@ -20,8 +21,18 @@ NO_POPTORCH = (
 )
 
 
+def is_installed(name: str) -> bool:
+    """A plain folder of that name, such as a git clone, imports as an empty package."""
+    if name in sys.modules:
+        module = sys.modules[name]
+        is_folder = hasattr(module, "__path__") and getattr(module, "__file__", "") is None
+        return module is not None and not is_folder
+    spec = importlib.util.find_spec(name)
+    return spec is not None and spec.loader is not None
+
+
 def has_poptorch() -> bool:
-    return importlib.util.find_spec("poptorch") is not None
+    return is_installed("poptorch")
 
 
 def asked_device(request: Request) -> str:

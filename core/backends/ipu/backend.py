@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import math
+import socket
 from typing import ContextManager, Iterator, Sequence
 
 from torch import Tensor
 
+from ....util.data import loader as host_loader
 from ....util.data.collate import Collater
 from ....util.data.sampler import Sampler
 from ....util.errors import Failure, UserError
@@ -17,11 +17,15 @@ from ...models.segments import Batch, Program
 from ...plan import Plan
 from ..base import Backend, Evaluator, Tensors, Trainer
 from .loader import check_shared_memory, load
-from .options import evaluation_iterations, evaluation_options
-from .sdk import popdist_module, poptorch_module
+from .options import evaluation_options
+from .sdk import ipus_present, popdist_module, poptorch_module
 from .staged import Staged
 from .trainer import IpuTrainer
 from .turns import Turns
+
+# A pipeline needs an iteration for each stage; more of them hide its filling and draining.
+_EVALUATION_ROUNDS = 4
+_OUT_OF_MEMORY = ("out of memory", "memory_allocation_error", "cannot fit", "not fit")
 
 
 class IpuBackend(Backend):
@@ -29,25 +33,34 @@ class IpuBackend(Backend):
         super().__init__(plan, ranks)
         s = plan.settings
         self.precision, self.turns = s.precision, Turns()
-        self.needed = 1 << math.ceil(math.log2(plan.devices * plan.batch.local_replicas))
         on_hardware = not (s.compile_only or s.ipu_model or popdist_module())
-        if on_hardware and not poptorch_module().ipuHardwareIsAvailable(self.needed):
-            raise UserError(self._too_few_ipus())
+        if on_hardware and not poptorch_module().ipuHardwareIsAvailable(plan.reserved_ipus):
+            raise UserError(self._too_few_ipus(busy=False))
 
     def describe(self) -> str:
         s = self.plan.settings
-        kind = "the IPU Model simulator" if s.ipu_model else "offline" if s.compile_only else "Pod"
-        return f"ipu ({kind}, PopTorch {poptorch_module().__version__}), {self.precision}"
+        kind = "the IPU Model simulator, " if s.ipu_model else "offline, " * s.compile_only
+        return f"ipu ({kind}PopTorch {poptorch_module().__version__}), {self.precision}"
 
     def loader(self, collater: Collater, sampler: Sampler) -> ContextManager[Iterator[Batch]]:
-        return load(self.plan, collater, sampler, self.plan.settings.async_type or "rebatch")
+        return load(self.plan, collater, sampler)
 
     def trainer(self, program: Program, collater: Collater, sampler: Sampler) -> Trainer:
-        if not self.plan.settings.compile_only:
-            check_shared_memory(self.plan, collater)
+        s, batch = self.plan.settings, self.plan.batch
+        if not s.compile_only:
+            hosts = self.ranks.gathered(socket.gethostname())
+            check_shared_memory(self.plan, collater, hosts.count(hosts[self.ranks.rank]))
 
-        def reload(steps: Sequence[int]) -> ContextManager[Iterator[Batch]]:
-            return load(self.plan, collater, dataclasses.replace(sampler, steps=steps), "normal")
+        def reload(firsts: Sequence[int]) -> ContextManager[Iterator[Batch]]:
+            calls = (range(first, first + batch.iterations) for first in firsts)
+            return host_loader.load(
+                collater,
+                ([key for step in steps for key in sampler.keys(step)] for steps in calls),
+                batch.share * batch.iterations,
+                workers=s.num_workers or 0,
+                chunk=s.rebatched_worker_size,
+                timeout=s.timeout,
+            )
 
         return IpuTrainer(program, collater.layout, self.plan, self.ranks, self.turns, reload)
 
@@ -56,51 +69,74 @@ class IpuBackend(Backend):
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
+        poptorch = poptorch_module()
         try:
             yield
-        except poptorch_module().Error as error:
-            text = str(error)
-            if "acquire" in text or "attach" in text.lower():
-                raise UserError(f"{self._too_few_ipus()} PopTorch says: {text}") from error
-            if "memory" in text.lower():
-                raise UserError(
-                    "the model does not fit the IPUs. These keep the same global batch: a smaller "
-                    f"--batch_size with --global_batch_size {self.plan.batch.total}, more --ipus, "
-                    "--half, --rts, --offload_optimizer, a lower --memory_proportion. PopTorch "
-                    f"says: {text}"
-                ) from error
-            raise Failure(f"PopTorch failed: {text}") from error
-        # Destroying reads weights back, which one instance must not try alone after an error.
+        except BaseException as error:
+            # Destroying reads weights back, which one instance of several must not try alone.
+            if self.ranks.size == 1:
+                with contextlib.suppress(poptorch.Error):
+                    self.turns.destroy()
+            if isinstance(error, poptorch.Error):
+                raise self._explained(str(error)) from error
+            raise
         self.turns.destroy()
 
-    def _too_few_ipus(self) -> str:
-        batch = self.plan.batch
+    def _explained(self, text: str) -> Failure:
+        """PopTorch's errors differ only in their words."""
+        if "Failed to acquire" in text:
+            absent = "No IPU detected" in text or "No device found" in text
+            return UserError(f"{self._too_few_ipus(busy=not absent)} PopTorch says: {text}")
+        if any(words in text.lower() for words in _OUT_OF_MEMORY):
+            remedy = (
+                "These keep the same global batch: a smaller --batch_size with "
+                f"--global_batch_size {self.plan.batch.total}, more --ipus, --half, --rts, "
+                "--offload_optimizer, a lower --memory_proportion."
+            )
+            if self.plan.settings.eval:
+                remedy = "Try a smaller --batch_size, more --ipus or --precision fp16."
+            return UserError(f"the model does not fit the IPUs. {remedy} PopTorch says: {text}")
+        return Failure(f"PopTorch failed: {text}")
+
+    def _too_few_ipus(self, busy: bool) -> str:
+        plan, batch = self.plan, self.plan.batch
+        needs = (
+            f"this process needs {plan.reserved_ipus} IPUs (--ipus {plan.devices} x "
+            f"{batch.local_replicas} replicas; {plan.devices * batch.replicas} for the job)"
+        )
+        fewer = f"lower --replica or --ipus and keep --global_batch_size {batch.total}"
+        if plan.settings.eval:
+            fewer = "lower --replica or --ipus"
+        if busy:
+            return (
+                f"{needs}, and too few are free: gc-monitor shows who has them. Wait "
+                f"(POPTORCH_WAIT_FOR_IPU=1 does), or {fewer}."
+            )
+        if present := ipus_present():
+            return f"{needs}, and sees {present}. Use a larger partition, or {fewer}."
         return (
-            f"this process needs {self.needed} free IPUs ({self.plan.devices} for each of "
-            f"{batch.local_replicas} replicas; {self.plan.devices * batch.replicas} for the job), "
-            "and they are not to be had. See gc-monitor, or lower --replica and keep "
-            f"--global_batch_size {batch.total}."
+            f"{needs}, and sees none. Check the partition with gc-monitor. Without hardware, "
+            "pass --device cpu, or --ipu_model for the simulator."
         )
 
 
 class _IpuEvaluator(Evaluator):
     def __init__(self, program: Program, plan: Plan, turns: Turns) -> None:
-        self.program, self.turns = program, turns
-        self.rows = plan.batch.micro * plan.batch.local_replicas * evaluation_iterations(plan)
-        model = Staged(program, plan, training=False)
-        self.executor = turns.add(poptorch_module().inferenceModel(model, evaluation_options(plan)))
+        self.model, self.turns = Staged(program, plan, training=False), turns
+        iterations = _EVALUATION_ROUNDS * len(self.model.stages)
+        self.rows = plan.batch.micro * plan.batch.local_replicas * iterations
+        options = evaluation_options(plan, iterations)
+        self.executor = turns.add(poptorch_module().inferenceModel(self.model, options))
 
     def compile(self, batch: Batch) -> None:
-        self.turns.compile(self.executor, [batch[name] for name in self.program.inputs])
+        self.turns.compile(self.executor, self.model.arguments(batch))
 
     @contextlib.contextmanager
     def using(self, weights: Tensors) -> Iterator[None]:
-        self.program.network.load_state_dict(weights)
-        if self.executor.isAttachedToDevice():
-            self.executor.copyWeightsToDevice()
-        else:
-            self.turns.give(self.executor)  # Attaching uploads the weights.
+        self.model.program.network.load_state_dict(weights)
+        self.turns.give(self.executor)
+        self.executor.copyWeightsToDevice()
         yield
 
     def __call__(self, batch: Batch) -> Tensor:
-        return self.executor(*(batch[name] for name in self.program.inputs)).clone()
+        return self.executor(*self.model.arguments(batch)).clone()

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from ....util.config.settings import Settings
+from ....util.errors import UserError
 from ...models.encoder import Encoder
 from ...optim import optimizer_options, parameter_groups
-from ...pipeline import forward_stages
 from ...plan import Plan
 from .sdk import popdist_module, poptorch_module
 
@@ -41,14 +42,9 @@ def training_options(plan: Plan) -> Any:
     return options
 
 
-def evaluation_iterations(plan: Plan) -> int:
-    """A pipeline needs an iteration for each stage; more of them hide its filling and draining."""
-    return 4 * forward_stages(plan.stages) - 3
-
-
-def evaluation_options(plan: Plan) -> Any:
+def evaluation_options(plan: Plan, iterations: int) -> Any:
     options = _shared_options(plan)
-    options.deviceIterations(evaluation_iterations(plan))
+    options.deviceIterations(iterations)
     options.outputMode(poptorch_module().OutputMode.All)
     options.Precision.enableStochasticRounding(False)
     return options
@@ -73,15 +69,28 @@ def _shared_options(plan: Plan) -> Any:
     if s.ipu_model:
         options.useIpuModel(True)
     else:
-        plan.cache_dir.mkdir(parents=True, exist_ok=True)
+        try:
+            plan.cache_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"cannot make the cache {plan.cache_dir}: {error.strerror}. Choose a --cache_dir."
+            ) from error
         options.enableExecutableCaching(str(plan.cache_dir))
         if s.compile_only:
             options.useOfflineIpuTarget()
     return options
 
 
+def loss_scale(s: Settings) -> float:
+    """With automatic scaling, its starting value."""
+    return (s.loss_scale or DEFAULT_LOSS_SCALE) if s.precision == "fp16" else 1.0
+
+
 def make_optimizer(network: Encoder, plan: Plan) -> Any:
-    """Only what is passed to the constructor stays variable in the compiled graph."""
+    """Only what is passed to the constructor stays variable in the compiled graph.
+
+    PopTorch would also update a trainable parameter that is in no group, so none is left out.
+    """
     s = plan.settings
     trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
     groups = parameter_groups(trainable, plan.spec.depth, s)
@@ -89,7 +98,7 @@ def make_optimizer(network: Encoder, plan: Plan) -> Any:
     if s.clip_grad:
         options["max_grad_norm"] = s.clip_grad
     if s.precision == "fp16":
-        options["loss_scaling"] = s.loss_scale or DEFAULT_LOSS_SCALE
+        options["loss_scaling"] = loss_scale(s)
         options["accum_type"] = torch.float16
     if s.opt == "lamb":
         options.setdefault("eps", 1e-6)  # The default of the LAMB that the CPU uses.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...models.layers import Kernels
 from ...models.segments import Batch, Program, Segment
-from ...pipeline import forward_stages
+from ...pipeline import feeds, stages_for
 from ...plan import Plan
 from .sdk import poptorch_module
 
@@ -35,27 +35,27 @@ class Staged(nn.Module):
         if plan.settings.precision == "fp16":
             program.network.to_half()
 
-        # An evaluation program may have no decoder; its head then stays with its last block.
-        places = {name: n for n, stage in enumerate(plan.stages) for name in stage.segments}
-        groups: dict[int, list[Segment]] = {}
-        for segment in program.segments:
-            index = max(groups) if segment.name == "head" else places[segment.name]
-            groups.setdefault(index, []).append(segment)
-        checkpoints = training and forward_stages(plan.stages) > 1
+        segments = {segment.name: segment for segment in program.segments}
+        stages = stages_for(plan.stages, list(segments))
+        self.feeds = feeds(stages, program.inputs)
+        checkpoints = training and len(stages) > 1
         self.stages = nn.ModuleList(
-            # Stage numbers must rise even where an IPU comes round again, so each id is new.
             poptorch_module().BeginBlock(
-                _Stage(segments, checkpoints), f"stage{index}", ipu_id=plan.stages[index].device
+                _Stage([segments[name] for name in stage.segments], checkpoints),
+                f"stage{index}",  # Stage numbers must rise even where an IPU comes round again.
+                ipu_id=stage.device,
             )
-            for index, segments in groups.items()
+            for index, stage in enumerate(stages)
         )
         self.train(training)
 
+    def arguments(self, batch: Batch) -> list[Tensor]:
+        return [batch[name] for name, _ in self.feeds]
+
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        batch = dict(zip(self.program.inputs, inputs))
-        x = batch["images"]
-        for stage in self.stages:
-            x = stage(x, batch)
+        x, fed = inputs[0], list(zip(self.feeds, inputs))
+        for index, stage in enumerate(self.stages):
+            x = stage(x, {name: tensor for (name, readers), tensor in fed if index in readers})
         if not self.training:
             return x
         return x, poptorch_module().identity_loss(x[0], reduction="sum")

@@ -14,11 +14,12 @@ from ...models.segments import Batch, Program
 from ...optim import set_rate
 from ...plan import Plan
 from ..base import Outcome, Tensors, Trainer, TrainerState
-from .options import make_optimizer, training_options
+from .options import loss_scale, make_optimizer, training_options
 from .sdk import poptorch_module
 from .staged import Staged
 from .turns import Turns
 
+#: The batches of the calls that start at these steps.
 Reload = Callable[[Sequence[int]], ContextManager[Iterator[Batch]]]
 
 
@@ -56,44 +57,46 @@ class IpuTrainer(Trainer):
             poptorch_module().trainingModel(self.model, training_options(plan), self.optimizer)
         )
         self.snapshot: _Snapshot | None = None
+        #: The first step and the rate of each call since the snapshot.
         self.journal: list[tuple[int, float]] = []
         self.undone: list[int] = []
+        #: Until a call has left finite weights, each one's are read back and checked at once.
+        self.wary = True
 
     def compile(self) -> None:
         batch = blank_batch(self.layout, self.plan.batch.share * self.plan.batch.iterations)
-        self.turns.compile(self.executor, [batch[name] for name in self.program.inputs])
+        self.turns.compile(self.executor, self.model.arguments(batch))
 
     def step(self, batch: Batch, rate: float, step: int) -> list[Outcome]:
         due = len(self.journal) * self.plan.batch.iterations >= self.plan.settings.snapshot_steps
         if due or self.snapshot is None:
-            self._good_state()
+            self._settle()
         outputs = self._call(batch, rate)
+        # A bad gradient under a finite loss shows only in the next call, which is innocent.
         if not outputs.isfinite().all() and self.journal:
-            # A bad gradient under a finite loss shows only in the next call, which is innocent.
-            known = len(self.undone)
-            self._replay(self.journal)
-            self._good_state()
-            if len(self.undone) > known:
+            self._replay()
+            if self._settle():
                 outputs = self._call(batch, rate)
+
         applied = bool(outputs.isfinite().all())
-        if applied:
+        if applied and not self.wary:
             self.journal.append((step, rate))
         else:
-            self._replay([])
+            applied = applied and self._take_snapshot()
+            self.wary = not applied
+            if not applied:
+                self._replay()
         return [Outcome(row, applied) for row in outputs.tolist()]
 
     def _call(self, batch: Batch, rate: float) -> torch.Tensor:
-        """The mean outputs of each update of one call, [iterations, outputs]."""
-        # Attaching uploads the saved optimizer with its old rate, so the new rate goes after it.
+        """The mean outputs of each update of one call, [iterations, outputs], on every rank."""
         self.turns.give(self.executor)
         set_rate(self.optimizer, rate)
         self.executor.setOptimizer(self.optimizer)
-        outputs, losses = self.executor(*(batch[name] for name in self.program.inputs))
-        plan = self.plan.batch
-        sums = (
-            outputs.double().reshape(plan.iterations, -1, outputs.numel() // losses.numel()).sum(1)
-        )
-        total = torch.tensor(self.ranks.summed(sums.flatten().tolist())).view_as(sums)
+        outputs, losses = self.executor(*self.model.arguments(batch))
+        plan, width = self.plan.batch, outputs.numel() // losses.numel()
+        sums = outputs.double().reshape(plan.iterations, -1, width).sum(1)
+        total = sums.new_tensor(self.ranks.summed(sums.flatten().tolist())).view_as(sums)
         return total / (plan.accumulation * plan.replicas)
 
     def _read(self) -> _Snapshot:
@@ -106,58 +109,79 @@ class IpuTrainer(Trainer):
 
     def _write(self, state: _Snapshot) -> None:
         self.turns.give(self.executor)
-        # Keep the device's own scalars: stored ones would bring back an old rate.
+        self.executor.copyWeightsToHost()  # Or PopTorch would do so later, over our edits.
         live = self.optimizer.state_dict()
-        self.executor.copyWeightsToHost()
         self.program.network.load_state_dict(state.weights)
         self.executor.copyWeightsToDevice()
-        self.optimizer.load_state_dict({**live, "ipu_state": _copies(state.moments)})
+        # Loading replaces the parameter groups too, so they are given back as they are.
+        restored = {"ipu_state": _copies(state.moments), "ipu_param": live["ipu_param"] or {}}
+        self.optimizer.load_state_dict({**live, **restored})
         self.executor.setOptimizer(self.optimizer)
 
-    def _replay(self, calls: list[tuple[int, float]]) -> None:
+    def _take_snapshot(self) -> bool:
+        """Make the device's state the one to go back to, unless it is not finite."""
+        state = self._read()
+        if self.snapshot is not None and self.ranks.largest([not state.is_finite()])[0]:
+            return False
+        self.snapshot, self.journal = state, []
+        return True
+
+    def _replay(self) -> None:
+        """Restore the snapshot, and make the journal's calls again."""
         assert self.snapshot is not None
         self._write(self.snapshot)
-        self.journal = calls
-        if calls:
-            count = self.plan.batch.iterations
-            with self.reload([step + n for step, _ in calls for n in range(count)]) as batches:
-                for (_, rate), batch in zip(calls, batches):
+        if self.journal:
+            with self.reload([step for step, _ in self.journal]) as batches:
+                for (_, rate), batch in zip(self.journal, batches):
                     self._call(batch, rate)
 
+    def _settle(self) -> bool:
+        """Bring the snapshot up to date. Returns whether calls had to be undone for that."""
+        known = len(self.undone)
+        while (self.journal or self.snapshot is None) and not self._take_snapshot():
+            self.undone.append(self.journal.pop()[0])
+            self.wary = True
+            self._replay()
+        return len(self.undone) > known
+
     def _good_state(self) -> _Snapshot:
-        """Take a snapshot, first undoing the latest calls if they left anything non-finite."""
-        if self.snapshot is not None and not self.journal:
-            return self.snapshot
-        state = self._read()
-        while self.journal and self.ranks.largest([not state.is_finite()])[0]:
-            self.undone.append(self.journal[-1][0])
-            self._replay(self.journal[:-1])
-            state = self._read()
-        self.snapshot, self.journal = state, []
-        return state
+        self._settle()
+        assert self.snapshot is not None
+        return self.snapshot
 
     def retracted(self) -> list[int]:
         calls, self.undone = self.undone, []
         return [step + n for step in calls for n in range(self.plan.batch.iterations)]
 
     def weights(self) -> Tensors:
-        return {
-            name: t.to(torch.float32, copy=True) for name, t in self._good_state().weights.items()
-        }
+        weights = self._good_state().weights
+        return {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
+
+    def _facts(self) -> dict[str, Any]:
+        """What gives the moments their meaning. PopART keeps SGD's velocity times the loss scale."""
+        s = self.plan.settings
+        scale = loss_scale(s) if s.opt == "sgd" else 1.0
+        return {"backend": "ipu", "precision": s.precision, "moment_scale": scale}
 
     def state_dict(self) -> TrainerState:
-        moments = {f"optimizer/{name}": t for name, t in self._good_state().moments.items()}
-        return TrainerState(moments, {"backend": "ipu", "precision": self.plan.settings.precision})
+        moments = self._good_state().moments
+        return TrainerState({f"optimizer/{name}": t for name, t in moments.items()}, self._facts())
 
     def load_state_dict(self, state: TrainerState) -> bool:
-        """PopTorch checks neither names, shapes nor types, so we do."""
-        if state.facts != {"backend": "ipu", "precision": self.plan.settings.precision}:
+        """PopTorch checks neither shapes nor types, so we do.
+
+        The state has whole shapes however it was sharded, and is named by parameter. So it fits
+        any replica count, instance count and pipeline.
+        """
+        if state.facts != self._facts():
             return False
-        fresh = self._read()
-        moments = {name.partition("/")[2]: tensor for name, tensor in state.tensors.items()}
-        if _kinds(moments) != _kinds(fresh.moments):
+        fresh = self._good_state()
+        saved = {name.partition("/")[2]: tensor for name, tensor in state.tensors.items()}
+        pairs = [(saved[name], tensor) for name, tensor in fresh.moments.items() if name in saved]
+        renamed = saved and fresh.moments and not pairs
+        if renamed or any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
             return False
-        self.snapshot = _Snapshot(fresh.weights, moments)
+        self.snapshot = _Snapshot(fresh.weights, {**fresh.moments, **saved})
         self._write(self.snapshot)
         return True
 
@@ -168,7 +192,3 @@ def _copies(tensors: Tensors) -> Tensors:
         name: torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).as_subclass(torch.Tensor)
         for name, tensor in tensors.items()
     }
-
-
-def _kinds(tensors: Tensors) -> dict[str, Any]:
-    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}

@@ -61,7 +61,7 @@ def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:
     def is_output(path: str | Path) -> bool:
         return os.path.exists(path) and output.samefile(path)
 
-    alike = np.flatnonzero(samples.sizes == output.stat().st_size)
+    alike = np.flatnonzero(samples.sizes == output.stat().st_size).tolist()
     listed = [index for index in alike if is_output(samples.name(index))]
     spare = not listed or (len(listed) < len(samples) and is_our_picture(output))
     if not spare or is_output(data_path) or is_output(data_path / INDEX):

@@ -334,3 +334,12 @@ def test_a_comparison_draws_each_start(tmp_path, budgets):
     assert list(axes.collections[0].get_segments()[0][:, 1]) == [48.5, 52.5]
     left, right = axes.get_xlim()
     assert all(left < x < right for line in axes.lines for x in line.get_xdata())
+
+
+@pytest.mark.parametrize(
+    ("depth", "shown"), [(12, "vit_base_patch16 cpu"), (4, "width 768, 4 blocks, patch 16 cpu")]
+)
+def test_the_headline_names_a_model_only_while_it_has_that_size(tmp_path, depth, shown):
+    sizes = {"embed_dim": 768, "depth": depth, "patch_size": 16}
+    write_report([make_run(tmp_path, model="vit_base_patch16", **sizes)], tmp_path / "page.html")
+    assert shown in words((tmp_path / "page.html").read_text(encoding="utf-8"))

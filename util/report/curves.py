@@ -91,12 +91,12 @@ def _layout(names: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str, list[_
     yield "Loss", "magnitude", losses
     yield "Validation accuracy", "%", scores(*top_k, "parent_acc") + averaged
     yield "Mean over classes", "%", scores("map", "balanced_acc", "macro_f1", "auroc")
+    yield "Calibration error", "%", [_Source("eval", "ece", "Validation")]
     yield "Probe of the features", "%", probes
     yield "Learning rate", "amount", [_Source("train", "lr", "Rate", "Learning rate")]
     yield "Throughput", "amount", [_Source("train", "images_per_s", "Images/s", "Images a second")]
     yield "Waiting for data", "share", [waiting]
     yield "Gradient norm", "magnitude", norms
-    yield "Calibration error", "%", [_Source("eval", "ece", "Validation")]
     if len(terms) > 1:
         yield (
             "Terms of the loss",

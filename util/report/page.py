@@ -12,6 +12,7 @@ import jinja2
 
 from ..config.fields import fields_of
 from ..config.settings import Settings
+from ..config.spec import MODELS
 from ..files import write_text
 from . import formats, results
 from .classes import class_views
@@ -31,7 +32,9 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     )
     page = _templates().get_template(template)
     written = time.strftime("%Y-%m-%d %H:%M %Z")
-    write_text(Path(output), page.render(charts=charts_of(found), written=written, **views))
+    running = any(run.summary.get("status") in (None, "running") for run in found)
+    text = page.render(charts=charts_of(found), written=written, running=running, **views)
+    write_text(Path(output), text)
 
 
 @functools.lru_cache(maxsize=None)
@@ -51,6 +54,7 @@ def _templates() -> jinja2.Environment:
 def _one(run: Run) -> dict[str, Any]:
     return {
         "run": run,
+        "model": _model(run.config),
         "state": results.state(run),
         "tiles": results.tiles(run),
         "scores": results.score_table(run),
@@ -80,6 +84,16 @@ def _many(runs: Sequence[Run]) -> dict[str, Any]:
         for index, run in enumerate(runs)
     ]
     return {"runs": entries, "results": results.results_table(runs), "differences": differences}
+
+
+def _model(config: Mapping[str, Any]) -> Any:
+    """Its name, or its sizes where it has none or they are no longer that name's."""
+    name = config.get("model")
+    sizes = {key: number(config.get(key)) for key in ("embed_dim", "depth", "patch_size")}
+    named = MODELS.get(str(name).replace("mae_", "", 1), {})
+    if None in sizes.values() or sizes.items() <= named.items():
+        return name
+    return "width {embed_dim}, {depth} blocks, patch {patch_size}".format(**sizes)
 
 
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:

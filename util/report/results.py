@@ -9,13 +9,13 @@ from .runs import Run, mapping, number
 
 _LOWER_IS_BETTER = ("loss", "ece")
 _RECORD_TITLES = {
-    "eval": "Validation",
+    "eval": "Latest validation",
     "best": "Best validation",
-    "eval_ema": "Validation, EMA",
+    "eval_ema": "Latest, EMA",
     "best_ema": "Best, EMA",
     "test": "Test",
     "probe_0": "Probe at the start",
-    "probe": "Probe",
+    "probe": "Latest probe",
 }
 
 
@@ -74,6 +74,7 @@ def tiles(run: Run) -> list[Tile]:
 
     batch = number(now.get("global_batch_size"))
     trained = number(now.get("trainable_parameters"))
+    learning = "all" if trained == now.get("parameters") else formats.short(trained)
     found += [
         Tile(
             "Training loss",
@@ -81,14 +82,14 @@ def tiles(run: Run) -> list[Tile]:
             f"at step {formats.count(now['steps'])}",
         ),
         Tile(
-            "Images a second",
+            "Mean images a second",
             formats.figure(now.get("images_per_s")),
             f"global batch {formats.count(batch)}" if batch else "",
         ),
         Tile(
             "Parameters",
             formats.short(now.get("parameters")),
-            f"{formats.short(trained)} trained" if trained else "",
+            f"{learning} trained" if trained else "",
         ),
     ]
     return [tile for tile in found if tile.value != formats.MISSING]
@@ -161,4 +162,4 @@ def _range(record: Mapping[str, Any]) -> str:
 
 
 def _interval(record: Mapping[str, Any]) -> str:
-    return _range(record) and f"95% interval {_range(record)}"
+    return _range(record) and f"{_range(record)} (95% interval)"

@@ -57,7 +57,7 @@ def _lock(descriptor: int, folder: Path) -> None:
         if error.errno in (errno.EACCES, errno.EAGAIN):
             holder = os.read(descriptor, _HOLDER_BYTES).decode(errors="replace").strip()
             raise UserError(
-                f"{folder} is in use by another job ({holder}). Stop it, or choose another --output."
+                f"{folder} is in use by another job ({holder}). Stop it, or choose a new --output."
             ) from None
         log.warning(f"{folder} is on a file system without locks: start only one job in it.")
 

@@ -1,0 +1,73 @@
+"""Things that go wrong in a run. Each takes `setattr`, or a monkeypatch's, to install itself."""
+
+import os
+import signal
+import time
+
+from ipumae.core.backends.native import passes, pipelined
+from ipumae.core.backends.native.trainer import NativeTrainer
+from ipumae.util.data.collate import TrainingCollater
+from ipumae.util.launch import Launch
+
+
+def before_step(patch, action, rank=None):
+    """Call `action(trainer, step)` as each update begins."""
+    original = NativeTrainer.step
+
+    def step(self, batch, rate, number):
+        if rank in (None, Launch.detect().rank):
+            action(self, number)
+        return original(self, batch, rate, number)
+
+    patch(NativeTrainer, "step", step)
+
+
+def signalled(patch, at, number, rank=0):
+    """The signal goes to the whole process group, which must be a `Job`'s."""
+    assert os.getpgid(0) == os.getsid(0) == os.getpid()
+    before_step(patch, lambda _, step: step == at and os.killpg(0, number), rank)
+
+
+def raising(patch, at, error, rank=None):
+    def fail(_, step):
+        if step == at:
+            raise error
+
+    before_step(patch, fail, rank)
+
+
+def killed(patch, at, rank=0):
+    before_step(patch, lambda _, step: step == at and os.kill(os.getpid(), signal.SIGKILL), rank)
+
+
+def silent(patch, at, seconds, rank):
+    before_step(patch, lambda _, step: step == at and time.sleep(seconds), rank)
+
+
+def nan_loss(patch, steps, rank=None):
+    now = [0]
+    before_step(patch, lambda _, step: now.append(step), rank)
+    original = passes.run_segments
+
+    def run_segments(*arguments):
+        return original(*arguments) * (float("nan") if now[-1] in steps else 1)
+
+    for module in (passes, pipelined):
+        patch(module, "run_segments", run_segments)
+
+
+def in_loader(patch, at, action):
+    """Call `action()` wherever the batch of step `at` is loaded."""
+    original = TrainingCollater.fill
+
+    def fill(self, keys, batch):
+        if keys[0].step == at:
+            action()
+        original(self, keys, batch)
+
+    patch(TrainingCollater, "fill", fill)
+
+
+def late_outcomes(patch):
+    """Not a fault: the CPU reports each update one late, as a GPU does."""
+    before_step(patch, lambda trainer, _: setattr(trainer, "lag", 1))

@@ -163,9 +163,10 @@ class Model:
         return twin
 
     def _reader(self, pixel_type: str = "float32") -> Reader:
-        """Float32 takes files of any depth, so no image's result depends on the others."""
+        """Each file is read as training would read its kind, whatever the other files are."""
         s = self._settings
-        return Reader(self.spec, s.pixel_type or pixel_type, s.max_pixels, s.fast_decode)
+        pixel_type = s.pixel_type or pixel_type
+        return Reader(self.spec, pixel_type, s.max_pixels, s.fast_decode, not s.pixel_type)
 
     def _predictions(self, result: Result, logits: np.ndarray) -> Predictions:
         values = torch.from_numpy(logits)

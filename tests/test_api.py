@@ -33,8 +33,8 @@ def test_the_api_and_the_commands_agree(model, weights, data, tmp_path):
     np.testing.assert_allclose(model.embed(data / "val", "cls").features, features, atol=1e-5)
 
 
-def test_every_way_to_give_an_image(model, tmp_path):
-    file = tmp_path / "a.png"
+def test_every_way_to_give_an_image(weights, tmp_path):
+    model, file = load(weights, device="cpu", pixel_type="float32"), tmp_path / "a.png"
     file.write_bytes(saved(RGB, "PNG"))
     chw = torch.from_numpy(RGB).permute(2, 0, 1)
     ways = [file, str(file), file.read_bytes(), pillow(RGB), RGB, RGB / 255, chw]

@@ -3,6 +3,7 @@
 import json
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from test_images_support import picture, saved
 
 from ipumae.api import load
 from ipumae.core.models.encoder import Patches
+from ipumae.util.data.images import read_header
 from ipumae.util.data.sources.samples import FileSamples
 from ipumae.util.data.sources.strings import Names
 
@@ -37,8 +39,12 @@ def test_every_lossless_form_gives_the_same_features(tmp_path):
     weights = weights_file(tmp_path, "mae", crop_pct=0.875)
     paths, features = embed(weights, tmp_path / "forms", tmp_path / "f.npz")
     assert len(paths) == len(LOSSLESS) + 1
-    assert np.ptp(features[:-1], axis=0).max() < 1e-5
-    assert abs(features[-1] - features[0]).max() > 1e-2
+    plain = [read_header(Path(path).read_bytes()).dtype == np.uint8 for path in paths[:-1]]
+    assert np.ptp(features[:-1][plain], axis=0).max() < 1e-5 < sum(plain) < len(plain)
+    rounding = np.ptp(features[:-1], axis=0).max()  # Only 8-bit files are rounded when resized.
+    assert rounding < 5e-3 and abs(features[-1] - features[0]).max() > 20 * rounding
+    _, unrounded = embed(weights, tmp_path / "forms", tmp_path / "f.npz", "--pixel_type", "float32")
+    assert np.ptp(unrounded[:-1], axis=0).max() < 1e-5
 
 
 def test_a_deep_ramp_reaches_the_model_alike_in_training_evaluation_and_prediction(

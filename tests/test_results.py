@@ -126,7 +126,7 @@ def test_flags_of_reading_and_precision_take_effect(classifier, tmp_path, capsys
     file = tmp_path / "a.jpg"
     file.write_bytes(saved(picture(80, 80), "JPEG"))
     _, usual = embed(classifier, file, tmp_path / "f.npz")
-    for flags in ("--no_fast_decode", "--pixel_type uint8", "--precision bf16"):
+    for flags in ("--no_fast_decode", "--pixel_type float32", "--precision bf16"):
         assert (
             1e-4
             < abs(embed(classifier, file, tmp_path / "f.npz", *flags.split())[1] - usual).max()
@@ -142,11 +142,15 @@ def test_predictions_score_as_eval_does(data, tmp_path):
     for file in sorted((val / "ant").iterdir())[:5]:  # So that neither 0 nor 100 could pass.
         file.rename(val / "bee" / f"ant{file.name}")
     flags = ("--data_path", val.parent, "--output", tmp_path / "eval", "--device", "cpu")
-    assert ipumae("finetune", "--eval", "--resume", run, *flags) == 0
-    rows = predict(run, val, tmp_path / "p.csv")
+    assert ipumae("finetune", "--eval", "--resume", run, *flags, "--crop_pct", 0.8) == 0
+    rows = predict(run, val, tmp_path / "p.csv", "--crop_pct", 0.8, "--top_k", 4)
     right = np.mean([Path(row["path"]).parent.name == row["label"] for row in rows])
     assert 0.3 < right < 1
     assert summary(tmp_path / "eval")["eval"]["acc1"] == pytest.approx(100 * right, abs=1e-3)
+    ranked = [list(row.values()) for row in rows]
+    true = [float(row[row.index(Path(row[0]).parent.name) + 1]) for row in ranked]
+    loss = summary(tmp_path / "eval")["eval"]["loss"]
+    assert loss == pytest.approx(-np.log(true).mean(), abs=2e-6)
 
 
 def test_names_stay_text(tmp_path, monkeypatch, capsys):
@@ -335,10 +339,7 @@ def test_predict_agrees_with_the_pipeline_of_transformers(tmp_path):
     file.write_bytes(saved(picture(300, 410), "PNG"))
     pipeline = transformers.pipeline("image-classification", str(folder), device="cpu")
     theirs = pipeline(str(file), top_k=3)
-    # transformers rounds the resized pixels to 8 bits, which by default we do not.
-    for flags, tolerance in ((("--pixel_type", "uint8"), 1e-3), ((), 1e-2)):
-        (row,) = predict(name, file, tmp_path / "p.csv", "--top_k", 3, "--batch_size", 1, *flags)
-        cells = list(row.values())
-        assert cells[1::2] == [each["label"] for each in theirs]
-        scores = [each["score"] for each in theirs]
-        assert list(map(float, cells[2::2])) == pytest.approx(scores, abs=tolerance)
+    (row,) = predict(name, file, tmp_path / "p.csv", "--top_k", 3)
+    cells, scores = list(row.values()), [each["score"] for each in theirs]
+    assert cells[1::2] == [each["label"] for each in theirs]
+    assert list(map(float, cells[2::2])) == pytest.approx(scores, abs=1e-3)

@@ -25,7 +25,7 @@ class Feeding:
     nodata: Optional[float] = setting(None, "pixel value that marks no data, as NaN always does")
     pixel_type: Optional[str] = setting(
         None,
-        "uint8 loads faster, and refuses deep files; else float32",
+        "the type that all files are resized in; else each one's own depth",
         choices=("uint8", "float32"),
     )
     fast_decode: bool = setting(True, "decode a JPEG at the smallest scale that covers the input")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Sequence
 
 import numpy as np
@@ -55,10 +55,17 @@ class Reader:
     pixel_type: str = "uint8"
     max_pixels: int = MAX_PIXELS
     fast_decode: bool = True
+    #: Whether `evaluation` gives an 8-bit file the rounding of uint8 pixels, even as float32.
+    own_depth: bool = False
 
     def evaluation(self, payload: Payload) -> np.ndarray:
         """The shorter side resized and the centre cropped; at `crop_pct` 1, the whole resized."""
         image = self.open(payload)
+        if self.own_depth and self.pixel_type != "uint8" and image.header.dtype == UINT8:
+            return to_float(replace(self, pixel_type="uint8")._centre(image))
+        return self._centre(image)
+
+    def _centre(self, image: OpenImage) -> np.ndarray:
         height, width = image.header.height, image.header.width
         rows, columns = self.spec.input_size
         box, size = Box(0, 0, height, width), self._size_before_crop(height, width)

@@ -116,17 +116,16 @@ def _with_stored_split(data: DataSet, weights: Path) -> DataSet:
     """The images that these weights' run held out of this data, if it did."""
     for folder in (weights, weights.parent, weights.parent.parent):
         split, whole = read_document(folder / "split.json"), data.train
-        if "val" in split and split.get("fingerprint") == whole.fingerprint():
+        held = set(split.get("val", ()))
+        indices = [n for n in range(len(whole)) if whole.names[n] in held] if held else []
+        if indices and split.get("fingerprint") == whole.fingerprint():
             log.info(f"Scoring the images that the run held out: see {folder / 'split.json'}.")
-            held = set(split["val"])
-            indices = [index for index in range(len(whole)) if whole.names[index] in held]
             return dataclasses.replace(data, val=whole.subset(indices))
-        if split:
+        if indices and not data.test:
             log.warning(
-                f"The run in {folder} held its validation images out of other data than this, so "
-                "some of these may be images that it learnt from."
+                f"This looks like the data of the run in {folder}, but its files or labels differ, "
+                "so the run's split is not used. The scores may count images that it learnt from."
             )
-            break
     return data
 
 

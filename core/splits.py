@@ -58,6 +58,8 @@ def open_splits(request: Request) -> Splits:
             log.info(f"val_split is set aside: {reason}.")
     elif fraction := DEFAULT_VAL_SPLIT if s.val_split is None and labelled else s.val_split:
         data, held_out = with_held_out(data, fraction, split_seed(s))
+    if held_out is None and "split_seed" in request.typed:
+        log.info("--split_seed is set aside: nothing is held out.")
     if s.max_labels:
         if s.max_labels > len(data.train):
             raise UserError(f"--max_labels {s.max_labels} exceeds the {len(data.train)} images.")

@@ -79,6 +79,8 @@ class Classification(Task):
         if lacking:
             raise UserError(f"--best_metric {self.metric} needs {lacking}.")
         data, typed = self.context.data, self.plan.request.typed
+        if not (data.val or data.test):
+            self.plan.request.without("top_k class_parents", "there are no images to score")
         if not data.val and (s.early_stopping or "best_metric" in typed):
             flag = "--early_stopping" if s.early_stopping else "--best_metric"
             raise UserError(f"{flag} needs validation images: raise --val_split.")
@@ -149,11 +151,12 @@ class Classification(Task):
 
     def has_converged(self, step: int) -> bool:
         s, results = self.plan.settings, self.context.results
-        steps = [results[name]["improved_at"] for name in ("best", "best_ema") if name in results]
-        if not s.early_stopping or not steps:
+        bests = [results[name] for name in ("best", "best_ema") if name in results]
+        if not s.early_stopping or not bests:
             return False
+        improved_at = max(best["improved_at"] for best in bests)
         between = self.plan.schedule.steps_per_epoch * s.eval_freq
-        return bool(step // between - max(steps) // between >= s.early_stopping)
+        return bool(step // between - improved_at // between >= s.early_stopping)
 
     def finish(self, step: int, weights: dict[str, Tensors]) -> None:
         c = self.context

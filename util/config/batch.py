@@ -118,10 +118,10 @@ def plan_loader(request: Request, batch: BatchPlan, device: str) -> Request:
     s = request.settings
     chunked = device == "ipu" or workers > 0 or "rebatched_worker_size" in request.typed
     request = request.changed(async_type=s.async_type or ("rebatch" if chunked else "normal"))
-    if request.settings.async_type == "rebatch" and device == "ipu":
-        if batch.share * batch.iterations == 1:
-            request = request.changed(async_type=s.async_type or "async")
-            request = request.reduced("async_type", "async", "PopTorch cannot rebatch one row")
+    one_row = batch.share * batch.iterations == 1
+    if request.settings.async_type == "rebatch" and device == "ipu" and one_row:
+        request = request.changed(async_type=s.async_type or "async")
+        request = request.reduced("async_type", "async", "PopTorch cannot rebatch one row")
     if request.settings.async_type != "rebatch":
         return request.without("rebatched_worker_size", "it needs --async_type rebatch")
 

@@ -127,7 +127,7 @@ def _inside(number: float, interval: str) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def fields_of(cls: type) -> dict[str, Field]:
-    """The settings of a dataclass. Each is grouped under the title of the class that declares it."""
+    """The settings of a dataclass, each under the title of the class that declares it."""
     hints = typing.get_type_hints(cls)
     declared = {field.name: field for field in dataclasses.fields(cls)}
     found = {}

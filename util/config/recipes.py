@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -94,17 +95,20 @@ def _find_file(reference: str) -> Path:
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_YAML_BYTES)
+    # Text pasted from a web page brings Markdown's fences and no-break spaces with it.
+    text = re.sub(r"(?m)^```\w*$", "", read_text(path, MAX_YAML_BYTES).expandtabs(2))
+    text = re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda run: run[0].replace("\xa0", " "), text)
     try:
-        documents = [d for d in yaml.load_all(text.expandtabs(2), _Loader) if d is not None]
+        documents = [d for d in yaml.load_all(text, _Loader) if d is not None]
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or error
         raise UserError(f"{path}{line} is not valid YAML: {problem}.") from None
-    if len(documents) > 1 or not all(isinstance(d, dict) for d in documents):
-        raise UserError(f"{path} must hold one set of `setting: value` lines.")
-    return documents[0] if documents else {}
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        empty = "" if documents else ", and it is empty"
+        raise UserError(f"{path} must hold one set of `setting: value` lines{empty}.")
+    return documents[0]
 
 
 def _checked(values: dict[str, Any], task: str, origin: str) -> dict[str, Any]:

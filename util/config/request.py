@@ -122,6 +122,9 @@ def merged(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     for layer in layers:
         if values.get("data_path") and layer.get("data_path"):
             values.pop("nb_classes", None)  # It counted the other data's classes.
+        moves = layer.get("device", values.get("device")) != values.get("device")
+        if moves and values.get("half") and values.get("precision") in ("fp16", "bf16"):
+            del values["precision"]  # That was how the other device read `half`.
         for name, value in layer.items():
             # Repeating an earlier layer's model or IPU count leaves its details standing.
             if value is not None and (name not in _DETAILED or value != values.get(name)):

@@ -52,7 +52,7 @@ class Schedule:
         return -(-step // self.steps_per_epoch)
 
     def ends_epochs(self, before: int, step: int, every: int = 1) -> bool:
-        """Whether a multiple of `every` epochs ended in the updates after `before`, up to `step`."""
+        """Whether a multiple of `every` epochs ended after update `before`, up to `step`."""
         return passes(before, step, every * self.steps_per_epoch)
 
 

@@ -7,7 +7,7 @@ Its `allowed`, where present, is zero for a class that cannot apply to a row.
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,11 @@ from .segments import Batch
 
 _IMPOSSIBLE = -1e9  # Not -inf, whose product with a zero target is NaN.
 _LEAST_LOG_PROBABILITY = math.log(1e-7)  # Bounds the Baikal loss's 1/p.
-_RARITY = {"linear": lambda x: x, "sqrt": torch.sqrt, "log": torch.log1p}
+_RARITY: dict[str, Callable[[Tensor], Tensor]] = {
+    "linear": lambda x: x,
+    "sqrt": torch.sqrt,
+    "log": torch.log1p,
+}
 
 
 def class_weights(counts: Sequence[int], rows: int, kind: str, binary: bool) -> Tensor:

@@ -90,12 +90,12 @@ class Classification(Task):
         labels = self.context.data.train.labels
         assert labels is not None
         if labels.ndim == 1:
-            labels = labels[labels >= 0]
-            counts = np.bincount(labels, minlength=count)
+            known = labels[labels >= 0]
+            counts = np.bincount(known, minlength=count)
         else:
-            labels = labels[(labels >= 0).any(1)]
-            counts = (labels > 0).sum(0)
-        weights = class_weights(counts.tolist(), len(labels), s.loss_weight, s.loss == "bce")
+            known = labels[(labels >= 0).any(1)]
+            counts = np.count_nonzero(known > 0, axis=0)
+        weights = class_weights(counts.tolist(), len(known), s.loss_weight, s.loss == "bce")
         if s.pos_weight and len(s.pos_weight) not in (1, count):
             raise UserError(f"--pos_weight takes 1 or {count} values, not {len(s.pos_weight)}.")
         return weights * torch.tensor(s.pos_weight or 1.0)

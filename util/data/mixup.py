@@ -53,7 +53,7 @@ class Mixer:
         spans = []
         if s.cutmix_minmax:
             for side in self.size:
-                length = int(side * rng.uniform(*s.cutmix_minmax[:2]))
+                length = int(side * rng.uniform(s.cutmix_minmax[0], s.cutmix_minmax[1]))
                 start = int(rng.integers(side - length + 1))
                 spans.append(slice(start, start + length))
         else:

@@ -48,7 +48,8 @@ def explain(plan: Plan) -> None:
     )
     log.info(
         f"Global batch: {batch.total} = micro-batch {batch.micro} x accumulation "
-        f"{batch.accumulation} x replicas {batch.replicas}. Peak rate {s.lr:.3g}, {s.opt}, {s.sched}"
+        f"{batch.accumulation} x replicas {batch.replicas}. Peak rate {s.lr:.3g}, {s.opt}, "
+        f"{s.sched}"
     )
     if plan.request.set_aside:
         log.info(f"Set aside or reduced, as not applying here: {'; '.join(plan.request.set_aside)}")

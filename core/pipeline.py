@@ -123,7 +123,7 @@ def balanced(
     flops = {cost.name: cost.flops for cost in segment_costs(spec)}
 
     def badness(parts: list[list[int]]) -> tuple[float, int, int]:
-        stages = stages_of(spec, sum(parts, []), devices)
+        stages = stages_of(spec, [count for part in parts for count in part], devices)
         loads = [0] * devices
         for stage in stages:
             loads[stage.device] += sum(flops[name] for name in stage.segments)

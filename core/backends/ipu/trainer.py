@@ -158,7 +158,7 @@ class IpuTrainer(Trainer):
         return {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
 
     def _facts(self) -> dict[str, Any]:
-        """What gives the moments their meaning. PopART keeps SGD's velocity times the loss scale."""
+        """What the moments depend on. PopTorch keeps SGD's velocity times the loss scale."""
         s = self.plan.settings
         scale = loss_scale(s) if s.opt == "sgd" else 1.0
         return {"backend": "ipu", "precision": s.precision, "moment_scale": scale}

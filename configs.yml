@@ -71,24 +71,26 @@ fashion_pretrain:
     embed_dim: 64
     depth: 4
     num_heads: 4
-    crop_scale: [0.85, 1.0]
-    crop_ratio: [0.95, 1.05]
     num_workers: 0
   decoder_embed_dim: 32
   decoder_depth: 1
   decoder_num_heads: 2
   norm_pix_loss: false
   batch_size: 128
-  lr: 3.0e-3
-  epochs: 20
+  lr: 5.0e-3
+  epochs: 30
+  crop_scale: [1.0, 1.0]
+  crop_ratio: [1.0, 1.0]
 
 fashion_finetune:
   task: finetune
   model: vit_tiny_patch16
   <<: *fashion
   batch_size: 50
-  lr: 1.0e-3
-  epochs: 20
+  lr: 3.0e-3
+  epochs: 30
+  crop_scale: [0.85, 1.0]
+  crop_ratio: [0.95, 1.05]
   layer_decay: 1.0
   drop_path: 0.0
   aa: none

@@ -80,7 +80,8 @@ class Comparison:
     #: The fine-tuning flags that every run shares.
     flags: tuple[str, ...]
     seeds: tuple[int, ...]
-    views: int | None
+    #: Training images that a run sees, by label budget; where absent, the flags set the epochs.
+    views: dict[int, int]
 
     def row(self, start: Start, labels: int | None) -> dict[str, Any]:
         """Sweep the rates with the first seed, and run the other seeds at the best."""
@@ -122,8 +123,8 @@ class Comparison:
         argv += [*start.flags, *self.flags, f"--lr={rate}", f"--seed={seed}", f"--output={folder}"]
         if labels:
             argv.append(f"--max_labels={labels}")
-        if labels and self.views:
-            argv.append(f"--epochs={math.ceil(self.views / labels)}")
+        if labels and labels in self.views:
+            argv.append(f"--epochs={math.ceil(self.views[labels] / labels)}")
         request = read_request("finetune", argv)
         if request.settings.epochs and "eval_freq" not in request.typed:
             argv.append(f"--eval_freq={math.ceil(request.settings.epochs / _EVALUATIONS_IN_A_RUN)}")

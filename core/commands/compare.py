@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,8 +50,10 @@ class CompareSettings:
     scratch_rates: Optional[Tuple[float, ...]] = setting(
         None, "other rates for the random start", within=POSITIVE
     )
-    views: Optional[int] = setting(
-        None, "training images that each run sees, in place of --epochs", within=POSITIVE
+    views: Optional[Tuple[int, ...]] = setting(
+        None,
+        "training images that a run sees, in place of --epochs: one value, or one for each budget",
+        within=POSITIVE,
     )
 
 
@@ -64,6 +67,8 @@ def main(argv: list[str]) -> int:
         raise UserError(f"compare does not take --{name}: {remedy}.")
     if s.views and (not s.labels or "epochs" in typed):
         raise UserError("--views sets the epochs of each of --labels: give that, and no --epochs.")
+    if s.views and len(s.views) not in (1, len(s.labels or ())):
+        raise UserError("--views takes one value, or one for each of --labels.")
     if Launch.detect().size > 1:
         raise UserError("compare is many small runs in one process: start it with no launcher.")
 
@@ -71,7 +76,8 @@ def main(argv: list[str]) -> int:
     from ..comparison import Comparison, add_gains, starts_for, table
 
     output = Path(s.output).expanduser()
-    comparison = Comparison(output, tuple(shared), tuple(dict.fromkeys(s.seeds)), s.views)
+    views = dict(zip(s.labels or (), itertools.cycle(s.views or ())))
+    comparison = Comparison(output, tuple(shared), tuple(dict.fromkeys(s.seeds)), views)
     starts = starts_for(s.weights, s.rates, s.scratch_rates or s.rates)
     budgets = sorted(set(s.labels)) if s.labels else [None]
     rows = [comparison.row(start, labels) for labels in budgets for start in starts]

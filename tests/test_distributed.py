@@ -99,6 +99,7 @@ def _hop(size, argvs):
     assert commands(*argvs) == 0 if size == 1 else Job(size, commands, *argvs).succeed()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_any_topology(data, alone, tmp_path):
     hops = [(2, SHARDED), (1, ("--batch_size", 8)), (2, ("--batch_size", 8))]
     hops += [(2, PIPELINED)] * torch_is_at_least("2.8") + [(4, SHARDED)]
@@ -150,7 +151,7 @@ def toolbox(alone, tmp_path_factory):
     [
         pytest.param(1, (), id="alone"),
         pytest.param(2, SHARDED, id="sharded"),
-        pytest.param(2, PIPELINED, id="pipelined", marks=needs_pipelining),
+        pytest.param(2, PIPELINED, id="pipelined", marks=[needs_pipelining, pytest.mark.slow]),
     ],
 )
 def test_the_toolbox_survives_a_resume_and_several_ranks(size, flags, toolbox, tmp_path):

@@ -89,11 +89,25 @@ def test_a_bad_input_is_named_also_when_outcomes_come_late(data, tmp_path, monke
 
 
 @pytest.mark.parametrize("task", ["pretrain", "finetune"])
-@pytest.mark.parametrize("rate", [1e20, 3e38])
-def test_an_absurd_rate_exits_3_and_saves_no_nan(task, rate, data, tmp_path, capsys):
-    assert ipumae(*tiny(task, data, tmp_path, "--depth", 1, "--epochs", 4, "--lr", rate)) == 3
+def test_an_absurd_rate_exits_3_and_saves_no_nan(task, data, tmp_path, capsys):
+    assert ipumae(*tiny(task, data, tmp_path, "--depth", 1, "--epochs", 4, "--lr", 1e20)) == 3
     said = capsys.readouterr().err
     assert "Last good checkpoint" in said and "Traceback" not in said
+    assert_all_finite(tmp_path)
+
+
+@pytest.mark.parametrize("where", ["weights", "moments"])
+def test_what_an_update_overflows_is_never_saved(where, data, tmp_path, monkeypatch, capsys):
+    def overflow(self, step):
+        bias = self.trained["head.bias"]
+        if step == 8:
+            tensor = bias.data if where == "weights" else self.optimizer.state[bias]["exp_avg_sq"]
+            tensor.fill_(math.inf)
+
+    faults.before_step(monkeypatch.setattr, overflow)
+    assert ipumae(*tiny("finetune", data, tmp_path, "--depth", 1)) == 3
+    said = capsys.readouterr().err
+    assert "head.bias" in said and f"Last good checkpoint: {checkpoint_path(tmp_path, 4)}" in said
     assert_all_finite(tmp_path)
 
 

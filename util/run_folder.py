@@ -20,7 +20,7 @@ from .config.recipes import CONFIG_VERSION
 from .errors import UserError
 from .files import PARTIAL_SUFFIX, write_text, writing
 
-_STALE_MEETING_S = 24 * 3600
+_STALE_MEETING_S = 3600
 _HOLDER_BYTES = 100
 log = logging.getLogger("ipumae")
 

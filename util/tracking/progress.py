@@ -28,15 +28,13 @@ class Progress:
         self.bar.update(step - self.bar.n)
 
     def show(self, record: Mapping[str, Any], seconds_per_step: float) -> None:
-        state = (
-            f"loss {record['loss']:.4f}, {record['images_per_s']:,.1f} images/s, "
-            f"data wait {record['data_wait']:.0%}"
-        )
-        self.bar.set_postfix_str(state, refresh=False)
+        speed = record["images_per_s"]
+        state = f"{speed:,.{int(speed < 100)}f} images/s, data wait {record['data_wait']:.0%}"
+        self.bar.set_postfix_str(f"loss {record['loss']:.3g}, {state}", refresh=False)
         left = tqdm.format_interval(max(0, self.last - record["step"]) * seconds_per_step)
         log.info(
             f"step {record['step']}/{self.last}, epoch {record['epoch']}/{self.epochs}: "
-            f"lr {record['lr']:.3g}, {state}, {left} left",
+            f"lr {record['lr']:.3g}, loss {record['loss']:.4f}, {state}, {left} left",
             extra={"file_only": not self.bar.disable},
         )
 

@@ -29,7 +29,7 @@ def find_checkpoint(request: Request, ranks: Ranks) -> tuple[Path, Checkpoint] |
         return found[0] if found else None
 
     path = ranks.by_first(choose)
-    return found or (path and (path, Checkpoint.load(path)))
+    return (path, Checkpoint.load(path)) if path and not found else found
 
 
 def _choose(request: Request) -> tuple[Path, Checkpoint] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import ContextManager, Iterator
+from typing import Any, ContextManager, Iterator
 
 import torch
 from torch import Tensor
@@ -109,7 +109,7 @@ class _Uploader:
         self.device, self.stream = device, torch.cuda.Stream(device)
 
     def __call__(self, batch: Tensors) -> Tensors:
-        compute = torch.cuda.default_stream(self.device)
+        compute: Any = torch.cuda.default_stream(self.device)
         moved = {name: batch[name].clone() for name in HOST_ONLY}
         with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
             for name in batch.keys() - moved.keys():

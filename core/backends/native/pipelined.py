@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any, Sequence
 
 import torch
@@ -36,7 +37,7 @@ class PipelinedPasses(Passes):
     """Every rank of a pipeline loads the same batch, so only activations travel."""
 
     def __init__(self, program: Program, plan: Plan, runtime: Runtime, mesh: Mesh) -> None:
-        from torch.distributed import pipelining
+        pipelining: Any = importlib.import_module("torch.distributed.pipelining")  # Not in 2.0.
 
         super().__init__(program, plan, runtime)
         by_name = {segment.name: segment for segment in self.segments}

@@ -164,8 +164,8 @@ class NativeTrainer(Trainer):
         for replica, flat in self.shards.items():
             self.mesh.broadcast(flat, replica)
         if self.average:
-            average, latest = list(self.average.values()), list(self.trained.values())
-            torch._foreach_lerp_(average, latest, 1 - (s.ema_decay or 0.0))
+            latest: list[Tensor] = list(self.trained.values())
+            torch._foreach_lerp_(list(self.average.values()), latest, 1 - (s.ema_decay or 0.0))
         if self.dynamic_scale:
             self.good_updates = (self.good_updates + 1) * finite
             grow = self.good_updates >= _GROWTH_INTERVAL

@@ -127,7 +127,8 @@ def measure(task: str, args: argparse.Namespace) -> dict[str, float]:
         rate = result.rate(images)
         print(
             f"{name:24}{result.describe(images):28}{rate / best.rate(images):<8.2f}"
-            f"{rate * flops / peak:<9.0%}{result.peak_mb:,.0f} MB ({result.peak_mb / best.peak_mb:.2f})"
+            f"{rate * flops / peak:<9.0%}{result.peak_mb:,.0f} MB "
+            f"({result.peak_mb / best.peak_mb:.2f})"
         )
     default = results["ipumae"]
     return {

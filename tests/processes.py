@@ -51,6 +51,7 @@ def _variables(launcher, rank, size, port):
 
 def _enter(variables, transcript, function, arguments):
     os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A real PopTorch may have started the server.
     os.environ.update({name: str(value) for name, value in variables.items()})
     multiprocessing.set_start_method("fork", force=True)
     for stream in (1, 2):

@@ -79,7 +79,8 @@ def run(checkout, tmp_path):
 "{sys.executable}" -m venv --without-pip --clear "$4"
 site=$(echo "$4"/lib/python*/site-packages)
 echo "{sysconfig.get_path("purelib")}" > "$site/borrowed.pth"
-echo 'import sys; print(*sys.argv[1:], file=open("{log}", "a")); print("torch==2.0.1")' > "$site/pip.py"
+echo 'import sys; print(*sys.argv[1:], file=open("{log}", "a"))' > "$site/pip.py"
+echo 'print("torch==2.0.1")' >> "$site/pip.py"
 """)
     python.chmod(0o755)
 

@@ -6,7 +6,7 @@ import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Optional, Tuple
+from typing import Optional, Sequence, Tuple
 
 from ...util.config import rules
 from ...util.config.fields import fields_of, setting
@@ -79,7 +79,7 @@ def main(argv: list[str]) -> int:
     views = dict(zip(s.labels or (), itertools.cycle(s.views or ())))
     comparison = Comparison(output, tuple(shared), tuple(dict.fromkeys(s.seeds)), views)
     starts = starts_for(s.weights, s.rates, s.scratch_rates or s.rates)
-    budgets = sorted(set(s.labels)) if s.labels else [None]
+    budgets: Sequence[int | None] = sorted(set(s.labels)) if s.labels else [None]
     rows = [comparison.row(start, labels) for labels in budgets for start in starts]
     add_gains(rows)
     write_json(output / "compare.json", {"format_version": COMPARISON_VERSION, "rows": rows})

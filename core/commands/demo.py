@@ -19,7 +19,7 @@ SAMPLE = Path(__file__).resolve().parents[2] / "assets" / "fashion-mnist.npz"
 DEMO_VERSION = 1
 LABELS = 500
 # Each start's best rate in the same sweep, on held-out training images: see docs/compare.md.
-PRETRAINED_RATE, SCRATCH_RATE = 2e-3, 2e-3
+PRETRAINED_RATE, SCRATCH_RATE = 4e-3, 3e-3
 _DESCRIPTION = (
     f"Pre-train a small MAE, fine-tune it on {LABELS} labels, and compare it with a random start. "
     "The same command resumes."

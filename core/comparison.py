@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import math
 import re
@@ -9,18 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Sequence
 
-from ..util.config.request import read_request
+from ..util.config.architecture import choose_spec
+from ..util.config.request import Request, read_request
 from ..util.config.spec import ModelSpec
 from ..util.errors import Diverged, UserError
+from ..util.files import write_json
 from ..util.run_folder import read_document
 from ..util.tracking.log import quietly
 from .commands import training
 from .scores import LOWER_IS_BETTER, mean_interval
-from .weights import load_weights
+from .weights import Weights, load_weights
 
+COMPARISON_VERSION = 1
 RANDOM = "random start"
 _ARCHITECTURE = ("input_size", "patch_size", "in_chans", "embed_dim", "depth", "num_heads")
-_FEEDING = ("gelu_type", "mean", "std", "bands", "nodata", "crop_pct")
+_FEEDING = ("gelu_type", "bands", "nodata", "crop_pct")
 _EVALUATIONS_IN_A_RUN = 5
 log = logging.getLogger("ipumae")
 
@@ -33,30 +37,44 @@ class Start:
     rates: tuple[float, ...]
     #: The random start that it is measured against, if it is not one itself.
     baseline: str | None = None
+    digest: str | None = None
 
 
 def starts_for(
-    references: Sequence[str], rates: tuple[float, ...], scratch_rates: tuple[float, ...]
+    references: Sequence[str],
+    request: Request,
+    rates: tuple[float, ...],
+    scratch_rates: tuple[float, ...],
 ) -> list[Start]:
-    """Each of the weights, and a random start for each architecture among them."""
+    """Each of the weights, and a random start for each model that they and `request` give."""
     random: dict[tuple[str, ...], Start] = {}
     trained = []
     for reference in dict.fromkeys(references):
         with quietly():
-            spec = load_weights(reference).spec
+            source = load_weights(reference)
+        spec = choose_spec(request, source.spec, None)
         shape = _flags(spec, _ARCHITECTURE)
         if shape not in random:
-            name, folder = (
-                (f"{RANDOM} like {reference}", _slug(reference)) if random else (RANDOM, "")
-            )
-            flags = shape + _flags(spec, _FEEDING)
-            random[shape] = Start(name, f"random{folder and '-'}{folder}", flags, scratch_rates)
-        flags = ("--finetune", reference)
-        trained.append(Start(reference, _slug(reference), flags, rates, random[shape].name))
+            name, folder = RANDOM, "random"
+            if random:
+                name, folder = f"{RANDOM} like {reference}", f"random-{_slug(reference)}"
+            # Other channels than the source's may get their statistics from the data.
+            statistics = ("mean", "std") if spec.in_chans == source.spec.in_chans else ()
+            flags = ("--finetune=none", *shape, *_flags(spec, (*_FEEDING, *statistics)))
+            random[shape] = Start(name, folder, flags, scratch_rates)
+        flags, baseline = (f"--finetune={reference}",), random[shape].name
+        trained.append(Start(reference, _slug(reference), flags, rates, baseline, _digest(source)))
     folders = [start.folder for start in (*random.values(), *trained)]
     if len(set(folders)) < len(folders):
         raise UserError("two of the --weights have almost the same name. Rename one.")
     return [*random.values(), *trained]
+
+
+def _digest(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights.tensors):
+        digest.update(weights.tensors[name].contiguous().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _flags(spec: ModelSpec, names: Sequence[str]) -> tuple[str, ...]:
@@ -82,6 +100,16 @@ class Comparison:
     seeds: tuple[int, ...]
     #: Training images that a run sees, by label budget; where absent, the flags set the epochs.
     views: dict[int, int]
+
+    def check_unchanged(self, start: Start) -> None:
+        """A finished run never reads its starting weights again, so it would not notice."""
+        path = self.output / start.folder / "start.json"
+        if read_document(path).get("sha256", start.digest) != start.digest:
+            raise UserError(
+                f"{start.name} has changed since the runs in {path.parent} began. Remove that "
+                "folder, or choose another --output."
+            )
+        write_json(path, {"format_version": COMPARISON_VERSION, "sha256": start.digest})
 
     def row(self, start: Start, labels: int | None) -> dict[str, Any]:
         """Sweep the rates with the first seed, and run the other seeds at the best."""
@@ -120,7 +148,7 @@ class Comparison:
         """The finished run's summary; empty if it diverged."""
         folder = self.output / start.folder / f"labels-{labels or 'all'}-lr-{rate:g}-seed-{seed}"
         argv = ["--saveckp_freq=0", "--keep_checkpoints=1", f"--split_seed={self.seeds[0]}"]
-        argv += [*start.flags, *self.flags, f"--lr={rate}", f"--seed={seed}", f"--output={folder}"]
+        argv += [*self.flags, *start.flags, f"--lr={rate}", f"--seed={seed}", f"--output={folder}"]
         if labels:
             argv.append(f"--max_labels={labels}")
         if labels and labels in self.views:

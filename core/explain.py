@@ -51,6 +51,8 @@ def explain(plan: Plan) -> None:
         f"{batch.accumulation} x replicas {batch.replicas}. Peak rate {s.lr:.3g}, {s.opt}, "
         f"{s.sched}"
     )
+    if plan.schedule.warmup_steps >= plan.schedule.total_steps:
+        log.warning("The warm-up is as long as the run, so the rate never reaches its peak.")
     if plan.request.set_aside:
         log.info(f"Set aside or reduced, as not applying here: {'; '.join(plan.request.set_aside)}")
     if plan.devices > 1 or s.device == "ipu":

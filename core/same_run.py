@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import shlex
 from typing import Any
 
@@ -36,6 +37,12 @@ def prepare_resume(
     except UserError as error:
         raise _refusal(request, str(error)) from None
     _check_same_run(backend.plan, splits.digest(), checkpoint.record)
+    asked, batch = request.settings.gradient_accumulation_count, backend.plan.batch
+    if asked not in (None, batch.accumulation):
+        log.info(
+            f"The run's global batch of {batch.total} stands, so the accumulation here is "
+            f"{batch.accumulation}, not {asked}."
+        )
     old, new = checkpoint.weights.spec.classes, backend.plan.spec.classes
     if old != new:
         changed = ", ".join(sorted(set(old) ^ set(new))[:5])
@@ -50,6 +57,9 @@ def _continuing(request: Request, record: Record) -> Request:
             f"--finetune {shlex.quote(str(request.output))} with another --output."
         )
     unset = [name for name in _STANDING if getattr(request.settings, name) is None]
+    paths = (request.settings.finetune, record.settings["finetune"])
+    if all(paths) and len({os.path.realpath(os.path.expanduser(path)) for path in paths}) == 1:
+        unset.append("finetune")  # The same place, spelt another way.
     return request.changed(**{name: record.settings[name] for name in unset})
 
 

@@ -98,17 +98,24 @@ def _images(request: Request, spec: ModelSpec) -> Samples:
     if data.val is not None:
         if s.val_split:
             request.without("val_split", f"{s.data_path} has a validation split of its own")
-    elif s.val_split and "val_split" in request.typed:
-        data, _ = with_held_out(data, s.val_split, split_seed(s))
     else:
-        data = _with_stored_split(data, Path(s.resume or "").expanduser())
+        stored = _with_stored_split(data, Path(s.resume or "").expanduser())
+        if stored.val is None and s.val_split and "val_split" in request.typed:
+            stored, _ = with_held_out(data, s.val_split, split_seed(s))
+        elif stored.val is not None and request.typed & {"val_split", "split_seed"}:
+            log.info("Any other split would hold images that the run learnt from.")
+        data = stored
     samples = data.val or data.test or data.train
     if data.val is None:
         which = "test split" if data.test else "whole data set"
         log.info(f"There is no validation split, so the {which} is scored.")
     known, wanted = spec.classes, data.classes
     if not set(wanted) <= set(known):
-        wanted = tuple(known[place] for place in match_classes(known, wanted, str(s.resume)))
+        try:
+            places = match_classes(known, wanted, str(s.resume))
+        except UserError as error:
+            raise UserError(f"{error} --ignore_labels leaves classes out.") from None
+        wanted = tuple(known[place] for place in places)
     return DataSet(samples, None, None, wanted).with_classes(known).train
 
 

@@ -96,3 +96,26 @@ def test_a_rate_that_diverges_loses_the_sweep(weights, data, tmp_path):
 def test_flags_that_would_spoil_the_comparison_are_refused(tmp_path, capsys, flags, words):
     assert compare("weights", "data", tmp_path, *flags) == 2
     assert words in capsys.readouterr().err
+
+
+def test_a_runs_config_cannot_pretrain_the_random_start_or_cut_it_short(data, tmp_path):
+    grey = train("pretrain", data, tmp_path / "grey", *SMALL, "--in_chans", 1, "--max_steps", 1)
+    earlier = train("finetune", data, tmp_path / "ft", *SMALL, "--finetune", grey, "--max_steps", 1)
+    out = tmp_path / "out"
+    assert compare(grey, data, out, "--config", earlier, "--seeds", 0, "--rates", 1e-3) == 0
+    trained, scratch = sorted(out.glob("*/labels-*"))
+    configs = [yaml.safe_load((run / "config.yml").read_text()) for run in (scratch, trained)]
+    assert [(c["finetune"], c["in_chans"]) for c in configs] == [(None, 3), (str(grey), 3)]
+    assert {summary(run)["status"] for run in (scratch, trained)} == {"finished"}
+
+
+def test_changed_weights_and_too_many_labels_are_refused_before_any_run(data, tmp_path, capsys):
+    mae, out = train("pretrain", data, tmp_path / "mae", *SMALL, "--max_steps", 1), tmp_path / "out"
+    flags = ("--seeds", 0, "--rates", 1e-3, "--labels", 8)
+    assert compare(mae, data, out, *flags, 65) == 2
+    assert "--labels 65 exceeds the 64" in capsys.readouterr().err
+    assert not out.exists()
+    assert compare(mae, data, out, *flags) == 0
+    train("pretrain", data, mae, *SMALL, "--max_steps", 3)
+    assert compare(mae, data, out, *flags) == 2
+    assert "has changed" in capsys.readouterr().err

@@ -16,8 +16,8 @@ from ...util.config.settings import NOT_NEGATIVE, POSITIVE, Settings
 from ...util.errors import UserError
 from ...util.files import write_json
 from ...util.launch import Launch
+from ...util.tracking.log import quietly
 
-COMPARISON_VERSION = 1
 _DESCRIPTION = (
     "Fine-tune from a random start and from each of the weights, and compare. Flags of `ipumae "
     "finetune`, such as --config or --epochs, go to every run. The same command resumes."
@@ -30,6 +30,11 @@ _OURS_TO_SET = {
     "max_labels": "--labels",
 }
 _NO_RESULT = ("eval", "resume", "max_steps", "dry_run", "compile_only", "generated_data")
+# A recipe may be the config.yml of a run that was cut short.
+_WHOLE_RUNS = (
+    *("--max_steps=none", "--resume=false", "--max_labels=none"),
+    *("--no_eval", "--no_dry_run", "--no_compile_only", "--no_generated_data"),
+)
 log = logging.getLogger("ipumae")
 
 
@@ -39,7 +44,9 @@ class CompareSettings:
 
     weights: Tuple[str, ...] = setting(None, "the pre-trained weights to try", required=True)
     data_path: str = setting(None, "the labelled images", required=True)
-    output: str = setting("runs/compare", "the folder for all runs and the results")
+    output: str = setting(
+        "runs/compare", "the folder for all runs and the results", aliases=("output_dir",)
+    )
     labels: Optional[Tuple[int, ...]] = setting(
         None, "label budgets; else all the labels", within=POSITIVE
     )
@@ -61,10 +68,12 @@ def main(argv: list[str]) -> int:
     own, shared = _split(argv)
     s = parse(CompareSettings, own, "compare", _DESCRIPTION)
     shared.append(f"--data_path={s.data_path}")
-    typed = rules.consistent(read_request("finetune", shared)).typed
+    typed = read_request("finetune", shared).typed
     for name in sorted(typed & {*_OURS_TO_SET, *_NO_RESULT}):
         remedy = f"use {_OURS_TO_SET[name]}" if name in _OURS_TO_SET else "it would leave no result"
         raise UserError(f"compare does not take --{name}: {remedy}.")
+    shared += _WHOLE_RUNS
+    request = rules.consistent(read_request("finetune", shared))
     if s.views and (not s.labels or "epochs" in typed):
         raise UserError("--views sets the epochs of each of --labels: give that, and no --epochs.")
     if s.views and len(s.views) not in (1, len(s.labels or ())):
@@ -73,12 +82,19 @@ def main(argv: list[str]) -> int:
         raise UserError("compare is many small runs in one process: start it with no launcher.")
 
     from ...util.report.comparison import draw_comparison
-    from ..comparison import Comparison, add_gains, starts_for, table
+    from ..comparison import COMPARISON_VERSION, Comparison, add_gains, starts_for, table
+    from ..splits import open_splits
 
     output = Path(s.output).expanduser()
     views = dict(zip(s.labels or (), itertools.cycle(s.views or ())))
     comparison = Comparison(output, tuple(shared), tuple(dict.fromkeys(s.seeds)), views)
-    starts = starts_for(s.weights, s.rates, s.scratch_rates or s.rates)
+    starts = starts_for(s.weights, request, s.rates, s.scratch_rates or s.rates)
+    with quietly():
+        images = len(open_splits(request).data.train)
+    if s.labels and max(s.labels) > images:
+        raise UserError(f"--labels {max(s.labels)} exceeds the {images} training images.")
+    for start in starts:
+        comparison.check_unchanged(start)
     budgets: Sequence[int | None] = sorted(set(s.labels)) if s.labels else [None]
     rows = [comparison.row(start, labels) for labels in budgets for start in starts]
     add_gains(rows)
@@ -91,7 +107,10 @@ def main(argv: list[str]) -> int:
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
     """Our flags, and those that only `finetune` knows, each with its values."""
     theirs = {n for f in fields_of(Settings).values() for n in (f.name, *f.rule.aliases)}
-    theirs = (theirs | {f"no_{name}" for name in theirs}) - set(fields_of(CompareSettings))
+    theirs = (theirs | {f"no_{name}" for name in theirs}) - {
+        *fields_of(CompareSettings),
+        "output_dir",
+    }
     own: list[str] = []
     shared: list[str] = []
     target = own

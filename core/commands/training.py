@@ -76,9 +76,13 @@ def _check_early(request: Request) -> None:
         return
     if not s.data_path:
         raise UserError("there is no data: pass --data_path, or --generated_data for a test.")
-    is_pattern = any(mark in s.data_path for mark in "*?{[")
-    if not is_pattern and not os.path.exists(os.path.expanduser(s.data_path)):
-        raise UserError(f"--data_path {s.data_path} does not exist.")
+    _check_exists("data_path", s.data_path)
+
+
+def _check_exists(name: str, path: str | None) -> None:
+    is_pattern = any(mark in (path or "") for mark in "*?{[")
+    if path and not is_pattern and not os.path.exists(os.path.expanduser(path)):
+        raise UserError(f"--{name} {path} does not exist.")
 
 
 def _dry_run(request: Request) -> int:
@@ -87,6 +91,9 @@ def _dry_run(request: Request) -> int:
     if device == "auto":
         device = "ipu" if s.ipus or has_poptorch() else "cpu"
         log.info(f"Planning for --device {device}, since a dry run looks for no device.")
+    _check_exists("class_parents", s.class_parents)
+    if not s.eval and s.resume != s.output:
+        _check_exists("resume", s.resume)
     source = None
     if reference := s.resume if s.eval else s.finetune:
         from ..weights import load_weights
@@ -104,7 +111,12 @@ def _dry_run(request: Request) -> int:
     if not s.eval:
         _check_with_torch(plan)
     explain(plan)
-    if launch.rank == 0:
+    if checkpoints_in(request.output):
+        log.info(
+            f"{request.output} holds a run, so its plan.json stays. The real command resumes that "
+            "run if the settings and the data match."
+        )
+    elif launch.rank == 0:
         write_json(request.output / "plan.json", plan_record(plan))
         log.info(f"The plan is in {request.output / 'plan.json'}.")
     return 0

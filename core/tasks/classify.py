@@ -114,8 +114,9 @@ class Classification(Task):
             # A small validation set ties often. Its loss then decides, but buys no patience.
             tied = best is not None and scored.summary[self.metric] == best[self.metric]
             is_best = improved or (tied and best and _beats(scored.summary, best, "loss"))
-            is_best = is_best and not (interim and best)
             note = " (best so far)" if is_best and best else ""
+            if note and interim:
+                is_best, note = False, " (between evaluations, so only in the latest weights)"
             log.info(
                 f"Step {step}, validation{suffix.replace('_ema', ' of the EMA')}: {scored}{note}"
             )

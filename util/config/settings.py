@@ -135,7 +135,7 @@ class AugmentSettings:
     vflip: float = setting(0.0, "chance of a vertical flip", within=PROBABILITY)
     rot90: bool = setting(False, "turn by a random number of quarters")
     aa: str = setting("none", "a timm policy such as rand-m9-mstd0.5-inc1, or none")
-    color_jitter: float = setting(0.0, "strength of colour jitter", within=NOT_NEGATIVE)
+    color_jitter: Optional[float] = setting(0.0, "strength of colour jitter", within=NOT_NEGATIVE)
     reprob: float = setting(0.0, "chance of random erasing", within=PROBABILITY)
     remode: str = setting("pixel", "what fills an erased box", choices=("pixel", "rand", "const"))
     recount: int = setting(1, "most boxes erased in one image", within=POSITIVE)

@@ -1,10 +1,10 @@
 """Time to equal fine-tuned accuracy: a cheap pre-training recipe beside the standard one.
 
 This is not like for like: the cheap recipe changes the maths. Both pre-train the same small
-encoder on Fashion-MNIST. The standard one keeps the paper's proportions (a decoder two thirds as
-wide and as deep as the encoder, 75% masked, one crop) and sets the accuracy to reach. The cheap
-one is run whole, with its own schedule, at each of the given lengths. Time is the processor time
-of one thread, so runs can share a machine. The same command resumes.
+encoder on Fashion-MNIST. The standard one keeps the paper's proportions (a decoder about two
+thirds as wide and as deep as the encoder, 75% masked, one crop) and sets the accuracy to reach.
+The cheap one is run whole, with its own schedule, at each of the given lengths. Time is the
+processor time of one thread, so runs can share a machine. The same command resumes.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from ipumae.util.files import write_json
 from ipumae.util.run_folder import read_document
 
 RECIPES = {
-    "standard": "--decoder_embed_dim 48 --decoder_depth 3 --decoder_num_heads 3",
+    "standard": "--decoder_embed_dim 40 --decoder_depth 3 --decoder_num_heads 5",
     "cheap": "--decoder_embed_dim 32 --decoder_depth 1 --decoder_num_heads 2 --mask_ratio 0.8"
     " --crops_per_image 2",
 }

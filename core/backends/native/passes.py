@@ -15,7 +15,7 @@ from ...models.segments import Batch, Program, Segment, run_segments
 from ...plan import Plan
 from .runtime import Runtime
 
-# A CPU gains nothing from a pass larger than this many of a block's values, and they fit its cache.
+# On the CPU a larger pass costs memory, and its matmuls are no faster. In values of one block.
 _CPU_PASS_VALUES = 28_000_000
 
 

@@ -57,7 +57,7 @@ def _continuing(request: Request, record: Record) -> Request:
             f"--finetune {shlex.quote(str(request.output))} with another --output."
         )
     unset = [name for name in _STANDING if getattr(request.settings, name) is None]
-    paths = (request.settings.finetune, record.settings["finetune"])
+    paths = (request.settings.finetune or "", record.settings["finetune"] or "")
     if all(paths) and len({os.path.realpath(os.path.expanduser(path)) for path in paths}) == 1:
         unset.append("finetune")  # The same place, spelt another way.
     return request.changed(**{name: record.settings[name] for name in unset})

@@ -6,7 +6,7 @@ import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Optional, Sequence, Tuple
+from typing import Optional, Tuple
 
 from ...util.config import rules
 from ...util.config.fields import fields_of, setting
@@ -95,8 +95,8 @@ def main(argv: list[str]) -> int:
         raise UserError(f"--labels {max(s.labels)} exceeds the {images} training images.")
     for start in starts:
         comparison.check_unchanged(start)
-    budgets: Sequence[int | None] = sorted(set(s.labels)) if s.labels else [None]
-    rows = [comparison.row(start, labels) for labels in budgets for start in starts]
+    budgets: list[int | None] = [*sorted(set(s.labels or ()))]
+    rows = [comparison.row(start, labels) for labels in budgets or [None] for start in starts]
     add_gains(rows)
     write_json(output / "compare.json", {"format_version": COMPARISON_VERSION, "rows": rows})
     draw_comparison(rows, rows[0]["metric"], output / "compare.png")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence, TypeVar
@@ -17,6 +18,7 @@ from .launch import Launch
 from .meeting import fresh_store
 
 T = TypeVar("T")
+_SETTLING_S = 0.25
 _LOST_PEER = ("gloo", "nccl", "connection closed", "connection reset", "timed out")
 
 
@@ -127,6 +129,9 @@ def _meet(launch: Launch, folder: Path, timeout_s: float) -> None:
 def leave() -> None:
     """A group that is still open when the interpreter ends can abort it."""
     if dist.is_initialized():
+        # torch 2.0 joins gloo's threads while it holds the GIL, which they need to free their last
+        # tensors. So they get their turn first.
+        time.sleep(_SETTLING_S)
         dist.destroy_process_group()
 
 

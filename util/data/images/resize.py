@@ -87,7 +87,10 @@ def _by_rows(pixels: np.ndarray, size: tuple[int, int], interpolation: str) -> n
         if strip.strides[1] != channels * strip.itemsize:
             strip = compact(strip)
         columns = transposed(torch.from_numpy(strip.astype(np.float32, order="C")), len(strip))
-        return transposed(blend(columns, width, size[1]), size[1] * channels).view(len(strip), -1)
+        columns = blend(columns, width, size[1])
+        if pixels.dtype == np.uint8:  # Pillow and torch's kernel round between the passes too.
+            columns.add_(0.5).floor_()
+        return transposed(columns, size[1] * channels).view(len(strip), -1)
 
     # Across first, as in Pillow: the order shows where overshoot is clipped between the passes.
     step = max(16, _STRIP // (width * channels))

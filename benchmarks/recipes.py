@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/recipes"))
     parser.add_argument("--standard", type=float, default=3, help="views of each image")
     parser.add_argument(
-        "--cheap", type=float, nargs="+", default=[3, 4], help="views of each image"
+        "--cheap", type=float, nargs="+", default=[2, 3, 3.6], help="views of each image"
     )
     parser.add_argument("--labels", type=int, default=500)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])

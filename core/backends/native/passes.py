@@ -15,7 +15,7 @@ from ...models.segments import Batch, Program, Segment, run_segments
 from ...plan import Plan
 from .runtime import Runtime
 
-# On the CPU a larger pass costs memory, and its matmuls are no faster. In values of one block.
+# Bounds the memory of a pass on the CPU, in values of one block: 8 rows of ViT-B. Not tuned.
 _CPU_PASS_VALUES = 28_000_000
 
 

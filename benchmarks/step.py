@@ -14,6 +14,7 @@ import itertools
 import json
 import sys
 import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Iterator
@@ -40,6 +41,7 @@ PEERS = {"pretrain": "transformers", "finetune": "timm"}
 def our_backend(task: str, args: argparse.Namespace, compiled: bool = False) -> Backend:
     flags = f"--config mae_base_{task} --generated_data --gradient_accumulation_count 1"
     flags += f" --device {args.device} --precision {args.precision} --batch_size {args.batch_size}"
+    flags += f" --kernels {args.kernels}"
     flags += " --num_workers 0" + " --compile" * compiled + " --aa none" * (task == "finetune")
     request, _ = choose_device(read_request(task, flags.split()))
     return make_backend(make_plan(request, args.device, 1), Ranks())
@@ -137,6 +139,22 @@ def measure(task: str, args: argparse.Namespace) -> dict[str, float]:
     }
 
 
+def profile(task: str, args: argparse.Namespace) -> None:
+    """Each operator's own share of the time on the device."""
+    with ours(task, args, compiled=False) as (work, _):
+        work()
+        work()
+        with torch.profiler.profile() as recording:
+            for _ in range(args.rounds):
+                work()
+    own_time = "self_device_time_total" if args.device == "cuda" else "self_cpu_time_total"
+    operators = [x for x in recording.key_averages() if x.device_type.name == "CPU"]
+    times = Counter({x.key: getattr(x, own_time) for x in operators})
+    print(f"\n{task}")
+    for name, spent in times.most_common(12):
+        print(f"{spent / sum(times.values()):7.1%}  {name}")
+
+
 def main() -> None:
     has_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
@@ -144,15 +162,25 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if has_gpu else "cpu")
     parser.add_argument("--precision", choices=("auto", *DTYPES), default="auto")
     parser.add_argument("--batch_size", type=int, default=128 if has_gpu else 16)
-    parser.add_argument("--rounds", type=int, default=3, help="turns that each contender takes")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
     parser.add_argument("--steps", type=int, default=20 if has_gpu else 1, help="steps in a turn")
     parser.add_argument("--no_compile", action="store_true", help="leave the compiled forms out")
+    parser.add_argument("--kernels", choices=("auto", "torch"), default="auto", help="our flag")
+    parser.add_argument(
+        "--profile", action="store_true", help="only show where our step's time goes"
+    )
     parser.add_argument("--json", action="store_true", help="end with our default's ratios as JSON")
     args = parser.parse_args()
-    args.precision = our_backend("pretrain", args).precision
+    if args.profile and args.json:
+        parser.error("--profile runs no peer, so --json has no ratios to give")
+    backend = our_backend("pretrain", args)
+    args.precision = backend.precision
 
-    gpu = f"{torch.cuda.get_device_name()}; " if args.device == "cuda" else ""
-    print(f"{gpu}{machine()}, {args.precision}, batch {args.batch_size}")
+    print(f"{machine()}; batch {args.batch_size}; ours on {backend.describe()}")
+    if args.profile:
+        for task in args.tasks:
+            profile(task, args)
+        return
     ratios = {name: value for task in args.tasks for name, value in measure(task, args).items()}
     if args.json:
         print(json.dumps(ratios))

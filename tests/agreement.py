@@ -1,9 +1,12 @@
 """What it means for two runs to agree."""
 
+import shutil
+
 import pytest
 import torch
 from support import events, losses, tensors, tiny
 
+from ipumae.core.backends.native.processor import processor
 from ipumae.core.backends.native.runtime import torch_is_at_least
 from ipumae.core.checkpoint import Checkpoint
 from ipumae.core.models import build
@@ -15,6 +18,9 @@ MIXED = ("--mixup", 0.8, "--cutmix", 1.0)
 needs_pipelining = pytest.mark.skipif(
     not torch_is_at_least("2.8"), reason="this torch has no pipelining"
 )
+# Not `zen.obstacle()`: a fault in the C code must fail the tests, not skip them.
+CAN_RUN_ZEN = {"avx2", "fma"} <= processor().flags and bool(shutil.which("gcc"))
+needs_zen = pytest.mark.skipif(not CAN_RUN_ZEN, reason="the Zen kernels need AVX2, FMA and gcc")
 
 
 def twenty(task, data, output, *flags):

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from agreement import CAN_RUN_ZEN
 from PIL import Image
 from small_runs import refusal, small, small_argv, without_reports  # noqa: F401
 from support import events, ipumae, tensors
@@ -167,6 +168,7 @@ CASES = {
     "pipeline_ranks": Case("plan", "2", "--dry_run --accum_iter 4"),
     "rts": Case("plan", "", "{bare} --dry_run --config vit_base_finetune --no_rts"),
     "grad_checkpointing": Case("blocks", ""),
+    "kernels": weights("zen") if CAN_RUN_ZEN else Case("refused", "zen -> they need"),
     "compile": compiling(),
     "compile_only": compiling(),
     "cache_dir": compiling("{output}/cache", "--compile"),

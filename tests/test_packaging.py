@@ -39,6 +39,8 @@ def test_an_installed_copy_runs_beside_a_users_own_util_package(checkout, tmp_pa
     options = ("--no-deps", "--no-index", "--no-build-isolation", "--target", site)
     call(sys.executable, "-m", "pip", "install", *options, target)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"ipumae", "bin"}
+    shipped, kept = ({x.name for x in top.glob("**/zen/*.[ch]")} for top in (site, checkout))
+    assert shipped == kept and "matmul.c" in shipped
 
     (work / "util").mkdir(parents=True)
     (work / "util" / "__init__.py").write_text("raise SystemExit('the wrong util')")

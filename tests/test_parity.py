@@ -7,6 +7,7 @@ import math
 
 import pytest
 import torch
+from agreement import needs_zen
 from weights_support import (
     GREY,
     close,
@@ -21,6 +22,7 @@ from weights_support import (
     transformers_model,
 )
 
+from ipumae.core.backends.native.zen import ZenKernels
 from ipumae.core.models import build
 from ipumae.core.models.layers import Kernels, sincos_positions
 from ipumae.core.weights import load_weights
@@ -30,10 +32,14 @@ KERNELS = {
     "plain": Kernels(),
     "fused": Kernels(fused_attention=True),
     "composed": Kernels(composed_gelu=True),
-    "skipping": Kernels(skip_dropped=True),
-    "linear": Kernels(linear=lambda x, weight, bias: x @ weight.T + bias),
+    "skipping": Kernels(skip_dropped=True, shared_mask_tokens=True),
 }
-every_kernel = pytest.mark.parametrize("kernels", KERNELS.values(), ids=KERNELS)
+ZEN = pytest.param(
+    ZenKernels(skip_dropped=True, shared_mask_tokens=True), id="zen", marks=needs_zen
+)
+every_kernel = pytest.mark.parametrize(
+    "kernels", [*(pytest.param(value, id=name) for name, value in KERNELS.items()), ZEN]
+)
 
 
 def gradients(model):
@@ -76,11 +82,12 @@ def test_a_small_mae_equals_transformers(tmp_path, gelu, norm_pix, kernels):
 
 
 @pytest.mark.hub
-def test_the_published_mae_equals_transformers():
+@pytest.mark.parametrize("kernels", [pytest.param(Kernels(), id="plain"), ZEN])
+def test_the_published_mae_equals_transformers(kernels):
     from transformers import ViTMAEForPreTraining
 
     reference = ViTMAEForPreTraining.from_pretrained(hub_folder("facebook/vit-mae-base"))
-    compare_maes(load_weights("facebook/vit-mae-base"), reference, Kernels(), rows=1)
+    compare_maes(load_weights("facebook/vit-mae-base"), reference, kernels, rows=1)
 
 
 @pytest.mark.hub

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Callable
+from typing import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,12 @@ from torch.nn import functional as F
 
 from ...util.config.spec import ModelSpec
 
-Linear = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+def split_heads(projections: Sequence[Tensor], heads: int) -> list[Tensor]:
+    """Views of q, k and v as [rows, tokens, heads, size], from tensors that hold them in order."""
+    size = sum(x.shape[-1] for x in projections) // (3 * heads)
+    parts = [x.view(*x.shape[:2], -1, heads, size) for x in projections]
+    return [view for x in parts for view in (x.unbind(2) if x.shape[2] > 1 else [x.squeeze(2)])]
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,29 @@ class Kernels:
     skip_dropped: bool = False
     #: Look patches up before widening them. That the IPU can gather uint8 is unconfirmed.
     integer_lookup: bool = False
-    linear: Linear = F.linear
+    #: Project a position's mask token once, not once a row. Shapes then depend on the data.
+    shared_mask_tokens: bool = False
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def gelu(self, x: Tensor, form: str) -> Tensor:
+        if form == "erf" and self.composed_gelu:
+            return x * 0.5 * (torch.erf(x * math.sqrt(0.5)) + 1)
+        return F.gelu(x, approximate="none" if form == "erf" else "tanh")
+
+    def gelu_linear(self, x: Tensor, form: str, weight: Tensor, bias: Tensor) -> Tensor:
+        return self.linear(self.gelu(x, form), weight, bias)
+
+    def attend(self, projections: Sequence[Tensor], heads: int) -> Tensor:
+        """[rows, queries, width], from what `split_heads` takes."""
+        q, k, v = (x.transpose(1, 2) for x in split_heads(projections, heads))
+        rows, _, queries, size = q.shape
+        if self.fused_attention:
+            mixed = F.scaled_dot_product_attention(q, k, v)
+        else:
+            mixed = ((q * size**-0.5) @ k.transpose(2, 3)).softmax(-1) @ v
+        return mixed.transpose(1, 2).reshape(rows, queries, -1)
 
 
 class Attention(nn.Module):
@@ -36,40 +63,43 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, queries: slice | None, kernels: Kernels) -> Tensor:
-        rows, tokens, width = x.shape
-        size = width // self.heads
-        linear, weight, bias = kernels.linear, self.qkv.weight, self.qkv.bias
-        if queries is None:
-            q, k, v = linear(x, weight, bias).view(rows, tokens, 3, self.heads, size).unbind(2)
+    def forward(
+        self, x: Tensor, queries: slice | None, ids: Tensor | None, kernels: Kernels
+    ) -> Tensor:
+        linear, weight, bias, width = kernels.linear, self.qkv.weight, self.qkv.bias, x.shape[-1]
+        if queries is not None:
+            projections = [
+                linear(x[:, queries], weight[:width], bias[:width]),
+                linear(x, weight[width:], bias[width:]),
+            ]
+        elif ids is not None:
+            projections = [_once_for_each(ids, lambda t: linear(t, weight, bias), x)]
         else:
-            q = linear(x[:, queries], weight[:width], bias[:width]).view(rows, -1, self.heads, size)
-            pairs = linear(x, weight[width:], bias[width:])
-            k, v = pairs.view(rows, tokens, 2, self.heads, size).unbind(2)
-        q, k, v = (t.transpose(1, 2) for t in (q, k, v))  # [rows, heads, tokens, size]
-        if kernels.fused_attention:
-            mixed = F.scaled_dot_product_attention(q, k, v)
-        else:
-            mixed = ((q * size**-0.5) @ k.transpose(2, 3)).softmax(-1) @ v
-        mixed = mixed.transpose(1, 2).reshape(rows, -1, width)
-        return linear(mixed, self.proj.weight, self.proj.bias)
+            projections = [linear(x, weight, bias)]
+        return linear(kernels.attend(projections, self.heads), self.proj.weight, self.proj.bias)
+
+
+def _once_for_each(ids: Tensor, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """One token stands in for all that have its id, and takes the sum of their gradients."""
+    _, places, counts = ids.flatten().unique(return_inverse=True, return_counts=True)
+    chosen = places.argsort(stable=True)[counts.cumsum(0) - 1]
+    results = layer(x.flatten(0, 1).index_select(0, chosen))
+    return results.index_select(0, places).view(*ids.shape, -1)
 
 
 class Mlp(nn.Module):
     def __init__(self, width: int, hidden: int, gelu_type: str) -> None:
         super().__init__()
-        self.exact = gelu_type == "erf"
+        self.gelu_type = gelu_type
         self.fc1 = nn.Linear(width, hidden)
         self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor, pooled: bool, kernels: Kernels) -> Tensor:
         x = kernels.linear(x, self.fc1.weight, self.fc1.bias)
-        if self.exact and kernels.composed_gelu:
-            x = x * 0.5 * (torch.erf(x * math.sqrt(0.5)) + 1)
-        else:
-            x = F.gelu(x, approximate="none" if self.exact else "tanh")
-        if pooled:  # The mean commutes with the linear layer, which then sees one token.
-            x = x.mean(1, keepdim=True)
+        if not pooled:
+            return kernels.gelu_linear(x, self.gelu_type, self.fc2.weight, self.fc2.bias)
+        # The mean commutes with the linear layer, which then sees one token.
+        x = kernels.gelu(x, self.gelu_type).mean(1, keepdim=True)
         return kernels.linear(x, self.fc2.weight, self.fc2.bias)
 
 
@@ -90,15 +120,17 @@ class Block(nn.Module):
         keep: Tensor | None = None,
         queries: slice | None = None,
         pooled: bool = False,
+        ids: Tensor | None = None,
     ) -> Tensor:
         """Return the tokens in `queries`, or their mean as one token if `pooled`.
 
         `keep` is [rows, 2]: each branch's drop-path factor, 0 or one over the chance to stay.
+        `ids` is [rows, tokens], and equal for tokens that are copies of each other.
         """
         kernels = self.kernels
         first, second = (None, None) if keep is None else keep.unbind(1)
         kept = x if queries is None else x[:, queries]
-        x = self._add(kept, lambda t: self.attn(self.norm1(t), queries, kernels), x, first)
+        x = self._add(kept, lambda t: self.attn(self.norm1(t), queries, ids, kernels), x, first)
         kept = x.mean(1, keepdim=True) if pooled else x
         return self._add(kept, lambda t: self.mlp(self.norm2(t), pooled, kernels), x, second)
 

@@ -73,10 +73,14 @@ class MaskedAutoencoder(Encoder):
         places = [table[:, :1].expand(rows, -1, -1), _positions(table, batch["order"])]
         return tokens + torch.cat(places, dim=1)
 
-    def _decoder_block(self, index: int, x: Tensor, _: Batch) -> Tensor:
-        last = index == self.spec.decoder_depth - 1
-        masked = slice(1 + self.spec.visible_patches, None)
-        return self.decoder_blocks[index](x, None, masked if last else None, False)
+    def _decoder_block(self, index: int, x: Tensor, batch: Batch) -> Tensor:
+        last, visible = index == self.spec.decoder_depth - 1, self.spec.visible_patches
+        masked, ids = slice(1 + visible, None), None
+        if index == 0 and self.kernels.shared_mask_tokens:
+            # Until they have attended, mask tokens differ only by their position.
+            own = -1 - torch.arange(len(x) * (1 + visible), device=x.device).view(len(x), -1)
+            ids = torch.cat([own, batch["order"][:, visible:]], dim=1)
+        return self.decoder_blocks[index](x, None, masked if last else None, False, ids)
 
     def _predict(self, x: Tensor, _: Batch) -> Tensor:
         head = self.decoder_pred

@@ -125,7 +125,7 @@ def _for_ipu(request: Request) -> Request:
     if s.precision == "bf16":
         request = request.reduced("precision", "fp16", "the IPU has no bfloat16; use --half")
     for names, reason in (
-        ("compile", "PopTorch always compiles for the IPU"),
+        ("compile kernels", "PopTorch always compiles for the IPU"),
         ("pipeline_ranks", "on the IPU, --ipus sets the devices of a pipeline"),
         ("grad_checkpointing", "an IPU pipeline always recomputes its blocks"),
         ("debug", "the IPU's backward pass runs outside autograd; reproduce with --device cpu"),

@@ -251,6 +251,11 @@ class DeviceSettings:
     )
     rts: bool = movable(False, "shard the optimizer's state over replicas")
     grad_checkpointing: bool = movable(False, "recompute each block's activations to save memory")
+    kernels: str = movable(
+        "auto",
+        "zen is our float32 CPU code for training; auto takes it where it is faster than torch's",
+        choices=("auto", "torch", "zen"),
+    )
     compile: bool = movable(False, "compile the blocks with torch.compile")
     compile_only: bool = movable(False, "fill the compilation cache and exit; needs no data")
     cache_dir: Optional[str] = movable(None, "the compilation cache; else under ~/.cache/ipumae")

@@ -30,7 +30,7 @@ class NativeBackend(Backend):
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
         super().__init__(plan, ranks)
         s = plan.settings
-        self.runtime = Runtime.of(plan.request, ranks.local_rank)
+        self.runtime = Runtime.of(plan.request, ranks.local_rank).for_plan(plan)
         self.precision = self.runtime.precision
         if self.precision != "fp16":
             plan.request.without("loss_scale", f"it needs fp16, and this run is {self.precision}")
@@ -43,6 +43,8 @@ class NativeBackend(Backend):
     def describe(self) -> str:
         device = self.runtime.device
         detail = f"{torch.get_num_threads()} threads"
+        if self.runtime.trains_with_zen:
+            detail += ", Zen kernels"
         if self.runtime.is_cuda:
             detail = torch.cuda.get_device_name(device)
         text = f"{device.type} ({detail}), {self.precision}"

@@ -16,7 +16,7 @@ from ...plan import Plan
 from .runtime import Runtime
 
 # Bounds the memory of a pass on the CPU, in values of one block: 8 rows of ViT-B. Not tuned.
-_CPU_PASS_VALUES = 28_000_000
+_CPU_PASS_VALUES = 56_000_000
 
 
 def recomputed(segments: Sequence[Segment]) -> list[Segment]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import logging
 import sys
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any, ContextManager
 
 import torch
@@ -14,10 +14,17 @@ from torch.torch_version import TorchVersion
 
 from ....util.config.request import Request
 from ....util.errors import UserError
+from ...costs import segment_costs
 from ...models.layers import Kernels
+from ...plan import Plan
+from . import zen
+from .processor import processor
 
+log = logging.getLogger("ipumae")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# In a smaller first block, packing costs the Zen kernels more than they save.
+_LEAST_ZEN_WIDTH, _LEAST_ZEN_FLOPS = 192, 400_000_000
 
 
 def torch_is_at_least(version: str) -> bool:
@@ -36,6 +43,7 @@ def require_torch(version: str, flag: str) -> None:
 class Runtime:
     device: torch.device
     precision: str
+    trains_with_zen: bool = False
 
     @classmethod
     def of(cls, request: Request, local_rank: int) -> Runtime:
@@ -58,13 +66,21 @@ class Runtime:
     def has_fused_adam(self) -> bool:
         return self.is_cuda or torch_is_at_least("2.4")
 
-    def kernels(self, static: bool = False) -> Kernels:
+    def for_plan(self, plan: Plan) -> Runtime:
+        return replace(self, trains_with_zen=_uses_zen(plan, self.device, self.precision))
+
+    def kernels(self) -> Kernels:
         # On the CPU the fused kernel wins in float32, and its backward pass is slow in bfloat16.
         # fp16 needs it, since it keeps the logits in float32.
         fused = self.is_cuda or (self.precision != "bf16" and torch_is_at_least("2.3"))
-        return Kernels(
-            fused_attention=fused, skip_dropped=not (self.is_cuda or static), integer_lookup=True
-        )
+        return Kernels(fused_attention=fused, integer_lookup=True)
+
+    def training_kernels(self, static: bool) -> Kernels:
+        dynamic = not (self.is_cuda or static)
+        # In 16 bits, summing the mask tokens' gradients would lose precision.
+        shared = dynamic and self.precision == "fp32"
+        kernels = replace(self.kernels(), skip_dropped=dynamic, shared_mask_tokens=shared)
+        return zen.ZenKernels(**vars(kernels)) if self.trains_with_zen else kernels
 
     def autocast(self, enabled: bool = True) -> ContextManager[Any]:
         if self.precision == "fp32":
@@ -78,7 +94,7 @@ def _precision(request: Request, device: torch.device) -> str:
         has_bf16 = torch.cuda.get_device_capability(device)[0] >= 8
         best, possible = ("bf16", set(_DTYPES)) if has_bf16 else ("fp16", {"fp32", "fp16"})
     else:
-        best = "bf16" if torch_is_at_least("2.1") and _processor_has_bf16() else "fp32"
+        best = "bf16" if torch_is_at_least("2.1") and processor().has_bf16 else "fp32"
         possible = set(_DTYPES) if torch_is_at_least("2.5") else {"fp32", "bf16"}
     if s.precision == "auto":
         return "fp32" if s.half is False else best
@@ -88,13 +104,26 @@ def _precision(request: Request, device: torch.device) -> str:
     return s.precision
 
 
-def _processor_has_bf16() -> bool:
-    """Without these instructions bfloat16 is emulated, and slower than float32."""
-    try:
-        flags = Path("/proc/cpuinfo").read_text().split()
-    except OSError:
+def _uses_zen(plan: Plan, device: torch.device, precision: str) -> bool:
+    """The choice rests on no timing, so that a resume makes the same one."""
+    s, unfit = plan.settings, None
+    if device.type != "cpu" or precision != "fp32":
+        unfit = f"they are for float32 on the CPU, and this run is {precision} on {device.type}"
+    elif s.compile:
+        unfit = "--compile makes kernels of its own"
+    elif s.eval:
+        unfit = "they are for training"
+    flops = plan.batch.micro * segment_costs(plan.spec)[1].flops
+    is_large = plan.spec.embed_dim >= _LEAST_ZEN_WIDTH and flops >= _LEAST_ZEN_FLOPS
+    would_win = not unfit and is_large and zen.suits_processor()
+    if s.kernels == "torch" or (s.kernels == "auto" and not would_win):
         return False
-    return "avx512_bf16" in flags or "amx_bf16" in flags
+    reason = unfit or zen.obstacle()
+    if reason and s.kernels == "zen":
+        plan.request.without("kernels", reason)
+    if reason:
+        log.info(f"Using torch's kernels, not the faster Zen ones: {reason}.")
+    return not reason
 
 
 def keep_freed_memory() -> None:

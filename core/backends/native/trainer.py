@@ -34,7 +34,7 @@ class NativeTrainer(Trainer):
         s = self.settings = plan.settings
         self.program, self.layout, self.runtime, self.mesh = program, layout, runtime, mesh
         network = program.network.train()
-        network.use(runtime.kernels(static=s.compile))
+        network.use(runtime.training_kernels(static=s.compile))
         if s.compile:  # Blocks of one shape share one compilation.
             for block in network.all_blocks():
                 block.forward = torch.compile(block.forward, dynamic=False)  # type: ignore[method-assign]

@@ -15,8 +15,16 @@ from ...models.segments import Batch, Program, Segment, run_segments
 from ...plan import Plan
 from .runtime import Runtime
 
-# Bounds the memory of a pass on the CPU, in values of one block: 8 rows of ViT-B. Not tuned.
-_CPU_PASS_VALUES = 56_000_000
+
+def _cpu_pass_values(runtime: Runtime) -> int:
+    """The most values of one block in a pass. Longer passes are faster, and take more memory.
+
+    For ViT-B that is 16 rows with the Zen kernels, which store less; 16 in pre-training and 8 in
+    fine-tuning with torch's; and 8 in 16 bits, where the weights have a second copy.
+    """
+    if runtime.trains_with_zen:
+        return 56_000_000
+    return 48_000_000 if runtime.precision == "fp32" else 28_000_000
 
 
 def recomputed(segments: Sequence[Segment]) -> list[Segment]:
@@ -40,7 +48,7 @@ class Passes:
         self.rows = plan.batch.micro
         if not runtime.is_cuda and not program.rows_interact:
             largest = max(cost.internals for cost in segment_costs(plan.spec))
-            enough = max(1, _CPU_PASS_VALUES // largest)
+            enough = max(1, _cpu_pass_values(runtime) // largest)
             fitting = [rows for rows in divisors(self.rows) if enough <= 2 * rows <= 2 * enough]
             self.rows = max(fitting or [self.rows])
 

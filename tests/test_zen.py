@@ -64,6 +64,7 @@ def test_products_of_any_shape_and_layout(layouts):
     draw = random.Random(str(layouts))
     # Around the sizes of a tile, a set, a block, a span and a sweep.
     shapes = [(1, 1, 1), (10, 32, 16), (700, 33, 17), (11, 3100, 40), (9, 1540, 769), (31, 7, 1600)]
+    shapes += [(1610, 1650, 20), (1650, 1610, 20)]
     shapes += [[draw.randint(1, 200) for _ in range(3)] for _ in range(20)]
     for rows, columns, length in shapes:
         a, b = laid_out(rows, length, layouts[0]), laid_out(columns, length, layouts[1])
@@ -90,6 +91,13 @@ def test_a_line_is_not_spoilt_by_those_that_it_is_added_to(shaped):
         assert_product(library.matmul(*pair), *pair, tolerance=1e-5)
 
 
+def test_lines_of_one_sign_keep_their_precision():
+    a, b = gelu(torch.randn(100, 3072), "erf"), torch.randn(96, 3072)
+    exact = a.double() @ b.double().T
+    for ours in (library.matmul(a, b), library.matmul(b, a).T):
+        assert (ours - exact).norm() < 1.2e-6 * exact.norm()
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_what_is_not_finite_shows_in_the_result(bad):
     x, weight, kernels = torch.randn(2, 9, 48), torch.randn(40, 48), ZenKernels()
@@ -106,7 +114,7 @@ def test_the_number_of_threads_changes_no_bit():
     results = []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        results.append((library.matmul(a, b), ZenKernels().attend([x], 2)))
+        results.append((library.matmul(a, b), library.matmul(b, a), ZenKernels().attend([x], 2)))
     assert all(torch.equal(*pair) for other in results[1:] for pair in zip(results[0], other))
 
 

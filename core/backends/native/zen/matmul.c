@@ -20,12 +20,45 @@
 
 #include "packing.h"
 
+// The lines of the operand that stays packed in the L3 cache, for all threads to read.
+#define SPAN 1600
+
+typedef union {
+  Block blocks[SPAN / BLOCK];
+  Set sets[SPAN / B_SET];
+} Shared;
+
+// One thread's own.
+typedef struct {
+  union {
+    Block block;
+    Set sets[GROUP / B_SET];
+  };
+  float raw[RAW];
+  float results[BLOCK / A_SET][PRODUCTS][ROWS][COLUMNS];
+} Workspace;
+
 // Where results go, and what they are added to.
 typedef struct {
   const float *base;
   float *at;
   int64_t base_line, line;
 } Output;
+
+// The part of a product that comes from `terms` terms of each line, from `start` on.
+typedef struct {
+  const Operand *a, *b;
+  Output c;
+  float *totals;
+  int64_t start;
+  int terms;
+} Part;
+
+static Output from(Output c, int64_t row, int64_t column) {
+  c.base += row * c.base_line + column;
+  c.at += row * c.line + column;
+  return c;
+}
 
 // The inner loop needs all sixteen registers, and the compiler's own version spills some.
 // For two terms, B's `u` vectors are taken by Winograd's rule and its `v` vectors plainly.
@@ -87,12 +120,14 @@ static inline void combine(float results[PRODUCTS][ROWS][COLUMNS], const float *
     }
 }
 
-// A packed block of A times one set of B.
-static __attribute__((noinline)) void sweep(Workspace *own, int rows, const float *b,
-                                            const float *b_sizes, int columns, int half,
-                                            Output c) {
-  int sets = ROUND_UP(rows, A_SET) / A_SET;
-  const float *a = own->slivers;
+// A block of A, whose first line is `top`, times a set of B, whose first line is `left`.
+static __attribute__((noinline)) void sweep(const Part *part, const Block *block, int64_t top,
+                                            int rows, const Set *b_set, int64_t left,
+                                            Workspace *own) {
+  int sets = ROUND_UP(rows, A_SET) / A_SET, half = ROUND_UP(part->terms, 2 * LANES) / 2;
+  int columns = MIN(B_SET, part->b->lines - left);
+  const float *a = block->slivers, *b = b_set->slivers;
+  Output c = from(part->c, top, left);
   for (int p = 0; p < PRODUCTS; p++, b += SLIVER(COLUMNS, half))
     for (int set = 0; set < sets; set++, a += SLIVER(ROWS, half)) {
       // The results' lines and B's next sliver are fetched a little at a time.
@@ -100,31 +135,31 @@ static __attribute__((noinline)) void sweep(Workspace *own, int rows, const floa
         const float *row = c.at + (set * A_SET + 2 * (p - 2) + i) * c.line;
         __builtin_prefetch(row, 0, 2), __builtin_prefetch(row + COLUMNS, 0, 2);
       }
-      tile(a, b, half, own->results[set][p], b + SLIVER(COLUMNS, half) + set * 2 * half);
+      const float *next = p + 1 < PRODUCTS ? b + SLIVER(COLUMNS, half) : b_set[1].slivers;
+      tile(a, b, half, own->results[set][p], next + set * 2 * half);
     }
-  for (int top = 0; top < rows; top += A_SET) {
-    int inside = MIN(A_SET, rows - top), bytes = columns * sizeof(float);
-    Output part = {c.base + top * c.base_line, c.at + top * c.line, c.base_line, c.line};
+  for (int set = 0; set < sets; set++, c = from(c, A_SET, 0)) {
+    int inside = MIN(A_SET, rows - set * A_SET), bytes = columns * sizeof(float);
+    const float *sizes = block->sizes + set * A_SET;
     if (inside == A_SET && columns == B_SET) {
-      combine(own->results[top / A_SET], own->sizes + top, b_sizes, part);
+      combine(own->results[set], sizes, b_set->sizes, c);
       continue;
     }
     float edge[A_SET][B_SET] = {0};
-    for (int i = 0; i < inside; i++) memcpy(edge[i], part.base + i * c.base_line, bytes);
-    combine(own->results[top / A_SET], own->sizes + top, b_sizes,
-            (Output){edge[0], edge[0], B_SET, B_SET});
-    for (int i = 0; i < inside; i++) memcpy(part.at + i * c.line, edge[i], bytes);
+    for (int i = 0; i < inside; i++) memcpy(edge[i], c.base + i * c.base_line, bytes);
+    combine(own->results[set], sizes, b_set->sizes, (Output){edge[0], edge[0], B_SET, B_SET});
+    for (int i = 0; i < inside; i++) memcpy(c.at + i * c.line, edge[i], bytes);
   }
 }
 
-// Takes the next block of rows. Blocks shrink toward the end, so that threads finish together.
-static int claim(int64_t *next, int64_t rows, int threads, int64_t *top) {
+// Takes the next lines, in multiples of `unit`: fewer toward the end, so threads finish together.
+static int claim(int64_t *next, int64_t lines, int most, int unit, int64_t *first) {
   int count;
 #pragma omp critical
   {
-    *top = *next;
-    count = MIN(BLOCK, ((rows - *top) / (2 * A_SET * threads) + 2) * A_SET);
-    count = MIN(count, rows - *top);
+    *first = *next;
+    count = MIN(most, ((lines - *first) / (2 * unit * omp_get_num_threads()) + 1) * unit);
+    count = MIN(count, lines - *first);
     *next += count;
   }
   return count;
@@ -136,39 +171,72 @@ static int even_parts(int64_t total, int most, int unit) {
   return ROUND_UP((total + parts - 1) / parts, unit);
 }
 
+// Lines of A are packed again for each span of B, and their sums are `counted` only once.
+static void pack_block(const Part *part, int64_t top, int rows, int counted, Workspace *own,
+                       Block *to) {
+  pack_a(part->a, top, rows, part->start, part->terms, own->raw, to);
+  for (int i = 0; counted && part->totals && i < rows; i++) part->totals[top + i] += to->sums[i];
+}
+
+// All threads pack a span of B, and then each takes blocks of A through it.
+static void sharing_b(const Part *part, Shared *shared, int64_t *next, Workspace *own) {
+  int64_t lines = part->b->lines, top;
+  for (int64_t left = 0, span = even_parts(lines, SPAN, B_SET); left < lines; left += span) {
+    int width = MIN(span, lines - left), rows;
+#pragma omp single nowait
+    *next = 0;
+#pragma omp for schedule(dynamic)
+    for (int j = 0; j < width; j += GROUP)
+      pack_b(part->b, left + j, MIN(GROUP, width - j), part->start, part->terms, own->raw,
+             shared->sets + j / B_SET);
+    while ((rows = claim(next, part->a->lines, BLOCK, 2 * A_SET, &top))) {
+      pack_block(part, top, rows, left == 0, own, &own->block);
+      for (int j = 0; j < width; j += B_SET)
+        sweep(part, &own->block, top, rows, shared->sets + j / B_SET, left + j, own);
+    }
+#pragma omp barrier
+  }
+}
+
+// The same with the operands' roles exchanged.
+static void sharing_a(const Part *part, Shared *shared, int64_t *next, Workspace *own) {
+  int64_t lines = part->a->lines, left;
+  for (int64_t top = 0, span = even_parts(lines, SPAN, A_SET); top < lines; top += span) {
+    int height = MIN(span, lines - top), rows = even_parts(height, BLOCK, A_SET), columns;
+#pragma omp single nowait
+    *next = 0;
+#pragma omp for schedule(dynamic)
+    for (int i = 0; i < height; i += rows)
+      pack_block(part, top + i, MIN(rows, height - i), 1, own, shared->blocks + i / rows);
+    while ((columns = claim(next, part->b->lines, GROUP, B_SET, &left))) {
+      pack_b(part->b, left, columns, part->start, part->terms, own->raw, own->sets);
+      for (int i = 0; i < height; i += rows)
+        for (int j = 0; j < columns; j += B_SET)
+          sweep(part, shared->blocks + i / rows, top + i, MIN(rows, height - i),
+                own->sets + j / B_SET, left + j, own);
+    }
+#pragma omp barrier
+  }
+}
+
 int64_t matmul_scratch(int64_t threads) {
-  return (sizeof(Packed) + threads * sizeof(Workspace)) / sizeof(float);
+  return (sizeof(Shared) + threads * sizeof(Workspace)) / sizeof(float);
 }
 
 // c[i][j] = base[i][j] + the inner product of A's line i and B's line j, which are `length` long.
 // `c` is contiguous and may be `base`. Unless it is null, totals[i] gains the sum of A's line i.
 void matmul(const Operand *a, const Operand *b, int64_t length, const float *base,
-            int64_t base_line, float *c, float *totals, Packed *packed, int64_t threads) {
-  int64_t line = b->lines, next;
-  int stride = even_parts(length, DEPTH, 2 * LANES);
-  int span = even_parts(line, MIN(2 * SPAN, SPAN * DEPTH / stride / B_SET * B_SET), B_SET);
+            int64_t base_line, float *c, float *totals, Shared *scratch, int64_t threads) {
+  int64_t next;
 #pragma omp parallel num_threads(threads)
-  for (int64_t left = 0; left < line; left += span)
-    for (int64_t start = 0; start < length; start += stride) {
-      Workspace *own = (Workspace *)(packed + 1) + omp_get_thread_num();
-      int terms = MIN(stride, length - start), half = ROUND_UP(terms, 2 * LANES) / 2;
-      int width = MIN(span, line - left), rows;
-#pragma omp single nowait
-      next = 0;
-#pragma omp for schedule(dynamic)
-      for (int first = 0; first < width; first += GROUP)
-        pack_b(b, left, first, MIN(GROUP, width - first), start, terms, own->raw, packed);
-      for (int64_t top; (rows = claim(&next, a->lines, threads, &top));) {
-        pack_a(a, top, rows, start, terms, own);
-        for (int i = 0; totals && !left && i < rows; i++) totals[top + i] += own->sums[i];
-        for (int j = 0; j < width; j += B_SET) {
-          Output to = {base + top * base_line + left + j, c + top * line + left + j, base_line,
-                       line};
-          if (start) to.base = to.at, to.base_line = line;
-          sweep(own, rows, packed->slivers + j / B_SET * PRODUCTS * SLIVER(COLUMNS, half),
-                packed->sizes + j, MIN(B_SET, width - j), half, to);
-        }
-      }
-#pragma omp barrier
+  {
+    Workspace *own = (Workspace *)(scratch + 1) + omp_get_thread_num();
+    Part part = {a, b, {base, c, base_line, b->lines}, totals};
+    for (int most = even_parts(length, DEPTH, 2 * LANES); part.start < length; part.start += most) {
+      part.terms = MIN(most, length - part.start);
+      // What is shared goes out to the L3 cache and back, so that had better be the smaller.
+      (a->lines < b->lines ? sharing_a : sharing_b)(&part, scratch, &next, own);
+      part.c.base = c, part.c.base_line = b->lines;
     }
+  }
 }

@@ -12,7 +12,6 @@
 #define DEPTH 768  // Terms of an inner product in one sweep.
 #define BLOCK 160  // Lines of A that a thread packs at once.
 #define GROUP 128  // Lines of B that a thread packs at once.
-#define SPAN 1536  // Lines of B, at full depth, that stay packed in the shared L3 cache.
 
 // A set is the lines that one use of Strassen's rule takes: two tiles' rows, or their columns.
 #define A_SET (2 * ROWS)
@@ -42,19 +41,20 @@ static const Factor FACTORS_OF_A[PRODUCTS] = {{0, 1, 11}, {10, 1, 11}, {0, 0, 0}
 static const Factor FACTORS_OF_B[PRODUCTS] = {{0, 1, 11},  {0, 0, 0},  {10, -1, 11}, {1, -1, 0},
                                               {11, 0, 11}, {0, 1, 10}, {1, 1, 11}};
 
-// One thread's own.
+// Packed lines of A.
 typedef struct {
-  float raw[STRIDE(DEPTH) * STRIDE(BLOCK > GROUP ? BLOCK : GROUP)];
   float slivers[BLOCK / A_SET * PRODUCTS * SLIVER(ROWS, DEPTH / 2)];  // [product][set]
-  float results[BLOCK / A_SET][PRODUCTS][ROWS][COLUMNS];
   float sizes[BLOCK], sums[BLOCK];
-} __attribute__((aligned(64))) Workspace;
+} Block;
 
-// What all threads read of B. A shallow sweep packs up to twice SPAN lines in the same room.
+// Packed lines of B.
 typedef struct {
-  float sizes[2 * SPAN];
-  float slivers[SPAN / B_SET * PRODUCTS * SLIVER(COLUMNS, DEPTH / 2 + 1)];  // [set][product]
-} Packed;
+  float slivers[PRODUCTS * SLIVER(COLUMNS, DEPTH / 2)];
+  float sizes[B_SET];
+} Set;
+
+// Room to gather lines in.
+#define RAW (STRIDE(DEPTH) * STRIDE(BLOCK > GROUP ? BLOCK : GROUP))
 
 // Copies a matrix of any strides to [height][width] with lines of `stride`, and pads it with zeros.
 static void gather(const float *from, int rows, int columns, int64_t down, int64_t across,
@@ -95,6 +95,9 @@ static void activate(float *raw, int height, int width, int stride, enum Activat
 
 // A line's size is the sum of its magnitudes. One of zeros scales to zeros, and so do its results.
 #define SCALE(size) (1 / ((size) + FLT_MIN))
+// Signs that both operands give their terms. Products stay the same, but those of neighbours
+// within a line cancel, which would else pile up in a line of one sign and cost precision.
+#define FLIPS ((vec){1, 1, 1, 1, 1, -1, 1, -1})
 
 // Packs the set in `raw`, which is [A_SET][stride], and notes its lines' sizes and sums.
 static void pack_a_set(const float *raw, int stride, int half, float *sliver, int apart,
@@ -115,7 +118,7 @@ static void pack_a_set(const float *raw, int stride, int half, float *sliver, in
       int one = f->first / 10 * ROWS + i, two = f->second / 10 * ROWS + i;
       const float *u = raw + one * stride + f->first % 10 * half;
       const float *v = raw + two * stride + f->second % 10 * half;
-      vec u_scale = splat(scales[one]), v_scale = splat(f->sign * scales[two]), pairs = {0};
+      vec u_scale = FLIPS * scales[one], v_scale = FLIPS * (f->sign * scales[two]), pairs = {0};
       _Pragma("GCC unroll 4") for (int k = 0; k < half; k += LANES) {
         vec x = AT(u + k) * u_scale + AT(v + k) * v_scale;
         AT(sliver + HEAD + k * ROWS + i * LANES) = x;
@@ -136,17 +139,19 @@ static void pack_b_set(const float *raw, int stride, int half, float *sliver, fl
     int one = f->first / 10 * COLUMNS, two = f->second / 10 * COLUMNS;
     const float *u = raw + one + f->first % 10 * half * stride;
     const float *v = raw + two + f->second % 10 * half * stride;
-    vec u_scale[2], v_scale[2], pairs[2] = {0}, x[4][2];
+    vec u_scale[2], v_scale[2], pairs[2] = {0}, x[LANES][2];
     UNROLL for (int j = 0; j < 2; j++) {
       u_scale[j] = SCALE(AT(sizes + one + j * LANES));
       v_scale[j] = SCALE(AT(sizes + two + j * LANES)) * (float)f->sign;
     }
     float *to = sliver + HEAD;
-    for (int k = 0; k < half; k += 4) {
-      UNROLL for (int i = 0; i < 4; i++, u += stride, v += stride)
+    for (int k = 0; k < half; k += LANES) {
+      UNROLL for (int i = 0; i < LANES; i++, u += stride, v += stride)
         UNROLL for (int j = 0; j < 2; j++, to += LANES)
-          AT(to) = x[i][j] = AT(u + j * LANES) * u_scale[j] + AT(v + j * LANES) * v_scale[j];
-      UNROLL for (int j = 0; j < 2; j++) pairs[j] -= x[2 * j][j] * x[2 * j + 1][j];
+          AT(to) = x[i][j] =
+              FLIPS[i] * (AT(u + j * LANES) * u_scale[j] + AT(v + j * LANES) * v_scale[j]);
+      UNROLL for (int i = 0; i < LANES; i += 2)
+        pairs[i / 2 % 2] -= x[i][i / 2 % 2] * x[i + 1][i / 2 % 2];
     }
     AT(sliver) = pairs[0], AT(sliver + LANES) = pairs[1];
     sliver = to;
@@ -156,30 +161,30 @@ static void pack_b_set(const float *raw, int stride, int half, float *sliver, fl
 // Lines that are contiguous go a set at a time, which stays in the nearest cache. Those that lie
 // across memory go all at once, so that each visit to a page reads much of it.
 static void pack_a(const Operand *a, int64_t top, int rows, int64_t start, int terms,
-                   Workspace *own) {
+                   float *room, Block *to) {
   int depth = ROUND_UP(terms, 2 * LANES), stride = STRIDE(depth), padded = ROUND_UP(rows, A_SET);
   int together = a->step == 1 ? A_SET : padded, sliver = SLIVER(ROWS, depth / 2);
   for (int i = 0; i < padded; i += A_SET) {
-    float *raw = own->raw + i % together * stride;
+    float *raw = room + i % together * stride;
     if (i % together == 0)
       gather(a->at + (top + i) * a->line + start * a->step, MIN(together, rows - i), terms,
              a->line, a->step, raw, together, depth, stride);
     activate(raw, A_SET, depth, stride, a->activation);
-    pack_a_set(raw, stride, depth / 2, own->slivers + i / A_SET * sliver, padded / A_SET * sliver,
-               own->sizes + i, own->sums + i);
+    pack_a_set(raw, stride, depth / 2, to->slivers + i / A_SET * sliver, padded / A_SET * sliver,
+               to->sizes + i, to->sums + i);
   }
 }
 
-static void pack_b(const Operand *b, int64_t left, int first, int columns, int64_t start,
-                   int terms, float *raw, Packed *to) {
-  int depth = ROUND_UP(terms, 2 * LANES), set_size = PRODUCTS * SLIVER(COLUMNS, depth / 2);
+static void pack_b(const Operand *b, int64_t left, int columns, int64_t start, int terms,
+                   float *raw, Set *to) {
+  int depth = ROUND_UP(terms, 2 * LANES);
   int together = b->step == 1 ? B_SET : ROUND_UP(columns, B_SET), stride = STRIDE(together);
   for (int j = 0; j < columns; j += B_SET) {
     if (j % together == 0)
-      gather(b->at + (left + first + j) * b->line + start * b->step, terms,
+      gather(b->at + (left + j) * b->line + start * b->step, terms,
              MIN(together, columns - j), b->step, b->line, raw, depth, together, stride);
     activate(raw + j % together, depth, B_SET, stride, b->activation);
-    pack_b_set(raw + j % together, stride, depth / 2,
-               to->slivers + (first + j) / B_SET * set_size, to->sizes + first + j);
+    pack_b_set(raw + j % together, stride, depth / 2, to[j / B_SET].slivers,
+               to[j / B_SET].sizes);
   }
 }

@@ -11,9 +11,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ipumae.core.results import Embeddings, Predictions, Reconstructions
-from ipumae.core.trained import Model
-from ipumae.util.config.running import Running, check
+from ipumae.core.inference.model import Model
+from ipumae.core.inference.predictions import Embeddings, Predictions, Reconstructions
+from ipumae.util.config.inference import Running, check
 from ipumae.util.errors import UserError
 
 __all__ = ["Embeddings", "Model", "Predictions", "Reconstructions", "UserError", "load"]

@@ -23,8 +23,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contest import Contender, compete, machine, peak_memory_mb
 from ipumae.core.backends import make_backend
-from ipumae.core.plan import make_plan
-from ipumae.core.splits import open_splits
+from ipumae.core.planning.plan import make_plan
+from ipumae.core.training.splits import open_splits
 from ipumae.util.config.request import read_request
 from ipumae.util.config.spec import IMAGENET_MEAN, IMAGENET_STD
 from ipumae.util.data.collate import TrainingCollater
@@ -32,7 +32,7 @@ from ipumae.util.data.images import Reader
 from ipumae.util.data.layout import training_layout
 from ipumae.util.data.sampler import Sampler
 from ipumae.util.data.sources import open_data, open_images, write_pack
-from ipumae.util.ranks import Ranks
+from ipumae.util.process.ranks import Ranks
 
 CLASSES = 10
 

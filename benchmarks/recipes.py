@@ -21,10 +21,10 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contest import machine
-from ipumae.core.commands import training
-from ipumae.core.scores import mean_interval
-from ipumae.util.files import write_json
-from ipumae.util.run_folder import read_document
+from ipumae.core.evaluation.scores import mean_interval
+from ipumae.core.workflows import preflight
+from ipumae.util.io.files import write_json
+from ipumae.util.io.run_folder import read_document
 
 RECIPES = {
     "standard": "--decoder_embed_dim 40 --decoder_depth 3 --decoder_num_heads 5",
@@ -48,13 +48,13 @@ def trial(args: argparse.Namespace, recipe: str, views: float, seed: int) -> dic
     # A stopped pre-training starts again, so that all of its time is counted.
     pretrained = folder / f"pretrain-{time.time_ns()}"
     start = time.process_time()
-    code = training.main("pretrain", [*shared, *flags.split(), "--output", str(pretrained)])
+    code = preflight.main("pretrain", [*shared, *flags.split(), "--output", str(pretrained)])
     seconds = time.process_time() - start
 
     tuned = pretrained.with_name(f"{pretrained.name}-finetune")
     flags = f"--config fashion_finetune --max_labels {args.labels}"
     paths = ["--finetune", str(pretrained), "--output", str(tuned)]
-    if code or training.main("finetune", [*shared, *flags.split(), *paths]):
+    if code or preflight.main("finetune", [*shared, *flags.split(), *paths]):
         raise RuntimeError("stopped by a signal")
     result = {"seconds": seconds, "acc1": read_document(tuned / "summary.json")["test"]["acc1"]}
     write_json(folder / "result.json", result)

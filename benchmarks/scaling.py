@@ -19,8 +19,8 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contest import machine
-from ipumae.core.commands import training
-from ipumae.util.run_folder import read_document
+from ipumae.core.workflows import preflight
+from ipumae.util.io.run_folder import read_document
 
 FILES_IN_A_FOLDER = 1000
 
@@ -41,7 +41,7 @@ def pretrain(data: Path, output: Path, flags: str) -> float:
     """The seconds of a whole call."""
     argv = f"--config tiny_pretrain --device cpu --num_workers 1 {flags}".split()
     start = time.perf_counter()
-    if training.main("pretrain", [*argv, "--data_path", str(data), "--output", str(output)]):
+    if preflight.main("pretrain", [*argv, "--data_path", str(data), "--output", str(output)]):
         raise KeyboardInterrupt
     return time.perf_counter() - start
 

@@ -43,7 +43,9 @@ def _run(argv: list[str], transcript: Path) -> None:
 def start(argv: list[str], folder: Path) -> Any:
     """A new process, forked from a server so that it need not import torch again."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "ipumae.core.job", "ipumae.util.report"])
+    context.set_forkserver_preload(
+        ["torch._dynamo", "ipumae.core.workflows.training_job", "ipumae.util.report"]
+    )
     arguments = ([*argv, "--output", str(folder)], folder.with_suffix(".txt"))
     process = context.Process(target=_run, args=arguments)
     process.start()

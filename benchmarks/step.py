@@ -25,13 +25,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contest import Contender, compete, machine, peak_memory_mb
 from ipumae.core.backends import choose_device, make_backend
-from ipumae.core.backends.base import Backend
-from ipumae.core.costs import training_flops
-from ipumae.core.plan import make_plan
-from ipumae.core.run import Run
-from ipumae.core.splits import generated_splits
+from ipumae.core.backends.protocol import Backend
+from ipumae.core.planning.costs import training_flops
+from ipumae.core.planning.plan import make_plan
+from ipumae.core.training.splits import generated_splits
+from ipumae.core.training.state import Run
 from ipumae.util.config.request import read_request
-from ipumae.util.ranks import Ranks
+from ipumae.util.process.ranks import Ranks
 from ipumae.util.tracking.recorder import Recorder
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -19,7 +19,7 @@ sys.path.insert(0, str(ROOT))
 
 from ipumae.util.data.sources import dataset_from_arrays, write_pack  # noqa: E402
 from ipumae.util.errors import UserError, exit_code_of  # noqa: E402
-from ipumae.util.files import atomic  # noqa: E402
+from ipumae.util.io.files import atomic  # noqa: E402
 
 CLASSES = (
     "t-shirt",

@@ -8,10 +8,10 @@ from support import events, losses, tensors, tiny
 
 from ipumae.core.backends.native.processor import processor
 from ipumae.core.backends.native.runtime import torch_is_at_least
-from ipumae.core.checkpoint import Checkpoint
 from ipumae.core.models import build
+from ipumae.core.training.checkpoint import Checkpoint
 from ipumae.core.weights import load_weights
-from ipumae.util.run_folder import checkpoints_in
+from ipumae.util.io.run_folder import checkpoints_in
 
 TASKS = ("pretrain", "finetune")
 MIXED = ("--mixup", 0.8, "--cutmix", 1.0)

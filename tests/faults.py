@@ -7,7 +7,7 @@ import time
 from ipumae.core.backends.native import passes, pipelined
 from ipumae.core.backends.native.trainer import NativeTrainer
 from ipumae.util.data.collate import TrainingCollater
-from ipumae.util.launch import Launch
+from ipumae.util.process.launch import Launch
 
 
 def before_step(patch, action, rank=None):

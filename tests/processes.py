@@ -15,11 +15,17 @@ from unittest import mock
 from support import ROOT
 
 from ipumae.__main__ import main
-from ipumae.util.ranks import leave
+from ipumae.util.process.ranks import leave
 
 PATIENCE_S = 180
 SEARCH_PATH = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
-_PRELOADED = ("pytest", "torch._dynamo", "timm.optim", "ipumae.core.job", "ipumae.util.report")
+_PRELOADED = (
+    "pytest",
+    "torch._dynamo",
+    "timm.optim",
+    "ipumae.core.workflows.training_job",
+    "ipumae.util.report",
+)
 
 
 def free_port():

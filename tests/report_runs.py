@@ -7,7 +7,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from ipumae.core.scores import score
+from ipumae.core.evaluation.scores import score
 from ipumae.util.config.settings import Settings
 from ipumae.util.report.pictures import thumbnail
 

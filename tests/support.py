@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from ipumae.__main__ import main
-from ipumae.util.tensorfile import read_tensors
+from ipumae.util.io.tensorfile import read_tensors
 
 ROOT = Path(__file__).resolve().parents[1]
 #: On the CPU, in float32, with a record of every update.

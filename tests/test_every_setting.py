@@ -16,7 +16,7 @@ from support import events, ipumae, tensors
 
 from ipumae.core.backends.native import backend
 from ipumae.core.backends.native.runtime import torch_is_at_least
-from ipumae.core.models.layers import Block
+from ipumae.core.models.vit.layers import Block
 from ipumae.util.config.fields import fields_of
 from ipumae.util.config.settings import Settings
 

@@ -24,8 +24,9 @@ from weights_support import (
 
 from ipumae.core.commands.export import main
 from ipumae.core.models import build
-from ipumae.core.weights import load_weights, onnx_format, save_weights
-from ipumae.core.weights.native import encoder_of
+from ipumae.core.weights import load_weights, save_weights
+from ipumae.core.weights.formats import onnx_format
+from ipumae.core.weights.weights_file import encoder_of
 from ipumae.util.data.images import Reader
 from ipumae.util.errors import UserError
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipumae.core.backends.ipu.backend import _IpuEvaluator
 from ipumae.core.backends.ipu.turns import Turns
-from ipumae.core.models.layers import Block, Mlp
+from ipumae.core.models.vit.layers import Block, Mlp
 
 _LINES = (Path(__file__).parent / "fixtures" / "poptorch-aten-ops.txt").read_text().splitlines()
 LOWERED = {line for line in _LINES if not line.startswith("#")}

@@ -10,10 +10,10 @@ import pytest
 from support import ROOT, ipumae
 
 from ipumae.core.backends import is_installed
-from ipumae.core.commands import training
-from ipumae.core.costs import segment_costs
 from ipumae.core.models import build
-from ipumae.core.pipeline import balanced, feeds, stages_for, stages_of
+from ipumae.core.planning.costs import segment_costs
+from ipumae.core.planning.stages import balanced, feeds, stages_for, stages_of
+from ipumae.core.workflows import preflight
 from ipumae.util.config.spec import MODELS, ModelSpec
 
 BASE_MAE = ModelSpec("mae")
@@ -150,8 +150,8 @@ def test_an_encoder_alone_spans_every_ipu():
 def test_a_run_that_cannot_work_is_refused_before_it_starts(
     tmp_path, monkeypatch, capsys, flags, words
 ):
-    monkeypatch.setattr(training, "has_poptorch", lambda: False)
-    monkeypatch.setitem(sys.modules, "ipumae.core.job", None)  # The part that imports torch.
+    monkeypatch.setattr(preflight, "has_poptorch", lambda: False)
+    monkeypatch.setitem(sys.modules, "ipumae.core.workflows.training_job", None)  # Imports torch.
     argv = ["finetune", "--config", "vit_base_finetune", "--generated_data", *flags.split()]
     assert ipumae(*argv, "--output", tmp_path / "run") == 2
     assert words in capsys.readouterr().err and not (tmp_path / "run").exists()

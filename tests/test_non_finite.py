@@ -14,11 +14,11 @@ from support import events, ipumae, losses, summary, tensors, tiny, train
 
 from ipumae.core.backends.native import trainer
 from ipumae.core.backends.native.runtime import torch_is_at_least
-from ipumae.core.checkpoint import Checkpoint
 from ipumae.core.models import build
+from ipumae.core.training.checkpoint import Checkpoint
 from ipumae.core.weights import load_weights, save_weights
 from ipumae.util.data.collate import TrainingCollater
-from ipumae.util.run_folder import checkpoint_path, checkpoints_in
+from ipumae.util.io.run_folder import checkpoint_path, checkpoints_in
 
 FLAGS = ("--depth", 2, "--batch_size", 4, "--global_batch_size", 16, "--num_workers", 0)
 needs_fp16 = pytest.mark.skipif(not torch_is_at_least("2.5"), reason="no fp16 on this torch's CPU")

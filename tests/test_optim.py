@@ -8,8 +8,8 @@ import timm
 import timm.optim
 import torch
 
-from ipumae.core import optim
-from ipumae.core.backends.native.state import load_named_state, named_state
+from ipumae.core.backends import optimizers as optim
+from ipumae.core.backends.native.optimizer_state import load_named_state, named_state
 from ipumae.core.models import build
 from ipumae.util.config import rules
 from ipumae.util.config.optimizers import OPTIMIZERS, beta_count, options_of

@@ -15,7 +15,7 @@ from test_images_decode import LOSSLESS
 from test_images_support import picture, saved
 
 from ipumae.api import load
-from ipumae.core.models.encoder import Patches
+from ipumae.core.models.vit.encoder import Patches
 from ipumae.util.data.images import read_header
 from ipumae.util.data.sources.samples import FileSamples
 from ipumae.util.data.sources.strings import Names

@@ -24,9 +24,9 @@ from weights_support import (
 
 from ipumae.core.backends.native.zen import ZenKernels
 from ipumae.core.models import build
-from ipumae.core.models.layers import Kernels, sincos_positions
+from ipumae.core.models.vit.layers import Kernels, sincos_positions
 from ipumae.core.weights import load_weights
-from ipumae.core.weights.transformers_names import to_ours
+from ipumae.core.weights.formats.transformers_names import to_ours
 
 KERNELS = {
     "plain": Kernels(),

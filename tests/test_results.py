@@ -20,7 +20,7 @@ from weights_support import CLASSES, close, hub_folder, pixel_values, same_tenso
 
 from ipumae.api import load
 from ipumae.core.weights import load_weights
-from ipumae.util import outputs
+from ipumae.util.io import outputs
 from ipumae.util.tracking import counter
 
 SUFFIXES = {"predict": "csv", "embed": "npz", "reconstruct": "png"}

@@ -10,8 +10,8 @@ import torch
 from agreement import MIXED, TASKS, assert_identical
 from support import ROOT, events, ipumae, losses, summary, tensors, tiny, train
 
-from ipumae.core.checkpoint import Checkpoint
-from ipumae.util.run_folder import checkpoint_path, checkpoints_in
+from ipumae.core.training.checkpoint import Checkpoint
+from ipumae.util.io.run_folder import checkpoint_path, checkpoints_in
 
 FIXTURE = ROOT / "tests" / "fixtures" / "run-v1"
 FLAGS = {

@@ -5,8 +5,8 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics
 
-from ipumae.core import scores as module
-from ipumae.core.scores import mean_interval, probabilities, score
+from ipumae.core.evaluation import scores as module
+from ipumae.core.evaluation.scores import mean_interval, probabilities, score
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

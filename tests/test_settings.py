@@ -12,7 +12,7 @@ import yaml
 from small_runs import refusal
 from support import ROOT, ipumae
 
-from ipumae.core.plan import make_plan
+from ipumae.core.planning.plan import make_plan
 from ipumae.util.config import rules
 from ipumae.util.config.architecture import DataFacts
 from ipumae.util.config.fields import fields_of
@@ -20,7 +20,7 @@ from ipumae.util.config.recipes import layers_of, named_recipes
 from ipumae.util.config.request import as_plain, read_request
 from ipumae.util.config.settings import Settings
 from ipumae.util.errors import UserError
-from ipumae.util.run_folder import write_config
+from ipumae.util.io.run_folder import write_config
 
 
 def settings(task, flags):

@@ -12,11 +12,11 @@ from agreement import MIXED, assert_identical
 from processes import Job, commands, wait_until, with_fault
 from support import events, ipumae, summary, tiny, train
 
-from ipumae.core import job as core_job
-from ipumae.core.evaluate import Runner
-from ipumae.util import files
-from ipumae.util.run_folder import checkpoint_path, checkpoints_in, claimed
-from ipumae.util.signals import StopRequest
+from ipumae.core.evaluation.runner import Runner
+from ipumae.core.workflows import training_job
+from ipumae.util.io import files
+from ipumae.util.io.run_folder import checkpoint_path, checkpoints_in, claimed
+from ipumae.util.process.signals import StopRequest
 
 FLAGS = ("--epochs", 3, "--depth", 1, "--batch_size", 8, "--global_batch_size", 16, *MIXED)
 
@@ -146,7 +146,7 @@ def _as_an_ordinary_user(patch, folder):
         return claimed(output)
 
     os.chdir(folder)
-    patch(core_job, "claimed", claiming)
+    patch(training_job, "claimed", claiming)
 
 
 def test_a_read_only_folder_is_named(data, tmp_path):

@@ -11,7 +11,7 @@ from source_files import contents, make_table, make_tree, png_of
 from ipumae.util.data.sources import open_data, open_images, read_parents
 from ipumae.util.data.sources.tables import read_table
 from ipumae.util.errors import UserError
-from ipumae.util.text import from_spreadsheet, read_text, spreadsheet_safe
+from ipumae.util.io.text import from_spreadsheet, read_text, spreadsheet_safe
 
 CLEAN = "path,label,split\nim/é.png,café,train\nim/b.png,dog,train\nim/c.png,dog,val\n"
 EXPECTED = {"train": {"im/é.png": "café", "im/b.png": "dog"}, "val": {"im/c.png": "dog"}}

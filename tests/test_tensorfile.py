@@ -12,7 +12,7 @@ from safetensors import safe_open
 from weights_support import same_tensors
 
 from ipumae.util.errors import UserError
-from ipumae.util.tensorfile import DamagedFile, read_header, read_tensors, write_tensors
+from ipumae.util.io.tensorfile import DamagedFile, read_header, read_tensors, write_tensors
 
 TENSORS = {"a": torch.arange(6.0).view(2, 3), "state/b": torch.tensor(7)}
 HEADER = {"step": 3, "names": ["é", 'say "checksum"', "\udcff"], "best": float("-inf")}

@@ -12,10 +12,10 @@ from small_runs import config_of, refusal, small, small_argv, without_reports  #
 from support import PLAIN, events, ipumae, losses, summary, tensors, write_images
 from torch.nn import functional as F
 
+from ipumae.core.evaluation.ridge_probe import ridge_logits
+from ipumae.core.evaluation.scorer import Scorer
 from ipumae.core.models import build
 from ipumae.core.models.segments import Program
-from ipumae.core.tasks.probe import ridge_logits
-from ipumae.core.tasks.scoring import Scorer
 from ipumae.core.weights import Weights, load_weights, save_weights
 from ipumae.util.config.spec import ModelSpec
 from ipumae.util.data.collate import TrainingCollater

@@ -23,7 +23,7 @@ from weights_support import (
 from ipumae.core.models import build
 from ipumae.core.weights import Weights, adapt, load_weights, match_classes, save_weights
 from ipumae.core.weights.classes import imagenet_names
-from ipumae.core.weights.native import encoder_of
+from ipumae.core.weights.weights_file import encoder_of
 from ipumae.util.errors import UserError
 
 

@@ -29,7 +29,7 @@ from weights_support import (
 )
 
 from ipumae.core.weights import load_weights
-from ipumae.core.weights.native import encoder_of
+from ipumae.core.weights.weights_file import encoder_of
 from ipumae.util.errors import UserError
 
 TIMM_SIZES = {"img_size": [16, 24], "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 4}

@@ -16,9 +16,9 @@ from torch.nn import functional as F
 from ipumae.core.backends import make_backend
 from ipumae.core.backends.native.processor import Processor
 from ipumae.core.backends.native.zen import ZenKernels, library
-from ipumae.core.plan import make_plan
+from ipumae.core.planning.plan import make_plan
 from ipumae.util.config.request import read_request
-from ipumae.util.ranks import Ranks
+from ipumae.util.process.ranks import Ranks
 
 pytestmark = needs_zen
 ZEN = ("--kernels", "zen")

@@ -7,7 +7,7 @@ import sys
 import traceback
 from typing import Callable, Iterable
 
-from .launch import Launch
+from .process.launch import Launch
 
 
 class Failure(Exception):

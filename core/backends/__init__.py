@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from ...util.config.request import Request
 from ...util.errors import UserError
-from ...util.launch import Launch
+from ...util.process.launch import Launch
 
 if TYPE_CHECKING:
-    from ...util.ranks import Ranks
-    from ..plan import Plan
-    from .base import Backend
+    from ...util.process.ranks import Ranks
+    from ..planning.plan import Plan
+    from .protocol import Backend
 
 NO_POPTORCH = (
     "the IPU needs PopTorch, which comes with the Poplar SDK. Enable the SDK and use ./run (see "

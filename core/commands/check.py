@@ -11,7 +11,7 @@ from ...util.config.fields import setting
 from ...util.config.flags import parse
 from ...util.config.settings import MAX_PIXELS, NOT_NEGATIVE, POSITIVE
 from ...util.errors import UserError
-from ...util.files import to_json, write_json
+from ...util.io.files import to_json, write_json
 from ...util.tracking.log import quietly
 
 

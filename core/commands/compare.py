@@ -14,8 +14,8 @@ from ...util.config.flags import parse
 from ...util.config.request import read_request
 from ...util.config.settings import NOT_NEGATIVE, POSITIVE, Settings
 from ...util.errors import UserError
-from ...util.files import write_json
-from ...util.launch import Launch
+from ...util.io.files import write_json
+from ...util.process.launch import Launch
 from ...util.tracking.log import quietly
 
 _DESCRIPTION = (
@@ -82,8 +82,8 @@ def main(argv: list[str]) -> int:
         raise UserError("compare is many small runs in one process: start it with no launcher.")
 
     from ...util.report.comparison import draw_comparison
-    from ..comparison import COMPARISON_VERSION, Comparison, add_gains, starts_for, table
-    from ..splits import open_splits
+    from ..training.splits import open_splits
+    from ..workflows.comparison import COMPARISON_VERSION, Comparison, add_gains, starts_for, table
 
     output = Path(s.output).expanduser()
     views = dict(zip(s.labels or (), itertools.cycle(s.views or ())))

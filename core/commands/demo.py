@@ -11,8 +11,8 @@ from typing import Optional
 from ...util.config.fields import setting
 from ...util.config.flags import parse
 from ...util.config.settings import DEVICES, NOT_NEGATIVE, POSITIVE
-from ...util.files import atomic, write_json
-from ...util.run_folder import read_document
+from ...util.io.files import atomic, write_json
+from ...util.io.run_folder import read_document
 from . import compare, pretrain
 
 SAMPLE = Path(__file__).resolve().parents[2] / "assets" / "fashion-mnist.npz"

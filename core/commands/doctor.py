@@ -14,11 +14,11 @@ from ...util.config.batch import usable_cores
 from ...util.config.fields import setting
 from ...util.config.flags import parse
 from ...util.errors import Failure, UserError
-from ...util.launch import Launch
+from ...util.process.launch import Launch
 from ..backends import NO_POPTORCH, has_poptorch, is_installed
 
 if TYPE_CHECKING:
-    from ..selfcheck import Reference
+    from ..workflows.selfcheck import Reference
 
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "safetensors")
 
@@ -146,7 +146,7 @@ def _ipu_trials() -> tuple[list[Trial], bool]:
 
 def _run(trials: list[Trial]) -> int:
     """Returns the number of failures."""
-    from ..selfcheck import STEPS, TOLERANCES, Reference
+    from ..workflows.selfcheck import STEPS, TOLERANCES, Reference
 
     print(f"\nEach check trains for {STEPS} updates, and is compared with the CPU in float32.")
     for bits, limit in TOLERANCES.items():
@@ -169,7 +169,7 @@ def _run(trials: list[Trial]) -> int:
 
 
 def _verdict(trial: Trial, reference: Reference, folder: Path) -> tuple[bool, str]:
-    from ..selfcheck import TOLERANCES, plain_trace
+    from ..workflows.selfcheck import TOLERANCES, plain_trace
 
     cache = ["--cache_dir", str(folder / "cache")] if trial.device == "ipu" else []
     try:

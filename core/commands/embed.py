@@ -6,8 +6,8 @@ import contextlib
 from dataclasses import dataclass
 
 from ...util.config.flags import parse
-from ...util.config.running import Embedding
-from .running import Job, finish, start
+from ...util.config.inference import Embedding
+from .inference_files import Job, finish, start
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
     s = parse(EmbedSettings, argv, "embed", description)
     model, samples, output = start(s, (".npz",))
 
-    from ...util.outputs import write_features
+    from ...util.io.outputs import write_features
 
     with contextlib.closing(model.embed_batches(samples, s.pool)) as batches:
         written = write_features(output, ((batch.paths, batch.features) for batch in batches))

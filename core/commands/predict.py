@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Iterable, Iterator, List, Union
 
 from ...util.config.flags import parse
-from ...util.config.running import Predicting
+from ...util.config.inference import Predicting
 from ...util.errors import UserError
-from .running import Job, finish, start
+from .inference_files import Job, finish, start
 
 if TYPE_CHECKING:
-    from ..results import Predictions
+    from ..inference.predictions import Predictions
 
 Row = List[Union[str, float]]
 log = logging.getLogger("ipumae")
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
     s = parse(PredictSettings, argv, "predict", description)
     model, samples, output = start(s, (".csv", ".tsv"))
 
-    from ...util.outputs import write_table
+    from ...util.io.outputs import write_table
 
     header = ["path", "label", "probability"]
     with contextlib.closing(model.predict_batches(samples)) as batches:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from . import training
+from ..workflows import preflight
 
 
 def main(argv: list[str]) -> int:
-    return training.main("pretrain", argv)
+    return preflight.main("pretrain", argv)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...util.config.flags import parse
-from ...util.config.running import Reconstructing
-from .running import Job, finish, start
+from ...util.config.inference import Reconstructing
+from .inference_files import Job, finish, start
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     s = parse(ReconstructSettings, argv, "reconstruct", description)
     model, samples, output = start(s, (".png",))
 
-    from ...util.outputs import write_picture
+    from ...util.io.outputs import write_picture
 
     result = model.reconstruct(samples, s.count, s.mask_ratio, s.seed)
     write_picture(output, result.picture)

@@ -7,9 +7,9 @@ from typing import Mapping
 import torch
 
 from ...util.config.spec import ModelSpec
-from .encoder import Encoder
-from .mae import MaskedAutoencoder
-from .vit import Classifier
+from .vit.classifier import Classifier
+from .vit.encoder import Encoder
+from .vit.mae import MaskedAutoencoder
 
 
 def build(

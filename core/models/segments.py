@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from .encoder import Encoder
+    from .vit.encoder import Encoder
 
 Batch = Mapping[str, Tensor]
 Link = Callable[[Tensor, Batch], Tensor]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .vit import Classifier
+from .vit.classifier import Classifier
 
 
 class Teacher(nn.Module):

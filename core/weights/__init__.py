@@ -3,9 +3,9 @@
 from .classes import match_classes
 from .exporting import export_weights
 from .load import load_weights
-from .native import Weights, save_weights
 from .teachers import load_teacher
 from .transfer import adapt
+from .weights_file import Weights, save_weights
 
 __all__ = [
     "Weights",

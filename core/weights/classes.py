@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Iterable, Sequence
 
 from ...util.errors import UserError
-from .native import some
+from .weights_file import some
 
 _SYNSET = re.compile(r"n\d{8}")
 

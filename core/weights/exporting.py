@@ -9,9 +9,10 @@ import tempfile
 from pathlib import Path
 
 from ...util.errors import UserError
-from ...util.files import PARTIAL_SUFFIX, sync, writing
-from . import mae_format, native, onnx_format, timm_format, transformers_format
-from .native import Weights
+from ...util.io.files import PARTIAL_SUFFIX, sync, writing
+from . import weights_file
+from .formats import mae_format, onnx_format, timm_format, transformers_format
+from .weights_file import Weights
 
 log = logging.getLogger("ipumae")
 
@@ -41,7 +42,7 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
             clashes = [path.name for path in written if _differs(path, folder / path.name)]
             if clashes and not overwrite:
                 raise UserError(
-                    f"{folder} already holds another {native.some(clashes)}. Choose another "
+                    f"{folder} already holds another {weights_file.some(clashes)}. Choose another "
                     "--output, or pass --overwrite."
                 )
             for path in written:

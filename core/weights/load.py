@@ -11,12 +11,13 @@ from typing import Iterator
 
 from torch import Tensor
 
-from ...util import tensorfile
 from ...util.errors import UserError, did_you_mean
-from ...util.tensorfile import DamagedFile
-from . import foreign, mae_format, native, onnx_format, remote, timm_format, transformers_format
-from .native import Weights
+from ...util.io import tensorfile
+from ...util.io.tensorfile import DamagedFile
+from . import remote, weights_file
+from .formats import foreign, mae_format, onnx_format, timm_format, transformers_format
 from .remote import Files
+from .weights_file import Weights
 
 log = logging.getLogger("ipumae")
 
@@ -33,7 +34,7 @@ def load_weights(reference: str) -> Weights:
     with understanding(reference):
         files = model_files(reference)
         weights = _published(files, reference) if files else _local(local_path(reference))
-        return native.checked(weights, reference)
+        return weights_file.checked(weights, reference)
 
 
 def local_path(reference: str) -> Path:
@@ -109,7 +110,7 @@ def _downloaded(address: str) -> Weights:
     path, source = remote.download(address), remote.shown(address)
     try:
         with understanding(source):
-            return native.checked(_file(path), source)
+            return weights_file.checked(_file(path), source)
     except UserError:
         path.unlink(missing_ok=True)  # Or an error page would be served from the cache for ever.
         raise
@@ -141,7 +142,7 @@ def _file(path: Path) -> Weights:
     if path.suffix == ".onnx":
         return onnx_format.read(path)
     if foreign.is_safetensors(path) and tensorfile.has_header(path):
-        return native.read(path)
+        return weights_file.read(path)
     return mae_format.read(foreign.read_file(path), path)
 
 
@@ -188,7 +189,9 @@ def _only_file(folder: Path) -> Path:
     if len(names) == 1:
         return folder / names[0]
     if names:
-        raise UserError(f"{folder} holds several weights files: {native.some(names)}. Name one.")
+        raise UserError(
+            f"{folder} holds several weights files: {weights_file.some(names)}. Name one."
+        )
     raise UserError(
         f"{folder} holds no weights: no best.safetensors, model.safetensors, checkpoint or "
         "config.json. Give the folder of a run that has saved, or of a Hugging Face model."

@@ -18,7 +18,7 @@ from typing import Any, Callable, Iterator, Optional
 from tqdm import tqdm
 
 from ...util.errors import UserError
-from ...util.files import atomic
+from ...util.io.files import atomic
 
 log = logging.getLogger("ipumae")
 

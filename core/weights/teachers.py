@@ -13,7 +13,8 @@ from ...util.config.spec import ModelSpec
 from ...util.errors import UserError
 from ..models import Classifier, build
 from ..models.teacher import OurNetwork, Teacher, TimmNetwork
-from . import classes, foreign, load, native, remote, timm_format
+from . import classes, load, remote, weights_file
+from .formats import foreign, timm_format
 
 log = logging.getLogger("ipumae")
 
@@ -72,7 +73,9 @@ def _timm(
     model = timm_format.create(config, source)
     _require_head(model.num_classes, source)
     if bad := [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]:
-        raise UserError(f"{source}: {native.some(bad)} holds NaN or infinity. Use other weights.")
+        raise UserError(
+            f"{source}: {weights_file.some(bad)} holds NaN or infinity. Use other weights."
+        )
     model.load_state_dict(tensors)
     facts = {**foreign.noted(config, source), **timm_format.preprocessing(config, model)}
     if size := (config.get("model_args") or {}).get("img_size"):

@@ -13,7 +13,7 @@ from ...util.config.spec import ModelSpec
 from ...util.errors import UserError
 from ..models import build
 from . import classes
-from .native import Weights, checked, final_norm, shapes
+from .weights_file import Weights, checked, final_norm, shapes
 
 log = logging.getLogger("ipumae")
 

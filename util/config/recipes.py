@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from ..errors import UserError, did_you_mean
-from ..files import check_version
-from ..text import read_text
+from ..io.files import check_version
+from ..io.text import read_text
 from .fields import fields_of
 from .foreign import FOREIGN
 from .settings import Settings

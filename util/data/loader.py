@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from ..errors import Failure
-from ..signals import shielding_children
+from ..process.signals import shielding_children
 from .collate import Collater
 from .layout import Layout
 

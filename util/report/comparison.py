@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-from ..files import atomic
+from ..io.files import atomic
 from .formats import score_title
 from .runs import number
 

@@ -13,7 +13,7 @@ import jinja2
 from ..config.fields import fields_of
 from ..config.settings import Settings
 from ..config.spec import MODELS
-from ..files import write_text
+from ..io.files import write_text
 from . import formats, results
 from .classes import class_views
 from .curves import COLOURS, charts_of

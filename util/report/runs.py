@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Callable, Sequence
 import numpy as np
 import yaml
 
-from ..files import check_version
+from ..io.files import check_version
 
 RUN_FILES = ("config.yml", "metrics.jsonl", "summary.json", "plan.json", "scores.json")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Iterator
 
 from ..errors import Failure
-from ..files import writing
-from ..launch import Launch
+from ..io.files import writing
+from ..process.launch import Launch
 
 log = logging.getLogger("ipumae")
 

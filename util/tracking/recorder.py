@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Iterator, Mapping
 import numpy as np
 
 from ..config.settings import Settings
-from ..files import atomic, to_json, write_json, writing
+from ..io.files import atomic, to_json, write_json, writing
 from .sinks import Sinks
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, Mapping, Protocol
 
-from ..files import write_text
+from ..io.files import write_text
 
 if TYPE_CHECKING:
     import numpy as np

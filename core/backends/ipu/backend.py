@@ -12,10 +12,10 @@ from ....util.data import loader as host_loader
 from ....util.data.collate import Collater
 from ....util.data.sampler import Sampler
 from ....util.errors import Failure, UserError
-from ....util.ranks import Ranks
+from ....util.process.ranks import Ranks
 from ...models.segments import Batch, Program
-from ...plan import Plan
-from ..base import Backend, Evaluator, Tensors, Trainer
+from ...planning.plan import Plan
+from ..protocol import Backend, Evaluator, Tensors, Trainer
 from .loader import check_shared_memory, load
 from .options import evaluation_options
 from .sdk import ipus_present, popdist_module, poptorch_module

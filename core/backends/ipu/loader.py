@@ -16,9 +16,9 @@ from ....util.data.collate import Collater
 from ....util.data.layout import row_bytes
 from ....util.data.sampler import Key, Sampler
 from ....util.errors import Failure, UserError
-from ....util.signals import shielding_children
+from ....util.process.signals import shielding_children
 from ...models.segments import Batch
-from ...plan import Plan
+from ...planning.plan import Plan
 from .options import training_options
 from .sdk import poptorch_module
 

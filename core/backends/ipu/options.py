@@ -8,9 +8,9 @@ import torch
 
 from ....util.config.settings import Settings
 from ....util.errors import UserError
-from ...models.encoder import Encoder
-from ...optim import optimizer_options, parameter_groups
-from ...plan import Plan
+from ...models.vit.encoder import Encoder
+from ...planning.plan import Plan
+from ..optimizers import optimizer_options, parameter_groups
 from .sdk import popdist_module, poptorch_module
 
 DEFAULT_LOSS_SCALE = 1024.0

@@ -6,10 +6,10 @@ from typing import Sequence
 
 from torch import Tensor, nn
 
-from ...models.layers import Kernels
 from ...models.segments import Batch, Program, Segment
-from ...pipeline import feeds, stages_for
-from ...plan import Plan
+from ...models.vit.layers import Kernels
+from ...planning.plan import Plan
+from ...planning.stages import feeds, stages_for
 from .sdk import poptorch_module
 
 

@@ -9,11 +9,11 @@ import torch
 
 from ....util.data.collate import blank_batch
 from ....util.data.layout import Layout
-from ....util.ranks import Ranks
+from ....util.process.ranks import Ranks
 from ...models.segments import Batch, Program
-from ...optim import set_rate
-from ...plan import Plan
-from ..base import Outcome, Tensors, Trainer, TrainerState
+from ...planning.plan import Plan
+from ..optimizers import set_rate
+from ..protocol import Outcome, Tensors, Trainer, TrainerState
 from .options import loss_scale, make_optimizer, training_options
 from .sdk import poptorch_module
 from .staged import Staged

@@ -15,10 +15,10 @@ from ....util.data.layout import HOST_ONLY
 from ....util.data.loader import load
 from ....util.data.sampler import Sampler
 from ....util.errors import UserError
-from ....util.ranks import Ranks
+from ....util.process.ranks import Ranks
 from ...models.segments import Batch, Program
-from ...plan import Plan
-from ..base import Backend, Evaluator, Tensors, Trainer
+from ...planning.plan import Plan
+from ..protocol import Backend, Evaluator, Tensors, Trainer
 from .mesh import Mesh
 from .runtime import Runtime, require_torch
 from .trainer import NativeTrainer

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ....util.ranks import Ranks
+from ....util.process.ranks import Ranks
 from .runtime import torch_is_at_least
 
 _ALIGNMENT = 16  # Elements. Vector kernels are slow on tensors that start elsewhere.

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ....util.config.batch import divisors
-from ...costs import segment_costs
 from ...models.segments import Batch, Program, Segment, run_segments
-from ...plan import Plan
+from ...planning.costs import segment_costs
+from ...planning.plan import Plan
 from .runtime import Runtime
 
 

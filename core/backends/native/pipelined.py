@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ....util.config.batch import divisors
 from ...models.segments import Batch, Program, Segment, run_segments
-from ...plan import Plan
+from ...planning.plan import Plan
 from .mesh import Mesh
 from .passes import Passes
 from .runtime import Runtime

@@ -14,9 +14,9 @@ from torch.torch_version import TorchVersion
 
 from ....util.config.request import Request
 from ....util.errors import UserError
-from ...costs import segment_costs
-from ...models.layers import Kernels
-from ...plan import Plan
+from ...models.vit.layers import Kernels
+from ...planning.costs import segment_costs
+from ...planning.plan import Plan
 from . import zen
 from .processor import processor
 

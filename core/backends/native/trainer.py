@@ -15,14 +15,14 @@ from ....util.data.collate import blank_batch
 from ....util.data.layout import Layout
 from ....util.errors import Diverged
 from ...models.segments import Batch, Program
-from ...optim import native_optimizer, parameter_groups, set_rate
-from ...plan import Plan
-from ..base import Outcome, Tensors, Trainer, TrainerState
+from ...planning.plan import Plan
+from ..optimizers import native_optimizer, parameter_groups, set_rate
+from ..protocol import Outcome, Tensors, Trainer, TrainerState
 from .mesh import Mesh, flat_views
+from .optimizer_state import load_named_state, named_state
 from .passes import Passes
 from .pipelined import PipelinedPasses
 from .runtime import Runtime
-from .state import load_named_state, named_state
 
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**16, 2000
 

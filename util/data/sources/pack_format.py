@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from ...errors import UserError
-from ...files import check_version
-from ...text import read_text
+from ...io.files import check_version
+from ...io.text import read_text
 from ..images import Payload
 from .listing import Layout, Listing
 from .samples import Samples

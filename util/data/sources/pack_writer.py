@@ -17,7 +17,7 @@ import numpy as np
 
 from ...config.settings import MAX_PIXELS
 from ...errors import UserError
-from ...files import PARTIAL_SUFFIX, sync, writing
+from ...io.files import PARTIAL_SUFFIX, sync, writing
 from ..images import BadImage, read_header
 from ..images.decoding import OpenImage
 from .dataset import SPLITS, DataSet

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Iterator, Mapping, Sequence
 
 from ...errors import UserError
-from ...text import from_spreadsheet, read_text
+from ...io.text import from_spreadsheet, read_text
 from .strings import some
 
 TABLE_LIMIT_BYTES = 2 << 30

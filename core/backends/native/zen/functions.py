@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ....models.layers import Kernels, split_heads
+from ....models.vit.layers import Kernels, split_heads
 from . import library
 
 

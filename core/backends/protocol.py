@@ -1,0 +1,138 @@
+"""What the loop needs of a device. The backend owns the step: the loop gives a batch and a rate."""
+
+from __future__ import annotations
+
+import abc
+import resource
+import sys
+from dataclasses import dataclass, field
+from typing import Any, ContextManager, Dict, Iterable, Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from ...util.data.collate import Collater
+from ...util.data.loader import load
+from ...util.data.sampler import Sampler
+from ...util.process.ranks import Ranks
+from ..models.segments import Batch, Program
+from ..planning.plan import Plan
+
+Tensors = Dict[str, Tensor]
+_IMAGES_WORTH_A_WORKER = 256
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One update, as every rank sees it."""
+
+    #: The training program's outputs, averaged over the global batch. The loss comes first.
+    outputs: Sequence[float]
+    applied: bool
+    grad_norm: float | None = None
+    #: Gradient norms by parameter, where the device can tell.
+    layer_norms: Mapping[str, float] = field(default_factory=dict)
+    #: Skipped only because a dynamic loss scale was too high, which mends itself.
+    rescaled: bool = False
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """What a resume needs beside the weights. It says nothing of ranks, shards or stages."""
+
+    tensors: Tensors
+    facts: dict[str, Any]
+
+
+class Trainer(abc.ABC):
+    """Every rank makes every call, in the same order."""
+
+    @abc.abstractmethod
+    def compile(self) -> None:
+        """Get ready to step, without data."""
+
+    @abc.abstractmethod
+    def step(self, batch: Batch, rate: float, step: int) -> list[Outcome]:
+        """Start the updates of one call, from `step` on. Returns those that have ended since."""
+
+    def drain(self) -> list[Outcome]:
+        """Wait for the updates that are still under way."""
+        return []
+
+    def retracted(self) -> list[int]:
+        """Updates that were reported as applied, and have been found bad and undone since."""
+        return []
+
+    @abc.abstractmethod
+    def weights(self) -> Tensors:
+        """Float32 copies on the CPU."""
+
+    def averaged_weights(self) -> Tensors | None:
+        """The weight EMA, if one is kept."""
+        return None
+
+    @abc.abstractmethod
+    def state_dict(self) -> TrainerState:
+        """Whole on the first rank only."""
+
+    @abc.abstractmethod
+    def load_state_dict(self, state: TrainerState) -> bool:
+        """Returns whether the optimizer's moments could be kept."""
+
+
+class Evaluator(abc.ABC):
+    #: Rows in one call.
+    rows: int
+
+    @abc.abstractmethod
+    def compile(self, batch: Batch) -> None:
+        """Get ready for batches like this one."""
+
+    @abc.abstractmethod
+    def using(self, weights: Tensors) -> ContextManager[None]:
+        """Hold the device, with these weights on it."""
+
+    @abc.abstractmethod
+    def __call__(self, batch: Batch) -> Tensor:
+        """One float32 row on the CPU for each of the batch's."""
+
+
+class Backend(abc.ABC):
+    #: "fp32", "bf16" or "fp16".
+    precision: str
+
+    def __init__(self, plan: Plan, ranks: Ranks) -> None:
+        self.plan, self.ranks = plan, ranks
+
+    @abc.abstractmethod
+    def loader(self, collater: Collater, sampler: Sampler) -> ContextManager[Iterator[Batch]]:
+        """One batch for each call to the trainer."""
+
+    @abc.abstractmethod
+    def trainer(self, program: Program, collater: Collater, sampler: Sampler) -> Trainer:
+        """The collater and the sampler describe the batches that will come."""
+
+    @abc.abstractmethod
+    def evaluator(self, program: Program) -> Evaluator: ...
+
+    def evaluation_loader(
+        self, collater: Collater, batches: Iterable[Sequence[int]], rows: int
+    ) -> ContextManager[Iterator[Batch]]:
+        s = self.plan.settings
+        worthwhile = len(collater.samples) // self.ranks.size // _IMAGES_WORTH_A_WORKER
+        workers = min(s.num_workers or 0, worthwhile)
+        return load(
+            collater, batches, rows, workers=workers, chunk=min(rows, 32), timeout=s.timeout
+        )
+
+    @abc.abstractmethod
+    def in_use(self) -> ContextManager[None]:
+        """Around all work: gives the device's known failures a remedy, and frees it at the end."""
+
+    def peak_memory_mb(self) -> float:
+        """The device's, where it tells; else this process's."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """The device and the precision, for people."""

@@ -1,0 +1,78 @@
+"""What `predict`, `embed` and `reconstruct` share. All that needs no torch is checked first."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Sequence
+
+from ...util.config.fields import setting
+from ...util.config.inference import Running, refuse_several
+from ...util.errors import UserError
+from ...util.process.launch import Launch
+
+if TYPE_CHECKING:
+    from ...util.data.sources import Samples
+    from ..inference.model import Model
+
+log = logging.getLogger("ipumae")
+
+
+@dataclass(frozen=True)
+class Job(Running):
+    """Files."""
+
+    weights: str = setting(
+        None, "our file or run folder, a hub name or folder, a URL, or a .pth", required=True
+    )
+    data_path: str = setting(
+        None, "an image, a folder, a CSV file, tar shards or a pack", required=True
+    )
+    output: str = setting(None, "the file to write, or to replace", required=True)
+
+
+def start(job: Job, suffixes: Sequence[str]) -> tuple[Model, Samples, Path]:
+    """The model, the images and the file to write, which has one of `suffixes`."""
+    refuse_several(Launch.detect())
+
+    from ...util.data.sources import open_images
+    from ...util.io.outputs import check_writable
+
+    output = Path(job.output).expanduser()
+    check_writable(output, suffixes)
+    samples = open_images(job.data_path)
+    if output.exists():
+        samples = _apart_from(output, samples, Path(job.data_path).expanduser())
+
+    from ..inference.model import Model
+
+    return Model(job.weights, job), samples, output
+
+
+def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:
+    """Refuse to replace any of the data. An earlier picture of ours among it is not data."""
+    import numpy as np
+
+    from ...util.data.sources.pack_format import INDEX
+    from ...util.io.outputs import is_our_picture
+
+    def is_output(path: str | Path) -> bool:
+        return os.path.exists(path) and output.samefile(path)
+
+    alike = np.flatnonzero(samples.sizes == output.stat().st_size).tolist()
+    listed = [index for index in alike if is_output(samples.name(index))]
+    spare = not listed or (len(listed) < len(samples) and is_our_picture(output))
+    if not spare or is_output(data_path) or is_output(data_path / INDEX):
+        raise UserError(
+            f"--output {output} would replace a file that --data_path reads. Choose another name."
+        )
+    return samples.subset(np.delete(np.arange(len(samples)), listed)) if listed else samples
+
+
+def finish(output: Path, what: str, written: int, left_out: int) -> int:
+    log.info(f"Wrote the {what} of {written:,} image{'s' * (written != 1)} to {output}.")
+    if left_out:
+        log.warning(f"{left_out:,} of {written + left_out:,} images were left out; see above.")
+    return 0

@@ -1,0 +1,1 @@
+"""Measuring a model: the runner, scores, probes and reconstructions."""

@@ -1,0 +1,1 @@
+"""Using weights: the model, its predictions, and where it runs."""

@@ -1,0 +1,37 @@
+"""A backend for weights that are only run, not trained."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+
+from ...util.config.request import Request
+from ...util.config.settings import Settings
+from ...util.config.spec import ModelSpec
+from ...util.process.ranks import Ranks
+from ..backends import make_backend
+from ..backends.protocol import Backend
+from ..planning.plan import make_plan
+
+log = logging.getLogger("ipumae")
+#: The settings that say where and how weights run.
+PLACEMENT = (
+    *("device", "batch_size", "precision", "half", "num_workers", "timeout", "compile_only"),
+    *("replica", "pipeline", "ipus", "memory_proportion", "ipu_model", "cache_dir"),
+)
+
+
+def inference_backend(request: Request, spec: ModelSpec, ranks: Ranks) -> Backend:
+    """Only the request's placement counts: the weights say what the model is."""
+    values = {name: getattr(request.settings, name) for name in PLACEMENT}
+    if "pipeline" not in request.typed:
+        values["pipeline"] = None
+    if request.settings.device != "ipu":
+        values["replica"] = None
+    # In 16 bits a row's result would move with the batch size and the processor.
+    values["half"] = bool(values["half"])
+    task = "pretrain" if spec.kind == "mae" else "finetune"
+    placed = dataclasses.replace(request, task=task, settings=Settings(eval=True, **values))
+    backend = make_backend(make_plan(placed, request.settings.device, ranks.size, spec), ranks)
+    log.info(f"Device: {backend.describe()}")
+    return backend

@@ -1,0 +1,1 @@
+"""Our Vision Transformer, as a classifier and as a masked autoencoder."""

@@ -1,0 +1,168 @@
+"""From a request to a plan: every derived value, worked out once. Imports no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Sequence
+
+from ...util.config import rules
+from ...util.config.architecture import SPEC_SETTINGS, DataFacts, choose_spec
+from ...util.config.batch import BatchPlan, default_micro_batch, plan_batch, plan_loader
+from ...util.config.request import Request
+from ...util.config.schedule import Schedule, default_epochs, updates_per_epoch
+from ...util.config.settings import Settings
+from ...util.config.spec import ModelSpec
+from ...util.errors import UserError
+from . import memory
+from .stages import Stage, balanced, depths, devices_spanned, forward_stages, stages_of
+
+GENERATED_BATCHES = 10
+_IPU_COUNTS = (1, 2, 4, 8, 16)
+_DEFAULT_IPU_MICRO_BATCH = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: With every setting resolved.
+    request: Request
+    spec: ModelSpec
+    batch: BatchPlan
+    stages: tuple[Stage, ...]
+    least_accumulation: int
+    schedule: Schedule
+
+    @property
+    def settings(self) -> Settings:
+        return self.request.settings
+
+    @property
+    def devices(self) -> int:
+        """Devices in one replica."""
+        return 1 + max(stage.device for stage in self.stages)
+
+    @property
+    def reserved_ipus(self) -> int:
+        """What PopTorch takes for one process: the next power of two."""
+        return 1 << (self.devices * self.batch.local_replicas - 1).bit_length()
+
+    @property
+    def cache_dir(self) -> Path:
+        s = self.settings
+        asked = s.cache_dir or (s.device == "ipu" and os.environ.get("POPTORCH_CACHE_DIR"))
+        return Path(asked or f"~/.cache/ipumae/{s.device}").expanduser().resolve()
+
+
+def make_plan(
+    request: Request,
+    device: str,
+    ranks: int,
+    source: ModelSpec | None = None,
+    data: DataFacts | None = None,
+) -> Plan:
+    """`source` describes the starting weights. With no `data`, ordinary photos are assumed."""
+    request = rules.for_device(request, device)
+    spec = choose_spec(request, source, data)
+    request = _with_model(request, spec, data).changed(device=device)
+    s = request.settings
+    if s.freeze_blocks > spec.depth:
+        raise UserError(f"--freeze_blocks {s.freeze_blocks} exceeds the {spec.depth} blocks.")
+
+    images = data.images if data else None
+    if device == "ipu":
+        micro = default_micro_batch(images, _DEFAULT_IPU_MICRO_BATCH)
+        stages = _ipu_stages(s, spec, s.batch_size or micro, ranks)
+        least = 2 * forward_stages(stages) - 1
+    else:
+        micro = default_micro_batch(images)
+        stages = _native_stages(s, spec)
+        least = len(stages) if s.pipeline_ranks > 1 else 1
+    batch = plan_batch(s, device == "ipu", ranks, micro, least)
+    request = plan_loader(request, batch, device)
+
+    steps_per_epoch = updates_per_epoch(s, images or GENERATED_BATCHES * batch.total, batch.total)
+    request = request.changed(
+        batch_size=batch.micro,
+        gradient_accumulation_count=batch.accumulation,
+        replica=batch.replicas,
+        global_batch_size=batch.total,
+        lr=s.blr * batch.total / 256 if s.lr is None else s.lr,
+        epochs=s.epochs or s.start_epoch + default_epochs(request.task, steps_per_epoch),
+    )
+    plan = Plan(request, spec, batch, stages, least, Schedule.of(request.settings, steps_per_epoch))
+    if device == "ipu":
+        _check_ipu_counts(plan)
+        placed = request.changed(ipus=plan.devices, pipeline=tuple(x.blocks for x in stages))
+        return dataclasses.replace(plan, request=placed)
+    return plan
+
+
+def _with_model(request: Request, spec: ModelSpec, data: DataFacts | None) -> Request:
+    s = request.settings
+    values: dict[str, Any] = {name: getattr(spec, name) for name in SPEC_SETTINGS}
+    values["pixel_type"] = s.pixel_type or ("float32" if data and data.deep else "uint8")
+    adapting = spec.kind == "classifier" and s.finetune and not s.linear_probe
+    values["layer_decay"] = s.layer_decay or (0.75 if adapting else 1.0)
+    if spec.kind == "classifier":
+        values["cls_token"] = not spec.global_pool
+        values["nb_classes"] = len(spec.classes)
+        values["loss"] = s.loss or ("bce" if spec.multi_label else "ce")
+        values["best_metric"] = s.best_metric or ("map" if spec.multi_label else "acc1")
+    return request.changed(**values)
+
+
+def _native_stages(s: Settings, spec: ModelSpec) -> tuple[Stage, ...]:
+    devices = s.pipeline_ranks
+    if not s.pipeline:
+        if devices == 1:
+            return (Stage(0, sum((x.segments for x in stages_of(spec, depths(spec), 1)), ())),)
+        return stages_of(spec, balanced(spec, devices, most_stages=devices), devices)
+    devices_spanned(spec, s.pipeline)
+    if len(s.pipeline) % devices:
+        raise UserError(
+            f"the {len(s.pipeline)} stages of --pipeline do not divide evenly over "
+            f"--pipeline_ranks {devices}. Change one, or pass --pipeline none to have it planned."
+        )
+    return stages_of(spec, s.pipeline, devices)
+
+
+def _ipu_stages(s: Settings, spec: ModelSpec, micro: int, ranks: int) -> tuple[Stage, ...]:
+    if s.pipeline:
+        spanned = devices_spanned(spec, s.pipeline)
+        return stages_of(spec, s.pipeline, s.ipus or spanned)
+    declared = s.replica or ranks
+    replicas = 1 if s.ipu_model else declared
+
+    def overflow(stages: Sequence[Stage]) -> float:
+        local_replicas = max(1, replicas // ranks)
+        return memory.overflow_mb(memory.estimate(spec, stages, s, micro, local_replicas))
+
+    total = s.global_batch_size or micro * (s.gradient_accumulation_count or 0) * declared
+    most_stages = (total // (micro * replicas) + 1) // 2 if total else sum(depths(spec))
+    for ipus in [s.ipus] if s.ipus else [n for n in _IPU_COUNTS if n <= spec.depth]:
+        stages = stages_of(spec, balanced(spec, ipus, most_stages, overflow), ipus)
+        if not overflow(stages):
+            break
+    return stages
+
+
+def _check_ipu_counts(plan: Plan) -> None:
+    s = plan.settings
+    if len(s.memory_proportion) not in (1, plan.devices):
+        raise UserError(
+            f"--memory_proportion has {len(s.memory_proportion)} values for {plan.devices} IPUs. "
+            "Give one value, or one for each IPU."
+        )
+    count = plan.devices * plan.batch.local_replicas
+    if count > 64:
+        raise UserError(
+            f"one process can drive 64 IPUs, and this one would need {count}. Start more "
+            "instances with poprun."
+        )
+    if s.compile_only and not s.ipu_model and count != plan.reserved_ipus:
+        raise UserError(
+            f"--compile_only needs a power of two of IPUs in each process, not {count}: a real "
+            "run rounds the count up, and would miss the cache. Change --ipus or --replica."
+        )

@@ -1,1 +1,0 @@
-"""What differs between pre-training and classifying."""

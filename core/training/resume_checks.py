@@ -1,0 +1,98 @@
+"""Checking that a resume continues the run that wrote the checkpoint."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import shlex
+from typing import Any
+
+from ...util.config.fields import fields_of
+from ...util.config.flags import show
+from ...util.config.request import Request, as_plain
+from ...util.config.settings import Settings
+from ...util.errors import UserError
+from ...util.process.ranks import Ranks
+from ..backends.protocol import Backend
+from ..planning.plan import Plan
+from .assembly import prepare
+from .checkpoint import Checkpoint, Record
+from .splits import Splits
+
+log = logging.getLogger("ipumae")
+# Left unset, these were worked out when the run began, and stand.
+_STANDING = ("finetune", "epochs", "pixel_type", "layer_decay", "global_batch_size")
+# What these lead to is compared instead.
+_DERIVING = ("model", "blr", "cls_token", "optimizer_step")
+_UNREMARKABLE = ("config", "resume", "output", "local_rank")
+
+
+def prepare_resume(
+    request: Request, ranks: Ranks, checkpoint: Checkpoint
+) -> tuple[Backend, Splits]:
+    request = _continuing(request, checkpoint.record)
+    try:
+        backend, splits = prepare(request, ranks, checkpoint.weights.spec)
+    except UserError as error:
+        raise _refusal(request, str(error)) from None
+    _check_same_run(backend.plan, splits.digest(), checkpoint.record)
+    asked, batch = request.settings.gradient_accumulation_count, backend.plan.batch
+    if asked not in (None, batch.accumulation):
+        log.info(
+            f"The run's global batch of {batch.total} stands, so the accumulation here is "
+            f"{batch.accumulation}, not {asked}."
+        )
+    old, new = checkpoint.weights.spec.classes, backend.plan.spec.classes
+    if old != new:
+        changed = ", ".join(sorted(set(old) ^ set(new))[:5])
+        raise _refusal(request, f"the classes differ: {changed}")
+    return backend, splits
+
+
+def _continuing(request: Request, record: Record) -> Request:
+    if record.task != request.task:
+        raise UserError(
+            f"{request.output} holds a {record.task} run. To start from its weights, pass "
+            f"--finetune {shlex.quote(str(request.output))} with another --output."
+        )
+    unset = [name for name in _STANDING if getattr(request.settings, name) is None]
+    paths = (request.settings.finetune or "", record.settings["finetune"] or "")
+    if all(paths) and len({os.path.realpath(os.path.expanduser(path)) for path in paths}) == 1:
+        unset.append("finetune")  # The same place, spelt another way.
+    return request.changed(**{name: record.settings[name] for name in unset})
+
+
+def _check_same_run(plan: Plan, data: dict[str, Any], record: Record) -> None:
+    """Refuse a change to the run's maths, and log any other."""
+    fields, now = fields_of(Settings), as_plain(plan.settings, record.task)
+    before = {**as_plain(Settings(), record.task), **record.settings}
+    changes = {
+        name: f"{name}: {show(before[name])} -> {show(value)}"
+        for name, value in now.items()
+        if value != before[name] and name not in (*_DERIVING, *_UNREMARKABLE)
+    }
+    refused = [text for name, text in changes.items() if not fields[name].rule.movable]
+    iterations = before["device_iterations"]
+    hold = math.ceil(before["optimizer_step"] / iterations) * iterations
+    if hold != plan.schedule.hold:
+        refused.append(f"updates for which a rate is held: {hold} -> {plan.schedule.hold}")
+    for split, (count, digest) in data.items():
+        old_count, old_digest = record.data.get(split, (0, None))
+        if digest != old_digest:
+            refused.append(
+                f"the {split} file list changed ({old_count} -> {count} images; names, sizes and "
+                "labels count)"
+            )
+    if refused:
+        raise _refusal(plan.request, "\n  ".join(["these differ:", *refused]))
+    if changes:
+        log.info(f"Changed for this resume: {'; '.join(changes.values())}")
+
+
+def _refusal(request: Request, reason: str) -> UserError:
+    folder = shlex.quote(str(request.settings.resume or request.output))
+    return UserError(
+        f"cannot resume the run in {folder}: {reason}\nTo start a new run from its weights, pass "
+        f"--finetune {folder} with another --output."
+    )

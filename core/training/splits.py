@@ -1,0 +1,115 @@
+"""Opening a run's data, and settling its splits."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...util.config.architecture import DataFacts, Statistics
+from ...util.config.request import Request
+from ...util.config.settings import Settings
+from ...util.data.generated import generated_data
+from ...util.data.images import band_statistics, survey
+from ...util.data.sources import DataSet, Samples, hold_out, open_data, take_labels
+from ...util.errors import UserError
+from ..planning.plan import GENERATED_BATCHES, Plan
+
+DEFAULT_VAL_SPLIT = 0.1
+_GENERATED_VAL_IMAGES = 256
+log = logging.getLogger("ipumae")
+
+
+@dataclass(frozen=True)
+class Splits:
+    data: DataSet
+    #: None for generated data, which is made to fit the plan.
+    facts: DataFacts | None = None
+    #: For split.json, where the validation images were held out of the training ones.
+    held_out: dict[str, Any] | None = None
+
+    def digest(self) -> dict[str, Any]:
+        parts = {"training": self.data.train, "validation": self.data.val}
+        return {
+            name: [len(part), part.fingerprint()] if part else [0, None]
+            for name, part in parts.items()
+        }
+
+
+def open_splits(request: Request) -> Splits:
+    s, labelled = request.settings, request.task == "finetune"
+    assert s.data_path
+    data = open_data(
+        s.data_path,
+        labelled=labelled,
+        multi_label=bool(s.multi_label),
+        ignore_labels=s.ignore_labels,
+        nodata=s.nodata,
+    )
+    if not len(data.train):
+        raise UserError(f"{s.data_path} has no training images: add a train/ folder or split.")
+    held_out = None
+    if data.val is not None:
+        if s.val_split:
+            reason = f"{s.data_path} has a validation split of its own"
+            request.without("val_split", reason)
+            log.info(f"val_split is set aside: {reason}.")
+    elif fraction := DEFAULT_VAL_SPLIT if s.val_split is None and labelled else s.val_split:
+        data, held_out = with_held_out(data, fraction, split_seed(s))
+    if held_out is None and "split_seed" in request.typed:
+        log.info("--split_seed is set aside: nothing is held out.")
+    if s.max_labels:
+        if s.max_labels > len(data.train):
+            raise UserError(f"--max_labels {s.max_labels} exceeds the {len(data.train)} images.")
+        chosen = take_labels(data.train, s.max_labels, s.seed)
+        data = dataclasses.replace(data, train=data.train.subset(chosen))
+
+    seen = survey(data.train, bands=s.bands, nodata=s.nodata, max_pixels=s.max_pixels)
+    facts = DataFacts(
+        images=len(data.train),
+        classes=data.classes,
+        size=seen.size,
+        file_bands=seen.file_bands,
+        channels=seen.channels,
+        deep=seen.deep,
+        measure=partial(_measure, data.train, s.max_pixels),
+    )
+    return Splits(data, facts, held_out)
+
+
+def split_seed(s: Settings) -> int:
+    return s.seed if s.split_seed is None else s.split_seed
+
+
+def with_held_out(data: DataSet, fraction: float, seed: int) -> tuple[DataSet, dict[str, Any]]:
+    whole = data.train
+    train, val = hold_out(whole, fraction, seed)
+    if not len(val) or not len(train):
+        raise UserError(
+            f"{len(whole)} images are too few to hold out {fraction:g} of them. Add a val/ "
+            "folder, or pass --val_split 0."
+        )
+    log.info(
+        f"There is no validation split, so a seeded {100 * fraction:g}% is held out: {len(val)} of "
+        f"{len(whole)} images."
+    )
+    record = {"fingerprint": whole.fingerprint(), "fraction": fraction, "seed": seed}
+    record["val"] = [whole.names[int(index)] for index in val]
+    return dataclasses.replace(data, train=whole.subset(train), val=whole.subset(val)), record
+
+
+def generated_splits(plan: Plan) -> Splits:
+    total = plan.batch.total
+    return Splits(
+        generated_data(plan.spec, GENERATED_BATCHES * total, min(total, _GENERATED_VAL_IMAGES))
+    )
+
+
+def _measure(
+    samples: Samples, max_pixels: int, channels: int, bands: Any, nodata: float | None
+) -> Statistics:
+    return band_statistics(
+        samples, in_chans=channels, bands=bands, nodata=nodata, max_pixels=max_pixels
+    )

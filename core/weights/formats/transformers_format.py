@@ -1,0 +1,228 @@
+"""transformers' model folders, read and written without transformers.
+
+Its ViT classifies only the class token. A global-pooling model goes out as a BEiT with layer
+scale and relative positions off, which is the same network.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from pathlib import Path
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ....util.config.spec import ModelSpec
+from ....util.errors import UserError
+from ....util.io.files import write_json
+from .. import classes
+from ..transfer import resize_positions
+from ..weights_file import Weights
+from . import foreign, transformers_names
+
+log = logging.getLogger("ipumae")
+
+_GELUS = {"gelu": "erf", "gelu_python": "erf"}
+_GELUS.update({f"gelu_{n}": "tanh" for n in ("pytorch_tanh", "python_tanh", "new", "fast")})
+_RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+_RELATIVES = {
+    "deit": "a distillation token",
+    "dinov2": "layer scale",
+    "dinov2_with_registers": "layer scale and register tokens",
+}
+_MULTI_LABEL = "multi_label_classification"
+
+
+def check(config: Mapping[str, Any], source: object) -> None:
+    """Refuse what the configuration gives away, before any weights are downloaded."""
+    kind = config.get("model_type")
+    if kind not in ("vit", "vit_mae", "vit_msn", "beit"):
+        foreign.refuse(source, _RELATIVES.get(str(kind), f"the model type {kind}"))
+    if config.get("hidden_act", "gelu") not in _GELUS:
+        foreign.refuse(source, f"the activation {config['hidden_act']}")
+
+
+def read(
+    config: Mapping[str, Any],
+    processor: Mapping[str, Any] | None,
+    stored: Mapping[str, Tensor],
+    source: object,
+) -> Weights:
+    foreign.refuse_variants(stored, source)
+    tensors = transformers_names.to_ours(stored)
+    fields = foreign.measure(tensors, source)
+    fields["input_size"] = foreign.pair(config.get("image_size", 224))
+    fields["num_heads"] = config.get("num_attention_heads", 12)
+    fields["gelu_type"] = _GELUS[config.get("hidden_act", "gelu")]
+    fields["norm_eps"] = config.get("layer_norm_eps", 1e-12)
+    if fields["kind"] == "mae":
+        fields["decoder_num_heads"] = config.get("decoder_num_attention_heads", 16)
+        fields["mask_ratio"] = config.get("mask_ratio", 0.75)
+        fields["norm_pix_loss"] = config.get("norm_pix_loss", False)
+    if "head.weight" in tensors:
+        labels, count = config.get("id2label") or {}, len(tensors["head.weight"])
+        names = [labels.get(str(index), f"LABEL_{index}") for index in range(count)]
+        unnamed = names == [f"LABEL_{index}" for index in range(count)]
+        fields["classes"] = classes.numbered(count) if unnamed else classes.distinct(names)
+        fields["multi_label"] = config.get("problem_type") == _MULTI_LABEL
+
+    if processor is None:
+        log.warning("%s has no preprocessor_config.json: assuming a mean and std of 0.5.", source)
+    noted = foreign.noted(config, source)
+    fields.update({name: noted[name] for name in ("bands", "file_bands", "nodata") if noted})
+    fed, preprocessing = _read_processor(processor or {}, fields["in_chans"], noted)
+    if config["model_type"] == "beit" and fed and fed != fields["input_size"]:
+        patch = fields["patch_size"]
+        old, new = ((h // patch, w // patch) for h, w in (fields["input_size"], fed))
+        tensors["pos_embed"] = resize_positions(tensors["pos_embed"].float(), old, new)
+        fields["input_size"] = fed
+    return Weights(ModelSpec(**fields, **preprocessing), tensors)
+
+
+def write(weights: Weights, folder: Path) -> str:
+    spec, tensors = weights.spec, dict(weights.tensors)
+    height, width = spec.input_size
+    config: dict[str, Any] = {
+        "model_type": "vit",
+        "image_size": height if height == width else [height, width],
+        "patch_size": spec.patch_size,
+        "num_channels": spec.in_chans,
+        "hidden_size": spec.embed_dim,
+        "intermediate_size": round(spec.embed_dim * spec.mlp_ratio),
+        "num_hidden_layers": spec.depth,
+        "num_attention_heads": spec.num_heads,
+        "hidden_act": "gelu_pytorch_tanh" if spec.gelu_type == "tanh" else "gelu",
+        "layer_norm_eps": spec.norm_eps,
+        "torch_dtype": "float32",
+        "ipumae": foreign.notes(spec),
+    }
+    family, task = "ViT", "ForImageClassification" if spec.classes else "Model"
+    if spec.kind == "mae":
+        family, task = "ViTMAE", "ForPreTraining"
+        config.update(_mae_config(spec))
+    elif spec.global_pool:
+        family = "Beit"
+        config.update(_as_beit(spec, tensors))
+    if spec.classes:
+        config["id2label"] = dict(enumerate(spec.classes))
+        config["label2id"] = {name: index for index, name in enumerate(spec.classes)}
+        config["problem_type"] = _MULTI_LABEL if spec.multi_label else None
+    config["architectures"] = [family + task]
+
+    theirs = transformers_names.to_theirs(
+        tensors, "" if task == "Model" else "beit." if family == "Beit" else "vit."
+    )
+    if family == "Beit":  # It has no key bias, which shifts all of a query's scores alike.
+        theirs = {name: t for name, t in theirs.items() if not name.endswith(".key.bias")}
+    elif task == "Model":  # ViTModel insists on a pooler.
+        theirs["pooler.dense.weight"] = torch.eye(spec.embed_dim)
+        theirs["pooler.dense.bias"] = torch.zeros(spec.embed_dim)
+    write_json(folder / "config.json", config)
+    write_json(folder / "preprocessor_config.json", _processor(spec))
+    foreign.write_safetensors(folder / "model.safetensors", theirs)
+    return f"transformers.{family}{task}.from_pretrained(FOLDER)"
+
+
+def _mae_config(spec: ModelSpec) -> dict[str, Any]:
+    if spec.grid[0] != spec.grid[1]:
+        raise UserError(
+            "transformers' ViTMAE takes only square images, and this model's are "
+            f"{spec.input_size[0]}x{spec.input_size[1]}. Use --format timm or onnx for the "
+            "encoder, or --format mae for the whole model."
+        )
+    return {
+        "model_type": "vit_mae",
+        "decoder_hidden_size": spec.decoder_embed_dim,
+        "decoder_intermediate_size": round(spec.decoder_embed_dim * spec.mlp_ratio),
+        "decoder_num_hidden_layers": spec.decoder_depth,
+        "decoder_num_attention_heads": spec.decoder_num_heads,
+        "mask_ratio": spec.mask_ratio,
+        "norm_pix_loss": spec.norm_pix_loss,
+    }
+
+
+def _as_beit(spec: ModelSpec, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    log.info("transformers' ViT has no mean pooling, so this is saved as an equivalent BEiT.")
+    if spec.grid[0] != spec.grid[1]:
+        tensors["pos_embed"] = _square_positions(tensors["pos_embed"], spec.grid)
+    return {
+        "model_type": "beit",
+        "image_size": max(spec.input_size),
+        "use_mean_pooling": True,
+        "use_absolute_position_embeddings": True,
+        "use_relative_position_bias": False,
+        "use_shared_relative_position_bias": False,
+        "layer_scale_init_value": 0.0,
+        "drop_path_rate": 0.0,
+    }
+
+
+def _square_positions(table: Tensor, grid: tuple[int, int]) -> Tensor:
+    """BEiT resizes a square table to the image. This is the one that it resizes into ours."""
+    side = max(grid)
+    unit = torch.eye(side, dtype=torch.float64)[None, None]
+    down, across = (
+        torch.linalg.pinv(F.interpolate(unit, (length, side), mode="bicubic")[0, 0])
+        for length in grid
+    )
+    square = torch.einsum("ah,bw,hwd->abd", down, across, table[0, 1:].double().unflatten(0, grid))
+    return torch.cat([table[:, :1], square.flatten(0, 1)[None].float()], dim=1)
+
+
+def _processor(spec: ModelSpec) -> dict[str, Any]:
+    sides = dict(zip(("height", "width"), spec.input_size))
+    processor = {
+        "image_processor_type": "ViTImageProcessor",
+        "do_resize": True,
+        "size": sides,
+        "resample": 3 if spec.interpolation == "bicubic" else 2,
+        "do_rescale": True,
+        "rescale_factor": 1 / 255,
+        "do_normalize": True,
+        "image_mean": spec.mean,
+        "image_std": spec.std,
+        "do_convert_rgb": spec.in_chans == 3,
+    }
+    if spec.crop_pct < 1:  # ViT's own processor cannot crop.
+        size = {name: math.floor(side / spec.crop_pct) for name, side in sides.items()}
+        if size["height"] == size["width"]:
+            size = {"shortest_edge": size["height"]}
+        else:
+            log.warning(
+                "transformers' processor will stretch images to this model's proportions, where "
+                "ipumae crops them. Images of those proportions are treated alike."
+            )
+        processor.update(image_processor_type="BitImageProcessor", size=size)
+        processor.update(do_center_crop=True, crop_size=sides)
+    return processor
+
+
+def _read_processor(
+    processor: Mapping[str, Any], channels: int, noted: Mapping[str, Any]
+) -> tuple[tuple[int, int] | None, dict[str, Any]]:
+    """The size of the images that a processor makes, if it says, and fields of a spec."""
+    scale = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    normalises = processor.get("do_normalize", True)
+    fields: dict[str, Any] = {"crop_pct": 1.0}
+    for name, neutral in (("mean", 0.0), ("std", 1.0)):
+        values = processor.get(f"image_{name}", 0.5) if normalises else neutral
+        fields[name] = tuple(v / (255 * scale) for v in foreign.per_channel(values, channels))
+    resample = processor.get("resample", 2)
+    fields["interpolation"] = foreign.interpolation(_RESAMPLING.get(resample, resample))
+    size = _sides(processor.get("size"))
+    crop = _sides(processor.get("crop_size")) if processor.get("do_center_crop") else None
+    if size and crop:
+        exact = noted and math.floor(crop[0] / noted["crop_pct"]) == size[0]
+        fields["crop_pct"] = (
+            noted["crop_pct"] if exact else min(crop[0] / size[0], foreign.FULL_CROP)
+        )
+    return crop or size, fields
+
+
+def _sides(size: Any) -> tuple[int, int] | None:
+    if isinstance(size, dict):
+        size = size.get("shortest_edge") or (size["height"], size["width"])
+    return foreign.pair(size) if size else None

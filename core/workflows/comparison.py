@@ -1,0 +1,223 @@
+"""Did pre-training help? The same fine-tuning from each start, as ordinary resumable runs."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Sequence
+
+from ...util.config.architecture import choose_spec
+from ...util.config.request import Request, read_request
+from ...util.config.spec import ModelSpec
+from ...util.errors import Diverged, UserError
+from ...util.io.files import write_json
+from ...util.io.run_folder import read_document
+from ...util.tracking.log import quietly
+from ..evaluation.scores import LOWER_IS_BETTER, mean_interval
+from ..weights import Weights, load_weights
+from . import preflight
+
+COMPARISON_VERSION = 1
+RANDOM = "random start"
+_ARCHITECTURE = ("input_size", "patch_size", "in_chans", "embed_dim", "depth", "num_heads")
+_FEEDING = ("gelu_type", "bands", "nodata", "crop_pct")
+_EVALUATIONS_IN_A_RUN = 5
+log = logging.getLogger("ipumae")
+
+
+@dataclass(frozen=True)
+class Start:
+    name: str
+    folder: str
+    flags: tuple[str, ...]
+    rates: tuple[float, ...]
+    #: The random start that it is measured against, if it is not one itself.
+    baseline: str | None = None
+    digest: str | None = None
+
+
+def starts_for(
+    references: Sequence[str],
+    request: Request,
+    rates: tuple[float, ...],
+    scratch_rates: tuple[float, ...],
+) -> list[Start]:
+    """Each of the weights, and a random start for each model that they and `request` give."""
+    random: dict[tuple[str, ...], Start] = {}
+    trained = []
+    for reference in dict.fromkeys(references):
+        with quietly():
+            source = load_weights(reference)
+        spec = choose_spec(request, source.spec, None)
+        shape = _flags(spec, _ARCHITECTURE)
+        if shape not in random:
+            name, folder = RANDOM, "random"
+            if random:
+                name, folder = f"{RANDOM} like {reference}", f"random-{_slug(reference)}"
+            # Other channels than the source's may get their statistics from the data.
+            statistics = ("mean", "std") if spec.in_chans == source.spec.in_chans else ()
+            flags = ("--finetune=none", *shape, *_flags(spec, (*_FEEDING, *statistics)))
+            random[shape] = Start(name, folder, flags, scratch_rates)
+        flags, baseline = (f"--finetune={reference}",), random[shape].name
+        trained.append(Start(reference, _slug(reference), flags, rates, baseline, _digest(source)))
+    folders = [start.folder for start in (*random.values(), *trained)]
+    if len(set(folders)) < len(folders):
+        raise UserError("two of the --weights have almost the same name. Rename one.")
+    return [*random.values(), *trained]
+
+
+def _digest(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights.tensors):
+        digest.update(weights.tensors[name].contiguous().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _flags(spec: ModelSpec, names: Sequence[str]) -> tuple[str, ...]:
+    words: list[str] = []
+    for name in names:
+        value = getattr(spec, name)
+        if value is not None:
+            words.append(
+                f"--{name}=" + ",".join(map(str, value if isinstance(value, tuple) else [value]))
+            )
+    return tuple(words)
+
+
+def _slug(reference: str) -> str:
+    return "from-" + re.sub(r"[^\w.]+", "-", reference).strip("-.")[-80:]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    output: Path
+    #: The fine-tuning flags that every run shares.
+    flags: tuple[str, ...]
+    seeds: tuple[int, ...]
+    #: Training images that a run sees, by label budget; where absent, the flags set the epochs.
+    views: dict[int, int]
+
+    def check_unchanged(self, start: Start) -> None:
+        """A finished run never reads its starting weights again, so it would not notice."""
+        path = self.output / start.folder / "start.json"
+        if read_document(path).get("sha256", start.digest) != start.digest:
+            raise UserError(
+                f"{start.name} has changed since the runs in {path.parent} began. Remove that "
+                "folder, or choose another --output."
+            )
+        write_json(path, {"format_version": COMPARISON_VERSION, "sha256": start.digest})
+
+    def row(self, start: Start, labels: int | None) -> dict[str, Any]:
+        """Sweep the rates with the first seed, and run the other seeds at the best."""
+        first = {rate: self._run(start, labels, rate, self.seeds[0]) for rate in start.rates}
+        finished = {rate: run for rate, run in first.items() if run}
+        if not finished:
+            raise Diverged(f"{start.name} diverged at every rate. Try lower --rates.")
+        rate = max(finished, key=lambda rate: _merit(finished[rate]))
+        runs = [finished[rate], *(self._run(start, labels, rate, seed) for seed in self.seeds[1:])]
+        if not all(runs):
+            raise Diverged(f"{start.name} diverged at rate {rate:g}. Try lower --rates.")
+        split = "test" if "test" in runs[0] else "best"
+        metric = runs[0]["metric"]
+        values = [run[split][metric] for run in runs]
+        if None in values:
+            raise UserError(f"{metric} is undefined on this data. Choose another --best_metric.")
+        mean, interval = mean_interval(values)
+        scored = runs[0][split]
+        if interval is None and metric == "acc1" and "acc1_low" in scored:
+            interval = (scored["acc1_high"] - scored["acc1_low"]) / 2
+        return {
+            "start": start.name,
+            "baseline": start.baseline,
+            "labels": runs[0]["labels"],
+            "metric": metric,
+            "split": "test" if split == "test" else "validation",
+            "lr": rate,
+            "lr_at_edge": len(start.rates) > 1 and rate in (min(start.rates), max(start.rates)),
+            "sweep": {f"{r:g}": run.get("best", {}).get(metric) for r, run in finished.items()},
+            "values": values,
+            "mean": mean,
+            "interval": interval,
+        }
+
+    def _run(self, start: Start, labels: int | None, rate: float, seed: int) -> dict[str, Any]:
+        """The finished run's summary; empty if it diverged."""
+        folder = self.output / start.folder / f"labels-{labels or 'all'}-lr-{rate:g}-seed-{seed}"
+        argv = ["--saveckp_freq=0", "--keep_checkpoints=1", f"--split_seed={self.seeds[0]}"]
+        argv += [*self.flags, *start.flags, f"--lr={rate}", f"--seed={seed}", f"--output={folder}"]
+        if labels:
+            argv.append(f"--max_labels={labels}")
+        if labels and labels in self.views:
+            argv.append(f"--epochs={math.ceil(self.views[labels] / labels)}")
+        request = read_request("finetune", argv)
+        if request.settings.epochs and "eval_freq" not in request.typed:
+            argv.append(f"--eval_freq={math.ceil(request.settings.epochs / _EVALUATIONS_IN_A_RUN)}")
+
+        title = f"{start.name}, {labels or 'all'} labels, rate {rate:g}, seed {seed}"
+        try:
+            if read_document(folder / "summary.json").get("status") != "diverged":
+                with quietly():
+                    code = preflight.main("finetune", argv)
+                if code:
+                    log.info("Stopped. The same command goes on from here.")
+                    raise SystemExit(code)
+        except Diverged:
+            pass  # Its summary says so.
+        summary = read_document(folder / "summary.json")
+        if summary["status"] == "diverged":
+            log.info(f"{title}: diverged")
+            return {}
+        if "best" not in summary and ("test" not in summary or len(start.rates) > 1):
+            raise UserError("there are no validation images to choose by. Raise --val_split.")
+        config = read_request("finetune", ["--config", str(folder)]).settings
+        metric = config.best_metric
+        parts = (("validation", summary.get("best")), ("test", summary.get("test")))
+        shown = [f"{name} {x[metric]:.2f}" for name, x in parts if x and x[metric] is not None]
+        log.info(f"{title}: {metric} on {', '.join(shown)}")
+        return {**summary, "metric": metric, "labels": labels or summary["train_images"]}
+
+
+def _merit(run: dict[str, Any]) -> float:
+    value = run.get("best", {}).get(run["metric"])
+    return -math.inf if value is None else -value if run["metric"] in LOWER_IS_BETTER else value
+
+
+def add_gains(rows: list[dict[str, Any]]) -> None:
+    """A seed gives every start the same labels, so the differences are paired."""
+    by_key = {(row["start"], row["labels"]): row for row in rows}
+    for row in rows:
+        if row["baseline"]:
+            pairs = zip(row["values"], by_key[row["baseline"], row["labels"]]["values"])
+            row["gain"], row["gain_interval"] = mean_interval(a - b for a, b in pairs)
+
+
+def table(rows: Sequence[dict[str, Any]]) -> str:
+    def spread(value: float | None, interval: float | None, sign: str = "") -> str:
+        text = "" if value is None else f"{value:{sign}.2f}"
+        return text if interval is None else f"{text} ± {interval:.2f}"
+
+    first = rows[0]
+    lines = [("labels", "start", "rate", f"{first['split']} {first['metric']}", "gain")]
+    for row in rows:
+        rate = f"{row['lr']:g}" + "*" * row["lr_at_edge"]
+        gain = spread(row.get("gain"), row.get("gain_interval"), "+")
+        lines.append(
+            (f"{row['labels']:,}", row["start"], rate, spread(row["mean"], row["interval"]), gain)
+        )
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+
+    seeds = len(first["values"])
+    if seeds > 1:
+        text.append(f"± is a 95% interval over {seeds} seeds.")
+    elif first["interval"] is not None:
+        text.append("± is a 95% interval over the scored images; one seed shows no spread of runs.")
+    if any(row["lr_at_edge"] for row in rows):
+        text.append("* The best rate was at an end of the sweep, so wider --rates may do better.")
+    if first["split"] != "test":
+        text.append("With no test split, the images that chose the weights also score them.")
+    return "\n".join(text)

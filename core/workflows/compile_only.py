@@ -1,0 +1,47 @@
+"""`--compile_only`: fill the compiler's cache, and train nothing."""
+
+from __future__ import annotations
+
+import logging
+import time
+from pathlib import Path
+
+from ...util.config.request import Request
+from ...util.process.ranks import Ranks
+from ...util.tracking.recorder import Recorder
+from ..planning.explain import explain
+from ..training.assembly import prepare, starting_weights
+from ..training.state import Run
+
+log = logging.getLogger("ipumae")
+
+
+def compile_only(request: Request, ranks: Ranks) -> int:
+    s = request.settings
+    if s.device != "ipu":
+        request = request.changed(compile=True)
+    if s.data_path and not _is_here(s.data_path):
+        log.info(f"{s.data_path} is not on this host, so the shapes come from the settings.")
+        request = request.changed(data_path=None)
+    source = starting_weights(request, ranks)
+    backend, splits = prepare(
+        request.changed(max_steps=None), ranks, source.spec if source else None
+    )
+    explain(backend.plan)
+    if splits.facts is None and request.task == "finetune" and not s.nb_classes:
+        log.warning(
+            f"Compiling for {len(backend.plan.spec.classes)} classes. The real run misses the "
+            "cache unless it has as many: pass --nb_classes."
+        )
+    began = time.monotonic()
+    with backend.in_use():
+        Run(backend, splits, Recorder(), None)
+    where = "The IPU Model keeps no cache." if s.ipu_model else f"Cache: {backend.plan.cache_dir}"
+    log.info(f"Compiled in {time.monotonic() - began:.1f} s. {where}")
+    return 0
+
+
+def _is_here(data_path: str) -> bool:
+    """For a pattern of shards, whether their folder is."""
+    path = Path(data_path).expanduser()
+    return (path.parent if any(mark in path.name for mark in "*?{[") else path).exists()

@@ -1,0 +1,153 @@
+"""`finetune --eval`: score weights on the validation split, and train nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+from pathlib import Path
+
+from ...util.config.architecture import SPEC_SETTINGS, choose_spec
+from ...util.config.request import Request, as_plain
+from ...util.config.settings import Settings
+from ...util.config.spec import ModelSpec
+from ...util.data.generated import generated_data
+from ...util.data.images import Reader, survey
+from ...util.data.sources import DataSet, Samples, open_data
+from ...util.errors import UserError
+from ...util.io.run_folder import claimed, read_document, write_config
+from ...util.process.ranks import Ranks
+from ...util.tracking.log import logging_to
+from ...util.tracking.recorder import recording
+from ..evaluation.runner import Runner
+from ..evaluation.scorer import Scored, Scorer
+from ..inference.placement import inference_backend
+from ..models import build
+from ..models.vit.classifier import Classifier
+from ..training.splits import split_seed, with_held_out
+from ..weights import Weights, adapt, load_weights, match_classes
+
+_GENERATED_IMAGES = 256
+_RESHAPING = ("input_size", "crop_pct", "mean", "std", "bands", "nodata", "gelu_type", "in_chans")
+log = logging.getLogger("ipumae")
+
+
+def score_only(request: Request, ranks: Ranks) -> int:
+    s = request.settings
+    weights = _as_asked(request, load_weights(s.resume or ""))
+    backend = inference_backend(request, weights.spec, ranks)
+    network = build(weights.spec, weights.tensors)
+    assert isinstance(network, Classifier)
+    samples = None if s.compile_only else ranks.by_first(lambda: _images(request, weights.spec))
+    pixel_type = s.pixel_type or ranks.by_first(lambda: _pixel_type(samples, weights.spec, s))
+    reader = Reader(weights.spec, pixel_type, s.max_pixels, s.fast_decode)
+    with backend.in_use():
+        runner = Runner(backend, network.logits(), reader)
+        if samples is None:
+            runner.compile()
+            log.info(f"Compiled. Cache: {backend.plan.cache_dir}")
+            return 0
+        scored = Scorer(runner, s)(samples, weights.tensors)
+    log.info(f"Validation: {scored}")
+    ranks.by_first(lambda: _write(request, scored, backend.precision, backend.plan.batch.total))
+    return 0
+
+
+def _as_asked(request: Request, weights: Weights) -> Weights:
+    """Flags may change how the weights are fed. A recipe's model settings do not count."""
+    s, spec = request.settings, weights.spec
+    if not spec.classes:
+        raise UserError(
+            f"{s.resume} has no classifier head to score. Train one with --finetune {s.resume}."
+        )
+    typed = {n: getattr(s, n) for n in request.typed & {*SPEC_SETTINGS, "model", "cls_token"}}
+    asked = choose_spec(
+        Request("finetune", Settings(**{"multi_label": spec.multi_label, **typed})), spec, None
+    )
+    fixed = [name for name in SPEC_SETTINGS if name not in (*_RESHAPING, *weights.guessed)]
+    differing = [name for name in fixed if getattr(asked, name) != getattr(spec, name)]
+    if s.nb_classes not in (None, len(spec.classes)) and "nb_classes" in request.typed:
+        differing.append("nb_classes")
+    if differing:
+        raise UserError(
+            f"the flags give another {', '.join(differing)} than {s.resume} has. --eval needs no "
+            "model flags: leave them out."
+        )
+    return weights if asked == spec else Weights(asked, adapt(weights, asked, s.seed))
+
+
+def _pixel_type(samples: Samples | None, spec: ModelSpec, s: Settings) -> str:
+    """As training chooses it, so that both give the same scores."""
+    if samples is None:
+        return "uint8"
+    seen = survey(samples, bands=spec.bands, nodata=spec.nodata, max_pixels=s.max_pixels)
+    return "float32" if seen.deep else "uint8"
+
+
+def _images(request: Request, spec: ModelSpec) -> Samples:
+    s = request.settings
+    if s.generated_data:
+        return generated_data(spec, _GENERATED_IMAGES, 1).train
+    data = open_data(
+        s.data_path or "",
+        labelled=True,
+        multi_label=spec.multi_label,
+        ignore_labels=s.ignore_labels,
+        nodata=spec.nodata,
+    )
+    if data.val is not None:
+        if s.val_split:
+            request.without("val_split", f"{s.data_path} has a validation split of its own")
+    else:
+        stored = _with_stored_split(data, Path(s.resume or "").expanduser())
+        if stored.val is None and s.val_split and "val_split" in request.typed:
+            stored, _ = with_held_out(data, s.val_split, split_seed(s))
+        elif stored.val is not None and request.typed & {"val_split", "split_seed"}:
+            log.info("Any other split would hold images that the run learnt from.")
+        data = stored
+    samples = data.val or data.test or data.train
+    if data.val is None:
+        which = "test split" if data.test else "whole data set"
+        log.info(f"There is no validation split, so the {which} is scored.")
+    known, wanted = spec.classes, data.classes
+    if not set(wanted) <= set(known):
+        try:
+            places = match_classes(known, wanted, str(s.resume))
+        except UserError as error:
+            raise UserError(f"{error} --ignore_labels leaves classes out.") from None
+        wanted = tuple(known[place] for place in places)
+    return DataSet(samples, None, None, wanted).with_classes(known).train
+
+
+def _with_stored_split(data: DataSet, weights: Path) -> DataSet:
+    """The images that these weights' run held out of this data, if it did."""
+    for folder in (weights, weights.parent, weights.parent.parent):
+        split, whole = read_document(folder / "split.json"), data.train
+        held = set(split.get("val", ()))
+        indices = [n for n in range(len(whole)) if whole.names[n] in held] if held else []
+        if indices and split.get("fingerprint") == whole.fingerprint():
+            log.info(f"Scoring the images that the run held out: see {folder / 'split.json'}.")
+            return dataclasses.replace(data, val=whole.subset(indices))
+        if indices and not data.test:
+            log.warning(
+                f"This looks like the data of the run in {folder}, but its files or labels differ, "
+                "so the run's split is not used. The scores may count images that it learnt from."
+            )
+    return data
+
+
+def _write(request: Request, scored: Scored, precision: str, rows: int) -> None:
+    s, folder = request.settings, request.output
+    config = as_plain(s, request.task)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(claimed(folder))
+        stack.enter_context(logging_to(folder / s.log))
+        recorder = stack.enter_context(recording(folder, s, config))
+        write_config(folder, request.task, config)
+        recorder.record("eval", 0, scored.summary)
+        recorder.document("scores.json", scored.details("val", 0))
+        summary = {"task": request.task, "status": "evaluated", "steps": 0, "weights": s.resume}
+        summary.update(global_batch_size=rows, device=s.device, precision=precision)
+        recorder.document("summary.json", {**summary, "eval": scored.summary})
+        recorder.report()
+        log.info(f"The scores are in {folder}.")

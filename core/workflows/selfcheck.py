@@ -1,0 +1,133 @@
+"""A few updates of a small model on one device, compared with the same updates on the CPU."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+import torch
+
+from ...util.config.request import read_request
+from ...util.data.collate import TrainingCollater
+from ...util.data.images import Reader
+from ...util.data.layout import training_layout
+from ...util.data.sampler import Sampler
+from ...util.tracking.log import quietly
+from ..backends.optimizers import optimizer_options, parameter_groups, set_rate
+from ..backends.protocol import Tensors
+from ..models import build
+from ..models.losses import Criterion
+from ..models.vit.classifier import Classifier
+from ..models.vit.mae import MaskedAutoencoder
+from ..planning.plan import GENERATED_BATCHES, Plan, make_plan
+from ..training.splits import generated_splits
+from ..weights import load_weights
+from . import preflight
+
+STEPS = 4
+GLOBAL_BATCH = 28  # Two replicas of micro-batch 2 then have the 7 that four stages need.
+# The rate falls at every update, and the epsilon keeps Adam from magnifying rounding noise.
+_RECIPE = (
+    f"--generated_data --depth 2 --global_batch_size {GLOBAL_BATCH} --epochs 1 --epoch_fraction "
+    f"{STEPS / GENERATED_BATCHES} --lr 3e-3 --sched linear --warmup_steps 0 --opt_eps 1e-6 "
+    "--layer_decay 0.75 --clip_grad 1 --drop_path 0.1 --print_freq 1"
+)
+_TASKS = {"pretrain": "", "finetune": "--nb_classes 4 --mixup 0.8"}
+
+
+@dataclass(frozen=True)
+class Trace:
+    losses: list[float]
+    weights: Tensors
+    validation_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Gap:
+    #: The largest relative difference of a training loss or the validation loss.
+    loss: float
+    #: The distance between the final weights, over the distance that training moved them.
+    weights: float
+
+    def is_within(self, limit: Gap) -> bool:
+        return self.loss <= limit.loss and self.weights <= limit.weights
+
+
+#: By the bits of the precision.
+TOLERANCES = {32: Gap(loss=1e-3, weights=0.02), 16: Gap(loss=3e-2, weights=0.3)}
+
+
+class Reference:
+    """A task trained by the CPU backend in float32, with a whole batch in each pass."""
+
+    def __init__(self, task: str, folder: Path) -> None:
+        self.task, self.folder, self.runs = task, folder, 0
+        self.argv = ["--config", f"tiny_{task}", *f"{_RECIPE} {_TASKS[task]}".split()]
+        flags = f"--device cpu --precision fp32 --batch_size {GLOBAL_BATCH} --num_workers 0".split()
+        self.plan = make_plan(read_request(task, [*self.argv, *flags]), "cpu", 1)
+        self.start = build(self.plan.spec, seed=self.plan.settings.seed).state_dict()
+        self.trace = self.train(flags)
+
+    def train(self, flags: Sequence[str]) -> Trace:
+        """The whole command, so that the loader, the validation and the saving are checked too."""
+        self.runs += 1
+        output = self.folder / f"{self.task}-{self.runs}"
+        with quietly():
+            code = preflight.main(self.task, [*self.argv, *flags, "--output", str(output)])
+        if code:  # A stop signal.
+            raise SystemExit(code)
+        records = list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
+        losses = {
+            event: [
+                math.nan if r["loss"] is None else r["loss"] for r in records if r["event"] == event
+            ]
+            for event in ("train", "eval")
+        }
+        weights = load_weights(str(output / "model.safetensors")).tensors
+        return Trace(losses["train"], weights, losses["eval"][-1])
+
+    def gap(self, other: Trace) -> Gap:
+        ours = self.trace
+        pairs = list(zip(ours.losses, other.losses))
+        if ours.validation_loss is not None and other.validation_loss is not None:
+            pairs.append((ours.validation_loss, other.validation_loss))
+        wanted, found = torch.tensor(pairs, dtype=torch.float64).unbind(1)
+        moved = _distance(self.start, ours.weights)
+        return Gap(
+            loss=float((found / wanted - 1).abs().max()),
+            weights=_distance(other.weights, ours.weights) / moved if moved else math.inf,
+        )
+
+
+def plain_trace(plan: Plan) -> Trace:
+    """A textbook loop: no backend, no tuned kernel, and torch's own clipping and AdamW."""
+    s, spec, rows = plan.settings, plan.spec, plan.batch.total
+    samples, network = generated_splits(plan).data.train, build(spec, seed=s.seed)
+    collater = TrainingCollater(samples, Reader(spec), s, training_layout(spec, s), rows)
+    sampler = Sampler(s.seed, len(samples), rows, plan.schedule.steps_per_epoch, range(rows))
+    if isinstance(network, MaskedAutoencoder):
+        program = network.training_program()
+    else:
+        assert isinstance(network, Classifier)
+        criterion = Criterion(s, torch.ones(len(spec.classes)), spec.multi_label)
+        program = network.training_program(criterion, ("images", "target"))
+    trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
+    groups = parameter_groups(trainable, spec.depth, s)
+    optimizer = torch.optim.AdamW(groups, **optimizer_options(s))
+    losses = []
+    for step in range(1, STEPS + 1):
+        loss = program(collater(sampler.keys(step)))[0]
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trainable.values(), s.clip_grad or math.inf)
+        set_rate(optimizer, plan.schedule.rate(step))
+        optimizer.step()
+        losses.append(loss.item())
+    return Trace(losses, network.state_dict())
+
+
+def _distance(first: Tensors, second: Tensors) -> float:
+    return math.sqrt(sum(float((first[name] - second[name]).square().sum()) for name in second))

@@ -1,0 +1,96 @@
+"""From a request to a run: the device, the ranks, the folder and the starting point."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+
+from ...util.config.request import Request, as_plain
+from ...util.io.run_folder import claimed, read_document, write_config
+from ...util.process.ranks import Ranks, joined
+from ...util.tracking.log import logging_to
+from ...util.tracking.recorder import Recorder, recording
+from ..backends import choose_device
+from ..backends.protocol import Backend, Tensors
+from ..planning.explain import explain, plan_record
+from ..training import resume
+from ..training.assembly import prepare, starting_weights
+from ..training.checkpoint import Checkpoint
+from ..training.loop import train
+from ..training.resume_checks import prepare_resume
+from ..training.splits import Splits
+from ..training.state import Run
+from ..weights import adapt
+from .compile_only import compile_only
+from .score_only import score_only
+
+log = logging.getLogger("ipumae")
+
+
+def run_job(request: Request) -> int:
+    request, launch = choose_device(request)
+    s = request.settings
+    if s.local_rank is not None:
+        launch = dataclasses.replace(launch, local_rank=s.local_rank)
+    with joined(launch, request.output, s.timeout) as ranks, contextlib.ExitStack() as stack:
+        if s.eval:
+            return score_only(request, ranks)
+        if s.compile_only:
+            return compile_only(request, ranks)
+        ranks.by_first(lambda: stack.enter_context(claimed(request.output)))
+        # In a function of its own, so that the starting tensors are freed before training.
+        run = _start(request, ranks, stack)
+        return train(run) if run else 0
+
+
+def _start(request: Request, ranks: Ranks, stack: contextlib.ExitStack) -> Run | None:
+    """The run, ready to train; or None if it has finished already."""
+    found = resume.find_checkpoint(request, ranks)
+    if found is None:
+        source = starting_weights(request, ranks)
+        backend, splits = prepare(request, ranks, source.spec if source else None)
+        tensors = adapt(source, backend.plan.spec, request.settings.seed) if source else None
+        ranks.by_first(lambda: resume.clear_false_start(request))
+        return _open(backend, splits, stack, tensors)
+
+    (path, checkpoint), folder = found, request.output
+    backend, splits = prepare_resume(request, ranks, checkpoint)
+    step = checkpoint.record.tally.step
+    summary = ranks.by_first(lambda: read_document(folder / "summary.json"))
+    if (summary.get("status"), summary.get("steps")) == ("finished", step):
+        log.info(f"The run in {folder} has already finished, at step {step}. Nothing to do.")
+        return None
+    log.info(f"Resuming from {path}, after step {step}.")
+    origin = ranks.by_first(lambda: resume.rewind(request, path, checkpoint))
+    return _open(backend, splits, stack, checkpoint, origin)
+
+
+def _open(
+    backend: Backend,
+    splits: Splits,
+    stack: contextlib.ExitStack,
+    start: Checkpoint | Tensors | None,
+    origin: str | None = None,
+) -> Run:
+    plan, task = backend.plan, backend.plan.request.task
+    s, folder = plan.settings, plan.request.output
+    explain(plan)
+    log.info(
+        f"Training on {len(splits.data.train):,} images for {s.epochs} epochs of "
+        f"{plan.schedule.steps_per_epoch} updates, in {folder}"
+    )
+    recorder, config = Recorder(), as_plain(s, task)
+    if backend.ranks.is_first:
+        step, position = 0, 0
+        if isinstance(start, Checkpoint):
+            step, position = start.record.tally.step, start.record.metrics_bytes
+        stack.enter_context(logging_to(folder / s.log))
+        recorder = stack.enter_context(recording(folder, s, config, step, position))
+    stack.enter_context(backend.in_use())
+    run = Run(backend, splits, recorder, start, origin)
+    backend.ranks.by_first(lambda: write_config(folder, task, config))
+    recorder.document("plan.json", plan_record(plan))
+    if splits.held_out:
+        recorder.document("split.json", splits.held_out)
+    return run

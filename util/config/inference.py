@@ -1,0 +1,126 @@
+"""The settings of running trained weights: flags of three commands, and keywords in Python."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Optional
+
+from ..errors import UserError
+from ..process.launch import Launch
+from .fields import fields_of, setting
+from .request import Request
+from .settings import DEVICES, MAX_PIXELS, NOT_NEGATIVE, POSITIVE, PRECISIONS, Ints, Settings
+from .spec import ModelSpec
+
+IPU_ONLY = "ipus replica ipu_model cache_dir"
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """Images. What is unset comes from the weights."""
+
+    crop_pct: Optional[float] = setting(
+        None, "share of the image that the centre crop keeps, 1 for no crop", within="(0, 1]"
+    )
+    bands: Ints = setting(None, "bands to read from each file, counted from 0", within=NOT_NEGATIVE)
+    nodata: Optional[float] = setting(None, "pixel value that marks no data, as NaN always does")
+    pixel_type: Optional[str] = setting(
+        None,
+        "the type that all files are resized in; else each one's own depth",
+        choices=("uint8", "float32"),
+    )
+    fast_decode: bool = setting(True, "decode a JPEG at the smallest scale that covers the input")
+    max_pixels: int = setting(MAX_PIXELS, "leave out an image larger than this", within=POSITIVE)
+
+    def applied_to(self, spec: ModelSpec) -> ModelSpec:
+        changes: dict = {"crop_pct": self.crop_pct, "nodata": self.nodata}
+        changes = {name: value for name, value in changes.items() if value is not None}
+        if self.bands:
+            if len(self.bands) != spec.in_chans:
+                raise UserError(
+                    f"--bands selects {len(self.bands)} bands, and these weights take "
+                    f"{spec.in_chans}. Give one band for each channel."
+                )
+            changes.update(bands=self.bands, file_bands=None)
+        return dataclasses.replace(spec, **changes)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Device."""
+
+    device: str = setting("auto", "auto is the IPU, else CUDA, else the CPU", choices=DEVICES)
+    precision: str = setting(
+        "auto", "auto is fp32, whose results do not move with the batch size", choices=PRECISIONS
+    )
+    batch_size: Optional[int] = setting(
+        None, "images at a time on one replica; else by the device", within=POSITIVE
+    )
+    num_workers: Optional[int] = setting(
+        None, "most loader processes; else by the free cores", within=NOT_NEGATIVE
+    )
+    timeout: float = setting(1800.0, "seconds to wait for a silent loader worker", within=POSITIVE)
+    ipus: Optional[int] = setting(None, "IPUs in one replica; else planned", within=POSITIVE)
+    replica: Optional[int] = setting(None, "replicas on the IPU; else one", within=POSITIVE)
+    ipu_model: bool = setting(False, "run on the IPU Model simulator")
+    cache_dir: Optional[str] = setting(None, "the IPU's compilation cache; else under ~/.cache")
+
+    def request(self) -> Request:
+        """As a training command would ask, so that the same rules choose and refuse."""
+        fields = fields_of(Placement)
+        given = {n: getattr(self, n) for n, f in fields.items() if getattr(self, n) != f.default}
+        return Request("finetune", Settings(**given), frozenset(given))
+
+
+@dataclass(frozen=True)
+class Running(Feeding, Placement):
+    """All that loading a model takes."""
+
+
+@dataclass(frozen=True)
+class Predicting:
+    """Predictions."""
+
+    top_k: int = setting(1, "classes to list for each image, the likeliest first", within=POSITIVE)
+    threshold: Optional[float] = setting(
+        None, "least probability of a label of multi-label weights; else 0.5", within="(0, 1)"
+    )
+    bom: bool = setting(False, "start with a byte-order mark, which Excel needs beyond ASCII")
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Features."""
+
+    pool: str = setting(
+        "mean",
+        "the patches' mean or the class token, after the final norm",
+        choices=("mean", "cls"),
+    )
+
+
+@dataclass(frozen=True)
+class Reconstructing:
+    """Picture."""
+
+    count: int = setting(8, "most images to draw, evenly spaced over the data", within="[1, 256]")
+    mask_ratio: Optional[float] = setting(
+        None, "share of patches that are hidden; else as in training", within="(0, 1)"
+    )
+    seed: int = setting(0, "seed of the masks", within="[0, 4294967296)")
+
+
+def check(cls: type, **values: Any) -> Any:
+    """An instance of `cls` from Python's keywords, held to the rules of its flags."""
+    fields = fields_of(cls)
+    for name in values.keys() - fields.keys():
+        raise UserError(f"unknown setting {name!r}. The settings: {', '.join(fields)}.")
+    return cls(**{name: fields[name].read(value, name) for name, value in values.items()})
+
+
+def refuse_several(launch: Launch) -> None:
+    if launch.size > 1:
+        raise UserError(
+            f"predict, embed and reconstruct run in one process, and the launcher started "
+            f"{launch.size}. Start one: --replica uses more IPUs, and separate commands can each "
+            "take a part of the data."
+        )

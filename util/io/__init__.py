@@ -1,0 +1,1 @@
+"""Files: atomic writes, text, tensor files, result files and the run folder."""

@@ -1,0 +1,74 @@
+"""Text files as people save them, and text that is safe to put in a spreadsheet."""
+
+from __future__ import annotations
+
+import codecs
+import logging
+import os
+import re
+
+from ..errors import UserError
+
+log = logging.getLogger("ipumae")
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+
+
+def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
+    """A file's text, from UTF-8, UTF-16 or Windows-1252, with every line ending in \\n."""
+    try:
+        with open(path, "rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > limit_bytes
+            data = b"" if too_large else file.read(limit_bytes + 1)  # A pipe has no size.
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror or error}.") from error
+    if too_large or len(data) > limit_bytes:
+        raise UserError(
+            f"{path} is larger than the limit of {limit_bytes:,} bytes for such a file. "
+            "Check that it is the file you meant."
+        )
+    text = _decode(data, path)
+    if text is None or "\0" in text:
+        raise UserError(f"{path} is not a text file, or is damaged. Save it as UTF-8 text.")
+    # Old Windows tools end a file with Ctrl-Z.
+    return re.sub(r"\r\r\n|\r\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+
+
+def _decode(data: bytes, path: object) -> str | None:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    head = data[:4096]
+    if encoding is None and head.count(0) > len(head) // 8:  # UTF-16 with no mark.
+        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    try:
+        return data.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        if encoding:
+            return None
+    if b"\0" in data:
+        return None
+    log.warning(
+        "%s is not UTF-8, so it is read as Windows-1252. If names look wrong, save it as UTF-8.",
+        path,
+    )
+    return data.decode("cp1252", errors="replace")
+
+
+def spreadsheet_safe(text: str) -> str:
+    """`text` as a cell that no spreadsheet will run: what could be a formula gets a leading '."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def from_spreadsheet(cell: str) -> str:
+    """The text that `spreadsheet_safe` was given."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell

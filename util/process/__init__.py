@@ -1,0 +1,1 @@
+"""This process among others: launchers, ranks, signals and exit codes."""

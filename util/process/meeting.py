@@ -1,0 +1,76 @@
+"""How ranks that were given no address find each other: through files in a shared folder."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import time
+import uuid
+from pathlib import Path
+from typing import Callable
+
+from ..errors import Failure
+from ..io.files import write_text
+from .launch import Launch
+
+PREFIX = ".meeting-"
+_JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
+_PATIENCE_S = 20
+log = logging.getLogger("ipumae")
+
+
+def fresh_store(folder: Path, launch: Launch, timeout_s: float) -> Path:
+    """A path for a file store that all ranks agree on, and that no killed job has used.
+
+    Each rank posts a new token. The first lists the tokens that it sees after its own, and a rank
+    that finds itself on the list signs with the first's token. So no leftover can mislead anyone.
+    """
+    job = hashlib.sha256(str([os.environ.get(name) for name in _JOB_VARIABLES]).encode())
+    cards = [folder / f"{PREFIX}{job.hexdigest()[:12]}-{rank}" for rank in range(launch.size)]
+    token = uuid.uuid4().hex
+
+    def all_have_signed() -> str | None:
+        others = [_words(card) for card in cards[1:]]
+        listing = [token, *(words[0] for words in others if words)]
+        if _words(cards[0]) != listing:
+            write_text(cards[0], " ".join(listing))
+        return token if all(words[1:] == [token] for words in others) else None
+
+    def is_listed() -> str | None:
+        listing = _words(cards[0])
+        return listing[0] if token in listing else None
+
+    if launch.rank == 0:
+        name = _wait(all_have_signed, folder, launch, timeout_s)
+        for card in cards:
+            card.unlink(missing_ok=True)
+    else:
+        write_text(cards[launch.rank], token)
+        name = _wait(is_listed, folder, launch, timeout_s)
+        write_text(cards[launch.rank], f"{token} {name}")
+    return folder / f"{PREFIX}{name}"
+
+
+def _words(card: Path) -> list[str]:
+    with contextlib.suppress(OSError):
+        return card.read_text().split()
+    return []
+
+
+def _wait(ready: Callable[[], str | None], folder: Path, launch: Launch, timeout_s: float) -> str:
+    began, said = time.monotonic(), False
+    while (name := ready()) is None:
+        waited = time.monotonic() - began
+        if waited > timeout_s:
+            raise Failure(
+                f"the {launch.size} ranks did not all appear in {folder} within {timeout_s:g} "
+                "seconds (--timeout). All hosts must share that folder, or set MASTER_ADDR and "
+                "MASTER_PORT."
+            )
+        if waited > _PATIENCE_S and not said:
+            said = True
+            log.warning(f"The launcher announced {launch.size} ranks; waiting for the others.")
+        time.sleep(0.05)
+    return name

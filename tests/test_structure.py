@@ -33,7 +33,7 @@ def importers(*prefixes):
 
 def test_imports_run_one_way():
     found = importers("ipumae.core.")
-    assert "core/train.py" in found
+    assert "core/training/loop.py" in found
     assert not {path for path in found if path.startswith("util/")}
 
 
@@ -46,7 +46,7 @@ def test_only_the_ipu_backend_imports_the_sdk():
 def test_the_models_and_the_loop_know_no_backend_and_no_task():
     assert not {p for p in importers("ipumae.core.backends.") if p.startswith("core/models/")}
     specific = ("backends.ipu", "backends.native", "tasks.pretrain", "tasks.classify")
-    assert "core/train.py" not in importers(*(f"ipumae.core.{name}." for name in specific))
+    assert "core/training/loop.py" not in importers(*(f"ipumae.core.{name}." for name in specific))
 
 
 def test_the_product_needs_no_development_tool():

@@ -1,0 +1,88 @@
+"""The CUDA path against the CPU's. Each test skips where there is no GPU."""
+
+import pytest
+import torch
+from support import events, faults, ipumae, summary
+from support.agreement import TASKS, assert_close, needs_pipelining, twenty
+from support.processes import Job, commands
+
+from ipumae.core.backends.native import trainer
+from ipumae.core.backends.native.runtime import torch_is_at_least
+
+pytestmark = pytest.mark.cuda
+CUDA = ("--device", "cuda")
+
+
+@pytest.fixture(scope="module")
+def on_cpu(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cpu")
+    assert commands(*(twenty(task, data, folder / task) for task in TASKS)) == 0
+    return folder
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ("flags", "tolerance"),
+    [
+        (("--num_workers", 2), 1e-3),
+        (("--precision", "auto"), 5e-2),
+        (("--precision", "fp16", "--loss_scale", 256), 2e-2),
+    ],
+    ids=["fp32", "autocast", "fp16"],
+)
+def test_a_resumed_run_agrees_with_the_cpu(task, flags, tolerance, data, on_cpu, tmp_path):
+    argv = twenty(task, data, tmp_path, *CUDA, *flags)
+    assert commands([*argv, "--max_steps", "7"], argv) == 0
+    assert (summary(tmp_path)["precision"] == "fp32") == ("--precision" not in flags)
+    assert_close(tmp_path, on_cpu / task, tolerance)
+
+
+def test_the_scaler_backs_off_until_updates_apply(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "_FIRST_SCALE", 2.0**22)
+    argv = twenty("finetune", data, tmp_path, *CUDA, "--precision", "fp16", "--max_skips", 1)
+    assert ipumae(*argv) == 0
+    assert 0 < summary(tmp_path)["skipped"] < 15
+    assert [record["step"] for record in events(tmp_path)] == list(range(1, 21))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_step_never_waits_for_the_device(task, data, tmp_path, monkeypatch):
+    step = trainer.NativeTrainer.step
+
+    def watched(self, batch, rate, number):
+        torch.cuda.set_sync_debug_mode("error" if number > 2 else "default")
+        try:
+            return step(self, batch, rate, number)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(trainer.NativeTrainer, "step", watched)
+    flags = ("--precision", "fp16", "--clip_grad", 1, "--ema_decay", 0.9, "--drop_path", 0.1)
+    assert ipumae(*twenty(task, data, tmp_path, *CUDA, *flags, "--batch_size", 8)) == 0
+
+
+def test_the_fused_optimizer_skips_a_nan(data, tmp_path, monkeypatch):
+    faults.nan_loss(monkeypatch.setattr, {7})
+    for device in ("cpu", "cuda"):
+        assert ipumae(*twenty("finetune", data, tmp_path / device, "--device", device)) == 0
+    assert_close(tmp_path / "cuda", tmp_path / "cpu", 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch_is_at_least("2.5"), reason="this torch cannot compile")
+def test_compiled_blocks_agree_with_the_cpu(data, on_cpu, tmp_path):
+    flags = ("--compile", "--cache_dir", tmp_path / "cache")
+    Job(1, commands, twenty("pretrain", data, tmp_path / "run", *CUDA, *flags)).succeed()
+    assert_close(tmp_path / "run", on_cpu / "pretrain", 1e-3)
+
+
+@pytest.mark.parametrize(
+    "flags", [(), ("--rts",), pytest.param(("--pipeline_ranks", 2), marks=needs_pipelining)]
+)
+def test_two_ranks_over_nccl_agree_with_the_cpu(flags, data, on_cpu, tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each rank")
+    argvs = [twenty(x, data, tmp_path / x, *CUDA, "--batch_size", 4, *flags) for x in TASKS]
+    Job(2, commands, *argvs).succeed()
+    for task in TASKS:
+        assert_close(tmp_path / task, on_cpu / task, 1e-3)

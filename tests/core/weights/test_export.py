@@ -1,0 +1,200 @@
+"""Each export, loaded in its own tool by that tool's ordinary call."""
+
+from __future__ import annotations
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support.weights import (
+    CLASSES,
+    GREY,
+    close,
+    features,
+    images_for,
+    logits,
+    noise_for,
+    pixel_values,
+    same_tensors,
+    small,
+    timm_vit,
+)
+
+from ipumae.core.commands.export import main
+from ipumae.core.models import build
+from ipumae.core.weights import load_weights, save_weights
+from ipumae.core.weights.formats import onnx_format
+from ipumae.core.weights.weights_file import encoder_of
+from ipumae.util.data.images import Reader
+from ipumae.util.errors import UserError
+
+VARIANTS = {
+    "mean": {},
+    "cls": {"global_pool": False, "crop_pct": 1.0, "interpolation": "bilinear"},
+    "mean-wide-grey-tanh": {"input_size": (8, 32), "gelu_type": "tanh", **GREY},
+    "mean-tall-eps": {"input_size": (20, 12), "norm_eps": 1e-2, "multi_label": True},
+    "cls-wide-eps": {"global_pool": False, "input_size": (8, 12), "norm_eps": 1e-12},
+}
+classifiers = pytest.mark.parametrize("fields", VARIANTS.values(), ids=VARIANTS)
+
+
+def export(tmp_path, weights, format, *flags):
+    save_weights(tmp_path / "w.safetensors", weights)
+    paths = ["--weights", str(tmp_path / "w.safetensors"), "--output", str(tmp_path / "out")]
+    assert main([*paths, "--format", format, *flags]) == 0
+    return str(tmp_path / "out")
+
+
+def strictly(auto_class, folder):
+    import transformers
+
+    model, info = getattr(transformers, auto_class).from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(info.values()), info
+    return model
+
+
+def run_onnx(folder, values):
+    import onnx
+    import onnxruntime
+
+    onnx.checker.check_model(f"{folder}/model.onnx", full_check=True)
+    session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+    outputs = session.run(None, {"pixel_values": values.numpy()})
+    return {declared.name: output for declared, output in zip(session.get_outputs(), outputs)}
+
+
+@classifiers
+@pytest.mark.parametrize("format", ["timm", "transformers", "onnx"])
+def test_a_classifier_gives_our_logits_and_comes_back(tmp_path, format, fields):
+    weights = small(**fields)
+    folder, images = export(tmp_path, weights, format), images_for(weights.spec)
+    values = pixel_values(images, weights.spec)
+    if format == "timm":
+        import timm
+
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        theirs, names = model(values), model.pretrained_cfg["label_names"]
+    elif format == "transformers":
+        model = strictly("AutoModelForImageClassification", folder)
+        theirs, names = model(values).logits, [model.config.id2label[i] for i in range(3)]
+    else:
+        theirs = np.concatenate([run_onnx(folder, rows)["logits"] for rows in values.split(2)])
+        names = json.loads((tmp_path / "out" / "model.json").read_text())["model"]["classes"]
+    assert tuple(names) == CLASSES
+    close(logits(weights, images), theirs)
+    back = load_weights(folder)
+    assert back.spec == weights.spec
+    close(logits(back, images), theirs)
+
+
+@pytest.mark.parametrize("format", ["timm", "transformers"])
+@pytest.mark.parametrize("fields", [{"crop_pct": 0.8}, {"crop_pct": 1.0}, GREY], ids=str)
+def test_preprocessing_goes_with_the_weights(tmp_path, format, fields):
+    weights = small(**{"crop_pct": 0.8, **fields})
+    spec, folder = weights.spec, export(tmp_path, weights, format)
+    coarse = np.random.default_rng(0).integers(60, 200, (4, 6, 3), dtype=np.uint8)
+    picture = Image.fromarray(coarse).resize((60, 40)).convert("RGB" if spec.in_chans == 3 else "L")
+    picture.save(tmp_path / "picture.png")
+    ours = torch.tensor(Reader(spec).evaluation((tmp_path / "picture.png").read_bytes()))
+    if format == "timm":
+        import timm
+
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True)
+        theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))(picture)
+    else:
+        from transformers import AutoImageProcessor
+
+        array = np.atleast_3d(np.array(picture))
+        theirs = AutoImageProcessor.from_pretrained(folder)(array).pixel_values[0]
+    close(pixel_values(ours[None], spec)[0], theirs, 2.1 / 255 / min(spec.std))
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"input_size": (8, 24), "norm_eps": 1e-12, **GREY}], ids=str
+)
+def test_an_mae_gives_timm_and_onnx_its_encoder(tmp_path, fields):
+    import timm
+
+    weights = small("mae", **fields)
+    images = images_for(weights.spec)
+    values = pixel_values(images, weights.spec)
+    cls, mean = (features(weights, images, pool) for pool in ("cls", "mean"))
+    folder = export(tmp_path / "a", weights, "timm")
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    close(cls, model(values))
+    close(mean, model.forward_features(values)[:, 1:].mean(1))
+    close(mean, features(load_weights(folder), images, "mean"))
+    outputs = run_onnx(export(tmp_path / "b", weights, "onnx"), values)
+    close(mean, outputs["features"])
+    close(cls, outputs["cls_features"])
+
+
+def test_an_mae_gives_transformers_its_loss(tmp_path):
+    weights = small("mae", gelu_type="tanh", norm_pix_loss=True, mask_ratio=0.6, **GREY)
+    spec, folder = weights.spec, export(tmp_path, weights, "transformers")
+    images, noise = images_for(spec), noise_for(spec)
+    program = build(spec, weights.tensors).training_program()
+    theirs = strictly("AutoModelForPreTraining", folder)(pixel_values(images, spec), noise=noise)
+    close(program({"images": images, "order": noise.argsort(1)})[0], theirs.loss)
+    back = load_weights(folder)
+    assert back.spec == spec
+    assert same_tensors(back.tensors, weights.tensors)
+
+
+def test_a_bare_encoder_loads_in_transformers(tmp_path):
+    weights = encoder_of(small("mae"))
+    model = strictly("AutoModel", export(tmp_path, weights, "transformers"))
+    images = images_for(weights.spec)
+    tokens = model(pixel_values(images, weights.spec)).last_hidden_state
+    close(features(weights, images, "cls"), tokens[:, 0])
+
+
+def test_a_wide_mae_is_refused_for_transformers(tmp_path):
+    with pytest.raises(UserError, match=r"only square.*--format timm"):
+        export(tmp_path, small("mae", input_size=(8, 32)), "transformers")
+    assert not list((tmp_path / "out").glob("*"))
+
+
+@pytest.mark.parametrize("gelu", ["erf", "tanh"])
+def test_the_mae_layout_loads_safely_and_says_what_it_cannot_carry(tmp_path, caplog, gelu):
+    weights = small(gelu_type=gelu, input_size=(224, 224), patch_size=32)
+    folder, images = export(tmp_path, weights, "mae"), images_for(weights.spec)
+    assert ("gelu_type tanh" in caplog.text) == (gelu == "tanh")
+    model = timm_vit(weights.spec)
+    model.load_state_dict(torch.load(f"{folder}/model.pth", weights_only=True)["model"])
+    close(logits(weights, images), model(pixel_values(images, weights.spec)))
+    assert load_weights(folder).spec == weights.spec
+
+
+def test_a_large_onnx_model_keeps_its_tensors_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_format, "_MAX_INLINE_BYTES", 0)
+    weights = small()
+    folder, images = export(tmp_path, weights, "onnx"), images_for(weights.spec)
+    assert (tmp_path / "out" / "model.onnx.data").exists()
+    close(logits(weights, images), run_onnx(folder, pixel_values(images, weights.spec))["logits"])
+    assert same_tensors(load_weights(folder).tensors, weights.tensors)
+
+
+@pytest.mark.parametrize("format", ["timm", "transformers", "mae", "onnx"])
+def test_bands_survive_and_other_files_are_replaced_only_on_request(tmp_path, caplog, format):
+    first, second = small(bands=(3, 2, 1), file_bands=13, nodata=0.0), small(depth=1)
+    folder = export(tmp_path, first, format)
+    assert "neither select bands" in caplog.text
+    export(tmp_path, first, format)
+    with pytest.raises(UserError, match="--overwrite"):
+        export(tmp_path, second, format)
+    assert load_weights(folder).spec == first.spec
+    assert load_weights(export(tmp_path, second, format, "--overwrite")).spec == second.spec
+
+
+def test_a_run_folder_or_a_file_is_no_output(tmp_path):
+    (tmp_path / "a" / "out" / "checkpoints").mkdir(parents=True)
+    with pytest.raises(UserError, match="run's folder"):
+        export(tmp_path / "a", small(), "timm", "--overwrite")
+    (tmp_path / "out").touch()
+    with pytest.raises(UserError, match="cannot write"):
+        export(tmp_path, small(), "timm")

@@ -1,0 +1,104 @@
+"""Addresses, against a server on loopback; and telling hub names from mistyped paths."""
+
+from __future__ import annotations
+
+import contextlib
+import http.server
+import shutil
+import ssl
+import subprocess
+import threading
+
+import huggingface_hub
+import pytest
+from support.weights import same_tensors, small
+
+from ipumae.core.weights import load_weights, remote, save_weights
+from ipumae.util.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "*")
+    return tmp_path / "cache" / "ipumae" / "weights"
+
+
+@contextlib.contextmanager
+def serving(tmp_path, context=None):
+    save_weights(tmp_path / "w", small())
+    body, requests = (tmp_path / "w").read_bytes(), []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            route = self.path.partition("?")[0]
+            requests.append(route)
+            content = b"<html>Sign in</html>" if route == "/page" else body
+            self.send_response({"/absent": 404, "/moved": 302, "/ftp": 302}.get(route, 200))
+            self.send_header("Location", "ftp://127.0.0.1/w" if route == "/ftp" else "/w")
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                self.wfile.write(content[:100] if route == "/cut" else content)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        if context:
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http{'s' if context else ''}://127.0.0.1:{server.server_port}", requests
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the test's certificate")
+def test_an_https_address_is_verified_and_downloaded_once(tmp_path, monkeypatch):
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
+    subprocess.run(make.split(), cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+    with serving(tmp_path, context) as (site, requests):
+        with pytest.raises(UserError, match="CERTIFICATE_VERIFY_FAILED"):
+            load_weights(f"{site}/moved")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+        for _ in range(2):
+            assert same_tensors(load_weights(f"{site}/moved").tensors, small().tensors)
+    assert requests == ["/moved", "/w"]
+
+
+@pytest.mark.parametrize(
+    ("route", "message"),
+    [("absent", "404"), ("cut", "closed at 100"), ("page", "web page"), ("ftp", "not an https")],
+)
+def test_a_failed_download_is_explained_and_not_cached(tmp_path, cache, route, message):
+    with serving(tmp_path) as (site, _), pytest.raises(UserError, match=message) as caught:
+        load_weights(f"{site}/{route}?token=hunter2")
+    assert "hunter2" not in str(caught.value)
+    assert not list(cache.glob("*"))
+
+
+@pytest.mark.parametrize(
+    "typo", ["runs/tiny", "out/tinny", "elsewhere/model.safetensors", "./a/b", "a/b/c", "tinny"]
+)
+def test_a_mistyped_path_never_asks_the_hub(tmp_path, monkeypatch, typo):
+    (tmp_path / "out" / "tiny").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(remote, "hub_files", lambda _: pytest.fail("the hub was asked"))
+    hint = r"Did you mean out/tiny\?" if typo == "out/tinny" else ""
+    with pytest.raises(UserError, match=f"there is no file or folder .*{hint}"):
+        load_weights(typo)
+
+
+def test_a_silent_hub_is_given_up_on(monkeypatch):
+    done = threading.Event()
+    monkeypatch.setattr(remote, "HUB_PATIENCE_S", 0.01)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *_, **__: done.wait())
+    try:
+        with pytest.raises(UserError, match=r"not a file or folder here.*no answer"):
+            load_weights("nobody/nothing")
+    finally:
+        done.set()

@@ -1,0 +1,153 @@
+"""Tar shards, and the parsers of tar headers and brace patterns."""
+
+import io
+import pickle
+import random
+import subprocess
+import tarfile
+
+import pytest
+from support.source_files import contents, make_tar, make_tree, png_of
+
+from ipumae.util.data.sources import open_data, open_images, shards
+from ipumae.util.data.sources.opening import expand_braces
+from ipumae.util.data.sources.tar import members
+from ipumae.util.errors import UserError
+
+
+def shard(path, *keys):
+    files = {}
+    for key in keys:
+        files.update({f"{key}.png": png_of(key), f"{key}.cls": key[0].encode() + b"\n"})
+    return make_tar(path, files)
+
+
+@pytest.mark.parametrize("pattern", ["", "s-*.tar", "s-{000..001}.tar", "s-00{0,1}.tar"])
+def test_shards_are_read_in_place(tmp_path, pattern, monkeypatch):
+    shard(tmp_path / "s-000.tar", "a1", "b2")
+    shard(tmp_path / "s-001.tar", "a3")
+    data = pickle.loads(pickle.dumps(open_data(str(tmp_path / pattern), labelled=True)))
+    expected = {"s-000.tar/a1.png": "a", "s-000.tar/b2.png": "b", "s-001.tar/a3.png": "a"}
+    assert contents(data) == {"train": expected}
+    part = data.train.subset([2, 1])
+    assert [part.read(0), part.read(1)] == [png_of("a3"), png_of("b2")]
+    monkeypatch.setattr(shards, "MAP_ABOVE_BYTES", 10)
+    assert bytes(part.read(1)) == png_of("b2")
+
+
+@pytest.mark.parametrize("names", [("train/0", "valid/0"), ("in1k-train-0", "in1k-validation-0")])
+def test_folders_or_names_give_shards_their_splits(tmp_path, names):
+    shard(tmp_path / f"{names[0]}.tar", "a1", "b1")
+    val = shard(tmp_path / f"{names[1]}.tar", "b2")
+    data = open_data(str(tmp_path), labelled=True)
+    assert (data.train.labels.tolist(), data.val.labels.tolist()) == ([0, 1], [1])
+    assert len(open_data(val, labelled=True).train) == 1
+    shard(tmp_path / "more.tar", "a2")
+    with pytest.raises(UserError, match=r"these are not: more\.tar"):
+        open_data(str(tmp_path), labelled=False)
+
+
+def test_labels_come_from_siblings(tmp_path):
+    files = {
+        "1.cls": b"7",
+        "1.txt": b"a caption",
+        "2.json": b'{"width": 8, "label": ["x", "y"]}',
+        "3.json": b'{"url": "u"}',
+        "3.txt": b"x\r\n",
+        "4.json": b'{"cls": 0}',
+        "._1.png": b"litter",
+    }
+    files.update({name: png_of(name) for name in ("1.png", "2.JPG", "3.png", "4.left.png")})
+    data = open_data(make_tar(tmp_path / "s.tar", files), labelled=True, multi_label=True)
+    assert list(contents(data)["train"].values()) == [{"7"}, {"x", "y"}, {"x"}, {"0"}]
+
+
+def test_a_tar_of_a_folder_reads_like_the_folder(tmp_path):
+    make_tree(tmp_path / "set", "train/a/1.png", "train/b/1.png", "val/b/2.png")
+    with tarfile.open(tmp_path / "set.tar", "w") as archive:
+        archive.add(tmp_path / "set", "./set")
+        for kind, name, target in [
+            (tarfile.LNKTYPE, "./set/val/a/hard.png", "./set/train/a/1.png"),
+            (tarfile.SYMTYPE, "./set/val/a/soft.png", "../b/2.png"),
+            (tarfile.SYMTYPE, "./set/val/a/out.png", "/elsewhere.png"),
+        ]:
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, target
+            archive.addfile(link)
+    data = open_data(str(tmp_path / "set.tar"), labelled=True)
+    assert (data.train.labels.tolist(), data.val.labels.tolist()) == ([0, 1], [1, 0, 0, 0])
+    assert [data.val.read(1), data.val.read(2)] == [png_of("train/a/1.png"), png_of("val/b/2.png")]
+    with pytest.raises(OSError, match="outside its shard"):
+        data.val.read(3)
+
+
+def test_unusable_shards_are_refused_with_the_remedy(tmp_path):
+    files = {"1.png": png_of("1")}
+    for name in ("a/s.tar.gz", "b/misnamed.tar"):
+        make_tar(tmp_path / name, files, "w:gz")
+        for path in (tmp_path / name, (tmp_path / name).parent):
+            with pytest.raises(UserError, match=r"compressed.*gunzip"):
+                open_images(str(path))
+    with pytest.raises(UserError, match=r"no labels.*\.cls"):
+        open_data(make_tar(tmp_path / "c/0.tar", files), labelled=True)
+    with pytest.raises(UserError, match=r"1\.tar does not exist"):
+        open_images(str(tmp_path / "c/{0..1}.tar"))
+    with pytest.raises(UserError, match="no images"):
+        open_images(make_tar(tmp_path / "empty.tar", {}))
+    with pytest.raises(UserError, match="both images and tar"):
+        open_images(make_tree(tmp_path / "c", "preview.png"))
+
+
+def listed(path):
+    with open(path, "rb") as file:
+        return list(members(file, str(path)))
+
+
+@pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_members_are_where_tarfile_finds_them(tmp_path, form):
+    rng = random.Random(form)
+    most = 20 if form == tarfile.USTAR_FORMAT else 90
+    for _ in range(20):
+        files = {}
+        for _ in range(rng.randrange(1, 8)):
+            parts = ["".join(rng.choices("ab =é猫", k=rng.randrange(1, most))) for _ in range(3)]
+            files["/".join(parts)] = bytes(rng.choice([0, 1, 511, 512, 513, 2000]))
+        path = make_tar(tmp_path / "s.tar", files, format=form)
+        with tarfile.open(path) as archive:
+            assert listed(path) == [(m.name, m.offset_data, m.size) for m in archive]
+
+
+def test_a_damaged_tar_is_refused_or_stays_in_bounds(tmp_path):
+    path = tmp_path / "s.tar"
+    make_tar(path, {"é" * 80: bytes(700), "b": b"x" * 700}, format=tarfile.PAX_FORMAT)
+    whole, rng = path.read_bytes(), random.Random(0)
+    for cut in (0, 100, 600, 1600, 3500):
+        path.write_bytes(whole[:cut])
+        with pytest.raises(UserError, match="cut or damaged"):
+            listed(path)
+    refused = 0
+    for _ in range(200):
+        damaged = io.BytesIO(whole)
+        damaged.seek(rng.randrange(1536))
+        damaged.write(bytes([rng.randrange(256)]))
+        path.write_bytes(damaged.getvalue())
+        try:
+            assert [place[1:] for place in listed(path)] == [(1536, 700), (3072, 700)]
+        except UserError:
+            refused += 1
+    assert refused > 100
+
+
+def test_braces_expand_as_in_bash():
+    rng = random.Random(0)
+
+    def piece():
+        first, last = (str(rng.randrange(12)).zfill(rng.choice([1, 3])) for _ in range(2))
+        return rng.choice(["s-", "x/", "{a,bc}", "{q}", f"{{{first}..{last}}}"])
+
+    patterns = ["".join(piece() for _ in range(3)) for _ in range(60)]
+    script = "\n".join(f"echo {pattern}" for pattern in patterns)
+    lines = subprocess.check_output(["bash", "-c", script], text=True).splitlines()
+    assert [expand_braces(pattern) for pattern in patterns] == [line.split() for line in lines]
+    with pytest.raises(UserError, match="Check its range"):
+        expand_braces("{0..99999999999}.tar")

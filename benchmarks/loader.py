@@ -2,7 +2,8 @@
 
 Both sides have the same number of workers, and the same images, batch size and augmentation.
 Ours is the loader and collater that `pretrain` and `finetune` use. The decoded pack is measured
-against the pre-training peer, which reads the files.
+against the pre-training peer, which reads the files. `DataLoader` is our sampler and collater in
+torch's loader, in place of our ring of shared memory.
 """
 
 from __future__ import annotations
@@ -22,14 +23,15 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contest import Contender, compete, machine, peak_memory_mb
-from ipumae.core.backends import make_backend
+from ipumae.core.backends.choice import make_backend
+from ipumae.core.models import outline
+from ipumae.core.objectives import objective_for
 from ipumae.core.planning.plan import make_plan
 from ipumae.core.training.splits import open_splits
 from ipumae.util.config.request import read_request
 from ipumae.util.config.spec import IMAGENET_MEAN, IMAGENET_STD
 from ipumae.util.data.collate import TrainingCollater
 from ipumae.util.data.images import Reader
-from ipumae.util.data.layout import training_layout
 from ipumae.util.data.sampler import Sampler
 from ipumae.util.data.sources import open_data, open_images, write_pack
 from ipumae.util.process.ranks import Ranks
@@ -45,7 +47,7 @@ def one_round(open_batches: Any, args: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def ours(task: str, path: Path, args: argparse.Namespace) -> Iterator[Any]:
+def ours(task: str, path: Path, args: argparse.Namespace, ring: bool = True) -> Iterator[Any]:
     flags = f"--config mae_base_{task} --batch_size {args.batch_size} --val_split 0 --device cpu"
     flags += f" --gradient_accumulation_count 1 --num_workers {args.num_workers}"
     flags += " --no_fast_decode" * args.no_fast_decode
@@ -53,15 +55,22 @@ def ours(task: str, path: Path, args: argparse.Namespace) -> Iterator[Any]:
     splits = open_splits(request)
     plan = make_plan(request, "cpu", 1, None, splits.facts)
     s, samples, rows = plan.settings, splits.data.train, plan.batch.total
-    reader = Reader(plan.spec, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
-    collater = TrainingCollater(samples, reader, s, training_layout(plan.spec, s), rows)
+    reader = Reader(plan.spec.preprocessing, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
+    fields = objective_for(request)(outline(plan.spec), plan, splits.data).fields
+    collater = TrainingCollater(samples, reader, s, fields, rows)
     sampler = Sampler(s.seed, len(samples), rows, plan.schedule.steps_per_epoch, range(rows))
     sampler = dataclasses.replace(sampler, steps=range(1, args.batches + 1))
     backend = make_backend(plan, Ranks())
 
     @contextlib.contextmanager
     def open_batches() -> Iterator[Iterator[torch.Tensor]]:
-        with backend.loader(collater, sampler) as batches:
+        keys: Any = list(sampler.batches())
+        stock = torch.utils.data.DataLoader(
+            keys, None, collate_fn=collater, num_workers=args.num_workers
+        )
+        with (
+            backend.loader(collater, sampler) if ring else contextlib.nullcontext(stock)
+        ) as batches:
             yield (batch["images"] for batch in batches)
 
     yield partial(one_round, open_batches, args), peak_memory_mb
@@ -127,6 +136,8 @@ def main() -> None:
             "torchvision": partial(peer, "pretrain", files, args),
             "pretrain": partial(ours, "pretrain", files, args),
             "packed": partial(ours, "pretrain", pack, args),
+            "DataLoader": partial(ours, "pretrain", files, args, False),
+            "DataLoader, packed": partial(ours, "pretrain", pack, args, False),
             "timm": partial(peer, "finetune", files, args),
             "finetune": partial(ours, "finetune", files, args),
         }
@@ -144,6 +155,10 @@ def main() -> None:
         ratios[name] = results[name].rate(images) / results[other].rate(images)
         rival = f"{other} {results[other].describe(images)}"
         print(f"{name:12}{results[name].describe(images):28}{rival:40}{ratios[name]:.2f}")
+    for name, other in (("pretrain", "DataLoader"), ("packed", "DataLoader, packed")):
+        ratio = results[name].rate(images) / results[other].rate(images)
+        rival = f"DataLoader {results[other].describe(images)}"
+        print(f"{name:12}{results[name].describe(images):28}{rival:40}{ratio:.2f}")
     if args.json:
         print(json.dumps(ratios))
 

@@ -24,12 +24,12 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contest import Contender, compete, machine, peak_memory_mb
-from ipumae.core.backends import choose_device, make_backend
+from ipumae.core.backends.choice import choose_device, make_backend
 from ipumae.core.backends.protocol import Backend
 from ipumae.core.planning.costs import training_flops
 from ipumae.core.planning.plan import make_plan
+from ipumae.core.training.assembly import assemble
 from ipumae.core.training.splits import generated_splits
-from ipumae.core.training.state import Run
 from ipumae.util.config.request import read_request
 from ipumae.util.process.ranks import Ranks
 from ipumae.util.tracking.recorder import Recorder
@@ -59,7 +59,7 @@ def ours(task: str, args: argparse.Namespace, compiled: bool) -> Iterator[Any]:
     backend = our_backend(task, args, compiled)
     splits = generated_splits(backend.plan)
     splits = dataclasses.replace(splits, data=dataclasses.replace(splits.data, val=None))
-    run = Run(backend, splits, Recorder(), None)
+    run = assemble(backend, splits, Recorder(), None)
     # Several batches, since the rows that drop path drops differ between them.
     loaded = [run.collater(run.sampler.keys(step)) for step in range(1, 6)]
     batches = itertools.cycle([{k: v.to(args.device) for k, v in b.items()} for b in loaded])

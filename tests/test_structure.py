@@ -5,10 +5,16 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support import ROOT
 
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("core/**/*.py"), *ROOT.glob("util/**/*.py")])
+LAYERS = """
+    core.commands core.workflows core.inference core.training core.objectives core.scores
+    core.evaluation core.backends core.weights core.models core.planning
+    util.tracking util.report util.data util.config util.process util.io util.errors
+""".split()  # noqa: SIM905
 
 
 def imports_of(path):
@@ -31,10 +37,36 @@ def importers(*prefixes):
     }
 
 
-def test_imports_run_one_way():
-    found = importers("ipumae.core.")
-    assert "core/training/loop.py" in found
-    assert not {path for path in found if path.startswith("util/")}
+def module_of(path):
+    return ".".join(["ipumae", *path.relative_to(ROOT).with_suffix("").parts]).replace(
+        ".__init__", ""
+    )
+
+
+def import_graph():
+    """Each module, and those of ours that it imports from: lazily and for types too."""
+    paths = {module_of(path): path for path in SOURCES if path.name != "ipumae.py"}
+    nearest = lambda name: name if name in paths or not name else nearest(name.rpartition(".")[0])  # noqa: E731
+    return {name: {nearest(x) for x in imports_of(path)} - {""} for name, path in paths.items()}
+
+
+def test_each_folder_imports_only_those_below_it():
+    def level(module):
+        inner = f"{module[len('ipumae.') :]}."
+        found = [n for n, layer in enumerate(LAYERS) if inner.startswith(f"{layer}.")]
+        assert found or inner.count(".") == 1, f"{module} is in no layer"
+        return found[0] if found else -1
+
+    graph = import_graph()
+    assert "ipumae.core.training.state" in graph["ipumae.core.training.loop"]
+    assert [(a, b) for a in graph for b in graph[a] if level(b) < level(a)] == []
+
+
+def test_there_are_no_import_circles():
+    graph = import_graph()
+    while leaves := [name for name, used in graph.items() if not used & graph.keys()]:
+        graph = {name: used for name, used in graph.items() if name not in leaves}
+    assert graph == {}
 
 
 def test_only_the_ipu_backend_imports_the_sdk():
@@ -43,10 +75,52 @@ def test_only_the_ipu_backend_imports_the_sdk():
     assert all(path.startswith("core/backends/ipu/") for path in found)
 
 
-def test_the_models_and_the_loop_know_no_backend_and_no_task():
-    assert not {p for p in importers("ipumae.core.backends.") if p.startswith("core/models/")}
-    specific = ("backends.ipu", "backends.native", "tasks.pretrain", "tasks.classify")
-    assert "core/training/loop.py" not in importers(*(f"ipumae.core.{name}." for name in specific))
+def words_of(path):
+    """Every name, attribute and one-word string of a file's code, in lower case."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        for key in ("id", "attr", "name", "module", "arg", "value"):
+            word = getattr(node, key, None)
+            if isinstance(word, str) and " " not in word:
+                yield from word.lower().split(".")
+
+
+def naming(words, *patterns):
+    paths = [path for pattern in patterns for path in ROOT.glob(pattern)]
+    assert all(any(ROOT.glob(pattern)) for pattern in patterns)
+    return {(path.name, word) for path in paths for word in words & set(words_of(path))}
+
+
+def test_the_run_the_collater_and_the_stage_plan_name_no_objective():
+    from ipumae.core.objectives import OBJECTIVES
+
+    words = {"mae", "classifier", "has_decoder", "order", "target", "allowed", "drop_path"}
+    words |= {x.__name__.lower() for x in OBJECTIVES} | {
+        x.__module__.split(".")[-1] for x in OBJECTIVES
+    }
+    assert naming(words, "core/objectives/classification.py")
+    run = [
+        f"core/training/{name}.py" for name in ("assembly", "state", "loop", "saving", "monitor")
+    ]
+    others = ("util/data/collate.py", "util/data/mixup.py", "core/planning/stages.py")
+    assert naming(words, *run, *others, "core/backends/*/trainer.py") == set()
+    assert naming({"kind", "ipu", "native"}, *run) == set()
+
+
+def test_the_vits_geometry_and_the_zen_kernels_are_confined():
+    geometry = {"patch_size", "embed_dim", "num_heads", "mlp_ratio", "grid", "patches"}
+    general = ("core/training/*.py", "core/objectives/objective.py", "core/backends/*.py")
+    general += ("core/backends/ipu/*.py", "core/planning/stages.py", "util/data/collate.py")
+    assert naming(geometry, "core/models/vit/*.py") and naming(geometry, *general) == set()
+    users = importers("ipumae.core.backends.native.zen.")
+    assert users and all(path.startswith("core/backends/native/") for path in users)
+
+
+def test_the_documented_import_paths_work():
+    from ipumae.core.scores import score
+    from ipumae.util.data.sources import dataset_from_arrays, open_data, write_pack
+
+    assert all(map(callable, (dataset_from_arrays, open_data, write_pack)))
+    assert score(np.eye(2), np.array([0, 0]), ("a", "b")).summary["acc1"] == 50
 
 
 def test_the_product_needs_no_development_tool():

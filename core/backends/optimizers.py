@@ -1,19 +1,18 @@
-"""Which parameters train, in which groups, and with which optimizer options."""
+"""Optimizers, as an objective declares them and as torch builds them."""
 
 from __future__ import annotations
 
-from fnmatch import fnmatchcase
-from typing import Any, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ...util.config.optimizers import options_of
 from ...util.config.settings import Settings
-from ...util.errors import UserError, did_you_mean
-from ..models.vit.encoder import Encoder
+from ...util.errors import UserError
+from ..models.program import is_under
 
-_EMBEDDING = ("cls_token", "pos_embed", "patch_embed")
 _DEFAULT_MOMENTUM = 0.9
 _TORCH_CLASSES = {
     "adamw": torch.optim.AdamW,
@@ -24,54 +23,35 @@ _TORCH_CLASSES = {
 }
 
 
-def frozen_names(parameters: Collection[str], s: Settings) -> set[str]:
-    if s.linear_probe:
-        return {name for name in parameters if not name.startswith("head.")}
-    patterns, frozen = list(s.freeze), set()
-    if s.freeze_blocks:
-        patterns += [*_EMBEDDING, *(f"blocks.{index}" for index in range(s.freeze_blocks))]
-    for pattern in patterns:
-        names = [n for n in parameters if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
-        if not names:
-            raise UserError(
-                f"--freeze {pattern} matches no parameter.{did_you_mean(pattern, parameters)}"
-            )
-        frozen.update(names)
-    return frozen
+@dataclass(frozen=True)
+class OptimizerSpec:
+    """Parameters are named, since a backend may replace them with shards."""
 
+    settings: Settings
+    parameters: Sequence[str]
+    #: For layer decay, as a backbone gives them.
+    layers: Sequence[Sequence[str]] = ()
+    #: The rate at a step, if it is not the run's.
+    schedule: Callable[[int], float] | None = None
 
-def freeze(network: Encoder, s: Settings) -> None:
-    parameters = dict(network.named_parameters())
-    for name in frozen_names(parameters, s):
-        parameters[name].requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise UserError("--freeze leaves nothing to train.")
+    def groups(self, held: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+        """One group for each rate factor and decay. `lr_scale` multiplies the schedule's rate."""
+        s = self.settings
+        groups: dict[str, dict[str, Any]] = {}
+        for name in (name for name in self.parameters if name in held):
+            decays = held[name].ndim > 1 and not name.endswith(("_token", "pos_embed"))
+            below = (n for n, layer in enumerate(self.layers) if is_under(name, layer))
+            scale = (s.layer_decay or 1.0) ** (len(self.layers) - next(below, len(self.layers)))
+            label = f"{'matrices' if decays else 'vectors'} at {scale:.6g}"
+            group: dict[str, Any] = {"label": label, "lr_scale": scale, "matrices": decays}
+            group.update(params=[], weight_decay=s.weight_decay if decays else 0.0)
+            groups.setdefault(label, group)["params"].append(held[name])
+        return list(groups.values())
 
-
-def parameter_groups(
-    parameters: Mapping[str, Tensor], depth: int, s: Settings
-) -> list[dict[str, Any]]:
-    """One group for each rate factor and decay. `lr_scale` multiplies the schedule's rate."""
-    groups: dict[str, dict[str, Any]] = {}
-    for name, parameter in parameters.items():
-        decays = parameter.ndim > 1 and not name.endswith(("_token", "pos_embed"))
-        scale = (s.layer_decay or 1.0) ** (depth + 1 - _layer(name, depth))
-        label = f"{'matrices' if decays else 'vectors'} at {scale:.6g}"
-        decay = s.weight_decay if decays else 0.0
-        fresh = {"params": [], "label": label, "lr_scale": scale, "weight_decay": decay}
-        groups.setdefault(label, {**fresh, "matrices": decays})["params"].append(parameter)
-    return list(groups.values())
-
-
-def _layer(name: str, depth: int) -> int:
-    if name.startswith(_EMBEDDING):
-        return 0
-    return int(name.split(".")[1]) + 1 if name.startswith("blocks.") else depth + 1
-
-
-def set_rate(optimizer: Any, rate: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = rate * group["lr_scale"]
+    def set_rate(self, groups: Sequence[dict[str, Any]], run_rate: float, step: int) -> None:
+        rate = self.schedule(step) if self.schedule else run_rate
+        for group in groups:
+            group["lr"] = rate * group["lr_scale"]
 
 
 def optimizer_options(s: Settings) -> dict[str, Any]:

@@ -14,11 +14,24 @@ from ...util.data.collate import Collater
 from ...util.data.loader import load
 from ...util.data.sampler import Sampler
 from ...util.process.ranks import Ranks
-from ..models.segments import Batch, Program
+from ..models.program import Batch, Program
 from ..planning.plan import Plan
+from .optimizers import OptimizerSpec
 
 Tensors = Dict[str, Tensor]
 _IMAGES_WORTH_A_WORKER = 256
+
+
+class Trainable(Program, abc.ABC):
+    """A program that ends in its criterion.
+
+    It returns a float32 vector of means over the micro-batch: the loss, then whatever else the
+    host wants averaged.
+    """
+
+    @abc.abstractmethod
+    def optimizers(self) -> list[OptimizerSpec]:
+        """Between them they hold every trainable parameter once."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +77,7 @@ class Trainer(abc.ABC):
 
     @abc.abstractmethod
     def weights(self) -> Tensors:
-        """Float32 copies on the CPU."""
+        """Copies of the program's tensors on the CPU, with floats as float32."""
 
     def averaged_weights(self) -> Tensors | None:
         """The weight EMA, if one is kept."""
@@ -108,7 +121,7 @@ class Backend(abc.ABC):
         """One batch for each call to the trainer."""
 
     @abc.abstractmethod
-    def trainer(self, program: Program, collater: Collater, sampler: Sampler) -> Trainer:
+    def trainer(self, program: Trainable, collater: Collater, sampler: Sampler) -> Trainer:
         """The collater and the sampler describe the batches that will come."""
 
     @abc.abstractmethod

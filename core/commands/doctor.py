@@ -15,7 +15,7 @@ from ...util.config.fields import setting
 from ...util.config.flags import parse
 from ...util.errors import Failure, UserError
 from ...util.process.launch import Launch
-from ..backends import NO_POPTORCH, has_poptorch, is_installed
+from ..backends.installed import NO_POPTORCH, has_poptorch, is_installed
 
 if TYPE_CHECKING:
     from ..workflows.selfcheck import Reference

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 
 import numpy as np
+import torch
 from PIL.Image import Image
-from torch import Tensor
 
-from ...util.config.spec import ModelSpec
 from ...util.data.collate import EvaluationCollater
 from ...util.data.images import BadImage, Reader, read_header
 from ...util.data.sources import Samples
 from ...util.report.pictures import reconstruction_picture
-from ..models.segments import Batch
+from ..models.vit.mae import MaskedAutoencoder
 
 
 def evenly_spaced(total: int, count: int) -> np.ndarray:
@@ -34,12 +33,13 @@ def are_8_bit(samples: Samples, max_pixels: int) -> bool:
     return True
 
 
-def masked_batch(samples: Samples, reader: Reader, seed: int) -> Batch:
-    """The readable images, with the masks that a `Runner` of the same seed gives them."""
-    batch = EvaluationCollater(samples, reader, seed)(range(len(samples)))
-    return {name: values[batch["sample"] >= 0] for name, values in batch.items()}
-
-
-def draw(spec: ModelSpec, batch: Batch, predicted: Tensor | np.ndarray) -> Image:
-    images, order = batch["images"].numpy(), batch["order"].numpy()
-    return reconstruction_picture(spec, images, order, np.asarray(predicted))
+def draw(network: MaskedAutoencoder, samples: Samples, reader: Reader) -> Image | None:
+    """The readable images, rebuilt on the host."""
+    program = network.predictions()
+    batch = EvaluationCollater(samples, reader, program.fields)(range(len(samples)))
+    batch = {name: values[batch["sample"] >= 0] for name, values in batch.items()}
+    if not len(batch["images"]):
+        return None
+    with torch.no_grad():
+        arrays = [x.numpy() for x in (batch["images"], batch["order"], program(batch))]
+    return reconstruction_picture(network.spec.flat, *arrays)

@@ -8,13 +8,12 @@ from typing import Callable, Iterator
 
 import numpy as np
 
-from ...util.data.collate import EvaluationCollater, blank_batch
+from ...util.data.collate import EvaluationCollater, blank_batch, layout_of
 from ...util.data.images import Reader
-from ...util.data.layout import evaluation_layout
 from ...util.data.sources import Samples
 from ...util.errors import UserError
 from ..backends.protocol import Backend, Tensors
-from ..models.segments import Batch, Program
+from ..models.program import Batch, Program
 
 log = logging.getLogger("ipumae")
 
@@ -37,16 +36,15 @@ class Runner:
         backend: Backend,
         program: Program,
         reader: Reader,
-        mask_seed: int | None = None,
+        seed: int = 0,
         check_in: Callable[[], None] = lambda: None,
     ) -> None:
-        self.backend, self.reader, self.mask_seed = backend, reader, mask_seed
+        self.backend, self.program, self.reader, self.seed = backend, program, reader, seed
         self.evaluator, self.check_in = backend.evaluator(program), check_in
         self.reported: set[str] = set()
 
     def compile(self) -> None:
-        masked = self.mask_seed is not None
-        layout = evaluation_layout(self.reader.spec, self.reader.pixel_type, masked)
+        layout = layout_of(self.reader, self.program.fields)
         self.evaluator.compile(blank_batch(layout, self.evaluator.rows))
 
     def stream(self, samples: Samples, weights: Tensors) -> Iterator[Rows]:
@@ -58,7 +56,7 @@ class Runner:
         ranks, rows, count = self.backend.ranks, self.evaluator.rows, len(samples)
         starts = (start + ranks.rank * rows for start in range(0, count, rows * ranks.size))
         batches = ([n if n < count else -1 for n in range(start, start + rows)] for start in starts)
-        collater = EvaluationCollater(samples, self.reader, self.mask_seed)
+        collater = EvaluationCollater(samples, self.reader, self.program.fields, self.seed)
         self.compile()
         loader = self.backend.evaluation_loader(collater, batches, rows)
         with loader as loaded, self.evaluator.using(weights):

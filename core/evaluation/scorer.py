@@ -17,8 +17,8 @@ _SHOWN = ("acc1", "acc5", "balanced_acc", "map", "parent_acc")
 
 
 class Scorer:
-    def __init__(self, runner: Runner, s: Settings) -> None:
-        self.runner, self.classes = runner, runner.reader.spec.classes
+    def __init__(self, runner: Runner, classes: tuple[str, ...], s: Settings) -> None:
+        self.runner, self.classes = runner, classes
         self.top_k = tuple(sorted({1, 5, *s.top_k}))
         too_many = [k for k in s.top_k if k >= len(self.classes) and k not in (1, 5)]
         if too_many:

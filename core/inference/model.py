@@ -20,7 +20,7 @@ from ...util.config.inference import (
     check,
     refuse_several,
 )
-from ...util.config.spec import ModelSpec
+from ...util.config.spec import FlatSpec
 from ...util.data.images import BadImage, Reader
 from ...util.data.sources import Images, Samples, given_images
 from ...util.errors import UserError
@@ -28,13 +28,12 @@ from ...util.process.launch import Launch
 from ...util.process.ranks import Ranks
 from ...util.report.pictures import masked_pixels, rebuild, reconstruction_picture
 from ...util.tracking.counter import counting
-from ..backends import choose_device
+from ..backends.choice import choose_device
 from ..evaluation.reconstruction import are_8_bit, evenly_spaced
 from ..evaluation.runner import Rows, Runner, refuse_if_none_read
 from ..models import build
-from ..models.segments import Program
-from ..models.vit.classifier import Classifier
-from ..models.vit.encoder import Encoder
+from ..models.backbone import Backbone
+from ..models.program import Program
 from ..models.vit.mae import MaskedAutoencoder
 from ..weights import load_weights
 from .placement import inference_backend
@@ -50,9 +49,9 @@ class Model:
     """Made by `load`. Each call that takes `images` holds the device only until it returns."""
 
     #: The architecture and the preprocessing.
-    spec: ModelSpec
+    spec: FlatSpec
     #: The torch module, in float32, with timm's parameter names. Changes to it count everywhere.
-    network: Encoder
+    network: Backbone
 
     def __init__(self, reference: str, settings: Running) -> None:
         request, launch = choose_device(settings.request())
@@ -64,8 +63,8 @@ class Model:
         self._reference, self._settings, self._request = reference, settings, request
         self._ranks = Ranks(Launch(local_rank=launch.local_rank))
         weights = load_weights(reference)
-        self.spec = settings.applied_to(weights.spec)
-        self.network = build(self.spec, weights.tensors).eval()
+        self.network = build(settings.applied_to(weights.spec), weights.tensors).eval()
+        self.spec = self.network.spec.flat
 
     def __repr__(self) -> str:
         return f"Model({self._reference!r}, {self.spec.kind}, {len(self.classes)} classes)"
@@ -81,7 +80,7 @@ class Model:
 
     def predict_batches(self, images: Images) -> Generator[Predictions, None, None]:
         """`predict`, a batch at a time."""
-        program = self._classifier(self._twin(self.spec)).logits()
+        program = self._classifier(self._twin()).logits()
         return self._results(images, program, self._predictions)
 
     def embed(self, images: Images, pool: str = "mean") -> Embeddings:
@@ -92,7 +91,7 @@ class Model:
         self, images: Images, pool: str = "mean"
     ) -> Generator[Embeddings, None, None]:
         """`embed`, a batch at a time."""
-        program = _features(self._twin(self.spec), pool)
+        program = _features(self._twin(), pool)
         return self._results(images, program, lambda x, rows: Embeddings(**vars(x), features=rows))
 
     def reconstruct(
@@ -100,8 +99,8 @@ class Model:
     ) -> Reconstructions:
         """Mask and rebuild up to `count` of the images, evenly spaced among them."""
         asked = check(Reconstructing, count=count, mask_ratio=mask_ratio, seed=seed)
-        spec = dataclasses.replace(self.spec, mask_ratio=asked.mask_ratio or self.spec.mask_ratio)
-        network = self._twin(spec)
+        network = self._twin(mask_ratio=asked.mask_ratio or self.spec.mask_ratio)
+        spec = network.spec.flat
         if not isinstance(network, MaskedAutoencoder):
             raise UserError(
                 f"{self._reference} has no decoder to reconstruct with. Give the weights of a "
@@ -145,8 +144,8 @@ class Model:
         """[N, width], in plain torch: on `network`'s device, and with gradients."""
         return _features(self.network, pool)({"images": pixels})
 
-    def _classifier(self, network: Encoder) -> Classifier:
-        if not isinstance(network, Classifier) or not self.classes:
+    def _classifier(self, network: Backbone) -> Backbone:
+        if not self.classes:
             kind = "a masked autoencoder" if self.spec.kind == "mae" else "a bare encoder"
             raise UserError(
                 f"{self._reference} is {kind}, and has no classes to predict. Train a classifier "
@@ -155,11 +154,11 @@ class Model:
             )
         return network
 
-    def _twin(self, spec: ModelSpec) -> Encoder:
+    def _twin(self, **changes: Any) -> Backbone:
         """A network over the same memory, for a backend to move, halve and mark as it needs."""
         shared = {id(p): nn.Parameter(p.data.cpu(), False) for p in self.network.parameters()}
         twin = copy.deepcopy(self.network, shared).cpu()
-        twin.spec = spec
+        twin.spec = twin.spec.changed(**changes)
         return twin
 
     def _reader(self, pixel_type: str = "float32") -> Reader:
@@ -182,15 +181,15 @@ class Model:
             yield finish(Result(paths, rows.indices, rows.unreadable), rows.outputs)
 
     def _run(
-        self, samples: Samples, program: Program, reader: Reader, mask_seed: int | None = None
+        self, samples: Samples, program: Program, reader: Reader, seed: int = 0
     ) -> Generator[tuple[Rows, dict[str, np.ndarray]], None, None]:
         """Each batch's usable rows, and the program's inputs for them."""
-        backend = inference_backend(self._request, self.spec, self._ranks)
+        backend = inference_backend(self._request, self.network.spec, self._ranks)
         weights = {name: values.cpu() for name, values in self.network.state_dict().items()}
         unreadable: list[str] = []
         doubted = False
         with backend.in_use(), counting(len(samples)) as advance:
-            runner = Runner(backend, program, reader, mask_seed)
+            runner = Runner(backend, program, reader, seed)
             for rows, batch in runner.with_inputs(samples, weights):
                 rows = _finite(rows, samples, backend.precision)
                 used = np.isin(batch["sample"].numpy(), rows.indices)
@@ -220,8 +219,8 @@ class Model:
         return False
 
 
-def _features(network: Encoder, pool: str) -> Program:
-    return Program(network, network.feature_segments(check(Embedding, pool=pool).pool))
+def _features(network: Backbone, pool: str) -> Program:
+    return network.features(check(Embedding, pool=pool).pool)
 
 
 def _finite(rows: Rows, samples: Samples, precision: str) -> Rows:

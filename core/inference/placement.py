@@ -9,7 +9,7 @@ from ...util.config.request import Request
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
 from ...util.process.ranks import Ranks
-from ..backends import make_backend
+from ..backends.choice import make_backend
 from ..backends.protocol import Backend
 from ..planning.plan import make_plan
 
@@ -30,7 +30,7 @@ def inference_backend(request: Request, spec: ModelSpec, ranks: Ranks) -> Backen
         values["replica"] = None
     # In 16 bits a row's result would move with the batch size and the processor.
     values["half"] = bool(values["half"])
-    task = "pretrain" if spec.kind == "mae" else "finetune"
+    task = "pretrain" if spec.has_decoder else "finetune"
     placed = dataclasses.replace(request, task=task, settings=Settings(eval=True, **values))
     backend = make_backend(make_plan(placed, request.settings.device, ranks.size, spec), ranks)
     log.info(f"Device: {backend.describe()}")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...util.config.settings import LossSettings
-from .segments import Batch
+from .program import Batch
 
 _IMPOSSIBLE = -1e9  # Not -inf, whose product with a zero target is NaN.
 _LEAST_LOG_PROBABILITY = math.log(1e-7)  # Bounds the Baikal loss's 1/p.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .vit.classifier import Classifier
+from .backbone import Backbone
 
 
 class Teacher(nn.Module):
@@ -60,7 +60,7 @@ class Teacher(nn.Module):
 class OurNetwork(nn.Module):
     """One of our classifiers, taking [rows, channels, height, width] on a scale of 0 to 1."""
 
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, classifier: Backbone) -> None:
         super().__init__()
         self.program = classifier.logits()
 

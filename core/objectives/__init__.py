@@ -1,1 +1,20 @@
-"""What is learnt: one file for each objective."""
+"""What is learnt: one file for each objective, and a line in the table below."""
+
+from __future__ import annotations
+
+from ...util.config.request import Request
+from .classification import Classification
+from .linear_probing import LinearProbing
+from .masked_autoencoding import MaskedAutoencoding
+from .objective import Objective
+
+#: A run has the first that applies.
+OBJECTIVES: list[type[Objective]] = [
+    LinearProbing,
+    Classification,
+    MaskedAutoencoding,
+]
+
+
+def objective_for(request: Request) -> type[Objective]:
+    return next(objective for objective in OBJECTIVES if objective.applies(request))

@@ -1,93 +1,50 @@
-"""Training a classifier: its criterion, its best weights and its test score."""
+"""Learning from labels, and maybe from a teacher's logits."""
 
 from __future__ import annotations
 
-import logging
-from pathlib import Path
-from typing import Any, Sequence
-
 import numpy as np
 import torch
+from torch import Tensor
 
-from ...util.data.layout import model_inputs
+from ...util.config.request import Request
+from ...util.data.fields import Allowed, Target
+from ...util.data.sources import DataSet, Samples
 from ...util.errors import UserError
-from ...util.io.tensorfile import DamagedFile, read_header
-from ..backends.protocol import Tensors
-from ..evaluation.scorer import Scored, Scorer
-from ..evaluation.scores import LOWER_IS_BETTER
-from ..models import build
+from ..evaluation.classifier_validation import ClassifierValidation
+from ..evaluation.validation import Context, Validation
+from ..models.backbone import Backbone
 from ..models.losses import Criterion, class_weights
-from ..models.vit.classifier import PROBE_EPS, Classifier
-from ..models.vit.encoder import Encoder
-from ..weights import Weights, load_teacher, load_weights, save_weights
-from .objective import Context, Task
-
-_PROBE_HEAD_STD = 0.01  # LARS moves a head in proportion to its norm, so it cannot start near 0.
-_PROBE_MOMENTUM = 0.1
-_HEAD = ("head.weight", "head.bias")
-log = logging.getLogger("ipumae")
+from ..models.program import Batch, ending_in
+from ..planning.plan import Plan
+from ..weights import load_teacher
+from .objective import Objective
 
 
-def _beats(scores: dict[str, Any], best: dict[str, Any], metric: str) -> bool:
-    """While the best score is undefined, the latest weights are kept."""
-    new, old = scores[metric], best[metric]
-    if new is None or old is None:
-        return old is None
-    return bool(new < old if metric in LOWER_IS_BETTER else new > old)
+class Classification(Objective):
+    @staticmethod
+    def applies(request: Request) -> bool:
+        return request.task == "finetune"
 
-
-class Classification(Task):
-    def __init__(self, context: Context, network: Encoder) -> None:
-        super().__init__(context, network)
-        assert isinstance(network, Classifier)
-        s, spec = self.plan.settings, self.plan.spec
-        self.metric = s.best_metric or "acc1"
-        self._check_metric()
+    def __init__(self, network: Backbone, plan: Plan, data: DataSet) -> None:
+        super().__init__(network, plan, data)
+        s, spec = plan.settings, plan.spec
         teacher = load_teacher(s.teacher, spec) if s.teacher else None
-        criterion = Criterion(s, self._class_weights(), spec.multi_label, teacher)
-        self.terms = criterion.terms
-        self.program = network.training_program(
-            criterion, model_inputs(context.layout), s.linear_probe
-        )
-        # The probe's running mean and variance of the features, and the updates behind them.
-        self.statistics = torch.cat([torch.zeros(spec.embed_dim), torch.ones(spec.embed_dim)])
-        self.observed = 0
-        if s.linear_probe:
-            generator = torch.Generator().manual_seed(s.seed)
-            network.head.weight.detach().normal_(std=_PROBE_HEAD_STD, generator=generator)
-            network.head.bias.detach().zero_()
+        self.criterion = Criterion(s, self._class_weights(data.train), spec.multi_label, teacher)
+        self.terms = self.criterion.terms
+        self.fields["target"] = Target(data.train, len(spec.classes))
+        if data.train.excluded is not None or s.loss == "bce":
+            self.fields["allowed"] = Allowed(data.train, len(spec.classes))
+        reads = ["target", "allowed"] + ["images"] * bool(teacher)
+        self.run(ending_in(network.feature_segments(), self.loss, [network.head_name], reads))
 
-        if context.data.val or context.data.test:
-            twin = build(spec)
-            assert isinstance(twin, Classifier)
-            self.scorer = Scorer(self.runner(twin.logits()), s)
-        # The best files themselves remember their scores, so the two cannot fall out of step.
-        for suffix in ("", "_ema"):
-            best = context.backend.ranks.by_first(lambda: self._stored_best(suffix))  # noqa: B023
-            context.results.pop(f"best{suffix}", None)
-            if best:
-                context.results[f"best{suffix}"] = best
+    def loss(self, features: Tensor, batch: Batch) -> Tensor:
+        return self.criterion(self.network.classify(features), batch)
 
-    def _check_metric(self) -> None:
-        s, spec = self.plan.settings, self.plan.spec
-        lacking = {
-            "acc5": (len(spec.classes) <= 5 or spec.multi_label) and "more than five classes",
-            "parent_acc": not s.class_parents and "--class_parents",
-            "map": not spec.multi_label and "--multi_label",
-            "ece": spec.multi_label and "one label an image",
-        }.get(self.metric)
-        if lacking:
-            raise UserError(f"--best_metric {self.metric} needs {lacking}.")
-        data, typed = self.context.data, self.plan.request.typed
-        if not (data.val or data.test):
-            self.plan.request.without("top_k class_parents", "there are no images to score")
-        if not data.val and (s.early_stopping or "best_metric" in typed):
-            flag = "--early_stopping" if s.early_stopping else "--best_metric"
-            raise UserError(f"{flag} needs validation images: raise --val_split.")
+    def validation(self, context: Context) -> Validation:
+        return ClassifierValidation(context)
 
-    def _class_weights(self) -> torch.Tensor:
-        s, count = self.plan.settings, len(self.plan.spec.classes)
-        labels = self.context.data.train.labels
+    def _class_weights(self, samples: Samples) -> Tensor:
+        s, count, labels = self.plan.settings, len(self.plan.spec.classes), samples.labels
         assert labels is not None
         if labels.ndim == 1:
             known = labels[labels >= 0]
@@ -99,103 +56,3 @@ class Classification(Task):
         if s.pos_weight and len(s.pos_weight) not in (1, count):
             raise UserError(f"--pos_weight takes 1 or {count} values, not {len(s.pos_weight)}.")
         return weights * torch.tensor(s.pos_weight or 1.0)
-
-    def evaluate(self, step: int, weights: dict[str, Tensors], interim: bool) -> None:
-        c = self.context
-        if not c.data.val:
-            return
-        everything = {suffix: self.scorer(c.data.val, w) for suffix, w in weights.items()}
-        for suffix, scored in everything.items():
-            epoch = self.plan.schedule.epoch_of(step)
-            c.recorder.record(f"eval{suffix}", step, {"epoch": epoch, **scored.summary})
-            c.results[f"eval{suffix}"] = scored.summary
-            best = c.results.get(f"best{suffix}")
-            improved = best is None or _beats(scored.summary, best, self.metric)
-            # A small validation set ties often. Its loss then decides, but buys no patience.
-            tied = best is not None and scored.summary[self.metric] == best[self.metric]
-            is_best = improved or (tied and best and _beats(scored.summary, best, "loss"))
-            note = " (best so far)" if is_best and best else ""
-            if note and interim:
-                is_best, note = False, " (between evaluations, so only in the latest weights)"
-            log.info(
-                f"Step {step}, validation{suffix.replace('_ema', ' of the EMA')}: {scored}{note}"
-            )
-            if is_best:
-                since = best["improved_at"] if best and not improved else step
-                record = {"step": step, "metric": self.metric, "improved_at": since}
-                c.results[f"best{suffix}"] = {**record, **scored.summary}
-                self._keep(suffix, weights[suffix], scored, interim)
-
-    def _keep(self, suffix: str, weights: Tensors, scored: Scored, interim: bool) -> None:
-        """An interim best only holds the place until the first scheduled evaluation."""
-        c = self.context
-        best = c.results[f"best{suffix}"]
-
-        def write() -> None:
-            header = {} if interim else {"best": best}
-            save_weights(self._best_path(suffix), Weights(self.plan.spec, weights), header)
-            if not suffix:
-                c.recorder.document("scores.json", scored.details("val", best["step"]))
-
-        c.backend.ranks.by_first(write)
-
-    def _best_path(self, suffix: str) -> Path:
-        return self.plan.request.output / f"best{suffix}.safetensors"
-
-    def _stored_best(self, suffix: str) -> dict[str, Any] | None:
-        path = self._best_path(suffix)
-        try:
-            return read_header(path).get("best") if path.exists() else None
-        except DamagedFile as damage:
-            log.warning(f"The best weights start again: {damage}")
-            return None
-
-    def has_converged(self, step: int) -> bool:
-        s, results = self.plan.settings, self.context.results
-        bests = [results[name] for name in ("best", "best_ema") if name in results]
-        if not s.early_stopping or not bests:
-            return False
-        improved_at = max(best["improved_at"] for best in bests)
-        between = self.plan.schedule.steps_per_epoch * s.eval_freq
-        return bool(step // between - improved_at // between >= s.early_stopping)
-
-    def finish(self, step: int, weights: dict[str, Tensors]) -> None:
-        c = self.context
-        if not c.data.test:
-            return
-        for suffix, tensors in weights.items():
-            best = c.results.get(f"best{suffix}")
-            if best:
-                tensors = load_weights(str(self._best_path(suffix))).tensors
-            scored, at = self.scorer(c.data.test, tensors), best["step"] if best else step
-            c.recorder.record(f"test{suffix}", step, {"weights_step": at, **scored.summary})
-            c.results[f"test{suffix}"] = scored.summary
-            log.info(f"Test{suffix.replace('_ema', ' of the EMA')}, weights of step {at}: {scored}")
-            if not suffix and c.backend.ranks.is_first:
-                c.recorder.document("scores.json", scored.details("test", at))
-
-    def observe(self, statistics: Sequence[float]) -> None:
-        if statistics:
-            self.observed += 1
-            self.statistics.lerp_(torch.tensor(statistics), max(_PROBE_MOMENTUM, 1 / self.observed))
-
-    def published(self, weights: Tensors) -> Tensors:
-        """A probe's standardisation folds into its head."""
-        if not self.plan.settings.linear_probe:
-            return weights
-        mean, variance = self.statistics.chunk(2)
-        weight = weights["head.weight"] * torch.rsqrt(variance + PROBE_EPS)
-        return {**weights, "head.weight": weight, "head.bias": weights["head.bias"] - weight @ mean}
-
-    def state_dict(self, weights: Tensors) -> Tensors:
-        if not self.plan.settings.linear_probe:
-            return {}
-        head = {name: weights[name] for name in _HEAD}
-        return {**head, "statistics": self.statistics, "observed": torch.tensor([self.observed])}
-
-    def load_state_dict(self, state: Tensors) -> None:
-        if state:
-            self.statistics, self.observed = state["statistics"].clone(), int(state["observed"])
-            self.program.network.load_state_dict(
-                {name: state[name] for name in _HEAD}, strict=False
-            )

@@ -1,74 +1,57 @@
-"""What the loop needs of a task."""
+"""The objective seam: a batch in, a loss out."""
 
 from __future__ import annotations
 
 import abc
-from dataclasses import dataclass
-from typing import Any, Callable, Sequence
+from typing import Sequence
 
-from ...util.data.images import Reader
-from ...util.data.layout import Layout
+from ...util.config.request import Request
 from ...util.data.sources import DataSet
-from ...util.tracking.recorder import Recorder
-from ..backends.protocol import Backend, Tensors
-from ..evaluation.runner import Runner
-from ..models.segments import Program
-from ..models.vit.encoder import Encoder
+from ..backends.optimizers import OptimizerSpec
+from ..backends.protocol import Tensors, Trainable
+from ..evaluation.validation import Context, Validation
+from ..models.backbone import Backbone
+from ..models.program import Segment
+from ..planning.plan import Plan
 
 
-@dataclass(frozen=True)
-class Context:
-    backend: Backend
-    data: DataSet
-    reader: Reader
-    layout: Layout
-    recorder: Recorder
-    #: The scores so far, which the task keeps up to date for summary.json.
-    results: dict[str, Any]
-    #: Raises on every rank if the run has been told to stop.
-    check_in: Callable[[], None]
+class Objective(Trainable):
+    """A subclass adds its `fields` and `extras`, and gives its segments to `run`."""
 
-
-class Task(abc.ABC):
-    #: The training program, and the names of the loss terms that its output starts with.
-    program: Program
+    #: The names of the values that the output starts with. `metrics.jsonl` records them.
     terms: tuple[str, ...] = ("loss",)
 
-    def __init__(self, context: Context, network: Encoder) -> None:
-        self.context, self.plan = context, context.backend.plan
-        self.runners: list[Runner] = []
-
-    def runner(self, program: Program, mask_seed: int | None = None) -> Runner:
-        c = self.context
-        self.runners.append(Runner(c.backend, program, c.reader, mask_seed, c.check_in))
-        return self.runners[-1]
-
+    @staticmethod
     @abc.abstractmethod
-    def evaluate(self, step: int, weights: dict[str, Tensors], interim: bool) -> None:
-        """Score each set of weights: "" and maybe "_ema", the suffixes of their records.
+    def applies(request: Request) -> bool:
+        """Whether the command and its settings ask for this objective."""
 
-        An interim evaluation, at a stop between the scheduled ones, must not change the run.
-        """
+    def __init__(self, network: Backbone, plan: Plan, data: DataSet) -> None:
+        super().__init__(network, fields=network.training_fields(plan.settings))
+        self.plan, self.rows_interact = plan, network.has_batch_statistics
 
-    def wants_baseline(self) -> bool:
-        """Whether to evaluate before the first update."""
-        return False
+    def run(self, segments: Sequence[Segment]) -> None:
+        """The last segment ends in the criterion. What no segment owns does not train."""
+        self.segments.extend(segments)
+        for name, parameter in self.trainable().items():
+            parameter.requires_grad_(any(segment.holds(name) for segment in segments))
 
-    def has_converged(self, step: int) -> bool:
-        return False
+    def optimizers(self) -> list[OptimizerSpec]:
+        return [OptimizerSpec(self.plan.settings, [*self.trainable()], self.network.layer_groups())]
 
-    def finish(self, step: int, weights: dict[str, Tensors]) -> None:  # noqa: B027
-        """Called once, when training has come to its end."""
+    def validation(self, context: Context) -> Validation:
+        return Validation(context)
 
-    def observe(self, statistics: Sequence[float]) -> None:  # noqa: B027
-        """Take an applied update's outputs beyond the loss terms."""
+    def observe(self, statistics: Sequence[float]) -> None:
+        """Take an applied update's outputs beyond `terms`."""
 
-    def published(self, weights: Tensors) -> Tensors:
-        """The trained weights as an ordinary model's."""
-        return weights
+    def published(self, trained: Tensors) -> Tensors:
+        """The trained tensors as an ordinary model's. Those that it keeps are not copied."""
+        return {name: x for name, x in trained.items() if not name.startswith("extras.")}
 
-    def state_dict(self, weights: Tensors) -> Tensors:
+    def host_state(self) -> Tensors:
+        """What a resume needs beside `tensors()` and the optimizers' state."""
         return {}
 
-    def load_state_dict(self, state: Tensors) -> None:  # noqa: B027
-        """Called before the trainer takes the network."""
+    def load_host_state(self, state: Tensors) -> None:
+        """Called before the trainer takes the objective."""

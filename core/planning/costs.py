@@ -1,11 +1,12 @@
-"""What each segment of a model costs, worked out from its spec. Imports no torch."""
+"""What each segment of our ViT costs, worked out from its spec. Imports no torch."""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ...util.config.spec import ModelSpec
+from ...util.config.settings import Settings
+from ...util.config.spec import FlatSpec, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -19,45 +20,52 @@ class Cost:
     inputs: int
     #: What the backward pass needs, and a recomputation brings back.
     internals: int
-
-    @property
-    def is_block(self) -> bool:
-        return "blocks." in self.name
+    #: The fields of a batch that it reads.
+    reads: tuple[str, ...] = ()
 
 
 @functools.lru_cache(maxsize=8)
-def segment_costs(spec: ModelSpec) -> list[Cost]:
-    """One entry for each segment of the training program, in order."""
+def segment_costs(model: ModelSpec) -> list[Cost]:
+    """One entry for each segment from the images to the head's loss, in order."""
+    spec, is_mae = model.flat, model.has_decoder
     width, values, everything = spec.embed_dim, spec.patch_values, spec.patches + 1
-    is_mae = spec.kind == "mae"
     tokens = spec.visible_patches + 1 if is_mae else everything
     embedding = (values + 2 + everything) * width
-    costs = [Cost("embed", embedding, 2 * (tokens - 1) * values * width, 0, tokens * values)]
+    reads = ("images", "order") if is_mae else ("images",)
+    costs = [Cost("embed", embedding, 2 * (tokens - 1) * values * width, 0, tokens * values, reads)]
     for index in range(spec.depth):
         queries = outputs = tokens
         if index == spec.depth - 1 and not is_mae:
             queries, outputs = spec.patches if spec.global_pool else 1, 1
         name = f"blocks.{index}"
-        costs.append(_block(name, spec, width, spec.num_heads, tokens, queries, outputs))
+        block = _block(name, spec, width, spec.num_heads, tokens, queries, outputs)
+        costs.append(replace(block, reads=("drop_path",)))
     if not is_mae:
         count = len(spec.classes)
-        return [
-            *costs,
-            Cost("head", (width + 1) * count + 2 * width, 2 * width * count, width, count),
-        ]
+        head, labels = (width + 1) * count + 2 * width, ("target", "allowed")
+        return [*costs, Cost("head", head, 2 * width * count, width, count, labels)]
 
     narrow, masked = spec.decoder_embed_dim, spec.patches - spec.visible_patches
     bridge = 2 * width + (width + 2 + everything) * narrow
-    costs.append(
-        Cost("decoder_embed", bridge, 2 * tokens * width * narrow, tokens * width, tokens * width)
-    )
+    encoded = tokens * width
+    costs.append(Cost("decoder_embed", bridge, 2 * encoded * narrow, encoded, encoded, ("order",)))
     for index in range(spec.decoder_depth):
         queries = masked if index == spec.decoder_depth - 1 else everything
         name, heads = f"decoder_blocks.{index}", spec.decoder_num_heads
         costs.append(_block(name, spec, narrow, heads, everything, queries, queries))
     head = 2 * narrow + (narrow + 1) * values
     flops = 2 * masked * narrow * values
-    return [*costs, Cost("head", head, flops, masked * narrow, 6 * masked * values)]
+    return [*costs, Cost("head", head, flops, masked * narrow, 6 * masked * values, reads)]
+
+
+def input_bytes(model: ModelSpec, s: Settings) -> dict[str, int]:
+    """The size of one image's row in each field that the segments read."""
+    spec = model.flat
+    sizes = {"images": spec.patches * spec.patch_values * (4 if s.pixel_type == "float32" else 1)}
+    sizes["order"], sizes["target"] = 4 * spec.patches, 4 * len(model.classes)
+    sizes["allowed"] = sizes["target"] * (s.loss == "bce")
+    sizes["drop_path"] = 8 * spec.depth * bool(s.drop_path and spec.depth > 1)
+    return sizes
 
 
 def training_flops(spec: ModelSpec) -> int:
@@ -66,7 +74,7 @@ def training_flops(spec: ModelSpec) -> int:
 
 
 def _block(
-    name: str, spec: ModelSpec, width: int, heads: int, tokens: int, queries: int, outputs: int
+    name: str, spec: FlatSpec, width: int, heads: int, tokens: int, queries: int, outputs: int
 ) -> Cost:
     hidden = round(width * spec.mlp_ratio)
     parameters = 4 * width * width + 2 * width * hidden + hidden + 9 * width

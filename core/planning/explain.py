@@ -7,9 +7,8 @@ import logging
 from typing import Any
 
 from ...util.config.batch import usable_cores
-from ...util.data.layout import model_inputs, row_bytes, training_layout
 from . import memory
-from .costs import segment_costs
+from .costs import input_bytes, segment_costs
 from .plan import Plan
 from .stages import feeds, stages_for
 
@@ -40,12 +39,9 @@ def plan_record(plan: Plan) -> dict[str, Any]:
 def explain(plan: Plan) -> None:
     s, spec, batch = plan.settings, plan.spec, plan.batch
     parameters = sum(cost.parameters for cost in segment_costs(spec))
-    size = f"{spec.input_size[0]}x{spec.input_size[1]}x{spec.in_chans}"
-    what = "MAE" if spec.kind == "mae" else f"ViT for {len(spec.classes):,} classes"
-    log.info(
-        f"Model: {what}, {parameters / 1e6:.2f}M parameters, width {spec.embed_dim}, "
-        f"{spec.depth} blocks, input {size}, patch {spec.patch_size}"
-    )
+    size = "x".join(map(str, spec.preprocessing.image_shape))
+    what = "MAE" if spec.has_decoder else f"ViT for {len(spec.classes):,} classes"
+    log.info(f"Model: {what}, {parameters / 1e6:.2f}M parameters, {spec.backbone}, input {size}")
     log.info(
         f"Global batch: {batch.total} = micro-batch {batch.micro} x accumulation "
         f"{batch.accumulation} x replicas {batch.replicas}. Peak rate {s.lr:.3g}, {s.opt}, "
@@ -69,6 +65,8 @@ def explain(plan: Plan) -> None:
     if s.device == "ipu":
         _explain_memory(plan)
         _explain_ipu_use(plan)
+    if s.fsdp and batch.replicas == 1:
+        log.info("--fsdp shards over the ranks. There is one, so nothing is sharded.")
     if batch.share % 2 and (s.mixup or s.cutmix or s.cutmix_minmax):
         log.info(
             f"Each process loads an odd {batch.share} rows an update, so the last goes unmixed, "
@@ -82,11 +80,11 @@ def explain(plan: Plan) -> None:
 
 
 def _bytes_per_image(plan: Plan) -> int:
-    layout = training_layout(plan.spec, plan.settings)
-    if plan.settings.device != "ipu":
-        return row_bytes(layout)
-    stages = stages_for(plan.stages, [cost.name for cost in segment_costs(plan.spec)])
-    return sum(row_bytes({name: layout[name]}) for name, _ in feeds(stages, model_inputs(layout)))
+    sizes = input_bytes(plan.spec, plan.settings)
+    reads = {cost.name: cost.reads for cost in segment_costs(plan.spec)}
+    stages = stages_for(plan.stages, list(reads))
+    sent = [name for name, _ in feeds(stages, sizes, reads)]
+    return sum(sizes[name] for name in (sent if plan.settings.device == "ipu" else set(sent)))
 
 
 def _memories(plan: Plan) -> list[memory.IpuMemory]:

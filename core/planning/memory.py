@@ -7,8 +7,8 @@ from typing import Sequence
 
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
-from .costs import segment_costs
-from .stages import Stage, forward_stages
+from .costs import input_bytes, segment_costs
+from .stages import Stage, depths, forward_stages
 
 IPU_MB = 900
 _CODE_MB = 100  # An allowance for vertex and exchange code.
@@ -25,10 +25,6 @@ class IpuMemory:
     @property
     def total_mb(self) -> float:
         return self.weights_mb + self.optimizer_mb + self.activations_mb + self.other_mb
-
-
-def image_bytes(spec: ModelSpec, s: Settings) -> int:
-    return spec.patches * spec.patch_values * (4 if s.pixel_type == "float32" else 1)
 
 
 def estimate(
@@ -53,7 +49,7 @@ def estimate(
             # A stage keeps each block's input until that micro-batch's gradient comes back.
             in_flight = max(1, 2 * (count - index) - 1)
             kept = size * sum(cost.inputs for cost in mine)
-            stashed += in_flight * (kept + (image_bytes(spec, s) if index == 0 else 0))
+            stashed += in_flight * (kept + (input_bytes(spec, s)["images"] if index == 0 else 0))
         # A pipeline recomputes one block at a time, with its gradients; one IPU keeps them all.
         live = size * (max(internals) + (max(internals) if count > 1 else sum(internals)))
         if s.eval:  # Nothing is kept for a backward pass.
@@ -73,7 +69,7 @@ def estimate(
 
 def _frozen(spec: ModelSpec, s: Settings) -> set[str]:
     """Whole segments that do not train. What --freeze names is counted as if it did."""
-    blocks = spec.depth if s.linear_probe else s.freeze_blocks
+    blocks = depths(segment_costs(spec))[0] if s.linear_probe else s.freeze_blocks
     return {"embed", *(f"blocks.{index}" for index in range(blocks))} if blocks else set()
 
 

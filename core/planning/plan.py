@@ -17,7 +17,8 @@ from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
 from ...util.errors import UserError
 from . import memory
-from .stages import Stage, balanced, depths, devices_spanned, forward_stages, stages_of
+from .costs import segment_costs
+from .stages import Costs, Stage, balanced, depths, devices_spanned, forward_stages, stages_of
 
 GENERATED_BATCHES = 10
 _IPU_COUNTS = (1, 2, 4, 8, 16)
@@ -67,8 +68,8 @@ def make_plan(
     spec = choose_spec(request, source, data)
     request = _with_model(request, spec, data).changed(device=device)
     s = request.settings
-    if s.freeze_blocks > spec.depth:
-        raise UserError(f"--freeze_blocks {s.freeze_blocks} exceeds the {spec.depth} blocks.")
+    if s.freeze_blocks > (depth := depths(segment_costs(spec))[0]):
+        raise UserError(f"--freeze_blocks {s.freeze_blocks} exceeds the {depth} blocks.")
 
     images = data.images if data else None
     if device == "ipu":
@@ -77,7 +78,7 @@ def make_plan(
         least = 2 * forward_stages(stages) - 1
     else:
         micro = default_micro_batch(images)
-        stages = _native_stages(s, spec)
+        stages = _native_stages(s, segment_costs(spec))
         least = len(stages) if s.pipeline_ranks > 1 else 1
     batch = plan_batch(s, device == "ipu", ranks, micro, least)
     request = plan_loader(request, batch, device)
@@ -101,37 +102,38 @@ def make_plan(
 
 def _with_model(request: Request, spec: ModelSpec, data: DataFacts | None) -> Request:
     s = request.settings
-    values: dict[str, Any] = {name: getattr(spec, name) for name in SPEC_SETTINGS}
+    values: dict[str, Any] = {name: getattr(spec.flat, name) for name in SPEC_SETTINGS}
     values["pixel_type"] = s.pixel_type or ("float32" if data and data.deep else "uint8")
-    adapting = spec.kind == "classifier" and s.finetune and not s.linear_probe
+    adapting = spec.classes and s.finetune and not s.linear_probe
     values["layer_decay"] = s.layer_decay or (0.75 if adapting else 1.0)
-    if spec.kind == "classifier":
-        values["cls_token"] = not spec.global_pool
+    if spec.classes:
+        values["cls_token"] = not spec.flat.global_pool
         values["nb_classes"] = len(spec.classes)
         values["loss"] = s.loss or ("bce" if spec.multi_label else "ce")
         values["best_metric"] = s.best_metric or ("map" if spec.multi_label else "acc1")
     return request.changed(**values)
 
 
-def _native_stages(s: Settings, spec: ModelSpec) -> tuple[Stage, ...]:
+def _native_stages(s: Settings, costs: Costs) -> tuple[Stage, ...]:
     devices = s.pipeline_ranks
     if not s.pipeline:
         if devices == 1:
-            return (Stage(0, sum((x.segments for x in stages_of(spec, depths(spec), 1)), ())),)
-        return stages_of(spec, balanced(spec, devices, most_stages=devices), devices)
-    devices_spanned(spec, s.pipeline)
+            return (Stage(0, tuple(cost.name for cost in costs)),)
+        return stages_of(costs, balanced(costs, devices, most_stages=devices), devices)
+    devices_spanned(costs, s.pipeline)
     if len(s.pipeline) % devices:
         raise UserError(
             f"the {len(s.pipeline)} stages of --pipeline do not divide evenly over "
             f"--pipeline_ranks {devices}. Change one, or pass --pipeline none to have it planned."
         )
-    return stages_of(spec, s.pipeline, devices)
+    return stages_of(costs, s.pipeline, devices)
 
 
 def _ipu_stages(s: Settings, spec: ModelSpec, micro: int, ranks: int) -> tuple[Stage, ...]:
+    costs = segment_costs(spec)
     if s.pipeline:
-        spanned = devices_spanned(spec, s.pipeline)
-        return stages_of(spec, s.pipeline, s.ipus or spanned)
+        spanned = devices_spanned(costs, s.pipeline)
+        return stages_of(costs, s.pipeline, s.ipus or spanned)
     declared = s.replica or ranks
     replicas = 1 if s.ipu_model else declared
 
@@ -140,9 +142,9 @@ def _ipu_stages(s: Settings, spec: ModelSpec, micro: int, ranks: int) -> tuple[S
         return memory.overflow_mb(memory.estimate(spec, stages, s, micro, local_replicas))
 
     total = s.global_batch_size or micro * (s.gradient_accumulation_count or 0) * declared
-    most_stages = (total // (micro * replicas) + 1) // 2 if total else sum(depths(spec))
-    for ipus in [s.ipus] if s.ipus else [n for n in _IPU_COUNTS if n <= spec.depth]:
-        stages = stages_of(spec, balanced(spec, ipus, most_stages, overflow), ipus)
+    most_stages = (total // (micro * replicas) + 1) // 2 if total else sum(depths(costs))
+    for ipus in [s.ipus] if s.ipus else [n for n in _IPU_COUNTS if n <= depths(costs)[0]]:
+        stages = stages_of(costs, balanced(costs, ipus, most_stages, overflow), ipus)
         if not overflow(stages):
             break
     return stages

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate, groupby, permutations
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Iterable, Iterator, Mapping, Sequence
 
-from ...util.config.spec import ModelSpec
 from ...util.errors import UserError
-from .costs import segment_costs
+from .costs import Cost
+
+Costs = Sequence[Cost]
+
+
+def stack_of(segment: str) -> str:
+    """The stack of blocks that a segment is one of, if any."""
+    return segment.rpartition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -18,32 +25,31 @@ class Stage:
 
     @property
     def blocks(self) -> int:
-        return sum("blocks." in name for name in self.segments)
+        return sum(bool(stack_of(name)) for name in self.segments)
 
 
-def depths(spec: ModelSpec) -> tuple[int, ...]:
-    return (spec.depth, spec.decoder_depth) if spec.kind == "mae" else (spec.depth,)
+def depths(costs: Costs) -> tuple[int, ...]:
+    """The blocks in each stack: an encoder's, and maybe a decoder's."""
+    return tuple(Counter(filter(None, (stack_of(cost.name) for cost in costs))).values())
 
 
-def devices_spanned(spec: ModelSpec, pipeline: Sequence[int]) -> int:
+def devices_spanned(costs: Costs, pipeline: Sequence[int]) -> int:
     """How many devices a --pipeline asks for: encoder and decoder each span the same ones."""
-    totals = list(accumulate(pipeline))
-    if totals[-1] != sum(depths(spec)) or spec.depth not in totals:
-        needed = f"the model's {spec.depth} blocks"
-        if spec.kind == "mae":
-            needed = (
-                f"the encoder's {spec.depth} blocks and then the decoder's {spec.decoder_depth}"
-            )
-        example = [n for depth in depths(spec) for n in _even(depth, min(2, depth))]
+    totals, (first, *others) = list(accumulate(pipeline)), depths(costs)
+    if totals[-1] != first + sum(others) or first not in totals:
+        needed = f"the model's {first} blocks"
+        if others:
+            needed = f"the encoder's {first} blocks and then the decoder's {others[0]}"
+        example = [n for depth in depths(costs) for n in _even(depth, min(2, depth))]
         raise UserError(
             f"--pipeline {' '.join(map(str, pipeline))} does not add up to {needed}. Try "
             f"--pipeline {' '.join(map(str, example))}, or leave it out to have it planned."
         )
-    encoder_stages = totals.index(spec.depth) + 1
+    encoder_stages = totals.index(first) + 1
     return max(encoder_stages, len(pipeline) - encoder_stages)
 
 
-def stages_of(spec: ModelSpec, pipeline: Sequence[int], devices: int) -> tuple[Stage, ...]:
+def stages_of(costs: Costs, pipeline: Sequence[int], devices: int) -> tuple[Stage, ...]:
     """Deal the stages to the devices in turn. What leads into a block goes with that block."""
     if len(pipeline) < devices:
         raise UserError(
@@ -52,10 +58,10 @@ def stages_of(spec: ModelSpec, pipeline: Sequence[int], devices: int) -> tuple[S
         )
     groups: list[list[str]] = [[] for _ in pipeline]
     ends, blocks_seen = list(accumulate(pipeline)), 0
-    for cost in segment_costs(spec):
+    for cost in costs:
         index = min(sum(end <= blocks_seen for end in ends), len(groups) - 1)
         groups[index].append(cost.name)
-        blocks_seen += cost.is_block
+        blocks_seen += bool(stack_of(cost.name))
     return tuple(Stage(index % devices, tuple(names)) for index, names in enumerate(groups))
 
 
@@ -67,10 +73,10 @@ def forward_stages(stages: Sequence[Stage]) -> int:
 def stages_for(stages: Sequence[Stage], segments: Sequence[str]) -> tuple[Stage, ...]:
     """The stages as they run a program with these segments: neighbours on one device are one.
 
-    An MAE's encoder on its own is spread over all the devices, so that it needs as many as the
-    training program does.
+    A program that is not the planned one, such as an encoder without its decoder, is spread
+    evenly over all the devices, so that it needs as many as the planned one does.
     """
-    if len(segments) < sum(len(stage.segments) for stage in stages):
+    if list(segments) != [name for stage in stages for name in stage.segments]:
         embed, *blocks, head = segments
         sizes = _even(len(blocks), min(len(blocks), 1 + max(stage.device for stage in stages)))
         groups = [blocks[end - size : end] for size, end in zip(sizes, accumulate(sizes))]
@@ -83,7 +89,9 @@ def stages_for(stages: Sequence[Stage], segments: Sequence[str]) -> tuple[Stage,
     )
 
 
-def feeds(stages: Sequence[Stage], inputs: Sequence[str]) -> list[tuple[str, list[int]]]:
+def feeds(
+    stages: Sequence[Stage], inputs: Iterable[str], reads: Mapping[str, Sequence[str]]
+) -> list[tuple[str, list[int]]]:
     """The tensors that the host sends to an IPU pipeline: each one's input, and its stages.
 
     PopART cannot recompute from one tensor in two stages of an IPU, so each stage gets its own
@@ -94,7 +102,7 @@ def feeds(stages: Sequence[Stage], inputs: Sequence[str]) -> list[tuple[str, lis
         readers = [
             index
             for index, stage in enumerate(stages)
-            if any(_reads(segment, name, "order" in inputs) for segment in stage.segments)
+            if any(name in reads[segment] for segment in stage.segments)
         ]
         if name == "images" and len({stages[index].device for index in readers}) > 1:
             found.append((name, readers))
@@ -103,54 +111,44 @@ def feeds(stages: Sequence[Stage], inputs: Sequence[str]) -> list[tuple[str, lis
     return found
 
 
-def _reads(segment: str, name: str, masked: bool) -> bool:
-    if name == "images":
-        return segment == "embed" or (segment == "head" and masked)
-    if name == "order":
-        return segment in ("embed", "decoder_embed", "head")
-    if name == "drop_path":
-        return segment.startswith("blocks.")
-    return segment == "head"
-
-
 def balanced(
-    spec: ModelSpec,
+    costs: Costs,
     devices: int,
     most_stages: int,
     overflow: Callable[[Sequence[Stage]], float] = lambda _: 0.0,
 ) -> tuple[int, ...]:
     """The blocks for each stage that overflow memory least, and then balance time best."""
-    flops = {cost.name: cost.flops for cost in segment_costs(spec)}
+    flops = {cost.name: cost.flops for cost in costs}
 
     def badness(parts: list[list[int]]) -> tuple[float, int, int]:
-        stages = stages_of(spec, [count for part in parts for count in part], devices)
+        stages = stages_of(costs, [count for part in parts for count in part], devices)
         loads = [0] * devices
         for stage in stages:
             loads[stage.device] += sum(flops[name] for name in stage.segments)
         return overflow(stages), max(loads), sum(load * load for load in loads)
 
-    layouts = list(_layouts(spec, devices, most_stages))
+    layouts = list(_layouts(costs, devices, most_stages))
     if not layouts:
         raise UserError(
-            f"{sum(depths(spec))} blocks cannot be spread over {devices} devices. Use fewer."
+            f"{sum(depths(costs))} blocks cannot be spread over {devices} devices. Use fewer."
         )
-    starts = [[_even(*pair) for pair in zip(depths(spec), counts)] for counts in layouts]
+    starts = [[_even(*pair) for pair in zip(depths(costs), counts)] for counts in layouts]
     best = min(
         (_improved(parts, badness) for parts in sorted(starts, key=badness)[:3]), key=badness
     )
     return tuple(count for part in best for count in part)
 
 
-def _layouts(spec: ModelSpec, devices: int, most_stages: int) -> Iterator[tuple[int, ...]]:
+def _layouts(costs: Costs, devices: int, most_stages: int) -> Iterator[tuple[int, ...]]:
     """Numbers of encoder and decoder stages: one stage on each device, or one of each kind."""
-    if spec.kind != "mae":
+    if len(depths(costs)) == 1:
         layouts: list[tuple[int, ...]] = [(devices,)]
     else:
         layouts = [(first, devices - first) for first in range(1, devices)]
-        shared = (devices, min(devices, spec.decoder_depth))
+        shared = (devices, min(devices, depths(costs)[1]))
         if devices == 1 or sum(shared) <= most_stages:
             layouts.insert(0, shared)
-    return (counts for counts in layouts if all(n <= d for n, d in zip(counts, depths(spec))))
+    return (counts for counts in layouts if all(n <= d for n, d in zip(counts, depths(costs))))
 
 
 def _even(blocks: int, stages: int) -> list[int]:

@@ -1,18 +1,31 @@
-"""From a request to a backend with its plan and its data."""
+"""From a request to a backend with its plan and its data, and from those to a run."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
 
+import torch
+
 from ...util.config.request import Request
 from ...util.config.spec import ModelSpec
+from ...util.data.collate import TrainingCollater
+from ...util.data.images import Reader
+from ...util.data.sampler import Sampler
+from ...util.errors import UserError
 from ...util.process.ranks import Ranks
-from ..backends import make_backend
-from ..backends.protocol import Backend
-from ..planning.plan import make_plan
+from ...util.tracking.recorder import Recorder
+from ..backends.choice import make_backend
+from ..backends.protocol import Backend, Tensors
+from ..evaluation.validation import Context
+from ..models import build
+from ..models.freezing import freeze
+from ..objectives import objective_for
+from ..planning.plan import Plan, make_plan
 from ..weights import Weights, load_weights
+from .checkpoint import Checkpoint, Tally
 from .splits import Splits, generated_splits, open_splits
+from .state import Consensus, Run
 
 log = logging.getLogger("ipumae")
 
@@ -37,3 +50,70 @@ def starting_weights(request: Request, ranks: Ranks) -> Weights | None:
     loaded: list[Weights] = []
     ranks.by_first(lambda: loaded.append(load_weights(reference)))  # One download, not many.
     return loaded[0] if loaded else load_weights(reference)
+
+
+def assemble(
+    backend: Backend,
+    splits: Splits,
+    recorder: Recorder,
+    start: Checkpoint | Tensors | None,
+    origin: str | None = None,
+) -> Run:
+    """`start` is a checkpoint to resume, weights to begin with, or None for random ones."""
+    plan, data, consensus = backend.plan, splits.data, Consensus(backend.ranks)
+    s, batch, steps_per_epoch = plan.settings, plan.batch, plan.schedule.steps_per_epoch
+    resumed = start if isinstance(start, Checkpoint) else None
+    tally = resumed.record.tally if resumed else Tally(s.start_epoch * steps_per_epoch)
+    last_step = _last_step(plan, tally.step)
+
+    tensors = start.weights.tensors if isinstance(start, Checkpoint) else start
+    network = build(plan.spec, tensors, s.seed)
+    freeze(network, s)
+    with torch.random.fork_rng(devices=[]):  # Every rank must draw the same extras.
+        torch.default_generator.manual_seed(s.seed)
+        objective = objective_for(plan.request)(network, plan, data)
+    if resumed:
+        live = objective.tensors()
+        objective.load({n: x for n, x in resumed.objective_state.items() if n in live})
+        objective.load_host_state(resumed.objective_state)
+
+    reader = Reader(plan.spec.preprocessing, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
+    collater = TrainingCollater(data.train, reader, s, objective.fields, batch.share)
+    first_row = backend.ranks.rank // s.pipeline_ranks * batch.share
+    rows = range(first_row, first_row + batch.share)
+    sampler = Sampler(
+        s.seed, len(data.train), batch.total, steps_per_epoch, rows, crops=s.crops_per_image
+    )
+    context = Context(backend, data, reader, recorder, tally.results, consensus.check_in)
+    validation = objective.validation(context)
+    if not resumed:
+        tally.owes_evaluation = validation.wants_baseline
+
+    trainer = backend.trainer(objective, collater, sampler)
+    for runner in validation.runners:
+        runner.compile()
+    trainer.compile()
+    if resumed and not trainer.load_state_dict(resumed.trainer_state):
+        log.warning(
+            "The checkpoint comes from another backend or precision. The weights, the step "
+            "and the data position are kept, and the optimizer's moments start again."
+        )
+    parts = (backend, objective, validation, trainer, collater, sampler, recorder, consensus)
+    return Run(*parts, tally, last_step, splits.digest(), origin)
+
+
+def _last_step(plan: Plan, step: int) -> int:
+    """A call to the device cannot be cut short, so a run is a whole number of them."""
+    s, count = plan.settings, plan.batch.iterations
+    total = plan.schedule.total_steps
+    if s.max_steps and s.max_steps < total:
+        if s.max_steps > step and (s.max_steps - step) % count:
+            raise UserError(
+                f"--max_steps {s.max_steps} cannot be reached from step {step} in calls of "
+                f"--device_iterations {count}."
+            )
+        return s.max_steps
+    extra = (step - total) % count if step < total else 0
+    if extra:
+        log.info(f"The last call to the device runs {extra} updates past the last epoch.")
+    return total + extra

@@ -11,13 +11,13 @@ from typing import Any, Iterator
 
 import torch
 
-from ...util.config.spec import ModelSpec
 from ...util.errors import UserError
 from ...util.io.files import check_version, writing
 from ...util.io.run_folder import checkpoint_path, checkpoints_in
 from ...util.io.tensorfile import read_tensors
 from ..backends.protocol import Tensors, TrainerState
 from ..weights import Weights, save_weights
+from ..weights.weights_file import described
 
 CHECKPOINT_VERSION = 1
 # These grow with the data set, and would outgrow a header.
@@ -73,8 +73,8 @@ class Checkpoint:
     record: Record
     #: As users get them.
     weights: Weights
-    #: The task's own state, which includes any weights that it trains in another form.
-    task_state: Tensors
+    #: The objective's host state, and the trained tensors that `weights` lacks or has changed.
+    objective_state: Tensors
     trainer_state: TrainerState
 
     def save(self, folder: Path, keep: int) -> Path:
@@ -82,7 +82,7 @@ class Checkpoint:
         path = checkpoint_path(folder, self.record.tally.step)
         header = {"format_version": CHECKPOINT_VERSION, **dataclasses.asdict(self.record)}
         header["trainer"] = self.trainer_state.facts
-        extra = {f"state/task/{name}": t for name, t in self.task_state.items()}
+        extra = {f"state/task/{name}": t for name, t in self.objective_state.items()}
         extra.update({f"state/trainer/{n}": t for n, t in self.trainer_state.tensors.items()})
         for name, dtype in _TALLY_LISTS.items():
             extra[f"state/tally/{name}"] = torch.tensor(header["tally"].pop(name), dtype=dtype)
@@ -106,7 +106,7 @@ class Checkpoint:
         lists = {name: t.tolist() for name, t in _under("state/tally/", tensors).items()}
         record = Record(**{**values, "tally": Tally(**{**values["tally"], **lists})})
         plain = {name: t for name, t in tensors.items() if not name.startswith("state/")}
-        weights = Weights(ModelSpec.from_dict(header["model"]), plain)
+        weights = Weights(described(header, path), plain)
         return cls(record, weights, _under("state/task/", tensors), trainer)
 
 

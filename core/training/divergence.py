@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Sequence, Tuple
+from typing import Sequence, Tuple
 
 from ...util.errors import Diverged
 from ...util.io.run_folder import checkpoints_in
 from ..backends.protocol import Outcome, Tensors
-
-if TYPE_CHECKING:
-    from .state import Run
+from .state import Run
 
 History = Sequence[Tuple[int, Outcome]]
 _MOST_FILES, _MOST_LAYERS = 16, 5
@@ -21,9 +19,9 @@ def explain_divergence(run: Run, step: int, outcome: Outcome, applied: History) 
     batch = run.collater(run.sampler.keys(step))
     names = [run.collater.samples.name(index) for index in batch["sample"].tolist()]
     faults = {}
-    for what, tensor in (("input", batch["images"]), ("target", batch.get("target"))):
-        if tensor is not None:
-            finite = tensor.isfinite().flatten(1).all(1).tolist()
+    for what, tensor in {"input": batch["images"], **batch}.items():
+        if what == "input" or (what != "images" and tensor.is_floating_point()):
+            finite = tensor.isfinite().reshape(len(names), -1).all(1).tolist()
             faults[what] = [name for name, good in zip(names, finite) if not good]
     shares = run.ranks.gathered((names, faults))
     files = list(dict.fromkeys(name for share, _ in shares for name in share))
@@ -37,7 +35,7 @@ def explain_divergence(run: Run, step: int, outcome: Outcome, applied: History) 
         )
     weights = run.trainer.weights()
     bad = [name for name, tensor in weights.items() if not tensor.isfinite().all()]
-    largest = max(weights, key=lambda name: float(weights[name].abs().max()))
+    largest = max(run.objective.trainable(), key=lambda name: float(weights[name].abs().max()))
     state = f"finite, up to {float(weights[largest].abs().max()):.3g} in {largest}"
     lines.append(f"  parameters: {f'not finite in {_some(bad, _MOST_LAYERS)}' if bad else state}")
     loss = outcome.outputs[0]

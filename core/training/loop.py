@@ -1,14 +1,16 @@
-"""The one training loop. It names no backend and no task."""
+"""The one training loop. It names no backend and no objective."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 
 from ...util.config.schedule import passes
 from ...util.errors import Diverged
 from ...util.tracking.progress import Progress
 from .monitor import Monitor
+from .saving import is_overdue, published_weights, save, summarise
 from .state import Interrupted, Run
 
 log = logging.getLogger("ipumae")
@@ -22,31 +24,32 @@ _FAREWELLS = {
 def train(run: Run) -> int:
     """Train to the end, to --max_steps or to a stop signal. Returns the exit code."""
     tally, epochs = run.tally, run.plan.settings.epochs or 0
-    with run.stop.listening():
+    with run.consensus.stop.listening():
         try:
-            run.summarise("running")
+            summarise(run, "running")
             progress = Progress(tally.step, run.last_step, epochs, run.ranks.is_first)
             with contextlib.closing(progress), contextlib.suppress(Interrupted):
                 _updates(run, Monitor(run, progress))
             status = _conclude(run)
         except Exception as error:
             with contextlib.suppress(Exception):  # The disk may be the cause.
-                run.summarise("diverged" if isinstance(error, Diverged) else "failed")
+                summarise(run, "diverged" if isinstance(error, Diverged) else "failed")
             raise
-        run.summarise(status)
+        summarise(run, status)
     where = f"at step {tally.step}; see {run.plan.request.output}."
     log.info(f"{status.capitalize()} {where}{_FAREWELLS[status]}")
-    return run.exit_code
+    return run.consensus.exit_code
 
 
 def _updates(run: Run, monitor: Monitor) -> None:
     s, schedule, tally, trainer = run.plan.settings, run.plan.schedule, run.tally, run.trainer
     if tally.owes_evaluation:
-        run.evaluate()
+        _evaluate(run)
     if tally.step >= run.last_step or run.has_finished():
         return
 
-    with run.batches() as batches:
+    remaining = dataclasses.replace(run.sampler, steps=range(tally.step + 1, run.last_step + 1))
+    with run.backend.loader(run.collater, remaining) as batches:
         while tally.step < run.last_step:
             before, rate = tally.step, schedule.rate(tally.step + 1)
             with tally.timing("data_wait"):
@@ -54,29 +57,37 @@ def _updates(run: Run, monitor: Monitor) -> None:
             with tally.timing("train"):
                 outcomes = trainer.step(batch, rate, before + 1)
                 monitor.launched(batch, rate)
-                overdue, unreadable = run.agree(run.is_overdue(), bool(monitor.newly_unreadable))
+                overdue, unreadable = run.consensus.agree(
+                    is_overdue(run), bool(monitor.newly_unreadable)
+                )
                 step = tally.step
                 scoring = schedule.ends_epochs(before, step, s.eval_freq)
                 saving = schedule.ends_epochs(before, step, s.saveckp_freq)
                 saving = saving or overdue or passes(before, step, s.save_steps)
-                if scoring or saving or run.exit_code or step >= run.last_step:
+                if scoring or saving or run.consensus.exit_code or step >= run.last_step:
                     outcomes += trainer.drain()
             monitor.ended(outcomes)
             if unreadable:
                 monitor.share_unreadable()
 
             tally.owes_evaluation = scoring or step >= schedule.total_steps
-            if run.exit_code:
+            if run.consensus.exit_code:
                 return
             if tally.owes_evaluation:
-                run.evaluate()
+                _evaluate(run)
                 if run.has_finished():
                     return
             # While updates are being skipped, saving would only push good checkpoints out.
             if saving and not tally.skipped_in_a_row:
-                run.save()
+                save(run)
             if run.recorder.report_is_due():
-                run.summarise("running")
+                summarise(run, "running")
+
+
+def _evaluate(run: Run, interim: bool = False) -> None:
+    with run.tally.timing("validation"):
+        run.validation.evaluate(run.tally.step, published_weights(run), interim)
+    run.tally.owes_evaluation = False
 
 
 def _conclude(run: Run) -> str:
@@ -90,17 +101,17 @@ def _conclude(run: Run) -> str:
         ).shared()
     if tally.skipped_in_a_row:
         log.warning(f"The last {tally.skipped_in_a_row} updates were not finite.")
-    run.save()
-    if run.exit_code:
+    save(run)
+    if run.consensus.exit_code:
         return "interrupted"
     try:  # This comes after the checkpoint, so a resume forgets it.
         if finished:
             with tally.timing("validation"):
-                run.task.finish(tally.step, run.all_weights())
+                run.validation.finish(tally.step, published_weights(run))
         elif not schedule.ends_epochs(
             tally.step - run.plan.batch.iterations, tally.step, s.eval_freq
         ):
-            run.evaluate(interim=True)
+            _evaluate(run, interim=True)
     except Interrupted:
         return "interrupted"
     return "finished" if finished else "stopped"

@@ -5,18 +5,16 @@ from __future__ import annotations
 import logging
 import math
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from ...util.errors import Diverged, UserError
 from ...util.tracking.progress import Progress
 from ..backends.protocol import Outcome
-from ..models.segments import Batch
+from ..models.program import Batch
 from .divergence import explain_divergence
-
-if TYPE_CHECKING:
-    from .state import Run
+from .state import Run
 
 log = logging.getLogger("ipumae")
 
@@ -63,12 +61,12 @@ class Monitor:
         self.run.count_retracted()
 
     def _applied(self, outcome: Outcome) -> None:
-        tally, task = self.tally, self.run.task
+        tally, objective = self.tally, self.run.objective
         tally.loss, tally.skipped_in_a_row = outcome.outputs[0], 0
         tally.epoch_losses.append(outcome.outputs[0])
         if outcome.grad_norm is not None:
             tally.epoch_norms.append(outcome.grad_norm)
-        task.observe(outcome.outputs[len(task.terms) :])
+        objective.observe(outcome.outputs[len(objective.terms) :])
 
     def _skipped(self, step: int, outcome: Outcome) -> None:
         tally = self.tally
@@ -94,7 +92,7 @@ class Monitor:
         plan = self.run.plan
         record = {
             "epoch": plan.schedule.epoch_of(step),
-            **dict(zip(self.run.task.terms, outcome.outputs)),
+            **dict(zip(self.run.objective.terms, outcome.outputs)),
             "lr": rate,
             "images_per_s": plan.batch.total / self.speed[0],
             "data_wait": self.speed[1],

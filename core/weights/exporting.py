@@ -49,7 +49,7 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
                 sync(path)
             for path in written:
                 os.replace(path, folder / path.name)
-    spec = weights.spec
+    spec = weights.spec.preprocessing
     if spec.bands is not None or spec.nodata is not None:
         log.warning(
             "Other tools neither select bands (%s) nor fill no-data pixels (%s): do so before "

@@ -9,9 +9,9 @@ from typing import Any, Mapping
 import torch
 from torch import Tensor, nn
 
-from ...util.config.spec import ModelSpec
+from ...util.config.spec import ModelSpec, Preprocessing
 from ...util.errors import UserError
-from ..models import Classifier, build
+from ..models import build
 from ..models.teacher import OurNetwork, Teacher, TimmNetwork
 from . import classes, load, remote, weights_file
 from .formats import foreign, timm_format
@@ -33,7 +33,7 @@ def load_teacher(reference: str, student: ModelSpec) -> Teacher:
             network, facts = _ours(reference)
     names = facts["classes"]
     columns = classes.match_classes(names, student.classes, f"the teacher {reference}")
-    channels = _channels(facts, student, reference)
+    channels = _channels(facts, student.preprocessing, reference)
     size = facts["input_size"]
     log.info(
         "Teacher: %s at %dx%d, for %d of its %d classes.",
@@ -42,7 +42,8 @@ def load_teacher(reference: str, student: ModelSpec) -> Teacher:
         len(columns),
         len(names),
     )
-    return Teacher(network, student.input_size, size, facts["interpolation"], channels, columns)
+    given = student.preprocessing.input_size
+    return Teacher(network, given, size, facts["interpolation"], channels, columns)
 
 
 def _in_full(reference: str) -> str:
@@ -62,9 +63,7 @@ def _in_full(reference: str) -> str:
 def _ours(reference: str) -> tuple[nn.Module, dict[str, Any]]:
     weights = load.load_weights(reference)
     _require_head(len(weights.spec.classes), reference)
-    classifier = build(weights.spec, weights.tensors)
-    assert isinstance(classifier, Classifier)
-    return OurNetwork(classifier), vars(weights.spec)
+    return OurNetwork(build(weights.spec, weights.tensors)), vars(weights.spec.flat)
 
 
 def _timm(
@@ -89,7 +88,7 @@ def _require_head(count: int, source: str) -> None:
         raise UserError(f"the teacher {source} has no classes. Fine-tune it first.")
 
 
-def _channels(teacher: Mapping[str, Any], student: ModelSpec, source: str) -> Tensor | None:
+def _channels(teacher: Mapping[str, Any], student: Preprocessing, source: str) -> Tensor | None:
     """The matrix from the student's channels to the teacher's, if they differ."""
     wanted, bands = teacher["in_chans"], teacher.get("bands")
     if bands and (student.bands or student.in_chans == teacher["file_bands"]):

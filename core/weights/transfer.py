@@ -7,13 +7,13 @@ from typing import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from ...util.config.spec import ModelSpec
+from ...util.config.spec import FlatSpec, ModelSpec
 from ...util.errors import UserError
 from ..models import build
+from ..models.vit.patches import resize_positions
 from . import classes
-from .weights_file import Weights, checked, final_norm, shapes
+from .weights_file import Weights, checked, shapes
 
 log = logging.getLogger("ipumae")
 
@@ -22,13 +22,13 @@ _DECODER_FIELDS = ("decoder_embed_dim", "decoder_depth", "decoder_num_heads")
 _HEAD = ("head.weight", "head.bias")
 
 
-def adapt(source: Weights, spec: ModelSpec, seed: int) -> dict[str, Tensor]:
-    """A full state dict for `build(spec)`: the source's tensors, and new ones where it has none.
+def adapt(source: Weights, model: ModelSpec, seed: int) -> dict[str, Tensor]:
+    """A full state dict for `build(model)`: the source's tensors, and new ones where it has none.
 
     Only the head, the final norm and a decoder can be new or dropped.
     """
+    old, spec, wanted = source.spec.flat, model.flat, shapes(model)
     _check_architecture(source, spec)
-    old, wanted = source.spec, shapes(spec)
     stored = checked(source, "the starting weights").tensors
     tensors = {name: stored[name].clone() for name in wanted if name in stored}
     changes = []
@@ -54,13 +54,13 @@ def adapt(source: Weights, spec: ModelSpec, seed: int) -> dict[str, Tensor]:
         report.append(f"dropped: {_parts(dropped)}")
     if new := [name for name in wanted if name not in tensors]:
         report.append(f"new: {_parts(new)}")
-        tensors = {**build(spec, seed=seed).state_dict(), **tensors}
+        tensors = {**build(model, seed=seed).state_dict(), **tensors}
     log.info("Starting weights: %s.", "; ".join(report))
     return {name: tensors[name] for name in wanted}
 
 
-def _check_architecture(source: Weights, spec: ModelSpec) -> None:
-    old = source.spec
+def _check_architecture(source: Weights, spec: FlatSpec) -> None:
+    old = source.spec.flat
     fields = _ENCODER_FIELDS + (_DECODER_FIELDS if old.kind == spec.kind == "mae" else ())
     differences = [
         f"{name} is {getattr(old, name)} in the weights and {getattr(spec, name)} in the model"
@@ -79,13 +79,7 @@ def _check_architecture(source: Weights, spec: ModelSpec) -> None:
             log.warning("The weights were trained with %s %s; this run uses %s.", name, was, now)
 
 
-def resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
-    picture = table[:, 1:].transpose(1, 2).unflatten(2, old)  # [1, width, down, across]
-    picture = F.interpolate(picture, size=new, mode="bicubic", align_corners=False)
-    return torch.cat([table[:, :1], picture.flatten(2).transpose(1, 2)], dim=1)
-
-
-def _channel_links(old: ModelSpec, new: ModelSpec) -> Tensor:
+def _channel_links(old: FlatSpec, new: FlatSpec) -> Tensor:
     """[old channels, new channels], 1 where a new channel takes over an old one."""
     had = old.bands or tuple(range(old.in_chans))
     same_sensor = old.in_chans > 3 and (old.file_bands or old.in_chans) == new.file_bands
@@ -106,12 +100,12 @@ def _adapt_channels(tensors: dict[str, Tensor], links: Tensor) -> None:
         tensors[name] = torch.einsum("po...,on->pn...", pixels, links / links.sum(0)).flatten(0, 1)
 
 
-def _head_rows(old: ModelSpec, new: ModelSpec) -> list[int] | None:
+def _head_rows(old: FlatSpec, new: FlatSpec) -> list[int] | None:
     """The old head's row for each class, or None if that head means something else."""
     count = len(new.classes)
     if len(old.classes) != count:
         reason = f"it has {len(old.classes)} classes and the data has {count}"
-    elif final_norm(old) != final_norm(new):
+    elif old.global_pool != new.global_pool:
         reason = "it was trained with the other pooling"
     else:
         rows = [row for row in classes.find(old.classes, new.classes) if row is not None]

@@ -14,6 +14,7 @@ from ...util.config.spec import ModelSpec
 from ...util.errors import UserError
 from ...util.io.files import check_version
 from ...util.io.tensorfile import read_tensors, write_tensors
+from ..models import outline
 
 FORMAT_VERSION = 1
 STATE_PREFIX = "state/"
@@ -22,7 +23,7 @@ STATE_PREFIX = "state/"
 @dataclass(frozen=True)
 class Weights:
     spec: ModelSpec
-    #: Float32, on the CPU, under timm's names.
+    #: The network's `state_dict()`, on the CPU.
     tensors: dict[str, Tensor] = dataclasses.field(repr=False)
     #: Fields of `spec` that the source does not state, so that a flag may correct them.
     guessed: frozenset[str] = frozenset()
@@ -45,13 +46,13 @@ def read(path: Path) -> Weights:
 
 
 def describe(spec: ModelSpec) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "model": spec.to_dict()}
+    return {"format_version": FORMAT_VERSION, "model": spec.flat.to_dict()}
 
 
 def described(header: Mapping[str, Any], source: object) -> ModelSpec:
     check_version(header.get("format_version"), FORMAT_VERSION, source)
     try:
-        return ModelSpec.from_dict(header["model"])
+        return ModelSpec.of(**header["model"])
     except (KeyError, TypeError, AttributeError, ArithmeticError) as error:
         raise UserError(
             f"{source} does not describe a model that this ipumae knows ({error}). Upgrade ipumae."
@@ -59,48 +60,12 @@ def described(header: Mapping[str, Any], source: object) -> ModelSpec:
 
 
 def shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    """The tensors of `build(spec)`, without the cost of building it."""
-    width, patch = spec.embed_dim, spec.patch_size
-    found: dict[str, tuple[int, ...]] = {
-        "cls_token": (1, 1, width),
-        "pos_embed": (1, 1 + spec.patches, width),
-    }
-
-    def layer(name: str, *shape: int) -> None:
-        found.update({f"{name}.weight": shape, f"{name}.bias": shape[:1]})
-
-    def blocks(name: str, depth: int, size: int) -> None:
-        hidden = round(size * spec.mlp_ratio)
-        for index in range(depth):
-            layer(f"{name}.{index}.norm1", size)
-            layer(f"{name}.{index}.attn.qkv", 3 * size, size)
-            layer(f"{name}.{index}.attn.proj", size, size)
-            layer(f"{name}.{index}.norm2", size)
-            layer(f"{name}.{index}.mlp.fc1", hidden, size)
-            layer(f"{name}.{index}.mlp.fc2", size, hidden)
-
-    layer("patch_embed.proj", width, spec.in_chans, patch, patch)
-    blocks("blocks", spec.depth, width)
-    layer(final_norm(spec), width)
-    if spec.kind == "mae":
-        narrow = spec.decoder_embed_dim
-        found.update(mask_token=(1, 1, narrow), decoder_pos_embed=(1, 1 + spec.patches, narrow))
-        layer("decoder_embed", narrow, width)
-        blocks("decoder_blocks", spec.decoder_depth, narrow)
-        layer("decoder_norm", narrow)
-        layer("decoder_pred", spec.patch_values, narrow)
-    elif spec.classes:
-        layer("head", len(spec.classes), width)
-    return found
-
-
-def final_norm(spec: ModelSpec) -> str:
-    return "fc_norm" if spec.kind != "mae" and spec.global_pool else "norm"
+    return {name: tuple(tensor.shape) for name, tensor in outline(spec).state_dict().items()}
 
 
 def checked(weights: Weights, source: object) -> Weights:
-    """In float32, and known to be exactly the finite tensors that the spec calls for."""
-    expected, tensors = shapes(weights.spec), weights.tensors
+    """In the network's types, and known to be exactly the finite tensors that it calls for."""
+    expected, tensors = outline(weights.spec).state_dict(), weights.tensors
     if missing := [name for name in expected if name not in tensors]:
         raise UserError(f"{source} lacks {some(missing)}. Use a complete set of weights.")
     if extra := [name for name in tensors if name not in expected]:
@@ -109,15 +74,15 @@ def checked(weights: Weights, source: object) -> Weights:
             "Use weights of the plain architecture."
         )
     result = {}
-    for name, shape in expected.items():
-        if tuple(tensors[name].shape) != shape:
+    for name, like in expected.items():
+        if tuple(tensors[name].shape) != (shape := tuple(like.shape)):
             raise UserError(
                 f"{source}: {name} has shape {tuple(tensors[name].shape)} where the rest of the "
                 f"model needs {shape}. Use weights of a plain ViT or MAE."
             )
-        if not tensors[name].is_floating_point():
+        if tensors[name].is_floating_point() != like.is_floating_point():
             raise UserError(f"{source}: {name} is {tensors[name].dtype}. Use unquantised weights.")
-        result[name] = tensors[name].detach().float().contiguous()
+        result[name] = tensors[name].detach().to(like.dtype).contiguous()
         if not torch.isfinite(torch.stack(result[name].aminmax())).all():
             raise UserError(
                 f"{source}: {name} holds NaN or infinity. Use weights from before the run diverged."
@@ -127,9 +92,9 @@ def checked(weights: Weights, source: object) -> Weights:
 
 def encoder_of(weights: Weights) -> Weights:
     """An MAE without its decoder, or a classifier as it is."""
-    if weights.spec.kind != "mae":
+    if not weights.spec.has_decoder:
         return weights
-    spec = dataclasses.replace(weights.spec, kind="classifier", global_pool=False, classes=())
+    spec = weights.spec.changed(kind="classifier", global_pool=False, classes=())
     return Weights(spec, {name: weights.tensors[name] for name in shapes(spec)}, weights.guessed)
 
 

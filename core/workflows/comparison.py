@@ -12,7 +12,7 @@ from typing import Any, Sequence
 
 from ...util.config.architecture import choose_spec
 from ...util.config.request import Request, read_request
-from ...util.config.spec import ModelSpec
+from ...util.config.spec import FlatSpec
 from ...util.errors import Diverged, UserError
 from ...util.io.files import write_json
 from ...util.io.run_folder import read_document
@@ -52,14 +52,14 @@ def starts_for(
     for reference in dict.fromkeys(references):
         with quietly():
             source = load_weights(reference)
-        spec = choose_spec(request, source.spec, None)
+        spec = choose_spec(request, source.spec, None).flat
         shape = _flags(spec, _ARCHITECTURE)
         if shape not in random:
             name, folder = RANDOM, "random"
             if random:
                 name, folder = f"{RANDOM} like {reference}", f"random-{_slug(reference)}"
             # Other channels than the source's may get their statistics from the data.
-            statistics = ("mean", "std") if spec.in_chans == source.spec.in_chans else ()
+            statistics = ("mean", "std") if spec.in_chans == source.spec.flat.in_chans else ()
             flags = ("--finetune=none", *shape, *_flags(spec, (*_FEEDING, *statistics)))
             random[shape] = Start(name, folder, flags, scratch_rates)
         flags, baseline = (f"--finetune={reference}",), random[shape].name
@@ -77,7 +77,7 @@ def _digest(weights: Weights) -> str:
     return digest.hexdigest()
 
 
-def _flags(spec: ModelSpec, names: Sequence[str]) -> tuple[str, ...]:
+def _flags(spec: FlatSpec, names: Sequence[str]) -> tuple[str, ...]:
     words: list[str] = []
     for name in names:
         value = getattr(spec, name)

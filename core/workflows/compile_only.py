@@ -10,8 +10,7 @@ from ...util.config.request import Request
 from ...util.process.ranks import Ranks
 from ...util.tracking.recorder import Recorder
 from ..planning.explain import explain
-from ..training.assembly import prepare, starting_weights
-from ..training.state import Run
+from ..training.assembly import assemble, prepare, starting_weights
 
 log = logging.getLogger("ipumae")
 
@@ -35,7 +34,7 @@ def compile_only(request: Request, ranks: Ranks) -> int:
         )
     began = time.monotonic()
     with backend.in_use():
-        Run(backend, splits, Recorder(), None)
+        assemble(backend, splits, Recorder(), None)
     where = "The IPU Model keeps no cache." if s.ipu_model else f"Cache: {backend.plan.cache_dir}"
     log.info(f"Compiled in {time.monotonic() - began:.1f} s. {where}")
     return 0

@@ -15,7 +15,8 @@ from ...util.errors import UserError
 from ...util.io.files import write_json
 from ...util.io.run_folder import checkpoints_in, holds_training
 from ...util.process.launch import Launch
-from ..backends import NO_POPTORCH, asked_device, has_poptorch
+from ..backends.choice import asked_device
+from ..backends.installed import NO_POPTORCH, has_poptorch
 from ..planning.explain import explain, plan_record
 from ..planning.plan import Plan, make_plan
 
@@ -126,11 +127,11 @@ def _check_with_torch(plan: Plan) -> None:
     """These cost seconds to import, so a dry run checks them only where they are the user's own."""
     s = plan.settings
     if s.freeze:
-        from ..backends.optimizers import frozen_names
-        from ..weights.weights_file import shapes
+        from ..models import outline
+        from ..models.freezing import freeze
 
-        frozen_names(shapes(plan.spec), s)
+        freeze(outline(plan.spec), s)
     if s.aa not in ("none", *(recipe.get("aa") for recipe in named_recipes().values())):
         from ...util.data.images import Augmenter, Reader
 
-        Augmenter(Reader(plan.spec, s.pixel_type or "uint8"), s)
+        Augmenter(Reader(plan.spec.preprocessing, s.pixel_type or "uint8"), s)

@@ -23,7 +23,6 @@ from ..evaluation.runner import Runner
 from ..evaluation.scorer import Scored, Scorer
 from ..inference.placement import inference_backend
 from ..models import build
-from ..models.vit.classifier import Classifier
 from ..training.splits import split_seed, with_held_out
 from ..weights import Weights, adapt, load_weights, match_classes
 
@@ -37,17 +36,16 @@ def score_only(request: Request, ranks: Ranks) -> int:
     weights = _as_asked(request, load_weights(s.resume or ""))
     backend = inference_backend(request, weights.spec, ranks)
     network = build(weights.spec, weights.tensors)
-    assert isinstance(network, Classifier)
     samples = None if s.compile_only else ranks.by_first(lambda: _images(request, weights.spec))
     pixel_type = s.pixel_type or ranks.by_first(lambda: _pixel_type(samples, weights.spec, s))
-    reader = Reader(weights.spec, pixel_type, s.max_pixels, s.fast_decode)
+    reader = Reader(weights.spec.preprocessing, pixel_type, s.max_pixels, s.fast_decode)
     with backend.in_use():
         runner = Runner(backend, network.logits(), reader)
         if samples is None:
             runner.compile()
             log.info(f"Compiled. Cache: {backend.plan.cache_dir}")
             return 0
-        scored = Scorer(runner, s)(samples, weights.tensors)
+        scored = Scorer(runner, weights.spec.classes, s)(samples, weights.tensors)
     log.info(f"Validation: {scored}")
     ranks.by_first(lambda: _write(request, scored, backend.precision, backend.plan.batch.total))
     return 0
@@ -65,7 +63,7 @@ def _as_asked(request: Request, weights: Weights) -> Weights:
         Request("finetune", Settings(**{"multi_label": spec.multi_label, **typed})), spec, None
     )
     fixed = [name for name in SPEC_SETTINGS if name not in (*_RESHAPING, *weights.guessed)]
-    differing = [name for name in fixed if getattr(asked, name) != getattr(spec, name)]
+    differing = [name for name in fixed if getattr(asked.flat, name) != getattr(spec.flat, name)]
     if s.nb_classes not in (None, len(spec.classes)) and "nb_classes" in request.typed:
         differing.append("nb_classes")
     if differing:
@@ -80,7 +78,7 @@ def _pixel_type(samples: Samples | None, spec: ModelSpec, s: Settings) -> str:
     """As training chooses it, so that both give the same scores."""
     if samples is None:
         return "uint8"
-    seen = survey(samples, bands=spec.bands, nodata=spec.nodata, max_pixels=s.max_pixels)
+    seen = survey(samples, bands=spec.flat.bands, nodata=spec.flat.nodata, max_pixels=s.max_pixels)
     return "float32" if seen.deep else "uint8"
 
 
@@ -93,7 +91,7 @@ def _images(request: Request, spec: ModelSpec) -> Samples:
         labelled=True,
         multi_label=spec.multi_label,
         ignore_labels=s.ignore_labels,
-        nodata=spec.nodata,
+        nodata=spec.preprocessing.nodata,
     )
     if data.val is not None:
         if s.val_split:

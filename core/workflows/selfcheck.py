@@ -13,15 +13,12 @@ import torch
 from ...util.config.request import read_request
 from ...util.data.collate import TrainingCollater
 from ...util.data.images import Reader
-from ...util.data.layout import training_layout
 from ...util.data.sampler import Sampler
 from ...util.tracking.log import quietly
-from ..backends.optimizers import optimizer_options, parameter_groups, set_rate
+from ..backends.optimizers import optimizer_options
 from ..backends.protocol import Tensors
 from ..models import build
-from ..models.losses import Criterion
-from ..models.vit.classifier import Classifier
-from ..models.vit.mae import MaskedAutoencoder
+from ..objectives import objective_for
 from ..planning.plan import GENERATED_BATCHES, Plan, make_plan
 from ..training.splits import generated_splits
 from ..weights import load_weights
@@ -105,28 +102,22 @@ class Reference:
 def plain_trace(plan: Plan) -> Trace:
     """A textbook loop: no backend, no tuned kernel, and torch's own clipping and AdamW."""
     s, spec, rows = plan.settings, plan.spec, plan.batch.total
-    samples, network = generated_splits(plan).data.train, build(spec, seed=s.seed)
-    collater = TrainingCollater(samples, Reader(spec), s, training_layout(spec, s), rows)
-    sampler = Sampler(s.seed, len(samples), rows, plan.schedule.steps_per_epoch, range(rows))
-    if isinstance(network, MaskedAutoencoder):
-        program = network.training_program()
-    else:
-        assert isinstance(network, Classifier)
-        criterion = Criterion(s, torch.ones(len(spec.classes)), spec.multi_label)
-        program = network.training_program(criterion, ("images", "target"))
-    trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
-    groups = parameter_groups(trainable, spec.depth, s)
-    optimizer = torch.optim.AdamW(groups, **optimizer_options(s))
+    data = generated_splits(plan).data
+    objective = objective_for(plan.request)(build(spec, seed=s.seed), plan, data)
+    collater = TrainingCollater(data.train, Reader(spec.preprocessing), s, objective.fields, rows)
+    sampler = Sampler(s.seed, len(data.train), rows, plan.schedule.steps_per_epoch, range(rows))
+    (declared,), trainable = objective.optimizers(), objective.trainable()
+    optimizer = torch.optim.AdamW(declared.groups(trainable), **optimizer_options(s))
     losses = []
     for step in range(1, STEPS + 1):
-        loss = program(collater(sampler.keys(step)))[0]
+        loss = objective(collater(sampler.keys(step)))[0]
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trainable.values(), s.clip_grad or math.inf)
-        set_rate(optimizer, plan.schedule.rate(step))
+        declared.set_rate(optimizer.param_groups, plan.schedule.rate(step), step)
         optimizer.step()
         losses.append(loss.item())
-    return Trace(losses, network.state_dict())
+    return Trace(losses, objective.network.state_dict())
 
 
 def _distance(first: Tensors, second: Tensors) -> float:

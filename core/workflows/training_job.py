@@ -11,11 +11,11 @@ from ...util.io.run_folder import claimed, read_document, write_config
 from ...util.process.ranks import Ranks, joined
 from ...util.tracking.log import logging_to
 from ...util.tracking.recorder import Recorder, recording
-from ..backends import choose_device
+from ..backends.choice import choose_device
 from ..backends.protocol import Backend, Tensors
 from ..planning.explain import explain, plan_record
 from ..training import resume
-from ..training.assembly import prepare, starting_weights
+from ..training.assembly import assemble, prepare, starting_weights
 from ..training.checkpoint import Checkpoint
 from ..training.loop import train
 from ..training.resume_checks import prepare_resume
@@ -88,7 +88,7 @@ def _open(
         stack.enter_context(logging_to(folder / s.log))
         recorder = stack.enter_context(recording(folder, s, config, step, position))
     stack.enter_context(backend.in_use())
-    run = Run(backend, splits, recorder, start, origin)
+    run = assemble(backend, splits, recorder, start, origin)
     backend.ranks.by_first(lambda: write_config(folder, task, config))
     recorder.document("plan.json", plan_record(plan))
     if splits.held_out:

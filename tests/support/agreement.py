@@ -18,6 +18,9 @@ MIXED = ("--mixup", 0.8, "--cutmix", 1.0)
 needs_pipelining = pytest.mark.skipif(
     not torch_is_at_least("2.8"), reason="this torch has no pipelining"
 )
+needs_fsdp = pytest.mark.skipif(
+    not torch_is_at_least("2.8"), reason="this torch has no fully_shard"
+)
 # Not `zen.obstacle()`: a fault in the C code must fail the tests, not skip them.
 CAN_RUN_ZEN = {"avx2", "fma"} <= processor().flags and bool(shutil.which("gcc"))
 needs_zen = pytest.mark.skipif(not CAN_RUN_ZEN, reason="the Zen kernels need AVX2, FMA and gcc")
@@ -37,7 +40,7 @@ def outputs(path):
     network, generator = build(weights.spec, weights.tensors), torch.Generator().manual_seed(0)
     batch = {"images": torch.randint(256, (8, 32, 32, 3), generator=generator).to(torch.uint8)}
     with torch.no_grad():
-        if weights.spec.kind != "mae":
+        if weights.spec.flat.kind != "mae":
             return network.logits()(batch)
         batch["order"] = torch.rand(8, 16, generator=generator).argsort()
         return network.predictions()(batch)

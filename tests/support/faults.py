@@ -4,8 +4,8 @@ import os
 import signal
 import time
 
-from ipumae.core.backends.native import passes, pipelined
 from ipumae.core.backends.native.trainer import NativeTrainer
+from ipumae.core.models.program import Segment
 from ipumae.util.data.collate import TrainingCollater
 from ipumae.util.process.launch import Launch
 
@@ -47,13 +47,13 @@ def silent(patch, at, seconds, rank):
 def nan_loss(patch, steps, rank=None):
     now = [0]
     before_step(patch, lambda _, step: now.append(step), rank)
-    original = passes.run_segments
+    original = Segment.forward
 
-    def run_segments(*arguments):
-        return original(*arguments) * (float("nan") if now[-1] in steps else 1)
+    def forward(self, *arguments):
+        spoilt = now[-1] in steps and self.name == "head"
+        return original(self, *arguments) * (float("nan") if spoilt else 1)
 
-    for module in (passes, pipelined):
-        patch(module, "run_segments", run_segments)
+    patch(Segment, "forward", forward)
 
 
 def in_loader(patch, at, action):

@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from ipumae.util.config.spec import ModelSpec
+from ipumae.util.config.spec import Preprocessing
 from ipumae.util.data.images import Reader
 
 
@@ -50,7 +50,7 @@ def opened(data):
 
 def reader(size=(32, 32), channels=3, pixel_type="uint8", fast_decode=True, **fields):
     fields = {"mean": (0.5,) * channels, "std": (0.2,) * channels, "crop_pct": 1.0, **fields}
-    spec = ModelSpec("classifier", size, patch_size=2, in_chans=channels, **fields)
+    spec = Preprocessing(size, in_chans=channels, **fields)
     return Reader(spec, pixel_type, fast_decode=fast_decode)
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from ipumae.core.backends import has_poptorch
+from ipumae.core.backends.installed import has_poptorch
 from ipumae.core.models import build
 from ipumae.core.models.losses import Criterion
 from ipumae.core.weights import load_weights
@@ -66,11 +66,11 @@ def outputs(folder):
     weights = load_weights(str(folder / "model.safetensors"))
     spec, seeded = weights.spec, torch.Generator().manual_seed(0)
     network = build(spec, weights.tensors)
-    batch = {"images": torch.randint(256, (4, *spec.input_size, 3), generator=seeded).byte()}
-    if spec.kind == "mae":
-        batch["order"] = torch.rand(4, spec.patches, generator=seeded).argsort(1)
+    batch = {"images": torch.randint(256, (4, *spec.flat.input_size, 3), generator=seeded).byte()}
+    if spec.flat.kind == "mae":
+        batch["order"] = torch.rand(4, spec.flat.patches, generator=seeded).argsort(1)
     with torch.no_grad():
-        return (network.predictions() if spec.kind == "mae" else network.logits())(batch)
+        return (network.predictions() if spec.flat.kind == "mae" else network.logits())(batch)
 
 
 def assert_same_run(found, wanted, steps=20):

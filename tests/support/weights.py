@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from ipumae.core.models import build
-from ipumae.core.models.segments import Program
 from ipumae.core.weights import Weights
 from ipumae.core.weights.remote import hub_files
 from ipumae.util.config.spec import ModelSpec
@@ -22,7 +21,7 @@ def small_spec(kind="classifier", **fields):
         sizes.update(decoder_embed_dim=16, decoder_depth=2, decoder_num_heads=2)
     else:
         sizes.update(classes=CLASSES)
-    return ModelSpec(kind, **{**sizes, **fields})
+    return ModelSpec.of(kind, **{**sizes, **fields})
 
 
 def shaken(model, seed=0):
@@ -39,18 +38,23 @@ def small(kind="classifier", **fields):
 
 
 def images_for(spec, rows=3):
-    shape, generator = (rows, *spec.input_size, spec.in_chans), torch.Generator().manual_seed(1)
+    shape, generator = (
+        (rows, *spec.flat.input_size, spec.flat.in_chans),
+        torch.Generator().manual_seed(1),
+    )
     return torch.randint(256, shape, generator=generator, dtype=torch.uint8)
 
 
 def pixel_values(images, spec):
     """What other tools take: normalised floats, channels first."""
-    return ((images / 255 - torch.tensor(spec.mean)) / torch.tensor(spec.std)).permute(0, 3, 1, 2)
+    return ((images / 255 - torch.tensor(spec.flat.mean)) / torch.tensor(spec.flat.std)).permute(
+        0, 3, 1, 2
+    )
 
 
 def noise_for(spec, rows=3):
     """transformers masks by sorting noise, so its argsort is our `order`."""
-    return torch.rand(rows, spec.patches, generator=torch.Generator().manual_seed(2))
+    return torch.rand(rows, spec.flat.patches, generator=torch.Generator().manual_seed(2))
 
 
 @torch.no_grad()
@@ -61,7 +65,7 @@ def logits(weights, images):
 @torch.no_grad()
 def features(weights, images, pool):
     network = build(weights.spec, weights.tensors)
-    return Program(network, network.feature_segments(pool))({"images": images})
+    return network.features(pool)({"images": images})
 
 
 def close(ours, theirs, tolerance=1e-4):
@@ -77,11 +81,11 @@ def timm_vit(spec, **more):
 
     sizes = ("patch_size", "in_chans", "embed_dim", "depth", "num_heads")
     return VisionTransformer(
-        img_size=spec.input_size,
+        img_size=spec.flat.input_size,
         num_classes=len(spec.classes),
-        global_pool="avg" if spec.global_pool else "token",
-        act_layer="gelu_tanh" if spec.gelu_type == "tanh" else "gelu",
-        **{name: getattr(spec, name) for name in sizes},
+        global_pool="avg" if spec.flat.global_pool else "token",
+        act_layer="gelu_tanh" if spec.flat.gelu_type == "tanh" else "gelu",
+        **{name: getattr(spec.flat, name) for name in sizes},
         **more,
     ).eval()
 

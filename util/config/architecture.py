@@ -8,15 +8,15 @@ from typing import Any, Callable, Optional, Tuple
 from ..errors import UserError, did_you_mean
 from .request import Request
 from .settings import Settings
-from .spec import IMAGENET_MEAN, IMAGENET_STD, MODELS, ModelSpec
+from .spec import IMAGENET_MEAN, IMAGENET_STD, MODELS, FlatSpec, ModelSpec
 
 Statistics = Tuple[Tuple[float, ...], Tuple[float, ...]]
 Measure = Callable[[int, Optional[Tuple[int, ...]], Optional[float]], Statistics]
 
 DEFAULT_CLASS_COUNT = 1000
-#: The fields of `ModelSpec` that a setting of the same name can set.
+#: The fields of a spec that a setting of the same name can set.
 SPEC_SETTINGS = tuple(
-    sorted(set(ModelSpec.__dataclass_fields__) & set(Settings.__dataclass_fields__))
+    sorted(set(FlatSpec.__dataclass_fields__) & set(Settings.__dataclass_fields__))
 )
 _SMALL_SIDE = 64
 
@@ -46,8 +46,9 @@ def named_sizes(task: str, name: str) -> dict[str, int]:
     return names[name]
 
 
-def choose_spec(request: Request, source: ModelSpec | None, data: DataFacts | None) -> ModelSpec:
+def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | None) -> ModelSpec:
     s, is_mae = request.settings, request.task == "pretrain"
+    source = start.flat if start else None
     given = {name: getattr(s, name) for name in SPEC_SETTINGS if getattr(s, name) is not None}
     if s.input_size:
         given["input_size"] = (s.input_size[0], s.input_size[-1])
@@ -67,10 +68,10 @@ def choose_spec(request: Request, source: ModelSpec | None, data: DataFacts | No
     _settle_channels(values, given, source, data)
     values["classes"] = () if is_mae else _classes(s, source, data)
     values["multi_label"] = bool(s.multi_label)
-    return ModelSpec(kind="mae" if is_mae else "classifier", **values)
+    return ModelSpec.of("mae" if is_mae else "classifier", **values)
 
 
-def _inherited(source: ModelSpec, is_mae: bool) -> dict[str, Any]:
+def _inherited(source: FlatSpec, is_mae: bool) -> dict[str, Any]:
     values = {name: value for name, value in vars(source).items() if name != "kind"}
     if not source.classes and not is_mae:
         values["global_pool"] = True
@@ -94,7 +95,7 @@ def _sized_for(data: DataFacts | None, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settle_channels(
-    values: dict[str, Any], given: dict[str, Any], source: ModelSpec | None, data: DataFacts | None
+    values: dict[str, Any], given: dict[str, Any], source: FlatSpec | None, data: DataFacts | None
 ) -> None:
     if source and source.bands and "bands" not in given:
         other_files = data is not None and data.file_bands != source.file_bands
@@ -126,7 +127,7 @@ def _settle_channels(
     values.update(mean=given.get("mean", mean), std=given.get("std", std))
 
 
-def _classes(s: Settings, source: ModelSpec | None, data: DataFacts | None) -> tuple[str, ...]:
+def _classes(s: Settings, source: FlatSpec | None, data: DataFacts | None) -> tuple[str, ...]:
     if data is None:
         if source and source.classes and s.nb_classes in (None, len(source.classes)):
             return source.classes

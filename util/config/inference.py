@@ -1,6 +1,5 @@
 """The settings of running trained weights: flags of three commands, and keywords in Python."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, Optional
 
@@ -35,13 +34,14 @@ class Feeding:
         changes: dict = {"crop_pct": self.crop_pct, "nodata": self.nodata}
         changes = {name: value for name, value in changes.items() if value is not None}
         if self.bands:
-            if len(self.bands) != spec.in_chans:
+            channels = spec.preprocessing.in_chans
+            if len(self.bands) != channels:
                 raise UserError(
                     f"--bands selects {len(self.bands)} bands, and these weights take "
-                    f"{spec.in_chans}. Give one band for each channel."
+                    f"{channels}. Give one band for each channel."
                 )
             changes.update(bands=self.bands, file_bands=None)
-        return dataclasses.replace(spec, **changes)
+        return spec.changed(**changes)
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,12 @@ def _for_native(request: Request, device: str) -> Request:
         request = request.without("cache_dir", "it needs --compile")
     if s.opt not in SEPARABLE:
         reason = f"we cannot vouch that timm's {s.opt} treats each parameter on its own"
-        request = request.without("rts pipeline_ranks", reason)
+        request = request.without("rts fsdp pipeline_ranks", reason)
+    if request.settings.fsdp:
+        request = request.without("rts", "--fsdp shards the optimizer's state already")
+        request = request.without(
+            "pipeline_ranks", "--fsdp and a pipeline are two ways to split a model"
+        )
     return request
 
 
@@ -126,6 +131,7 @@ def _for_ipu(request: Request) -> Request:
         request = request.reduced("precision", "fp16", "the IPU has no bfloat16; use --half")
     for names, reason in (
         ("compile kernels", "PopTorch always compiles for the IPU"),
+        ("fsdp", "an IPU splits a model by pipelining it over --ipus, and its state with --rts"),
         ("pipeline_ranks", "on the IPU, --ipus sets the devices of a pipeline"),
         ("grad_checkpointing", "an IPU pipeline always recomputes its blocks"),
         ("debug", "the IPU's backward pass runs outside autograd; reproduce with --device cpu"),

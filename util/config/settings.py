@@ -250,6 +250,7 @@ class DeviceSettings:
         1, "CPU or CUDA ranks that share one replica as a pipeline", within=POSITIVE
     )
     rts: bool = movable(False, "shard the optimizer's state over replicas")
+    fsdp: bool = movable(False, "shard weights, gradients and optimizer state over the ranks")
     grad_checkpointing: bool = movable(False, "recompute each block's activations to save memory")
     kernels: str = movable(
         "auto",

@@ -1,10 +1,10 @@
-"""What a model is: its architecture, its preprocessing and its classes."""
+"""What a model is: a backbone, its preprocessing and a head."""
 
 from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Mapping
+from typing import Any
 
 from ..errors import UserError
 
@@ -27,39 +27,17 @@ _SIZES = {
     "vit_large_patch16": (16, 1024, 24, 16, 512, 8, 16),
     "vit_huge_patch14": (14, 1280, 32, 16, 512, 8, 16),
 }
-#: The named models, without the `mae_` prefix, as `ModelSpec` fields.
+#: The named models, without the `mae_` prefix, as flat fields.
 MODELS = {name: dict(zip(_SIZE_KEYS, sizes)) for name, sizes in _SIZES.items()}
 
 
 @dataclass(frozen=True)
-class ModelSpec:
-    """All that is needed to rebuild a model and feed it. Stored in every weights file."""
+class Preprocessing:
+    """How a file becomes a model's input."""
 
-    #: "mae", or "classifier". A bare encoder is a classifier with no classes.
-    kind: str
     input_size: tuple[int, int] = (224, 224)  # Height, width.
-    patch_size: int = 16
     in_chans: int = 3
-    embed_dim: int = 768
-    depth: int = 12
-    num_heads: int = 12
-    mlp_ratio: float = 4.0
-    gelu_type: str = "erf"
-    norm_eps: float = 1e-6
-
-    # An MAE only.
-    decoder_embed_dim: int = 512
-    decoder_depth: int = 8
-    decoder_num_heads: int = 16
-    mask_ratio: float = 0.75
-    norm_pix_loss: bool = False
-
-    # A classifier only. Global pooling ends in `fc_norm`, the class token in `norm`.
-    global_pool: bool = True
-    classes: tuple[str, ...] = ()
-    multi_label: bool = False
-
-    # Preprocessing. Mean and deviation are of values scaled by their integer type's maximum.
+    # Of values that are scaled by their integer type's maximum.
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     bands: tuple[int, ...] | None = None  # Which of a file's bands are read, counted from 0.
@@ -68,24 +46,11 @@ class ModelSpec:
     crop_pct: float = 0.875  # At 1 the whole image is resized, with no centre crop.
     interpolation: str = "bicubic"  # Or "bilinear".
 
-    def __post_init__(self) -> None:
-        patch = self.patch_size
-        if any(side < patch or side % patch for side in self.input_size):
-            below = [max(patch, side // patch * patch) for side in self.input_size]
-            above = [-(-side // patch) * patch for side in self.input_size]
-            raise UserError(
-                f"--input_size {self.input_size[0]} {self.input_size[1]} is not a multiple of the "
-                f"patch size {patch}. The nearest valid sizes are {below[0]}x{below[1]} and "
-                f"{above[0]}x{above[1]}."
-            )
-        _check_heads("", self.embed_dim, self.num_heads)
-        if self.kind == "mae":
-            _check_heads("decoder_", self.decoder_embed_dim, self.decoder_num_heads)
-            if not 0 < self.visible_patches < self.patches:
-                raise UserError(
-                    f"--mask_ratio {self.mask_ratio} leaves {self.visible_patches} of "
-                    f"{self.patches} patches visible. At least one must be visible and one masked."
-                )
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        return (*self.input_size, self.in_chans)
+
+    def check_channels(self) -> None:
         for name in ("mean", "std"):
             if len(getattr(self, name)) != self.in_chans:
                 raise UserError(
@@ -97,6 +62,61 @@ class ModelSpec:
                 f"--bands selects {len(self.bands)} bands for a model of {self.in_chans} channels. "
                 f"Pass --in_chans {len(self.bands)}."
             )
+
+
+@dataclass(frozen=True)
+class VitSpec:
+    """Our Vision Transformer, as a backbone."""
+
+    patch_size: int = 16
+    embed_dim: int = 768
+    depth: int = 12
+    num_heads: int = 12
+    mlp_ratio: float = 4.0
+    gelu_type: str = "erf"
+    norm_eps: float = 1e-6
+
+    def check(self, preprocessing: Preprocessing) -> None:
+        patch, size = self.patch_size, preprocessing.input_size
+        if any(side < patch or side % patch for side in size):
+            below = [max(patch, side // patch * patch) for side in size]
+            above = [-(-side // patch) * patch for side in size]
+            raise UserError(
+                f"--input_size {size[0]} {size[1]} is not a multiple of the patch size {patch}. "
+                f"The nearest valid sizes are {below[0]}x{below[1]} and {above[0]}x{above[1]}."
+            )
+        _check_heads("", self.embed_dim, self.num_heads)
+
+    def __str__(self) -> str:
+        return f"width {self.embed_dim}, {self.depth} blocks, patch {self.patch_size}"
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    """The head of a masked autoencoder."""
+
+    decoder_embed_dim: int = 512
+    decoder_depth: int = 8
+    decoder_num_heads: int = 16
+    mask_ratio: float = 0.75
+    norm_pix_loss: bool = False
+
+
+@dataclass(frozen=True)
+class ClassifierSpec:
+    """A linear head. With no classes there is none, and the model is a bare encoder."""
+
+    global_pool: bool = True  # The patches' mean, or else the class token.
+    classes: tuple[str, ...] = ()
+    multi_label: bool = False
+
+
+@dataclass(frozen=True)
+class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, VitSpec):
+    """Every part's fields side by side: what files store, and what `api.Model.spec` shows."""
+
+    #: Which head there is: "mae" or "classifier". The other's fields mean nothing.
+    kind: str = "classifier"
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -115,15 +135,59 @@ class ModelSpec:
         return self.patch_size**2 * self.in_chans
 
     def to_dict(self) -> dict[str, Any]:
-        values = dataclasses.asdict(self)
-        return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in vars(self).items()}
+
+    def part(self, cls: Any) -> Any:
+        return cls(**{field.name: getattr(self, field.name) for field in dataclasses.fields(cls)})
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that is needed to rebuild a model and feed it. Stored in every weights file."""
+
+    backbone: VitSpec
+    preprocessing: Preprocessing
+    head: ClassifierSpec | DecoderSpec
+    flat: FlatSpec = dataclasses.field(compare=False, repr=False)
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> ModelSpec:
-        fields: dict[str, Any] = {
-            key: tuple(v) if isinstance(v, list) else v for key, v in values.items()
-        }
-        return cls(**fields)
+    def of(cls, kind: str, **fields: Any) -> ModelSpec:
+        """From flat fields, as flags and files give them."""
+        values: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
+        flat = FlatSpec(kind=kind, **values)
+        spec = cls(flat.part(VitSpec), flat.part(Preprocessing), flat.part(_HEADS[kind]), flat)
+        spec.backbone.check(spec.preprocessing)
+        if isinstance(spec.head, DecoderSpec):
+            _check_decoder(flat)
+        spec.preprocessing.check_channels()
+        return spec
+
+    def changed(self, **fields: Any) -> ModelSpec:
+        return self.of(**{**vars(self.flat), **fields})
+
+    @property
+    def has_decoder(self) -> bool:
+        return isinstance(self.head, DecoderSpec)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return () if self.has_decoder else self.flat.classes
+
+    @property
+    def multi_label(self) -> bool:
+        return self.flat.multi_label
+
+
+_HEADS = {"mae": DecoderSpec, "classifier": ClassifierSpec}
+
+
+def _check_decoder(spec: FlatSpec) -> None:
+    _check_heads("decoder_", spec.decoder_embed_dim, spec.decoder_num_heads)
+    if not 0 < spec.visible_patches < spec.patches:
+        raise UserError(
+            f"--mask_ratio {spec.mask_ratio} leaves {spec.visible_patches} of {spec.patches} "
+            "patches visible. At least one must be visible and one masked."
+        )
 
 
 def _check_heads(prefix: str, width: int, heads: int) -> None:

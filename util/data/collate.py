@@ -10,14 +10,20 @@ import numpy as np
 import torch
 
 from ..config.settings import Settings
+from .fields import HOST_ONLY, Fields, Layout
 from .images import Augmenter, BadImage, Reader
-from .layout import Layout, evaluation_layout
 from .mixup import Mixer
 from .sampler import Key, Stream, generator
 from .sources import Samples
 
 Arrays = Mapping[str, np.ndarray]
 _STAND_IN_TRIES = 200
+
+
+def layout_of(reader: Reader, fields: Fields) -> Layout:
+    layout: Layout = dict.fromkeys(HOST_ONLY, ((), "int32"))
+    layout["images"] = (reader.spec.image_shape, reader.pixel_type)
+    return {**layout, **{name: (field.shape, field.dtype) for name, field in fields.items()}}
 
 
 def blank_batch(layout: Layout, rows: int) -> dict[str, torch.Tensor]:
@@ -28,9 +34,9 @@ def blank_batch(layout: Layout, rows: int) -> dict[str, torch.Tensor]:
 
 
 class Collater(abc.ABC):
-    layout: Layout
-    samples: Samples
-    reader: Reader
+    def __init__(self, samples: Samples, reader: Reader, fields: Fields) -> None:
+        self.samples, self.reader, self.fields = samples, reader, fields
+        self.layout = layout_of(reader, fields)
 
     def __call__(self, keys: Sequence[Any]) -> dict[str, torch.Tensor]:
         arrays = {
@@ -42,6 +48,10 @@ class Collater(abc.ABC):
     @abc.abstractmethod
     def fill(self, keys: Sequence[Any], batch: Arrays) -> None:
         """Write one row for each key into `batch`, which may be shared memory."""
+
+    def _draw(self, batch: Arrays, row: int, rng: np.random.Generator) -> None:
+        for name, field in self.fields.items():
+            field.draw(batch[name][row], rng)
 
     def complaint(self, sample: int) -> str:
         """The name of a file that could not be read, and why."""
@@ -57,12 +67,12 @@ class Collater(abc.ABC):
 
 class TrainingCollater(Collater):
     def __init__(
-        self, samples: Samples, reader: Reader, s: Settings, layout: Layout, share: int
+        self, samples: Samples, reader: Reader, s: Settings, fields: Fields, share: int
     ) -> None:
-        self.samples, self.reader, self.settings, self.layout = samples, reader, s, layout
-        self.augmenter = Augmenter(reader, s)
-        self.mixer = Mixer(s, s.seed, reader.spec.input_size, share)
-        self.stay = 1 - np.linspace(0, s.drop_path, reader.spec.depth)[:, None]
+        super().__init__(samples, reader, fields)
+        self.settings, self.augmenter = s, Augmenter(reader, s)
+        mixed = tuple(name for name, field in fields.items() if field.mixed)
+        self.mixer = Mixer(s, s.seed, reader.spec.input_size, share, mixed)
 
     def fill(self, keys: Sequence[Key], batch: Arrays) -> None:
         start = 0
@@ -70,13 +80,9 @@ class TrainingCollater(Collater):
             crops = list(same)
             self._fill_views(crops, batch, start)
             start += len(crops)
-        if "target" in batch:
-            self._fill_targets(batch)
-            self.mixer(keys, batch)
-        if "drop_path" in batch:
-            for row, key in enumerate(keys):
-                rng = generator(self.settings.seed, Stream.DROP_PATH, key.step, key.row)
-                batch["drop_path"][row] = (rng.random((len(self.stay), 2)) < self.stay) / self.stay
+        for name, field in self.fields.items():
+            field.fill(batch[name], keys, batch["sample"])
+        self.mixer(keys, batch)
 
     def _fill_views(self, keys: list[Key], batch: Arrays, start: int) -> None:
         """Fill the rows that show one image. If it is unreadable, its key picks a stand-in."""
@@ -86,9 +92,8 @@ class TrainingCollater(Collater):
         sample, views = wanted, None
         for attempt in range(_STAND_IN_TRIES):
             rngs = [generator(s.seed, Stream.VIEW, epoch, wanted, key.crop) for key in keys]
-            if "order" in batch:
-                for row, rng in enumerate(rngs, start):
-                    batch["order"][row] = rng.permutation(self.reader.spec.patches)
+            for row, rng in enumerate(rngs, start):
+                self._draw(batch, row, rng)
             try:
                 views = self.augmenter(self.samples.read(sample), rngs, erase)
                 break
@@ -100,36 +105,20 @@ class TrainingCollater(Collater):
         for row in range(len(keys)):
             batch["images"][start + row] = views[row] if views else 0
 
-    def _fill_targets(self, batch: Arrays) -> None:
-        """An ignored row has a target of zeros, and no class allowed."""
-        assert self.samples.labels is not None
-        labels, target = self.samples.labels[batch["sample"]], batch["target"]
-        if labels.ndim == 1:
-            labels = labels[:, None]
-            target[:] = labels == np.arange(target.shape[1])
-        else:
-            target[:] = labels > 0
-        if "allowed" in batch:
-            batch["allowed"][:] = labels >= 0
-            if self.samples.excluded is not None:
-                batch["allowed"][self.samples.excluded[batch["sample"]]] = 0
-            target *= batch["allowed"]
-
 
 class EvaluationCollater(Collater):
     """Keys are indices, and -1 pads a batch. An unreadable file's row stays empty."""
 
-    def __init__(self, samples: Samples, reader: Reader, mask_seed: int | None = None) -> None:
-        self.samples, self.reader, self.mask_seed = samples, reader, mask_seed
-        self.layout = evaluation_layout(reader.spec, reader.pixel_type, mask_seed is not None)
+    def __init__(self, samples: Samples, reader: Reader, fields: Fields, seed: int = 0) -> None:
+        super().__init__(samples, reader, fields)
+        self.seed = seed
 
     def fill(self, keys: Sequence[int], batch: Arrays) -> None:
         batch["sample"][:] = keys
         batch["unread"][:] = -1
         for row, sample in enumerate(keys):
-            if self.mask_seed is not None:
-                rng = generator(self.mask_seed, Stream.HELD_OUT_MASK, max(0, sample))
-                batch["order"][row] = rng.permutation(self.reader.spec.patches)
+            if self.fields:
+                self._draw(batch, row, generator(self.seed, Stream.HELD_OUT_MASK, max(0, sample)))
             try:
                 pixels = self.reader.evaluation(self.samples.read(sample)) if sample >= 0 else 0
             except (BadImage, OSError):

@@ -17,7 +17,7 @@ class _Generated(Samples):
     def __init__(self, spec: ModelSpec, count: int, split: int) -> None:
         names = Names.of(f"{split}-{index}" for index in range(count))
         super().__init__("generated", names, np.zeros(count, np.int64))
-        self.shape, self.split = (*spec.input_size, spec.in_chans), split
+        self.shape, self.split = spec.preprocessing.image_shape, split
         if spec.classes:
             self.labels = (np.arange(count) % len(spec.classes)).astype(np.int32)
 

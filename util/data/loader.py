@@ -20,7 +20,7 @@ import torch
 from ..errors import Failure
 from ..process.signals import shielding_children
 from .collate import Collater
-from .layout import Layout
+from .fields import Layout
 
 Tensors = Dict[str, torch.Tensor]
 _CHUNKS_AHEAD = 2  # For each worker: one in hand, one waiting.

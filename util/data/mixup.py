@@ -24,6 +24,8 @@ class Mixer:
     seed: int
     size: tuple[int, int]
     share: int
+    #: The fields that are blended as the images are.
+    fields: tuple[str, ...]
 
     def __call__(self, keys: Sequence[Key], batch: Mapping[str, np.ndarray]) -> None:
         """Mix in place. The last row of an odd share has no partner and stays as it is."""
@@ -40,7 +42,7 @@ class Mixer:
             for position in positions:
                 if position not in drawn:
                     drawn[position] = self._draw(generator(self.seed, Stream.MIX, *position))
-            pair = {name: values[first : first + 2] for name, values in batch.items()}
+            pair = {name: batch[name][first : first + 2] for name in ("images", *self.fields)}
             _mix_pair(pair, [drawn[position] for position in positions])
 
     def _draw(self, rng: np.random.Generator) -> Draw:
@@ -77,6 +79,5 @@ def _mix_pair(pair: Mapping[str, np.ndarray], draws: Sequence[Draw]) -> None:
             blend = torch.lerp(wide[1 - row], wide[row], draw.own)
             torch.from_numpy(images[row]).copy_(blend.round_() if images.itemsize == 1 else blend)
     own = np.array([[draw.own] for draw in draws], dtype=np.float32)
-    for name in ("target", "allowed"):
-        if name in pair:
-            pair[name][:] = own * pair[name] + (1 - own) * pair[name][::-1]
+    for name in pair.keys() - {"images"}:
+        pair[name][:] = own * pair[name] + (1 - own) * pair[name][::-1]

@@ -10,7 +10,7 @@ import textwrap
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ..config.spec import ModelSpec
+from ..config.spec import FlatSpec
 
 _TARGET_EPS = 1e-6  # The model's own, in the deviation that normalises a target patch.
 _TITLES = ("Masked", "Rebuilt", "Original")
@@ -21,7 +21,7 @@ _MASK_GREY = 128
 
 
 def rebuild(
-    spec: ModelSpec, images: np.ndarray, order: np.ndarray, predicted: np.ndarray
+    spec: FlatSpec, images: np.ndarray, order: np.ndarray, predicted: np.ndarray
 ) -> np.ndarray:
     """Float32 [N, H, W, C] on a scale of 0 to 1, not clipped: predictions among visible patches.
 
@@ -39,14 +39,14 @@ def rebuild(
     return _join(spec, patches)
 
 
-def masked_pixels(spec: ModelSpec, order: np.ndarray) -> np.ndarray:
+def masked_pixels(spec: FlatSpec, order: np.ndarray) -> np.ndarray:
     """bool [N, H, W]: what the model did not see."""
     hidden = np.zeros((len(order), spec.patches), bool)
     np.put_along_axis(hidden, order[:, spec.visible_patches :], True, axis=1)
     return hidden.reshape(-1, *spec.grid).repeat(spec.patch_size, 1).repeat(spec.patch_size, 2)
 
 
-def caption(spec: ModelSpec) -> str:
+def caption(spec: FlatSpec) -> str:
     """What in a reconstruction comes from the model, and what does not."""
     hidden = spec.patches - spec.visible_patches
     return f"{hidden} of {spec.patches} patches were masked. {provenance(spec.norm_pix_loss)}"
@@ -65,7 +65,7 @@ def provenance(norm_pix_loss: bool) -> str:
 
 
 def reconstruction_picture(
-    spec: ModelSpec, images: np.ndarray, order: np.ndarray, predicted: np.ndarray
+    spec: FlatSpec, images: np.ndarray, order: np.ndarray, predicted: np.ndarray
 ) -> Image.Image:
     """Masked, rebuilt and original side by side, with a caption. Arguments are `rebuild`'s."""
     hidden = masked_pixels(spec, order)
@@ -95,13 +95,13 @@ def thumbnail(pixels: np.ndarray) -> str:
     return base64.b64encode(file.getvalue()).decode("ascii")
 
 
-def _cut(spec: ModelSpec, images: np.ndarray) -> np.ndarray:
+def _cut(spec: FlatSpec, images: np.ndarray) -> np.ndarray:
     (down, across), side = spec.grid, spec.patch_size
     cells = images.reshape(-1, down, side, across, side * spec.in_chans)
     return cells.swapaxes(2, 3).reshape(-1, spec.patches, spec.patch_values)
 
 
-def _join(spec: ModelSpec, patches: np.ndarray) -> np.ndarray:
+def _join(spec: FlatSpec, patches: np.ndarray) -> np.ndarray:
     cells = patches.reshape(-1, *spec.grid, spec.patch_size, spec.patch_size * spec.in_chans)
     return cells.swapaxes(2, 3).reshape(-1, *spec.input_size, spec.in_chans)
 

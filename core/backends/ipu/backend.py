@@ -13,9 +13,9 @@ from ....util.data.collate import Collater
 from ....util.data.sampler import Sampler
 from ....util.errors import Failure, UserError
 from ....util.process.ranks import Ranks
-from ...models.segments import Batch, Program
+from ...models.program import Batch, Program
 from ...planning.plan import Plan
-from ..protocol import Backend, Evaluator, Tensors, Trainer
+from ..protocol import Backend, Evaluator, Tensors, Trainable, Trainer
 from .loader import check_shared_memory, load
 from .options import evaluation_options
 from .sdk import ipus_present, popdist_module, poptorch_module
@@ -45,7 +45,7 @@ class IpuBackend(Backend):
     def loader(self, collater: Collater, sampler: Sampler) -> ContextManager[Iterator[Batch]]:
         return load(self.plan, collater, sampler)
 
-    def trainer(self, program: Program, collater: Collater, sampler: Sampler) -> Trainer:
+    def trainer(self, program: Trainable, collater: Collater, sampler: Sampler) -> Trainer:
         s, batch = self.plan.settings, self.plan.batch
         if not s.compile_only:
             hosts = self.ranks.gathered(socket.gethostname())
@@ -133,7 +133,7 @@ class _IpuEvaluator(Evaluator):
 
     @contextlib.contextmanager
     def using(self, weights: Tensors) -> Iterator[None]:
-        self.model.program.network.load_state_dict(weights)
+        self.model.program.load(weights)
         self.turns.give(self.executor)
         self.executor.copyWeightsToDevice()
         yield

@@ -13,11 +13,11 @@ from typing import Any, Generator, Iterator
 import torch
 
 from ....util.data.collate import Collater
-from ....util.data.layout import row_bytes
+from ....util.data.fields import row_bytes
 from ....util.data.sampler import Key, Sampler
 from ....util.errors import Failure, UserError
 from ....util.process.signals import shielding_children
-from ...models.segments import Batch
+from ...models.program import Batch
 from ...planning.plan import Plan
 from .options import training_options
 from .sdk import poptorch_module

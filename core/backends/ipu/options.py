@@ -8,9 +8,8 @@ import torch
 
 from ....util.config.settings import Settings
 from ....util.errors import UserError
-from ...models.vit.encoder import Encoder
 from ...planning.plan import Plan
-from ..optimizers import optimizer_options, parameter_groups
+from ..optimizers import optimizer_options
 from .sdk import popdist_module, poptorch_module
 
 DEFAULT_LOSS_SCALE = 1024.0
@@ -86,14 +85,11 @@ def loss_scale(s: Settings) -> float:
     return (s.loss_scale or DEFAULT_LOSS_SCALE) if s.precision == "fp16" else 1.0
 
 
-def make_optimizer(network: Encoder, plan: Plan) -> Any:
+def make_optimizer(groups: list[dict[str, Any]], s: Settings) -> Any:
     """Only what is passed to the constructor stays variable in the compiled graph.
 
     PopTorch would also update a trainable parameter that is in no group, so none is left out.
     """
-    s = plan.settings
-    trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
-    groups = parameter_groups(trainable, plan.spec.depth, s)
     options = optimizer_options(s)
     if s.clip_grad:
         options["max_grad_norm"] = s.clip_grad

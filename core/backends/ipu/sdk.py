@@ -11,7 +11,7 @@ from typing import Any
 from ....util.config.request import Request
 from ....util.errors import UserError
 from ....util.process.launch import Launch
-from .. import NO_POPTORCH, is_installed
+from ..installed import NO_POPTORCH, is_installed
 
 log = logging.getLogger("ipumae")
 

@@ -6,8 +6,8 @@ from typing import Sequence
 
 from torch import Tensor, nn
 
-from ...models.segments import Batch, Program, Segment
-from ...models.vit.layers import Kernels
+from ...models.kernels import Kernels
+from ...models.program import Batch, Program, Segment
 from ...planning.plan import Plan
 from ...planning.stages import feeds, stages_for
 from .sdk import poptorch_module
@@ -20,7 +20,7 @@ class _Stage(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         for segment in self.segments:
-            x = segment.run(x, batch)
+            x = segment(x, batch)
             # Storing each block's input means that only one block at a time is recomputed.
             if self.checkpoints and segment is not self.segments[-1]:
                 x = poptorch_module().recomputationCheckpoint(x)
@@ -31,13 +31,14 @@ class Staged(nn.Module):
     def __init__(self, program: Program, plan: Plan, training: bool) -> None:
         super().__init__()
         self.program = program
-        program.network.use(Kernels(composed_gelu=True))
-        if plan.settings.precision == "fp16":
-            program.network.to_half()
+        Kernels(composed_gelu=True).apply(program)
+        if plan.settings.precision == "fp16":  # Buffers, such as pixel statistics, stay float32.
+            for parameter in program.parameters():
+                parameter.data = parameter.data.half()
 
-        segments = {segment.name: segment for segment in program.segments}
+        segments = {segment.name: segment for segment in program.chain}
         stages = stages_for(plan.stages, list(segments))
-        self.feeds = feeds(stages, program.inputs)
+        self.feeds = feeds(stages, program.inputs, {x.name: x.reads for x in program.chain})
         checkpoints = training and len(stages) > 1
         self.stages = nn.ModuleList(
             poptorch_module().BeginBlock(

@@ -8,12 +8,11 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 import torch
 
 from ....util.data.collate import blank_batch
-from ....util.data.layout import Layout
+from ....util.data.fields import Layout
 from ....util.process.ranks import Ranks
-from ...models.segments import Batch, Program
+from ...models.program import Batch
 from ...planning.plan import Plan
-from ..optimizers import set_rate
-from ..protocol import Outcome, Tensors, Trainer, TrainerState
+from ..protocol import Outcome, Tensors, Trainable, Trainer, TrainerState
 from .options import loss_scale, make_optimizer, training_options
 from .sdk import poptorch_module
 from .staged import Staged
@@ -42,7 +41,7 @@ class IpuTrainer(Trainer):
 
     def __init__(
         self,
-        program: Program,
+        program: Trainable,
         layout: Layout,
         plan: Plan,
         ranks: Ranks,
@@ -52,7 +51,14 @@ class IpuTrainer(Trainer):
         self.program, self.layout, self.plan = program, layout, plan
         self.ranks, self.turns, self.reload = ranks, turns, reload
         self.model = Staged(program, plan, training=True)
-        self.optimizer = make_optimizer(program.network, plan)
+        # An executable has one optimizer, so the objective's become groups of it.
+        self.specs, held = program.optimizers(), program.trainable()
+        groups = [
+            {**group, "owner": index}
+            for index, spec in enumerate(self.specs)
+            for group in spec.groups(held)
+        ]
+        self.optimizer = make_optimizer(groups, plan.settings)
         self.executor = turns.add(
             poptorch_module().trainingModel(self.model, training_options(plan), self.optimizer)
         )
@@ -71,12 +77,12 @@ class IpuTrainer(Trainer):
         due = len(self.journal) * self.plan.batch.iterations >= self.plan.settings.snapshot_steps
         if due or self.snapshot is None:
             self._settle()
-        outputs = self._call(batch, rate)
+        outputs = self._call(batch, rate, step)
         # A bad gradient under a finite loss shows only in the next call, which is innocent.
         if not outputs.isfinite().all() and self.journal:
             self._replay()
             if self._settle():
-                outputs = self._call(batch, rate)
+                outputs = self._call(batch, rate, step)
 
         applied = bool(outputs.isfinite().all())
         if applied and not self.wary:
@@ -88,10 +94,11 @@ class IpuTrainer(Trainer):
                 self._replay()
         return [Outcome(row, applied) for row in outputs.tolist()]
 
-    def _call(self, batch: Batch, rate: float) -> torch.Tensor:
+    def _call(self, batch: Batch, rate: float, step: int) -> torch.Tensor:
         """The mean outputs of each update of one call, [iterations, outputs], on every rank."""
         self.turns.give(self.executor)
-        set_rate(self.optimizer, rate)
+        for group in self.optimizer.param_groups:
+            self.specs[group["owner"]].set_rate([group], rate, step)
         self.executor.setOptimizer(self.optimizer)
         outputs, losses = self.executor(*self.model.arguments(batch))
         plan, width = self.plan.batch, outputs.numel() // losses.numel()
@@ -103,7 +110,7 @@ class IpuTrainer(Trainer):
         """Reading back is synchronised across instances, so every instance does it."""
         self.turns.give(self.executor)
         self.executor.copyWeightsToHost()
-        weights = self.program.network.state_dict()
+        weights = {name: tensor.detach() for name, tensor in self.program.tensors().items()}
         moments = self.optimizer.state_dict()["ipu_state"] or {}
         return _Snapshot(_copies(weights), _copies(moments))
 
@@ -111,7 +118,7 @@ class IpuTrainer(Trainer):
         self.turns.give(self.executor)
         self.executor.copyWeightsToHost()  # Or PopTorch would do so later, over our edits.
         live = self.optimizer.state_dict()
-        self.program.network.load_state_dict(state.weights)
+        self.program.load(state.weights)
         self.executor.copyWeightsToDevice()
         # Loading replaces the parameter groups too, so they are given back as they are.
         restored = {"ipu_state": _copies(state.moments), "ipu_param": live["ipu_param"] or {}}
@@ -132,8 +139,8 @@ class IpuTrainer(Trainer):
         self._write(self.snapshot)
         if self.journal:
             with self.reload([step for step, _ in self.journal]) as batches:
-                for (_, rate), batch in zip(self.journal, batches):
-                    self._call(batch, rate)
+                for (step, rate), batch in zip(self.journal, batches):
+                    self._call(batch, rate, step)
 
     def _settle(self) -> bool:
         """Bring the snapshot up to date. Returns whether calls had to be undone for that."""
@@ -155,7 +162,10 @@ class IpuTrainer(Trainer):
 
     def weights(self) -> Tensors:
         weights = self._good_state().weights
-        return {name: tensor.to(torch.float32, copy=True) for name, tensor in weights.items()}
+        return {
+            n: x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True)
+            for n, x in weights.items()
+        }
 
     def _facts(self) -> dict[str, Any]:
         """What the moments depend on. PopTorch keeps SGD's velocity times the loss scale."""

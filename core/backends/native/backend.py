@@ -11,14 +11,14 @@ from torch import Tensor
 
 from ....util.config.batch import divisors
 from ....util.data.collate import Collater
-from ....util.data.layout import HOST_ONLY
+from ....util.data.fields import HOST_ONLY
 from ....util.data.loader import load
 from ....util.data.sampler import Sampler
 from ....util.errors import UserError
 from ....util.process.ranks import Ranks
-from ...models.segments import Batch, Program
+from ...models.program import Batch, Program
 from ...planning.plan import Plan
-from ..protocol import Backend, Evaluator, Tensors, Trainer
+from ..protocol import Backend, Evaluator, Tensors, Trainable, Trainer
 from .mesh import Mesh
 from .runtime import Runtime, require_torch
 from .trainer import NativeTrainer
@@ -36,6 +36,8 @@ class NativeBackend(Backend):
             plan.request.without("loss_scale", f"it needs fp16, and this run is {self.precision}")
         if s.pipeline_ranks > 1:
             require_torch("2.8", "--pipeline_ranks")
+        if s.fsdp:
+            require_torch("2.8", "--fsdp")
         if s.compile:
             require_torch("2.5", "--compile_only" if s.compile_only else "--compile")
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(plan.cache_dir)
@@ -65,7 +67,7 @@ class NativeBackend(Backend):
             timeout=s.timeout,
         )
 
-    def trainer(self, program: Program, collater: Collater, sampler: Sampler) -> Trainer:
+    def trainer(self, program: Trainable, collater: Collater, sampler: Sampler) -> Trainer:
         s = self.plan.settings
         mesh = Mesh(self.ranks, s.pipeline_ranks, self.runtime.device, s.timeout)
         return NativeTrainer(program, collater.layout, self.plan, self.runtime, mesh)
@@ -94,7 +96,7 @@ class NativeBackend(Backend):
         batch = self.plan.batch
         if self.plan.settings.eval:
             return f"the device ran out of memory. Lower --batch_size from {batch.micro}."
-        remedy = "--grad_checkpointing, or on several ranks --rts or --pipeline_ranks"
+        remedy = "--grad_checkpointing, or on several ranks --rts, --fsdp or --pipeline_ranks"
         if batch.micro > 1:
             micro = divisors(batch.micro)[-2]
             remedy = (
@@ -124,14 +126,14 @@ class _Uploader:
 class _NativeEvaluator(Evaluator):
     def __init__(self, program: Program, rows: int, runtime: Runtime) -> None:
         self.program, self.rows, self.runtime = program.eval(), rows, runtime
-        program.network.use(runtime.kernels())
+        runtime.kernels().apply(program)
 
     def compile(self, batch: Batch) -> None:
         """Evaluation runs eagerly, so there is nothing to prepare."""
 
     @contextlib.contextmanager
     def using(self, weights: Tensors) -> Iterator[None]:
-        self.program.network.load_state_dict(weights)
+        self.program.load(weights)
         self.program.to(self.runtime.device)
         try:
             yield

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 from functools import partial
-from typing import Sequence
+from typing import Any, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ....util.config.batch import divisors
-from ...models.segments import Batch, Program, Segment, run_segments
+from ...models.program import Batch, Segment
 from ...planning.costs import segment_costs
 from ...planning.plan import Plan
+from ...planning.stages import stack_of
+from ..protocol import Trainable
+from .mesh import Mesh
 from .runtime import Runtime
+from .sharding import shard
 
 
 def _cpu_pass_values(runtime: Runtime) -> int:
@@ -30,21 +36,30 @@ def _cpu_pass_values(runtime: Runtime) -> int:
 def recomputed(segments: Sequence[Segment]) -> list[Segment]:
     """Blocks keep only their input, and run again in the backward pass."""
     return [
-        Segment(x.name, partial(checkpoint, x.run, use_reentrant=False), x.owns)
-        if "blocks." in x.name
+        Segment(x.name, partial(checkpoint, x, use_reentrant=False), x.owns, x.reads)
+        if stack_of(x.name)
         else x
         for x in segments
     ]
 
 
-class Passes:
-    """Accumulates the gradient of this rank's part of the global batch's mean loss."""
+def replicated(module: nn.Module, mesh: Mesh, **options: Any) -> nn.Module:
+    """Under DDP, which averages gradients over the replicas during the backward pass."""
+    if mesh.twins is None or not any(p.requires_grad for p in module.parameters()):
+        return module
+    options.update(process_group=mesh.twins, broadcast_buffers=False, gradient_as_bucket_view=True)
+    return DistributedDataParallel(module, **options)
 
-    def __init__(self, program: Program, plan: Plan, runtime: Runtime) -> None:
-        self.runtime, self.total = runtime, plan.batch.total
-        self.segments = program.segments
+
+class Passes:
+    """Accumulates the gradient of the global batch's mean loss."""
+
+    def __init__(self, program: Trainable, plan: Plan, runtime: Runtime, mesh: Mesh) -> None:
+        self.program, self.plan, self.runtime, self.mesh = program, plan, runtime, mesh
         if plan.settings.grad_checkpointing:
-            self.segments = recomputed(self.segments)
+            program.segments = nn.ModuleList(recomputed(program.chain))
+        self.is_sharded = plan.settings.fsdp and mesh.replicas > 1
+        self.root: Any = program
         self.rows = plan.batch.micro
         if not runtime.is_cuda and not program.rows_interact:
             largest = max(cost.internals for cost in segment_costs(plan.spec))
@@ -52,17 +67,27 @@ class Passes:
             fitting = [rows for rows in divisors(self.rows) if enough <= 2 * rows <= 2 * enough]
             self.rows = max(fitting or [self.rows])
 
+    def distribute(self) -> dict[str, Tensor]:
+        """Put the program on the devices. Returns the tensors that this rank holds."""
+        if self.is_sharded:
+            shard(self.program, self.program.network.repeated_blocks(), self.mesh)
+        else:
+            self.root = replicated(self.program.to(self.runtime.device), self.mesh)
+        return self.program.tensors()
+
     def __call__(self, batch: Batch, loss_scale: Tensor) -> Tensor | None:
-        """This rank's part of the mean outputs, if the criterion is on this rank."""
-        weight = self.rows / self.total
-        factor = loss_scale * weight
+        """This replica's mean outputs, if the criterion is on this rank."""
+        weight = self.rows / self.plan.batch.share
+        factor, count = loss_scale * weight, len(batch["images"])
         results = []
         # One autocast region for the whole update casts each weight once, not once a pass.
-        with self.runtime.autocast():
-            for start in range(0, len(batch["images"]), self.rows):
+        with self.runtime.autocast(cache=not self.is_sharded):
+            for start in range(0, count, self.rows):
                 part = {name: values[start : start + self.rows] for name, values in batch.items()}
-                outputs = run_segments(self.segments, part["images"], part)
-                with self.runtime.autocast(enabled=False):
-                    (outputs[0] * factor).backward()
+                silent = self.root is not self.program and start + self.rows < count
+                with self.root.no_sync() if silent else contextlib.nullcontext():
+                    outputs = self.root(part)
+                    with self.runtime.autocast(enabled=False):
+                        (outputs[0] * factor).backward()
                 results.append(outputs.detach())
         return torch.stack(results).sum(0) * weight

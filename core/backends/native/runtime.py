@@ -14,7 +14,7 @@ from torch.torch_version import TorchVersion
 
 from ....util.config.request import Request
 from ....util.errors import UserError
-from ...models.vit.layers import Kernels
+from ...models.kernels import Kernels
 from ...planning.costs import segment_costs
 from ...planning.plan import Plan
 from . import zen
@@ -79,13 +79,12 @@ class Runtime:
         dynamic = not (self.is_cuda or static)
         # In 16 bits, summing the mask tokens' gradients would lose precision.
         shared = dynamic and self.precision == "fp32"
-        kernels = replace(self.kernels(), skip_dropped=dynamic, shared_mask_tokens=shared)
-        return zen.ZenKernels(**vars(kernels)) if self.trains_with_zen else kernels
+        return replace(self.kernels(), skip_dropped=dynamic, shared_mask_tokens=shared)
 
-    def autocast(self, enabled: bool = True) -> ContextManager[Any]:
+    def autocast(self, enabled: bool = True, cache: bool = True) -> ContextManager[Any]:
         if self.precision == "fp32":
             return contextlib.nullcontext()
-        return torch.autocast(self.device.type, _DTYPES[self.precision], enabled)
+        return torch.autocast(self.device.type, _DTYPES[self.precision], enabled, cache)
 
 
 def _precision(request: Request, device: torch.device) -> str:
@@ -114,7 +113,7 @@ def _uses_zen(plan: Plan, device: torch.device, precision: str) -> bool:
     elif s.eval:
         unfit = "they are for training"
     flops = plan.batch.micro * segment_costs(plan.spec)[1].flops
-    is_large = plan.spec.embed_dim >= _LEAST_ZEN_WIDTH and flops >= _LEAST_ZEN_FLOPS
+    is_large = plan.spec.backbone.embed_dim >= _LEAST_ZEN_WIDTH and flops >= _LEAST_ZEN_FLOPS
     would_win = not unfit and is_large and zen.suits_processor()
     if s.kernels == "torch" or (s.kernels == "auto" and not would_win):
         return False

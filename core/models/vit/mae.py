@@ -12,10 +12,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ....util.config.spec import ModelSpec
-from ..segments import Batch, Link, Program, Segment
-from .encoder import Encoder, Patches
-from .layers import Block, sincos_positions
+from ....util.config.spec import FlatSpec, ModelSpec
+from ....util.data.fields import Permutation
+from ..program import Batch, Program, Segment, ending_in
+from .encoder import Encoder
+from .layers import Block
+from .patches import Patches, sincos_positions
 
 TARGET_EPS = 1e-6
 
@@ -23,58 +25,52 @@ TARGET_EPS = 1e-6
 class MaskedAutoencoder(Encoder):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        width = spec.decoder_embed_dim
+        mae = spec.flat
+        width = mae.decoder_embed_dim
         self.pos_embed.requires_grad_(False)
-        self.norm = nn.LayerNorm(spec.embed_dim, eps=spec.norm_eps)
-        self.decoder_embed = nn.Linear(spec.embed_dim, width)
+        self.norm = nn.LayerNorm(self.width, eps=mae.norm_eps)
+        self.decoder_embed = nn.Linear(self.width, width)
         self.mask_token = nn.Parameter(torch.zeros(1, 1, width))
-        self.decoder_pos_embed = nn.Parameter(sincos_positions(spec.grid, width), False)
+        self.decoder_pos_embed = nn.Parameter(sincos_positions(mae.grid, width), False)
         self.decoder_blocks = nn.ModuleList(
-            Block(width, spec.decoder_num_heads, spec) for _ in range(spec.decoder_depth)
+            Block(width, mae.decoder_num_heads, mae) for _ in range(mae.decoder_depth)
         )
-        self.decoder_norm = nn.LayerNorm(width, eps=spec.norm_eps)
-        self.decoder_pred = nn.Linear(width, spec.patch_values)
-        self.targets = Patches(spec)
-
-    def training_program(self, inputs: tuple[str, ...] = ("images", "order")) -> Program:
-        segments = self._ending_in(lambda x, batch: self._errors(x, batch).mean().reshape(1))
-        return Program(self, segments, inputs)
-
-    def row_losses(self) -> Program:
-        """Each image's loss, as [rows, 1]."""
-        segments = self._ending_in(lambda x, batch: self._errors(x, batch).mean(1, keepdim=True))
-        return Program(self, segments, ("images", "order"))
+        self.decoder_norm = nn.LayerNorm(width, eps=mae.norm_eps)
+        self.decoder_pred = nn.Linear(width, mae.patch_values)
+        self.errors = PatchErrors(mae)
 
     def predictions(self) -> Program:
         """[rows, masked patches, values], in the order of the masked part of `order`."""
-        return Program(self, self._ending_in(lambda x, _: x), ("images", "order"))
+        embed, *segments = self.trunk()
+        segments.insert(0, Segment("embed", self._embed_visible, embed.owns, ["images", "order"]))
+        bridge = ("norm", "decoder_embed", "mask_token", "decoder_pos_embed")
+        segments.append(Segment("decoder_embed", self._bridge, bridge, ["order"]))
+        for index in range(len(self.decoder_blocks)):
+            name = f"decoder_blocks.{index}"
+            segments.append(Segment(name, partial(self._decoder_block, index), [name]))
+        segments.append(Segment("head", self._predict, ("decoder_norm", "decoder_pred")))
+        return Program(self, segments, {"order": Permutation(self.spec.flat.patches)})
 
-    def embed(self, x: Tensor, batch: Batch) -> Tensor:
-        if "order" not in batch:
-            return super().embed(x, batch)
-        visible = batch["order"][:, : self.spec.visible_patches]
-        tokens = self.patch_embed(batch["images"], visible, self.kernels)
+    def row_losses(self) -> Program:
+        """Each image's loss, as [rows, 1]."""
+        program = self.predictions()
+        segments = ending_in(program.chain, self.errors, reads=PatchErrors.reads)
+        return Program(self, segments, program.fields)
+
+    def _embed_visible(self, _: Tensor, batch: Batch) -> Tensor:
+        visible = batch["order"][:, : self.spec.flat.visible_patches]
+        tokens = self.patch_embed(batch["images"], visible)
         return self.with_class_token(tokens + _positions(self.pos_embed, visible))
 
-    def _ending_in(self, finish: Link) -> list[Segment]:
-        bridge = ("norm", "decoder_embed", "mask_token", "decoder_pos_embed")
-        segments = self.trunk() + [Segment("decoder_embed", self._bridge, bridge)]
-        for index in range(self.spec.decoder_depth):
-            name = f"decoder_blocks.{index}"
-            segments.append(Segment(name, partial(self._decoder_block, index), (name,)))
-        head = Segment("head", self._predict, ("decoder_norm", "decoder_pred"))
-        return segments + [head.then(finish)]
-
     def _bridge(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self.kernels.linear(self.norm(x), self.decoder_embed.weight, self.decoder_embed.bias)
-        rows, masked = x.shape[0], self.spec.patches - self.spec.visible_patches
-        table = self.decoder_pos_embed
+        x, mae, table = self.decoder_embed(self.norm(x)), self.spec.flat, self.decoder_pos_embed
+        rows, masked = x.shape[0], mae.patches - mae.visible_patches
         tokens = torch.cat([x.to(table.dtype), self.mask_token.expand(rows, masked, -1)], dim=1)
         places = [table[:, :1].expand(rows, -1, -1), _positions(table, batch["order"])]
         return tokens + torch.cat(places, dim=1)
 
     def _decoder_block(self, index: int, x: Tensor, batch: Batch) -> Tensor:
-        last, visible = index == self.spec.decoder_depth - 1, self.spec.visible_patches
+        last, visible = index == len(self.decoder_blocks) - 1, self.spec.flat.visible_patches
         masked, ids = slice(1 + visible, None), None
         if index == 0 and self.kernels.shared_mask_tokens:
             # Until they have attended, mask tokens differ only by their position.
@@ -83,18 +79,28 @@ class MaskedAutoencoder(Encoder):
         return self.decoder_blocks[index](x, None, masked if last else None, False, ids)
 
     def _predict(self, x: Tensor, _: Batch) -> Tensor:
-        head = self.decoder_pred
-        return self.kernels.linear(self.decoder_norm(x), head.weight, head.bias).float()
+        return self.decoder_pred(self.decoder_norm(x)).float()
 
-    def _errors(self, predicted: Tensor, batch: Batch) -> Tensor:
-        """The mean squared error of each masked patch, [rows, masked]."""
-        masked = batch["order"][:, self.spec.visible_patches :]
-        target = self.targets(batch["images"], masked, self.kernels)
-        if self.spec.norm_pix_loss:
-            centred = target - target.mean(-1, keepdim=True)
-            variance = centred.square().sum(-1, keepdim=True) / max(1, target.shape[-1] - 1)
-            target = centred * torch.rsqrt(variance + TARGET_EPS)
-        return (predicted - target).square().mean(-1)
+
+class PatchErrors(nn.Module):
+    """Each image's mean squared error over its masked patches, as [rows, 1]."""
+
+    reads = ("images", "order")
+
+    def __init__(self, spec: FlatSpec) -> None:
+        super().__init__()
+        self.patches = Patches(spec)
+
+    def forward(self, predicted: Tensor, batch: Batch) -> Tensor:
+        return (predicted - self.target(predicted.shape[1], batch)).square().mean(-1).mean(1, True)
+
+    def target(self, masked: int, batch: Batch) -> Tensor:
+        target = self.patches(batch["images"], batch["order"][:, -masked:])
+        if not self.patches.spec.norm_pix_loss:
+            return target
+        centred = target - target.mean(-1, keepdim=True)
+        variance = centred.square().sum(-1, keepdim=True) / max(1, target.shape[-1] - 1)
+        return centred * torch.rsqrt(variance + TARGET_EPS)
 
 
 def _positions(table: Tensor, patches: Tensor) -> Tensor:

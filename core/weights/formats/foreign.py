@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ....util.config.spec import ModelSpec
+from ....util.config.spec import FlatSpec
 from ....util.errors import UserError
 from ....util.io import tensorfile
 from ....util.io.files import check_version
@@ -128,7 +128,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.chmod(mode)
 
 
-def notes(spec: ModelSpec) -> dict[str, Any]:
+def notes(spec: FlatSpec) -> dict[str, Any]:
     """What another tool's configuration has no place for. It goes under the key `ipumae`."""
     values = spec.to_dict()
     return {

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....util.config.spec import IMAGENET_MEAN, IMAGENET_STD, MODELS, ModelSpec
+from ....util.config.spec import IMAGENET_MEAN, IMAGENET_STD, MODELS, FlatSpec, ModelSpec
 from ....util.errors import UserError
 from ....util.io.files import write_json
 from .. import classes, weights_file
@@ -61,15 +61,15 @@ def read(content: Any, source: object) -> Weights:
     assumed = [f"{name} {value}" for name, value in guesses.items()]
     assumed += ["norm_eps 1e-6", "ImageNet's mean and std"]
     log.info("%s does not state these, so assuming: %s.", source, ", ".join(assumed))
-    return Weights(ModelSpec(**fields, **guesses), tensors, frozenset(guesses))
+    return Weights(ModelSpec.of(**fields, **guesses), tensors, frozenset(guesses))
 
 
 def write(weights: Weights, folder: Path) -> str:
-    spec, description = weights.spec, weights_file.describe(weights.spec)
+    spec, description = weights.spec.flat, weights_file.describe(weights.spec)
     with (folder / "model.pth").open("wb") as file:
         torch.save({"model": dict(weights.tensors), "ipumae": description}, file)
     write_json(folder / "model.json", description)
-    usual = ModelSpec(spec.kind)
+    usual = FlatSpec()
     fields = ("gelu_type", "norm_eps", "input_size", "in_chans", "mean", "std")
     if other := [f for f in fields if getattr(spec, f) != getattr(usual, f)]:
         log.warning(

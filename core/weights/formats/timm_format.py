@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import math
 from pathlib import Path
@@ -112,12 +111,12 @@ def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) 
     noted = foreign.noted(config, source)
     noted.pop("crop_pct", None)
     eps = noted.pop("norm_eps", fields["norm_eps"])
-    return _with_epsilon(Weights(ModelSpec(**fields, **noted), tensors), eps)
+    return _with_epsilon(Weights(ModelSpec.of(**fields, **noted), tensors), eps)
 
 
 def write(weights: Weights, folder: Path) -> str:
     weights = weights_file.encoder_of(weights)
-    spec = weights.spec
+    spec = weights.spec.flat
     if spec.norm_eps != _TIMM_EPS:
         log.warning(
             "timm's ViT fixes the norm epsilon at 1e-6, and these weights have %g. To give the "
@@ -172,11 +171,11 @@ def _with_epsilon(weights: Weights, eps: float) -> Weights:
 
     Only norms read the residual stream, and a norm of x with epsilon e is that of sx with s²e.
     """
-    if eps == weights.spec.norm_eps:
+    if eps == weights.spec.flat.norm_eps:
         return weights
-    scale = math.sqrt(eps / weights.spec.norm_eps)
+    scale = math.sqrt(eps / weights.spec.flat.norm_eps)
     tensors = {
         name: tensor.float() * scale if any(part in name for part in _WRITE_THE_STREAM) else tensor
         for name, tensor in weights.tensors.items()
     }
-    return Weights(dataclasses.replace(weights.spec, norm_eps=eps), tensors)
+    return Weights(weights.spec.changed(norm_eps=eps), tensors)

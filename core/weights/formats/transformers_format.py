@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ....util.config.spec import ModelSpec
+from ....util.config.spec import FlatSpec, ModelSpec
 from ....util.errors import UserError
 from ....util.io.files import write_json
+from ...models.vit.patches import resize_positions
 from .. import classes
-from ..transfer import resize_positions
 from ..weights_file import Weights
 from . import foreign, transformers_names
 
@@ -79,11 +79,11 @@ def read(
         old, new = ((h // patch, w // patch) for h, w in (fields["input_size"], fed))
         tensors["pos_embed"] = resize_positions(tensors["pos_embed"].float(), old, new)
         fields["input_size"] = fed
-    return Weights(ModelSpec(**fields, **preprocessing), tensors)
+    return Weights(ModelSpec.of(**fields, **preprocessing), tensors)
 
 
 def write(weights: Weights, folder: Path) -> str:
-    spec, tensors = weights.spec, dict(weights.tensors)
+    spec, tensors = weights.spec.flat, dict(weights.tensors)
     height, width = spec.input_size
     config: dict[str, Any] = {
         "model_type": "vit",
@@ -126,7 +126,7 @@ def write(weights: Weights, folder: Path) -> str:
     return f"transformers.{family}{task}.from_pretrained(FOLDER)"
 
 
-def _mae_config(spec: ModelSpec) -> dict[str, Any]:
+def _mae_config(spec: FlatSpec) -> dict[str, Any]:
     if spec.grid[0] != spec.grid[1]:
         raise UserError(
             "transformers' ViTMAE takes only square images, and this model's are "
@@ -144,7 +144,7 @@ def _mae_config(spec: ModelSpec) -> dict[str, Any]:
     }
 
 
-def _as_beit(spec: ModelSpec, tensors: dict[str, Tensor]) -> dict[str, Any]:
+def _as_beit(spec: FlatSpec, tensors: dict[str, Tensor]) -> dict[str, Any]:
     log.info("transformers' ViT has no mean pooling, so this is saved as an equivalent BEiT.")
     if spec.grid[0] != spec.grid[1]:
         tensors["pos_embed"] = _square_positions(tensors["pos_embed"], spec.grid)
@@ -172,7 +172,7 @@ def _square_positions(table: Tensor, grid: tuple[int, int]) -> Tensor:
     return torch.cat([table[:, :1], square.flatten(0, 1)[None].float()], dim=1)
 
 
-def _processor(spec: ModelSpec) -> dict[str, Any]:
+def _processor(spec: FlatSpec) -> dict[str, Any]:
     sides = dict(zip(("height", "width"), spec.input_size))
     processor = {
         "image_processor_type": "ViTImageProcessor",

@@ -7,19 +7,20 @@ import pytest
 import timm
 import timm.optim
 import torch
+from support.weights import small_spec
 
 from ipumae.core.backends import optimizers as optim
-from ipumae.core.backends.native.optimizer_state import load_named_state, named_state
+from ipumae.core.backends.native.updater import load_named_state, named_state
 from ipumae.core.models import build
+from ipumae.core.models.freezing import freeze
 from ipumae.util.config import rules
 from ipumae.util.config.optimizers import OPTIMIZERS, beta_count, options_of
 from ipumae.util.config.request import read_request
 from ipumae.util.config.schedule import Schedule, updates_per_epoch
 from ipumae.util.config.settings import Settings
-from ipumae.util.config.spec import ModelSpec
 from ipumae.util.errors import UserError
 
-SPEC = ModelSpec("classifier", (16, 16), 8, embed_dim=8, depth=3, num_heads=2, classes=("a", "b"))
+SPEC = small_spec(patch_size=8, embed_dim=8, depth=3, num_heads=2, classes=("a", "b"))
 _rng = torch.Generator().manual_seed(0)
 START = {
     "head.weight": torch.randn(8, 16, generator=_rng),
@@ -33,7 +34,9 @@ def copies(values=START):
 
 def ours(parameters, **options):
     s = Settings(**{"lr": 0.01, **options})
-    return optim.native_optimizer(optim.parameter_groups(parameters, 1, s), s, fused=False)
+    return optim.native_optimizer(
+        optim.OptimizerSpec(s, list(parameters)).groups(parameters), s, fused=False
+    )
 
 
 def descend(parameters, optimizer, steps=range(7)):
@@ -155,11 +158,13 @@ def test_groups_and_layer_decay_are_timms():
         twin, 0.05, twin.no_weight_decay(), layer_decay=0.65
     )
     network = build(SPEC)
-    groups = optim.parameter_groups(dict(network.named_parameters()), 3, Settings(layer_decay=0.65))
+    held = dict(network.named_parameters())
+    declared = optim.OptimizerSpec(Settings(layer_decay=0.65), list(held), network.layer_groups())
+    groups = declared.groups(held)
     assert by_name(network, groups) == by_name(twin, theirs)
 
     optimizer = optim.native_optimizer(groups, Settings(), fused=False)
-    optim.set_rate(optimizer, 2.0)
+    declared.set_rate(optimizer.param_groups, 2.0, 1)
     rates = sorted({group["lr"] for group in optimizer.param_groups})
     assert rates == pytest.approx([2 * 0.65**n for n in (4, 3, 2, 1, 0)])
 
@@ -167,7 +172,7 @@ def test_groups_and_layer_decay_are_timms():
 def test_freezing_by_pattern_and_by_blocks():
     def trained(**options):
         network = build(SPEC)
-        optim.freeze(network, Settings(**options))
+        freeze(network, Settings(**options))
         names = [name for name, p in network.named_parameters() if p.requires_grad]
         return {name[:8] if name.startswith("blocks") else name.split(".")[0] for name in names}
 

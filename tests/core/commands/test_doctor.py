@@ -67,7 +67,7 @@ def test_the_ipu_passes_in_both_precisions(compiled, capsys):
 
 @pytest.mark.slow
 def test_a_simulator_that_never_gets_the_new_rate_fails(poptorch, monkeypatch, capsys):
-    monkeypatch.setattr(trainer, "set_rate", lambda optimizer, rate: None)
+    monkeypatch.setattr(poptorch.PoplarExecutor, "setOptimizer", lambda *_: None)
     assert ipumae("doctor", "--device", "ipu_model") == 1
     assert verdicts(capsys, "ipu_model") == [False, False]
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import ipumae, summary, train, write_images
+from support import ROOT, ipumae, summary, train, write_images
 from support.images import picture, saved
 from support.results import command, embed, predict, weights_file
 from support.weights import CLASSES, close, hub_folder, pixel_values, same_tensors, timm_vit
@@ -297,7 +297,7 @@ def test_check_prints_only_json(images, capsys):
 @pytest.fixture
 def double(monkeypatch, tmp_path):
     """The flags that choose the PopTorch double, which no later test may find."""
-    monkeypatch.syspath_prepend(Path(__file__).parent / "doubles")
+    monkeypatch.syspath_prepend(ROOT / "tests" / "doubles")
     yield ("--device", "ipu", "--cache_dir", tmp_path / "cache", "--batch_size", 2)
     for name in [name for name in sys.modules if name.split(".")[0] in ("poptorch", "popdist")]:
         del sys.modules[name]

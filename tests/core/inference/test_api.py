@@ -111,7 +111,7 @@ def test_reconstructions_are_those_of_transformers(tmp_path):
     assert result.indices.tolist() == [0, 2, 4] and result.masked.mean() == 0.5
     close(torch.from_numpy(result.original), np.stack(given[::2]) / np.float32(255), 0)
 
-    values = pixel_values(torch.from_numpy(np.stack(given[::2])), model.spec)
+    values = pixel_values(torch.from_numpy(np.stack(given[::2])), model.network.spec)
     noise = torch.from_numpy(result.masked[:, ::4, ::4]).flatten(1).float()  # The lowest stay.
     with torch.no_grad():
         drawn = reference.unpatchify(reference(values, noise=noise).logits).permute(0, 2, 3, 1)
@@ -119,4 +119,4 @@ def test_reconstructions_are_those_of_transformers(tmp_path):
     expected = np.where(result.masked[..., None], theirs, result.original)
     np.testing.assert_allclose(result.rebuilt, expected, atol=1e-4)
     assert model.reconstruct(given, mask_ratio=0.25).masked.mean() == 0.25
-    assert model.network.spec.mask_ratio == 0.5
+    assert model.spec.mask_ratio == model.network.spec.head.mask_ratio == 0.5

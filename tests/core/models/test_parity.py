@@ -22,9 +22,10 @@ from support.weights import (
     transformers_model,
 )
 
-from ipumae.core.backends.native.zen import ZenKernels
+from ipumae.core.backends.native import zen
 from ipumae.core.models import build
-from ipumae.core.models.vit.layers import Kernels, sincos_positions
+from ipumae.core.models.kernels import Kernels
+from ipumae.core.models.vit.patches import sincos_positions
 from ipumae.core.weights import load_weights
 from ipumae.core.weights.formats.transformers_names import to_ours
 
@@ -34,11 +35,16 @@ KERNELS = {
     "composed": Kernels(composed_gelu=True),
     "skipping": Kernels(skip_dropped=True, shared_mask_tokens=True),
 }
-ZEN = pytest.param(
-    ZenKernels(skip_dropped=True, shared_mask_tokens=True), id="zen", marks=needs_zen
-)
+
+
+def with_zen(network):
+    KERNELS["skipping"].apply(network)
+    zen.install(network)
+
+
+ZEN = pytest.param(with_zen, id="zen", marks=needs_zen)
 every_kernel = pytest.mark.parametrize(
-    "kernels", [*(pytest.param(value, id=name) for name, value in KERNELS.items()), ZEN]
+    "kernels", [*(pytest.param(value.apply, id=name) for name, value in KERNELS.items()), ZEN]
 )
 
 
@@ -60,12 +66,12 @@ def compare_maes(weights, reference, kernels, rows):
     theirs.loss.backward()
 
     network = build(spec, weights.tensors)
-    network.use(kernels)
+    kernels(network)
     batch = {"images": images, "order": noise.argsort(1)}
-    loss = network.training_program()(batch)[0]
+    loss = network.row_losses()(batch).mean()
     loss.backward()
     close(loss, theirs.loss)
-    masked = batch["order"][:, spec.visible_patches :, None]
+    masked = batch["order"][:, spec.flat.visible_patches :, None]
     with torch.no_grad():
         close(network.predictions()(batch), theirs.logits.take_along_dim(masked, 1))
     expected = to_ours({n: g for n, g in gradients(reference).items() if "pos" not in n})
@@ -82,7 +88,7 @@ def test_a_small_mae_equals_transformers(tmp_path, gelu, norm_pix, kernels):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("kernels", [pytest.param(Kernels(), id="plain"), ZEN])
+@pytest.mark.parametrize("kernels", [pytest.param(Kernels().apply, id="plain"), ZEN])
 def test_the_published_mae_equals_transformers(kernels):
     from transformers import ViTMAEForPreTraining
 
@@ -97,7 +103,11 @@ def test_the_published_vit_equals_transformers():
     reference = ViTForImageClassification.from_pretrained(hub_folder("google/vit-base-patch16-224"))
     weights = load_weights("google/vit-base-patch16-224")
     spec, images = weights.spec, images_for(weights.spec, 1)
-    assert (spec.mean, spec.crop_pct, spec.interpolation) == ((0.5,) * 3, 1, "bilinear")
+    assert (spec.flat.mean, spec.flat.crop_pct, spec.flat.interpolation) == (
+        (0.5,) * 3,
+        1,
+        "bilinear",
+    )
     assert spec.classes[:500] == tuple(reference.config.id2label[i] for i in range(500))
     with torch.no_grad():
         close(logits(weights, images), reference(pixel_values(images, spec)).logits)
@@ -110,7 +120,7 @@ def test_a_small_classifier_equals_timm(fields, global_pool, kernels):
     weights = small(global_pool=global_pool, **fields)
     spec, images = weights.spec, images_for(weights.spec)
     network, reference = build(spec, weights.tensors), timm_vit(spec)
-    network.use(kernels)
+    kernels(network)
     reference.load_state_dict(weights.tensors)
     ours, theirs = network.logits()({"images": images}), reference(pixel_values(images, spec))
     close(ours, theirs, 1e-5)  # Tight enough to tell the two GELUs apart.
@@ -126,7 +136,7 @@ def test_drop_path_scales_each_branch_of_each_row(global_pool, kernels):
     weights = small(global_pool=global_pool)
     spec, images = weights.spec, images_for(weights.spec)
     network, reference = build(spec, weights.tensors), timm_vit(spec)
-    network.use(kernels)
+    kernels(network)
     reference.load_state_dict(weights.tensors)
     # [rows, blocks, branches]. One branch is dropped for every row.
     keep = torch.tensor([[[0, 0], [2, 0]], [[1.25, 0], [0, 2]], [[1.25, 0], [2, 2]]])
@@ -173,7 +183,7 @@ def test_the_start_is_the_papers():
         if name.endswith("_token"):
             assert tensor.std().item() == pytest.approx(0.02, rel=0.2), name
         elif name.endswith("pos_embed"):
-            assert torch.equal(tensor, sincos_positions(spec.grid, 256))
+            assert torch.equal(tensor, sincos_positions(spec.flat.grid, 256))
         elif tensor.ndim == 1:
             assert tensor.eq(name.endswith(".weight")).all(), name
         else:  # Xavier's uniform, with the patch projection taken as a matrix.

@@ -15,9 +15,7 @@ from torch.nn import functional as F
 from ipumae.core.evaluation.ridge_probe import ridge_logits
 from ipumae.core.evaluation.scorer import Scorer
 from ipumae.core.models import build
-from ipumae.core.models.segments import Program
 from ipumae.core.weights import Weights, load_weights, save_weights
-from ipumae.util.config.spec import ModelSpec
 from ipumae.util.data.collate import TrainingCollater
 
 
@@ -55,7 +53,7 @@ def same_weights(one, other):
 def edited(source, path, change=lambda tensors: None, **fields):
     weights = load_weights(str(source))
     change(weights.tensors)
-    spec = ModelSpec.from_dict({**weights.spec.to_dict(), **fields})
+    spec = weights.spec.changed(**fields)
     kept = {
         name: weights.tensors[name] for name in build(spec).state_dict() if name in weights.tensors
     }
@@ -280,7 +278,7 @@ def test_a_probe_is_batch_norm_and_a_linear_layer_and_folds(data, batches, tmp_p
     for name, tensor in frozen.state_dict().items():
         assert name.startswith("head") or torch.equal(tensor, trained.tensors[name])
 
-    features = Program(frozen.requires_grad_(False), frozen.feature_segments("mean"))
+    features = frozen.requires_grad_(False).features("mean")
     norm, head = torch.nn.BatchNorm1d(16, 1e-6, affine=False), torch.nn.Linear(16, 4)
     head.weight.data.normal_(std=0.01, generator=torch.Generator().manual_seed(3))
     head.bias.data.zero_()
@@ -417,9 +415,9 @@ def test_many_bands_and_a_wide_input_through_all_three(tmp_path, capsys, batches
     chosen = pixels[..., [3, 2, 1]] / 65535
     for run in (mae, tmp_path / "run"):
         spec = load_weights(str(run)).spec
-        assert (spec.grid, spec.bands, spec.file_bands) == ((4, 8), (3, 2, 1), 13)
-        assert spec.mean == pytest.approx(chosen.mean((0, 1, 2)), rel=1e-2)
-        assert spec.std == pytest.approx(chosen.std((0, 1, 2)), rel=5e-2)
+        assert (spec.flat.grid, spec.flat.bands, spec.flat.file_bands) == ((4, 8), (3, 2, 1), 13)
+        assert spec.flat.mean == pytest.approx(chosen.mean((0, 1, 2)), rel=1e-2)
+        assert spec.flat.std == pytest.approx(chosen.std((0, 1, 2)), rel=5e-2)
     for batch in batches:
         assert batch["images"].shape[1:] == (32, 64, 3)
         assert len(batch["images"][0].unique()) > 256

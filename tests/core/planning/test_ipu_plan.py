@@ -6,17 +6,22 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support import ROOT, ipumae
 
-from ipumae.core.backends import is_installed
+from ipumae.core.backends.installed import is_installed
 from ipumae.core.models import build
-from ipumae.core.planning.costs import segment_costs
+from ipumae.core.objectives import objective_for
+from ipumae.core.planning.costs import input_bytes, segment_costs
+from ipumae.core.planning.plan import make_plan
 from ipumae.core.planning.stages import balanced, feeds, stages_for, stages_of
+from ipumae.core.training.splits import generated_splits
 from ipumae.core.workflows import preflight
+from ipumae.util.config.request import read_request
 from ipumae.util.config.spec import MODELS, ModelSpec
 
-BASE_MAE = ModelSpec("mae")
+BASE_MAE = segment_costs(ModelSpec.of("mae"))
 
 
 @pytest.fixture
@@ -83,8 +88,9 @@ def test_the_estimate_can_say_no_and_the_planner_then_takes_more_ipus(dry_run, c
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("devices", [1, 2, 3, 4, 8])
 def test_any_model_is_split_whole_and_evenly(kind, name, devices):
-    spec = ModelSpec(kind, **MODELS[name])
-    stages = stages_of(spec, balanced(spec, devices, most_stages=100), devices)
+    spec = ModelSpec.of(kind, **MODELS[name])
+    costs = segment_costs(spec)
+    stages = stages_of(costs, balanced(costs, devices, most_stages=100), devices)
     flops = {cost.name: cost.flops for cost in segment_costs(spec)}
     assert [segment for stage in stages for segment in stage.segments] == list(flops)
     loads = [
@@ -97,9 +103,23 @@ def test_any_model_is_split_whole_and_evenly(kind, name, devices):
 @pytest.mark.parametrize("kind", ["mae", "classifier"])
 def test_the_parameter_counts_are_the_networks(kind):
     sizes = {"embed_dim": 32, "depth": 3, "num_heads": 2, "decoder_embed_dim": 64}
-    spec = ModelSpec(kind, (32, 48), 8, classes=("a", "b", "c") * (kind != "mae"), **sizes)
+    spec = ModelSpec.of(
+        kind, input_size=(32, 48), patch_size=8, classes=("a", "b", "c") * (kind != "mae"), **sizes
+    )
     counted = sum(parameter.numel() for parameter in build(spec).parameters())
     assert sum(cost.parameters for cost in segment_costs(spec)) == counted
+
+
+@pytest.mark.parametrize("task", ["pretrain", "finetune"])
+def test_the_plan_knows_an_objectives_segments_and_what_each_reads(task):
+    flags = f"--config tiny_{task} --drop_path 0.1" + " --loss bce" * (task == "finetune")
+    plan = make_plan(read_request(task, flags.split()), "cpu", 1)
+    objective = objective_for(plan.request)(build(plan.spec), plan, generated_splits(plan).data)
+    costs = segment_costs(plan.spec)
+    assert [(x.name, x.reads) for x in objective.chain] == [(x.name, x.reads) for x in costs]
+    sizes = input_bytes(plan.spec, plan.settings)
+    for name, field in objective.fields.items():
+        assert sizes[name] == np.empty(field.shape, field.dtype).nbytes
 
 
 def test_images_are_sent_once_unless_the_loss_shares_the_embeddings_ipu(dry_run):
@@ -115,7 +135,9 @@ def test_images_are_sent_once_unless_the_loss_shares_the_embeddings_ipu(dry_run)
 @pytest.mark.parametrize(("pipeline", "devices"), [((3,) * 4 + (2,) * 4, 4), ((6, 6, 8), 2)])
 def test_no_tensor_is_read_by_two_stages_of_one_ipu(pipeline, devices):
     stages = stages_of(BASE_MAE, pipeline, devices)
-    for _, readers in feeds(stages, ("images", "order", "drop_path")):
+    for _, readers in feeds(
+        stages, ("images", "order", "drop_path"), {x.name: x.reads for x in BASE_MAE}
+    ):
         assert len({stages[index].device for index in readers}) == len(readers)
 
 

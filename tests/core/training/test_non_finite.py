@@ -11,7 +11,7 @@ from support import events, faults, ipumae, losses, summary, tensors, tiny, trai
 from support.agreement import assert_close, assert_identical, needs_pipelining
 from support.processes import Job, with_fault
 
-from ipumae.core.backends.native import trainer
+from ipumae.core.backends.native import loss_scale
 from ipumae.core.backends.native.runtime import torch_is_at_least
 from ipumae.core.models import build
 from ipumae.core.training.checkpoint import Checkpoint
@@ -100,7 +100,9 @@ def test_what_an_update_overflows_is_never_saved(where, data, tmp_path, monkeypa
     def overflow(self, step):
         bias = self.trained["head.bias"]
         if step == 8:
-            tensor = bias.data if where == "weights" else self.optimizer.state[bias]["exp_avg_sq"]
+            tensor = (
+                bias.data if where == "weights" else self.updaters[0].own.state[bias]["exp_avg_sq"]
+            )
             tensor.fill_(math.inf)
 
     faults.before_step(monkeypatch.setattr, overflow)
@@ -149,8 +151,8 @@ def test_huge_attention_logits_and_flat_images_give_a_finite_loss(precision, dat
 
 @needs_fp16
 def test_the_dynamic_scale_mends_itself_and_survives_a_resume(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(trainer, "_FIRST_SCALE", 2.0**22)
-    monkeypatch.setattr(trainer, "_GROWTH_INTERVAL", 3)
+    monkeypatch.setattr(loss_scale, "_FIRST_SCALE", 2.0**22)
+    monkeypatch.setattr(loss_scale, "_GROWTH_INTERVAL", 3)
     flags = ("--depth", 1, "--epochs", 4, "--precision", "fp16", "--max_skips", 1)
     whole = train("finetune", data, tmp_path / "whole", *flags)
     overflows = capsys.readouterr().out.count("overflowed fp16")

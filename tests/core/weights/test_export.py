@@ -97,9 +97,13 @@ def test_preprocessing_goes_with_the_weights(tmp_path, format, fields):
     weights = small(**{"crop_pct": 0.8, **fields})
     spec, folder = weights.spec, export(tmp_path, weights, format)
     coarse = np.random.default_rng(0).integers(60, 200, (4, 6, 3), dtype=np.uint8)
-    picture = Image.fromarray(coarse).resize((60, 40)).convert("RGB" if spec.in_chans == 3 else "L")
+    picture = (
+        Image.fromarray(coarse).resize((60, 40)).convert("RGB" if spec.flat.in_chans == 3 else "L")
+    )
     picture.save(tmp_path / "picture.png")
-    ours = torch.tensor(Reader(spec).evaluation((tmp_path / "picture.png").read_bytes()))
+    ours = torch.tensor(
+        Reader(spec.preprocessing).evaluation((tmp_path / "picture.png").read_bytes())
+    )
     if format == "timm":
         import timm
 
@@ -110,7 +114,7 @@ def test_preprocessing_goes_with_the_weights(tmp_path, format, fields):
 
         array = np.atleast_3d(np.array(picture))
         theirs = AutoImageProcessor.from_pretrained(folder)(array).pixel_values[0]
-    close(pixel_values(ours[None], spec)[0], theirs, 2.1 / 255 / min(spec.std))
+    close(pixel_values(ours[None], spec)[0], theirs, 2.1 / 255 / min(spec.flat.std))
 
 
 @pytest.mark.parametrize(
@@ -137,9 +141,9 @@ def test_an_mae_gives_transformers_its_loss(tmp_path):
     weights = small("mae", gelu_type="tanh", norm_pix_loss=True, mask_ratio=0.6, **GREY)
     spec, folder = weights.spec, export(tmp_path, weights, "transformers")
     images, noise = images_for(spec), noise_for(spec)
-    program = build(spec, weights.tensors).training_program()
+    program = build(spec, weights.tensors).row_losses()
     theirs = strictly("AutoModelForPreTraining", folder)(pixel_values(images, spec), noise=noise)
-    close(program({"images": images, "order": noise.argsort(1)})[0], theirs.loss)
+    close(program({"images": images, "order": noise.argsort(1)}).mean(), theirs.loss)
     back = load_weights(folder)
     assert back.spec == spec
     assert same_tensors(back.tensors, weights.tensors)

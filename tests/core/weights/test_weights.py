@@ -33,7 +33,7 @@ def _log_everything(caplog):
 
 
 def adapted(source, **fields):
-    spec = dataclasses.replace(source.spec, **fields)
+    spec = source.spec.changed(**fields)
     tensors = adapt(source, spec, seed=5)
     build(spec, tensors)
     return Weights(spec, tensors)
@@ -50,7 +50,7 @@ def test_a_checkpoint_loads_as_its_weights(tmp_path, kind):
 
 def test_a_file_of_format_version_1_still_opens():
     weights = load_weights(str(ROOT / "tests" / "fixtures" / "weights-v1.safetensors"))
-    assert (weights.spec.classes, weights.spec.gelu_type) == (("cat", "dog", "émeu"), "tanh")
+    assert (weights.spec.classes, weights.spec.flat.gelu_type) == (("cat", "dog", "émeu"), "tanh")
     ramp = torch.arange(8 * 12, dtype=torch.uint8).view(1, 8, 12, 1)
     close(logits(weights, ramp), [[-0.37712, -0.18050, 0.17809]])
 
@@ -88,7 +88,7 @@ def test_a_run_folder_means_its_best_else_its_latest(tmp_path, caplog, states_it
         return tmp_path / name
 
     def chosen():
-        return load_weights(str(tmp_path)).spec.nodata
+        return load_weights(str(tmp_path)).spec.flat.nodata
 
     with pytest.raises(UserError, match="holds no weights"):
         chosen()
@@ -167,7 +167,7 @@ def test_positions_are_resized_from_the_stored_grid(size):
     result = adapted(source, input_size=size)
     for name in ("pos_embed", "decoder_pos_embed"):
         table = source.tensors[name]
-        expected = resample_abs_pos_embed(table, result.spec.grid, (4, 8), antialias=False)
+        expected = resample_abs_pos_embed(table, result.spec.flat.grid, (4, 8), antialias=False)
         close(result.tensors[name], expected, 1e-6)
 
 
@@ -178,7 +178,9 @@ def test_a_grey_image_keeps_its_features_across_channel_counts(old, new):
 
     source, grey = small("mae", **fields(old)), images_for(small_spec(**GREY))
     result = adapted(source, **fields(new))
-    close(*(features(w, grey.repeat(1, 1, 1, w.spec.in_chans), "mean") for w in (result, source)))
+    close(
+        *(features(w, grey.repeat(1, 1, 1, w.spec.flat.in_chans), "mean") for w in (result, source))
+    )
 
 
 def test_the_decoder_predicts_the_new_channels():

@@ -60,7 +60,7 @@ def test_a_pretraining_checkpoint_of_facebook(tmp_path, zipped):
     content = {"model": model, "args": args, "seen": {1}, "type": torch.float16, **extras}
     loaded = through_pth(tmp_path, content, _use_new_zipfile_serialization=zipped)
     changed = {"num_heads": 3, "decoder_num_heads": 4, "mask_ratio": 0.5, "norm_pix_loss": True}
-    assert vars(loaded.spec) == {**vars(source.spec), **changed}
+    assert vars(loaded.spec.flat) == {**vars(source.spec.flat), **changed}
     assert same_tensors(loaded.tensors, source.tensors)
     assert "num_heads" not in loaded.guessed
 
@@ -87,7 +87,7 @@ def test_a_checkpoint_of_graphcore(tmp_path):
     torch.save({"model": half, "optimizer": optimizer, "epoch": 8}, tmp_path / "checkpoint.pth")
     (tmp_path / "model_4.pth").touch()
     loaded = load_weights(str(tmp_path))
-    assert (loaded.spec.gelu_type, loaded.spec.norm_pix_loss) == ("tanh", True)
+    assert (loaded.spec.flat.gelu_type, loaded.spec.flat.norm_pix_loss) == ("tanh", True)
     assert {tensor.dtype for tensor in loaded.tensors.values()} == {torch.float32}
     assert same_tensors(loaded.tensors, {name: tensor.float() for name, tensor in half.items()})
 
@@ -112,8 +112,8 @@ def test_unstated_heads_are_guessed_aloud(tmp_path, caplog, width, heads):
     encoder = encoder_of(small("mae", embed_dim=width, depth=1))
     save_file(encoder.tensors, str(tmp_path / "bare.safetensors"))
     loaded = load_weights(str(tmp_path / "bare.safetensors"))
-    assert (loaded.spec.kind, loaded.spec.classes) == ("classifier", ())
-    assert loaded.spec.num_heads == heads
+    assert (loaded.spec.flat.kind, loaded.spec.classes) == ("classifier", ())
+    assert loaded.spec.flat.num_heads == heads
     assert "num_heads" in loaded.guessed
     assert f"num_heads {heads}" in caplog.text
 
@@ -123,7 +123,7 @@ def test_a_grid_that_is_not_square_must_be_stated(tmp_path):
     with pytest.raises(UserError, match="input size"):
         through_pth(tmp_path, tensors)
     loaded = through_pth(tmp_path, {"model": tensors, "args": {"input_size": (8, 12)}})
-    assert loaded.spec.grid == (2, 3)
+    assert loaded.spec.flat.grid == (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,11 @@ def test_a_transformers_classifier(tmp_path, form):
     loaded = load_weights(str(tmp_path))
     spec, images = loaded.spec, images_for(loaded.spec)
     assert spec.classes == ("crane", "owl", "crane (2)")
-    assert (spec.crop_pct, spec.interpolation, spec.gelu_type) == (1, "bilinear", "tanh")
+    assert (spec.flat.crop_pct, spec.flat.interpolation, spec.flat.gelu_type) == (
+        1,
+        "bilinear",
+        "tanh",
+    )
     inputs = processor(list(images.numpy()), return_tensors="pt")
     close(logits(loaded, images), model(**inputs).logits)
 
@@ -212,7 +216,7 @@ def test_a_timm_folder(tmp_path, arguments):
     model = save_timm(tmp_path, config={"label_names": ["x", "y", "z"]}, **arguments)
     loaded = load_weights(str(tmp_path))
     spec, images = loaded.spec, images_for(loaded.spec)
-    assert (spec.classes, spec.crop_pct, set(spec.mean)) == (("x", "y", "z"), 0.9, {0.5})
+    assert (spec.classes, spec.flat.crop_pct, set(spec.flat.mean)) == (("x", "y", "z"), 0.9, {0.5})
     close(logits(loaded, images), model(pixel_values(images, spec)))
 
 

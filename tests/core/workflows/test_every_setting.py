@@ -167,6 +167,7 @@ CASES = {
     "pipeline": Case("plan", "1 1"),
     "pipeline_ranks": Case("plan", "2", "--dry_run --accum_iter 4"),
     "rts": Case("plan", "", "{bare} --dry_run --config vit_base_finetune --no_rts"),
+    "fsdp": Case("refused", "-> an IPU splits a model", "--dry_run --device ipu"),
     "grad_checkpointing": Case("blocks", ""),
     "kernels": weights("zen") if CAN_RUN_ZEN else Case("refused", "zen -> they need"),
     "compile": compiling(),

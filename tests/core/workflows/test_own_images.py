@@ -14,7 +14,7 @@ from support.images import LOSSLESS, picture, saved
 from support.results import command, embed, predict, weights_file
 
 from ipumae.api import load
-from ipumae.core.models.vit.encoder import Patches
+from ipumae.core.models.vit.patches import Patches
 from ipumae.util.data.images import read_header
 from ipumae.util.data.sources.samples import FileSamples
 from ipumae.util.data.sources.strings import Names

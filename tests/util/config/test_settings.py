@@ -247,7 +247,12 @@ def test_defaults_follow_the_data(images, side, expected):
     for task in ("pretrain", "finetune"):
         made = plan(task, "", data=facts)
         spec = made.spec
-        assert (spec.input_size, spec.patch_size, spec.embed_dim, made.batch.total) == expected
+        assert (
+            spec.flat.input_size,
+            spec.flat.patch_size,
+            spec.flat.embed_dim,
+            made.batch.total,
+        ) == expected
         assert made.schedule.total_steps >= 1000
 
 

@@ -1,6 +1,5 @@
 """The sampler, the collater and mixup."""
 
-import dataclasses
 from collections import Counter
 
 import numpy as np
@@ -8,17 +7,16 @@ import pytest
 import torch
 
 from ipumae.util.config.settings import Settings
-from ipumae.util.config.spec import ModelSpec
+from ipumae.util.config.spec import Preprocessing
 from ipumae.util.data.collate import EvaluationCollater, TrainingCollater
+from ipumae.util.data.fields import Allowed, DropPath, Permutation, Target
 from ipumae.util.data.images import Reader
-from ipumae.util.data.layout import training_layout
 from ipumae.util.data.loader import load
 from ipumae.util.data.sampler import Sampler
 from ipumae.util.data.sources import dataset_from_arrays
 
 IMAGES, SIZE = 12, (16, 24)
-SPEC = ModelSpec("classifier", SIZE, 4, depth=3, classes=tuple("abcdefghijkl"))
-MAE = dataclasses.replace(SPEC, kind="mae", classes=())
+SPEC, PATCHES = Preprocessing(SIZE), 24
 LEVELS = 20 * np.arange(IMAGES)
 #: Each image is its own class, and one flat level, so a row's pixels tell what it is a mix of.
 FLAT = np.broadcast_to(LEVELS[:, None, None, None], (IMAGES, *SIZE, 3)).astype(np.uint8)
@@ -27,14 +25,18 @@ MODES = ("batch", "pair", "elem")
 
 
 def samples_of(pixels):
-    return dataset_from_arrays({"train": (pixels, np.arange(IMAGES))}, SPEC.classes).train
+    return dataset_from_arrays({"train": (pixels, np.arange(IMAGES))}, tuple("abcdefghijkl")).train
 
 
-def collater(samples, total, share=None, spec=SPEC, **options):
+def collater(samples, total, share=None, masked=False, **options):
     s = Settings(global_batch_size=total, **options)
-    layout = training_layout(spec, s, samples.excluded is not None)
+    fields = {"order": Permutation(PATCHES)} if masked else {"target": Target(samples, IMAGES)}
+    if s.drop_path:
+        fields["drop_path"] = DropPath(3, s.drop_path, s.seed)
+    if samples.excluded is not None:
+        fields["allowed"] = Allowed(samples, IMAGES)
     return TrainingCollater(
-        samples, Reader(spec, s.pixel_type or "uint8"), s, layout, share or total
+        samples, Reader(SPEC, s.pixel_type or "uint8"), s, fields, share or total
     )
 
 
@@ -140,14 +142,14 @@ def test_drop_path_rises_with_depth_and_keeps_the_mean():
 def test_several_crops_come_from_one_read_and_do_not_depend_on_chunks(monkeypatch):
     samples, reads = samples_of(NOISE), []
     monkeypatch.setattr(type(samples), "read", lambda _, i: reads.append(i) or NOISE[i])
-    collate = collater(samples, 36, spec=MAE, crops_per_image=3)
+    collate = collater(samples, 36, masked=True, crops_per_image=3)
     keys = sampler(36, crops=3).keys(1)
     batch = collate(keys)
     assert sorted(reads) == list(range(IMAGES))
     assert batch["sample"].tolist() == np.repeat(reads, 3).tolist()
     for name in ("images", "order"):
         assert len(batch[name].flatten(1).unique(dim=0)) == 36
-    assert (batch["order"].sort().values == torch.arange(MAE.patches)).all()
+    assert (batch["order"].sort().values == torch.arange(PATCHES)).all()
     assert_same(joined([collate(keys[n : n + 2]) for n in range(0, 36, 2)]), batch)
 
 
@@ -174,6 +176,6 @@ def test_only_training_puts_another_image_in_a_bad_files_place(monkeypatch):
     assert (batch["images"][row] == LEVELS[stand_in]).all()
     assert collate([keys[row]])["sample"].item() == stand_in
 
-    scored = EvaluationCollater(samples, Reader(SPEC))([5, 4, -1])
+    scored = EvaluationCollater(samples, Reader(SPEC), {})([5, 4, -1])
     assert (scored["sample"].tolist(), scored["unread"].tolist()) == ([5, -1, -1], [-1, 4, -1])
     assert not scored["images"][1:].any()

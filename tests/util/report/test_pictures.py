@@ -6,8 +6,8 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from ipumae.core.models import build
-from ipumae.util.config.spec import ModelSpec
+from ipumae.core.models.vit.mae import PatchErrors
+from ipumae.util.config.spec import FlatSpec
 from ipumae.util.report.pictures import caption, rebuild, reconstruction_picture, thumbnail
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -16,9 +16,9 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 def case(size=(32, 32), bands=3, normalised=True, deep=False, rows=3):
     """A model's description, images, masks, and the targets that a perfect decoder returns."""
     rng = np.random.default_rng(0)
-    spec = ModelSpec(
-        "mae",
-        size,
+    spec = FlatSpec(
+        kind="mae",
+        input_size=size,
         patch_size=8,
         in_chans=bands,
         embed_dim=8,
@@ -81,7 +81,7 @@ def drawn(monkeypatch):
 def test_a_decoder_that_returns_the_target_rebuilds_the_input(size, bands, deep, normalised):
     spec, images, order, targets = case(size, bands, normalised, deep)
     batch = {"images": torch.from_numpy(images), "order": torch.from_numpy(order)}
-    assert build(spec)._errors(torch.from_numpy(targets), batch).max() < 1e-6
+    assert PatchErrors(spec)(torch.from_numpy(targets), batch).max() < 1e-6
     before = images.copy()
     rebuilt = rebuild(spec, images, order, targets)
     np.testing.assert_allclose(rebuilt, images / (1 if deep else 255), atol=1e-5)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from ...config.settings import MAX_PIXELS
-from ...config.spec import ModelSpec
+from ...config.spec import Preprocessing
 from .decoding import OpenImage
 from .picture import UINT8, BadImage, Payload
 from .pixels import (
@@ -51,7 +51,7 @@ class Region(NamedTuple):
 class Reader:
     """Gives [H, W, in_chans] pixels of `pixel_type`, not yet normalised. Raises BadImage."""
 
-    spec: ModelSpec
+    spec: Preprocessing
     pixel_type: str = "uint8"
     max_pixels: int = MAX_PIXELS
     fast_decode: bool = True

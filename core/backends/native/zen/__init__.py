@@ -1,6 +1,6 @@
 """Float32 training kernels in C for AMD's Zen 3, built on the machine that runs them."""
 
-from .functions import ZenKernels
+from .layers import install
 from .library import obstacle, suits_processor
 
-__all__ = ["ZenKernels", "obstacle", "suits_processor"]
+__all__ = ["install", "obstacle", "suits_processor"]

@@ -12,14 +12,14 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from support import ROOT
 from torch import nn
 from torch.testing import assert_close
 
-DOUBLES = Path(__file__).parent / "doubles"
+DOUBLES = ROOT / "tests" / "doubles"
 INSTALLED = os.environ.get("POPTORCH_UNDER_TEST") == "installed"
 poptorch = None
 

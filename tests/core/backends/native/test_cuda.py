@@ -3,10 +3,10 @@
 import pytest
 import torch
 from support import events, faults, ipumae, summary
-from support.agreement import TASKS, assert_close, needs_pipelining, twenty
+from support.agreement import TASKS, assert_close, needs_fsdp, needs_pipelining, twenty
 from support.processes import Job, commands
 
-from ipumae.core.backends.native import trainer
+from ipumae.core.backends.native import loss_scale, trainer
 from ipumae.core.backends.native.runtime import torch_is_at_least
 
 pytestmark = pytest.mark.cuda
@@ -38,7 +38,7 @@ def test_a_resumed_run_agrees_with_the_cpu(task, flags, tolerance, data, on_cpu,
 
 
 def test_the_scaler_backs_off_until_updates_apply(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer, "_FIRST_SCALE", 2.0**22)
+    monkeypatch.setattr(loss_scale, "_FIRST_SCALE", 2.0**22)
     argv = twenty("finetune", data, tmp_path, *CUDA, "--precision", "fp16", "--max_skips", 1)
     assert ipumae(*argv) == 0
     assert 0 < summary(tmp_path)["skipped"] < 15
@@ -77,7 +77,13 @@ def test_compiled_blocks_agree_with_the_cpu(data, on_cpu, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags", [(), ("--rts",), pytest.param(("--pipeline_ranks", 2), marks=needs_pipelining)]
+    "flags",
+    [
+        (),
+        ("--rts",),
+        pytest.param(("--fsdp",), marks=needs_fsdp),
+        pytest.param(("--pipeline_ranks", 2), marks=needs_pipelining),
+    ],
 )
 def test_two_ranks_over_nccl_agree_with_the_cpu(flags, data, on_cpu, tmp_path):
     if torch.cuda.device_count() < 2:

@@ -1,16 +1,28 @@
 """The result does not depend on how many processes make it, or on how they share the work."""
 
+import re
 import signal
+import sys
 
 import pytest
-import torch.distributed as dist
 from support import events, faults, ipumae, summary, tiny, write_images
-from support.agreement import TASKS, assert_close, assert_identical, needs_pipelining, twenty
+from support.agreement import (
+    TASKS,
+    assert_close,
+    assert_identical,
+    needs_fsdp,
+    needs_pipelining,
+    twenty,
+)
 from support.processes import Job, commands, with_fault
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from ipumae.core.backends.native.runtime import torch_is_at_least
+from ipumae.core.backends.native.sharding import own_part
 
 PIPELINED = ("--pipeline_ranks", 2, "--batch_size", 4)
+FSDP = ("--batch_size", 4, "--fsdp")
 SHARDED = ("--batch_size", 4, "--rts")
 
 
@@ -33,6 +45,7 @@ def test_one_process_variants_agree(task, flags, data, alone, tmp_path):
     [
         pytest.param(2, "srun", ("--batch_size", 8), id="srun"),
         pytest.param(2, "torchrun", (*SHARDED, "--local-rank=0"), id="sharded"),
+        pytest.param(2, "torchrun", (*FSDP, "--grad_checkpointing"), id="fsdp", marks=needs_fsdp),
         pytest.param(2, "torchrun", PIPELINED, id="pipelined", marks=needs_pipelining),
         pytest.param(
             4,
@@ -62,36 +75,87 @@ def test_encoder_and_decoder_loop_over_the_same_ranks(data, alone, tmp_path):
 
 
 @pytest.mark.skipif(torch_is_at_least("2.8"), reason="this torch has pipelining")
-def test_the_old_stack_refuses_a_pipeline(data, tmp_path):
-    job = Job(2, commands, twenty("finetune", data, tmp_path, *PIPELINED))
+@pytest.mark.parametrize("flags", [PIPELINED, ("--fsdp",)])
+def test_the_old_stack_refuses_to_split_a_model(flags, data, tmp_path):
+    job = Job(2, commands, twenty("finetune", data, tmp_path, *flags))
     assert job.codes() == [2, 2]
-    assert "--pipeline_ranks needs torch" in job.text
+    assert f"{flags[0]} needs torch" in job.text
     assert "Traceback" not in job.text
 
 
-def _counting_exchanges(argv):
-    sizes, all_reduce = [], dist.all_reduce
+def _watching(argv):
+    """Prints each rank's share of the model, and what DDP does in which order."""
+    seen, shares, wrap = [], set(), DistributedDataParallel.__init__
 
-    def counting(tensor, *arguments, **options):
-        sizes.append(tensor.numel())
-        return all_reduce(tensor, *arguments, **options)
+    def exchange(group, bucket):
+        seen.append("x")
+        return allreduce_hook(group, bucket)
 
-    held = set()
-    dist.all_reduce = counting
-    faults.before_step(
-        setattr, lambda trainer, _: held.add(sum(p.numel() for p in trainer.optimizer.state))
-    )
+    def wrapping(self, module, **options):
+        wrap(self, module, **options, bucket_cap_mb=0.2)
+        self.register_comm_hook(self.process_group, exchange)
+        first = next(parameter for parameter in module.parameters() if parameter.requires_grad)
+        first.register_hook(lambda _: seen.append("|"))
+
+    def note(trainer, step):
+        own = trainer.updaters[0].own
+        weights = sum(own_part(x).numel() for x in trainer.held.values())
+        shares.add((weights, sum(own_part(x["exp_avg"]).numel() for x in own.state.values())))
+        seen.clear()
+
+    DistributedDataParallel.__init__ = wrapping
+    faults.before_step(setattr, note)
     code = commands(argv)
-    print(f"exchanges={sum(size > 10_000 for size in sizes)} state={max(held)}\n", end="")
+    sys.stdout.write("RANK {} {} .{}\n".format(*max(shares), "".join(seen)))
     return code
 
 
-def test_gradients_travel_once_an_update_and_each_rank_keeps_half_the_state(data, tmp_path):
-    argv = twenty("finetune", data, tmp_path, "--batch_size", 2, "--rts", "--max_steps", 3)
-    text = Job(2, _counting_exchanges, argv).succeed().text
-    shares = [int(x.split()[0]) for x in text.split("exchanges=3 state=")[1:]]
-    assert sum(shares) == summary(tmp_path)["trainable_parameters"]
-    assert len(shares) == 2 and max(shares) < 1.02 * min(shares)
+def _watched(data, folder, *flags):
+    argv = twenty("finetune", data, folder, "--batch_size", 2, "--max_steps", 3, *flags)
+    found = re.findall(r"RANK (\d+) (\d+) \.(\S*)", Job(2, _watching, argv).succeed().text)
+    whole = summary(folder)["trainable_parameters"]
+    assert len(found) == 2
+    return [(int(weights) / whole, int(state) / whole, order) for weights, state, order in found]
+
+
+def test_gradients_travel_during_the_last_backward_pass_and_rts_halves_the_state(data, tmp_path):
+    for weights, state, order in _watched(data, tmp_path, "--rts"):
+        assert (weights, state) == (1, pytest.approx(0.5, abs=0.005))
+        assert re.fullmatch(r"\|{3}x{2,}\|x*", order)  # "|" is the end of a backward pass.
+
+
+@needs_fsdp
+def test_fsdp_halves_the_weights_and_the_state(data, tmp_path):
+    for weights, state, _ in _watched(data, tmp_path, "--fsdp"):
+        assert (weights, state) == pytest.approx((0.5, 0.5), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("size", "flags"),
+    [
+        (2, ()),
+        (3, ()),
+        (3, ("--rts",)),
+        pytest.param(3, ("--fsdp",), marks=needs_fsdp),
+        pytest.param(6, ("--pipeline_ranks", 2), marks=[needs_pipelining, pytest.mark.slow]),
+    ],
+    ids=["two", "three", "three-rts", "three-fsdp", "three-pipelines"],
+)
+def test_a_resume_on_several_ranks_is_bit_identical(size, flags, data, tmp_path):
+    flags = (
+        *flags,
+        "--global_batch_size",
+        12,
+        "--batch_size",
+        2,
+        "--epochs",
+        1,
+        "--ema_decay",
+        0.9,
+    )
+    whole, cut = (twenty("pretrain", data, tmp_path / name, *flags) for name in ("whole", "cut"))
+    Job(size, commands, whole, [*cut, "--max_steps", "3"], cut).succeed()
+    assert_identical(tmp_path / "cut", tmp_path / "whole")
 
 
 def _hop(size, argvs):
@@ -101,8 +165,8 @@ def _hop(size, argvs):
 @pytest.mark.slow
 def test_a_checkpoint_resumes_on_any_topology(data, alone, tmp_path):
     hops = [(2, SHARDED), (1, ("--batch_size", 8)), (2, ("--batch_size", 8))]
-    hops += [(2, PIPELINED)] * torch_is_at_least("2.8") + [(4, SHARDED)]
-    for (size, flags), stop in zip(hops, [3, 7, 10, 14][: len(hops) - 1] + [20]):
+    hops += [(2, PIPELINED), (2, FSDP)] * torch_is_at_least("2.8") + [(4, SHARDED)]
+    for (size, flags), stop in zip(hops, [3, 7, 10, 14, 17][: len(hops) - 1] + [20]):
         _hop(size, [twenty("pretrain", data, tmp_path, *flags, "--max_steps", stop)])
         assert summary(tmp_path)["steps"] == stop
     assert_close(tmp_path, alone / "pretrain")
@@ -150,6 +214,7 @@ def toolbox(alone, tmp_path_factory):
     [
         pytest.param(1, (), id="alone"),
         pytest.param(2, SHARDED, id="sharded"),
+        pytest.param(2, FSDP, id="fsdp", marks=needs_fsdp),
         pytest.param(2, PIPELINED, id="pipelined", marks=[needs_pipelining, pytest.mark.slow]),
     ],
 )

@@ -19,9 +19,9 @@ from support.processes import Job, commands
 from support.small_runs import refusal, without_reports  # noqa: F401
 from torch.nn import functional as F
 
-from ipumae.core.backends import make_backend
+from ipumae.core.backends.choice import make_backend
 from ipumae.core.backends.native.processor import Processor
-from ipumae.core.backends.native.zen import ZenKernels, library
+from ipumae.core.backends.native.zen import install, layers, library
 from ipumae.core.planning.plan import make_plan
 from ipumae.util.config.request import read_request
 from ipumae.util.process.ranks import Ranks
@@ -42,6 +42,14 @@ def seeded_with_threads_restored():
 
 def gelu(x, form):
     return x if form is None else F.gelu(x, approximate="none" if form == "erf" else form)
+
+
+def linear(x, weight, bias, form=None):
+    return layers._Linear.apply(x, weight, bias, form)
+
+
+def attend(projections, heads):
+    return layers._Attention.apply(heads, *projections)
 
 
 def laid_out(rows, columns, layout):
@@ -106,13 +114,13 @@ def test_lines_of_one_sign_keep_their_precision():
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_what_is_not_finite_shows_in_the_result(bad):
-    x, weight, kernels = torch.randn(2, 9, 48), torch.randn(40, 48), ZenKernels()
+    x, weight = torch.randn(2, 9, 48), torch.randn(40, 48)
     x[1, 3, 20] = bad
-    assert not kernels.linear(x, weight, weight[:, 0].clone())[1, 3].isfinite().any()
-    assert not kernels.linear(weight, x[1], torch.zeros(9))[:, 3].isfinite().any()
+    assert not linear(x, weight, weight[:, 0].clone())[1, 3].isfinite().any()
+    assert not linear(weight, x[1], torch.zeros(9))[:, 3].isfinite().any()
     for form in ("erf", "tanh"):
-        assert not kernels.gelu_linear(x, form, weight, torch.zeros(40))[1, 3].isfinite().any()
-    assert not kernels.attend([x], 1)[1].isfinite().all()
+        assert not linear(x, weight, torch.zeros(40), form)[1, 3].isfinite().any()
+    assert not attend([x], 1)[1].isfinite().all()
 
 
 def test_the_number_of_threads_changes_no_bit():
@@ -120,7 +128,7 @@ def test_the_number_of_threads_changes_no_bit():
     results = []
     for threads in (1, 2, 5):
         torch.set_num_threads(threads)
-        results.append((library.matmul(a, b), library.matmul(b, a), ZenKernels().attend([x], 2)))
+        results.append((library.matmul(a, b), library.matmul(b, a), attend([x], 2)))
     assert all(torch.equal(*pair) for other in results[1:] for pair in zip(results[0], other))
 
 
@@ -139,9 +147,8 @@ def test_gelu_and_its_derivative(form):
 def test_a_layers_gradients_accumulate_over_passes(form):
     ours = [torch.randn(shape, requires_grad=True) for shape in ((3, 7, 45), (37, 45), (37,))]
     exact = [x.detach().double().requires_grad_() for x in ours]
-    kernels = ZenKernels()
     for _ in range(3):
-        out = kernels.gelu_linear(ours[0], form, *ours[1:]) if form else kernels.linear(*ours)
+        out = linear(*ours, form)
         expected = F.linear(gelu(exact[0], form), *exact[1:])
         assert_near(out, expected.detach())
         out.backward(gradient := torch.randn_like(out))
@@ -164,7 +171,7 @@ def test_attention_and_its_gradients(queries, keys, size, spread):
     expected = ((q @ k.mT / size**0.5).softmax(-1) @ v).transpose(1, 2).flatten(2)
 
     library._scratch(10**6).fill_(torch.nan)  # Nothing may rest on what the last call left.
-    out = ZenKernels().attend(ours, 3)
+    out = attend(ours, 3)
     assert out.grad_fn.name() == "_AttentionBackward"
     assert_near(out, expected.detach())
     library._scratch(10**6).fill_(torch.nan)
@@ -172,6 +179,20 @@ def test_attention_and_its_gradients(queries, keys, size, spread):
     expected.backward(gradient.double())
     for own, other in zip(ours, exact):
         assert_near(own.grad, other.grad)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_swapped_layer_returns_its_gradients(bias):
+    layer, x = torch.nn.Linear(45, 37, bias), torch.randn(7, 45)
+    exact = torch.autograd.grad(layer(x).square().sum(), list(layer.parameters()))
+    install(layer)
+    out = layer(x)
+    assert out.grad_fn.name() == "_LinearBackward"
+    for parameter in layer.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    for own, other in zip(torch.autograd.grad(out.square().sum(), list(layer.parameters())), exact):
+        assert_near(own, other.double())
+    assert all(parameter.grad.eq(1).all() for parameter in layer.parameters())
 
 
 def test_tensors_that_do_not_fit_never_reach_the_c_code():

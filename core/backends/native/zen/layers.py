@@ -2,39 +2,52 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ....models.vit.layers import Kernels, split_heads
+from ....models.vit.layers import Attention, Mlp, is_plain, split_heads
 from . import library
 
 
-@dataclass(frozen=True)
-class ZenKernels(Kernels):
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return _Linear.apply(x, weight, bias, None)
+def install(network: nn.Module) -> None:
+    """Change the class of each layer that has a kernel. Names and parameters stay."""
+    replacements = {nn.Linear: ZenLinear, Mlp: ZenMlp, Attention: ZenAttention}
+    for module in network.modules():
+        module.__class__ = replacements.get(type(module), type(module))
 
-    def gelu_linear(self, x: Tensor, form: str, weight: Tensor, bias: Tensor) -> Tensor:
-        return _Linear.apply(x, weight, bias, form)
 
-    def attend(self, projections: Sequence[Tensor], heads: int) -> Tensor:
-        if sum(x.shape[-1] for x in projections) % (3 * heads * library.HEAD_UNIT):
-            return super().attend(projections, heads)
-        return _Attention.apply(heads, *projections)
+class ZenLinear(nn.Linear):
+    def forward(self, x: Tensor, gelu: str | None = None) -> Tensor:
+        return _Linear.apply(x, self.weight, self.bias, gelu)
+
+
+class ZenMlp(Mlp):
+    def forward(self, x: Tensor, pooled: bool) -> Tensor:
+        if pooled or not is_plain(self.fc2, ZenLinear):
+            return super().forward(x, pooled)
+        return self.fc2(self.fc1(x), self.gelu_type)
+
+
+class ZenAttention(Attention):
+    def attend(self, projections: Sequence[Tensor]) -> Tensor:
+        if self.width % (self.heads * library.HEAD_UNIT):
+            return super().attend(projections)
+        return _Attention.apply(self.heads, *projections)
 
 
 class _Linear(torch.autograd.Function):
     """A linear layer, after a GELU if asked. The GELU's result is never stored."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, gelu: str | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None
+    ) -> Tensor:
         rows = x.detach().reshape(-1, x.shape[-1])
         ctx.save_for_backward(rows, weight)
-        ctx.parameters, ctx.gelu = (weight, bias), gelu
+        ctx.gelu = gelu
         out = x.new_empty(*x.shape[:-1], len(weight))
         library.matmul(rows, weight, bias, out.view(len(rows), -1), (gelu, None))
         return out
@@ -46,12 +59,8 @@ class _Linear(torch.autograd.Function):
         d_rows = d_out.reshape(len(x), -1)
         d_x = d_weight = d_bias = None
         if any(ctx.needs_input_grad[1:]):
-            # An earlier pass's gradient is added to as the product is written, where it lies.
-            held, held_bias = (p.grad if p.is_leaf else None for p in ctx.parameters)
-            d_bias = x.new_zeros(len(weight)) if held_bias is None else None
-            totals = d_bias if held_bias is None else held_bias
-            product = library.matmul(d_rows.T, x.T, held, held, (None, ctx.gelu), totals)
-            d_weight = product if held is None else None
+            d_bias = x.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
+            d_weight = library.matmul(d_rows.T, x.T, gelus=(None, ctx.gelu), totals=d_bias)
         if ctx.needs_input_grad[0]:
             d_x = library.matmul(d_rows, weight.T)
             if ctx.gelu:

@@ -1,0 +1,104 @@
+"""A torch optimizer, with its state by parameter name so that any split of them can load it."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor
+
+from ..optimizers import OptimizerSpec, native_optimizer
+from ..protocol import TrainerState
+from .mesh import Mesh
+from .runtime import Runtime
+from .sharding import on_host, own_part, placed_like
+
+_PREFIX = "optimizer/"
+
+
+class Updater:
+    """One of an objective's optimizers, over those of its parameters that this rank holds."""
+
+    def __init__(
+        self, spec: OptimizerSpec, held: Mapping[str, Tensor], runtime: Runtime, mesh: Mesh
+    ) -> None:
+        self.spec, self.held, s = spec, held, spec.settings
+
+        def make(groups: Any, **_: Any) -> Any:
+            return native_optimizer(groups, s, runtime.has_fused_adam)
+
+        if s.rts and mesh.replicas > 1:
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+
+            # It deals the groups out in turn, so the small tensors come last to even the shares.
+            groups = sorted(spec.groups(held), key=lambda group: not group["matrices"])
+            maker: Any = make
+            self.optimizer: Any = ZeroRedundancyOptimizer(
+                groups, maker, mesh.twins, parameters_as_bucket_view=True
+            )
+            self.own = self.optimizer.optim
+        else:
+            self.optimizer = self.own = make(spec.groups(held))
+
+    def step(self, rate: float, step: int, divisor: Tensor | None, finite: Tensor) -> None:
+        self.spec.set_rate(self.optimizer.param_groups, rate, step)
+        if self.own.defaults.get("fused"):  # The kernel unscales and skips, with no sync.
+            self.own.grad_scale, self.own.found_inf = divisor, 1 - finite.float()
+        elif not finite:
+            return
+        elif divisor is not None:
+            for parameter in (p for group in self.own.param_groups for p in group["params"]):
+                own_part(parameter.grad).div_(divisor)
+        self.optimizer.step()
+
+    def state(self) -> TrainerState:
+        return named_state(self.own, self.held)
+
+    def load(self, tensors: Mapping[str, Tensor], others: Mapping[str, Any]) -> None:
+        load_named_state(self.own, self.held, tensors, others)
+
+
+def named_state(optimizer: Any, parameters: Mapping[str, Tensor]) -> TrainerState:
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    values = {}
+    for owner, state in optimizer.state.items():
+        if id(owner) in names:
+            values.update({f"{names[id(owner)]}/{key}": value for key, value in state.items()})
+        else:  # A few optimizers keep a counter here.
+            values[f"*/{owner}"] = state
+    for group in optimizer.param_groups:
+        if "step" in group:
+            values[f"{group['label']}/step"] = group["step"]
+    tensors = {
+        _PREFIX + key: on_host(value) for key, value in values.items() if isinstance(value, Tensor)
+    }
+    return TrainerState(tensors, {k: v for k, v in values.items() if not isinstance(v, Tensor)})
+
+
+def load_named_state(
+    optimizer: Any,
+    parameters: Mapping[str, Tensor],
+    tensors: Mapping[str, Tensor],
+    others: Mapping[str, Any],
+) -> None:
+    values = {k[len(_PREFIX) :]: v.clone() for k, v in tensors.items() if k.startswith(_PREFIX)}
+    by_owner: dict[str, dict[str, Any]] = {}
+    for key, value in {**values, **others}.items():
+        owner, _, entry = key.partition("/")
+        by_owner.setdefault(owner, {})[entry] = value
+
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    whole = optimizer.state_dict()
+    whole["state"] = dict(by_owner.get("*", {}))
+    for group, packed in zip(optimizer.param_groups, whole["param_groups"]):
+        packed.update(by_owner.get(group["label"], {}))
+        for parameter, index in zip(group["params"], packed["params"]):
+            if names[id(parameter)] in by_owner:
+                whole["state"][index] = {
+                    key: placed_like(value, parameter) if isinstance(value, Tensor) else value
+                    for key, value in by_owner[names[id(parameter)]].items()
+                }
+    optimizer.load_state_dict(whole)
+    if optimizer.defaults.get("fused"):  # torch 2.0 leaves these counters on the CPU.
+        for parameter, state in optimizer.state.items():
+            state["step"] = state["step"].to(parameter.device, torch.float32)

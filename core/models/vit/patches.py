@@ -1,0 +1,78 @@
+"""From pixels to patches, tokens and their positions."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ....util.config.spec import FlatSpec
+from ..kernels import Tunable
+
+
+class Patches(Tunable):
+    """Images to normalised float32 [rows, patches, values].
+
+    An IPU pipeline cannot share a buffer between stages, so each segment that reads pixels has
+    its own instance.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: FlatSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        for name in ("mean", "std"):
+            values = torch.tensor(getattr(spec, name), dtype=torch.float32, device="cpu")
+            self.register_buffer(name, values.repeat(spec.patch_size**2), persistent=False)
+
+    def forward(self, images: Tensor, chosen: Tensor | None) -> Tensor:
+        """`chosen` [rows, count] picks patches; None takes them all."""
+        spec, scale = self.spec, 1.0 if images.is_floating_point() else 255.0
+        (down, across), side = spec.grid, spec.patch_size
+        if not self.kernels.integer_lookup:
+            images = images.float()
+        rows = images.shape[0]
+        cells = images.reshape(rows, down, side, across, side * spec.in_chans).transpose(2, 3)
+        patches = cells.reshape(-1, spec.patch_values)
+        if chosen is not None:  # A row-wise lookup is one gather on the IPU.
+            starts = torch.arange(rows, device=images.device, dtype=chosen.dtype) * spec.patches
+            patches = patches.index_select(0, (chosen + starts[:, None]).reshape(-1))
+        patches = patches.view(rows, -1, spec.patch_values).float()
+        return (patches - self.mean * scale) / (self.std * scale)
+
+
+class Projection(nn.Conv2d):
+    """Its weight has timm's convolution shape, and is applied to patches as a matmul."""
+
+    def forward(self, patches: Tensor) -> Tensor:
+        # Permuting a lone channel would give the gradient other strides than the weight's.
+        weight = self.weight.permute(0, 2, 3, 1) if self.in_channels > 1 else self.weight
+        return F.linear(patches.to(weight.dtype), weight.flatten(1), self.bias)
+
+
+class PatchEmbed(nn.Module):
+    def __init__(self, spec: FlatSpec) -> None:
+        super().__init__()
+        self.patches = Patches(spec)
+        self.proj = Projection(spec.in_chans, spec.embed_dim, spec.patch_size, spec.patch_size)
+
+    def forward(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
+        return self.proj(self.patches(images, chosen))
+
+
+def sincos_positions(grid: tuple[int, int], width: int) -> Tensor:
+    """The fixed table [1, 1 + patches, width]: zeros for the class token, then column and row."""
+    quarter = width // 4
+    frequencies = 10000.0 ** -(torch.arange(quarter, dtype=torch.float64, device="cpu") / quarter)
+    index = torch.arange(grid[0] * grid[1], device="cpu")
+    angles = [place[:, None] * frequencies for place in (index % grid[1], index // grid[1])]
+    table = torch.cat([wave for angle in angles for wave in (angle.sin(), angle.cos())], dim=1)
+    return F.pad(table, (0, 0, 1, 0)).float()[None]
+
+
+def resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
+    picture = table[:, 1:].transpose(1, 2).unflatten(2, old)  # [1, width, down, across]
+    picture = F.interpolate(picture, size=new, mode="bicubic", align_corners=False)
+    return torch.cat([table[:, :1], picture.flatten(2).transpose(1, 2)], dim=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from functools import partial
 from typing import Any, Sequence
 
@@ -47,7 +48,11 @@ def replicated(module: nn.Module, mesh: Mesh, **options: Any) -> nn.Module:
     """Under DDP, which averages gradients over the replicas during the backward pass."""
     if mesh.twins is None or not any(p.requires_grad for p in module.parameters()):
         return module
-    options.update(process_group=mesh.twins, broadcast_buffers=False, gradient_as_bucket_view=True)
+    known = inspect.signature(DistributedDataParallel).parameters  # torch has renamed this option.
+    options["forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"] = (
+        False
+    )
+    options.update(process_group=mesh.twins, gradient_as_bucket_view=True)
     return DistributedDataParallel(module, **options)
 
 

@@ -335,9 +335,9 @@ def test_predict_agrees_with_the_pipeline_of_transformers(tmp_path):
     import transformers
 
     name, file = "google/vit-base-patch16-224", tmp_path / "a.png"
-    folder = hub_folder(name)
+    hub_folder(name)
     file.write_bytes(saved(picture(300, 410), "PNG"))
-    pipeline = transformers.pipeline("image-classification", str(folder), device="cpu")
+    pipeline = transformers.pipeline("image-classification", name, device="cpu")
     theirs = pipeline(str(file), top_k=3)
     (row,) = predict(name, file, tmp_path / "p.csv", "--top_k", 3)
     cells, scores = list(row.values()), [each["score"] for each in theirs]

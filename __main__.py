@@ -8,7 +8,8 @@ import os
 import sys
 from typing import Sequence
 
-from ipumae.util.errors import UserError, did_you_mean, exit_code_of
+from ipumae.util.errors import UserError, did_you_mean
+from ipumae.util.process.exits import exit_code_of
 from ipumae.util.process.signals import exiting_at_once
 from ipumae.util.tracking.log import start_console
 from ipumae.util.tracking.sinks import any_is_stuck

@@ -18,8 +18,9 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from ipumae.util.data.sources import dataset_from_arrays, write_pack  # noqa: E402
-from ipumae.util.errors import UserError, exit_code_of  # noqa: E402
+from ipumae.util.errors import UserError  # noqa: E402
 from ipumae.util.io.files import atomic  # noqa: E402
+from ipumae.util.process.exits import exit_code_of  # noqa: E402
 
 CLASSES = (
     "t-shirt",

@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import difflib
-import sys
-import traceback
-from typing import Callable, Iterable
-
-from .process.launch import Launch
+from typing import Iterable
 
 
 class Failure(Exception):
@@ -21,11 +17,6 @@ class Failure(Exception):
     def shared(self) -> Failure:
         self.on_all_ranks = True
         return self
-
-    def show(self) -> None:
-        if not self.shown and not (self.on_all_ranks and Launch.detect().rank):
-            _show(f"error: {self}")
-        self.shown = True
 
 
 class UserError(Failure):
@@ -44,24 +35,3 @@ def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence, with a leading space, that offers the nearest known name; or nothing."""
     near = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" Did you mean {prefix}{near[0]}?" if near else ""
-
-
-def exit_code_of(command: Callable[[], int]) -> int:
-    """Run a command and turn what it raises into a message and an exit code."""
-    try:
-        return command()
-    except KeyboardInterrupt:
-        return 130
-    except Failure as error:
-        error.show()
-        return error.exit_code
-    except Exception:
-        _show(traceback.format_exc())
-        return 1
-
-
-def _show(text: str) -> None:
-    launch = Launch.detect()
-    prefix = f"[rank {launch.rank}] " if launch.size > 1 else ""
-    sys.stderr.write("".join(f"{prefix}{line}\n" for line in text.splitlines()))
-    sys.stderr.flush()

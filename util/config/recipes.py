@@ -12,13 +12,13 @@ import yaml
 
 from ..errors import UserError, did_you_mean
 from ..io.files import check_version
+from ..io.run_folder import CONFIG_VERSION
 from ..io.text import read_text
 from .fields import fields_of
 from .foreign import FOREIGN
 from .settings import Settings
 
 RECIPES_FILE = Path(__file__).resolve().parents[2] / "configs.yml"
-CONFIG_VERSION = 1
 MAX_YAML_BYTES = 1 << 20
 _MOST_KEYS = 10_000
 

@@ -15,11 +15,11 @@ from typing import Any, Iterator, Mapping
 
 import yaml
 
-from ..config.recipes import CONFIG_VERSION
 from ..errors import UserError
-from ..process import meeting
 from .files import PARTIAL_SUFFIX, write_text, writing
 
+CONFIG_VERSION = 1
+MEETING_PREFIX = ".meeting-"
 _STALE_MEETING_S = 3600
 _HOLDER_BYTES = 100
 log = logging.getLogger("ipumae")
@@ -75,7 +75,7 @@ def _sweep(folder: Path) -> None:
         for leftover in [*place.glob(f".*{PARTIAL_SUFFIX}"), *place.glob(".tmp??????")]:
             if leftover.is_file():
                 leftover.unlink(missing_ok=True)
-    for leftover in folder.glob(f"{meeting.PREFIX}*"):  # A young one may be this job's own.
+    for leftover in folder.glob(f"{MEETING_PREFIX}*"):  # A young one may be this job's own.
         with contextlib.suppress(FileNotFoundError):
             if time.time() - leftover.stat().st_mtime > _STALE_MEETING_S:
                 leftover.unlink()

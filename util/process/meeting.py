@@ -13,9 +13,9 @@ from typing import Callable
 
 from ..errors import Failure
 from ..io.files import write_text
+from ..io.run_folder import MEETING_PREFIX
 from .launch import Launch
 
-PREFIX = ".meeting-"
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _PATIENCE_S = 20
 log = logging.getLogger("ipumae")
@@ -28,7 +28,7 @@ def fresh_store(folder: Path, launch: Launch, timeout_s: float) -> Path:
     that finds itself on the list signs with the first's token. So no leftover can mislead anyone.
     """
     job = hashlib.sha256(str([os.environ.get(name) for name in _JOB_VARIABLES]).encode())
-    cards = [folder / f"{PREFIX}{job.hexdigest()[:12]}-{rank}" for rank in range(launch.size)]
+    cards = [folder / f"{MEETING_PREFIX}{job.hexdigest()[:12]}-{n}" for n in range(launch.size)]
     token = uuid.uuid4().hex
 
     def all_have_signed() -> str | None:
@@ -50,7 +50,7 @@ def fresh_store(folder: Path, launch: Launch, timeout_s: float) -> Path:
         write_text(cards[launch.rank], token)
         name = _wait(is_listed, folder, launch, timeout_s)
         write_text(cards[launch.rank], f"{token} {name}")
-    return folder / f"{PREFIX}{name}"
+    return folder / f"{MEETING_PREFIX}{name}"
 
 
 def _words(card: Path) -> list[str]:

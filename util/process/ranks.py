@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import Failure, UserError
+from .exits import show
 from .launch import Launch
 from .meeting import fresh_store
 
@@ -91,7 +92,7 @@ def joined(launch: Launch, folder: Path, timeout_s: float) -> Iterator[Ranks]:
         dist.barrier()
     except Failure as failure:
         if failure.on_all_ranks:
-            failure.show()
+            show(failure)
             with contextlib.suppress(RuntimeError):
                 dist.barrier()
         raise

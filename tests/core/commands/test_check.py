@@ -13,7 +13,8 @@ from ipumae.util.config.fields import fields_of
 from ipumae.util.config.flags import typed_flags
 from ipumae.util.config.settings import Settings
 from ipumae.util.data.sources import list_source, write_pack
-from ipumae.util.errors import UserError, exit_code_of
+from ipumae.util.errors import UserError
+from ipumae.util.process.exits import exit_code_of
 
 
 @pytest.fixture

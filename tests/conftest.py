@@ -9,6 +9,14 @@ import logging
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cache_of_our_own(tmp_path_factory):
+    """The hub's cache follows XDG_CACHE_HOME too, and must stay where its downloads are."""
+    usual = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    os.environ.setdefault("HF_HOME", os.path.join(usual, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     """64 training and 13 validation images of four classes. Tests must not change it."""

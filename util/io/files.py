@@ -14,6 +14,11 @@ from ..errors import UserError
 PARTIAL_SUFFIX = ".partial"
 
 
+def cache_folder() -> Path:
+    """Where this user's files that can be made again are kept. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ipumae"
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a full disk or a read-only folder into a message that names the file."""

@@ -85,7 +85,7 @@ def _read_shard(path: str) -> tuple[list[tuple[str, str, int, int]], int]:
     """(name, label, offset, size) of each image, and how many files are of no use."""
     images, siblings, others = [], {}, 0
     with open(path, "rb", buffering=0) as file:
-        for name, offset, size in members(file, path):
+        for name, offset, size in members(path):
             stem, dot, suffix = name.rpartition(".")
             suffix = dot + suffix.lower()
             if any(map(is_litter, name.split("/"))):

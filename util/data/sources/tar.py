@@ -1,22 +1,26 @@
-"""Where each file lies inside a tar archive.
-
-The standard library's reader builds an object for each member, and is several times too slow
-for millions of them.
-"""
+"""Where each file lies inside a tar archive. `tarfile` is slow, so its answers are cached."""
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import io
+import json
 import os
+import re
+import tarfile
+import time
 import zlib
-from typing import BinaryIO, Iterator
+from pathlib import Path
 
 from ...errors import UserError
+from ...io.files import atomic, cache_folder
 
-BLOCK = 512
-_LONGEST_EXTENSION = 1 << 20
+_CACHE_VERSION = 1
+_CLOCK_TICK_S = 2  # A file younger than this may change again and keep its time.
+_NO_CACHE = (OSError, KeyError, RuntimeError)  # The last two: the user has no home.
+_BLOCK = tarfile.BLOCKSIZE
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
-_FILE_KINDS = b"0\x007"
-_HARD_LINK, _SYMBOLIC_LINK, _SPARSE, _PAX, _LONG_NAME, _LONG_LINK = b"12SxLK"
 
 
 def compressed_error(path: str) -> UserError:
@@ -26,100 +30,73 @@ def compressed_error(path: str) -> UserError:
     )
 
 
-def members(file: BinaryIO, path: str) -> Iterator[tuple[str, int, int]]:
+def members(path: str) -> list[tuple[str, int, int]]:
     """(name, offset, size) of each file. A link to nothing inside the archive has offset -1."""
-    descriptor = file.fileno()
-    length = os.fstat(descriptor).st_size
+    status = os.stat(path)
+    key = [_CACHE_VERSION, tarfile.ENCODING, status.st_size, status.st_mtime_ns]
+    with contextlib.suppress(*_NO_CACHE, ValueError, TypeError, zlib.error):
+        stored_key, stored = json.loads(zlib.decompress(_cache_of(path).read_bytes()))
+        if stored_key == key:
+            return [(name, offset, size) for name, offset, size in stored]
+    found = _scan(path, status.st_size)
+    if abs(time.time() - status.st_mtime) > _CLOCK_TICK_S:
+        with contextlib.suppress(*_NO_CACHE, UserError), atomic(_cache_of(path)) as scratch:
+            scratch.write_bytes(zlib.compress(json.dumps([key, found]).encode()))
+    return found
+
+
+def _cache_of(path: str) -> Path:
+    return cache_folder() / "tar" / hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()
+
+
+class _Headers(io.FileIO):
+    def read(self, size: int | None = -1) -> bytes:
+        """`tarfile` reads a long name whole, whatever length its header claims."""
+        if size is None or not 0 <= size <= 1 << 20:
+            raise ValueError("too long")
+        return super().read(size)
+
+
+def _scan(path: str, length: int) -> list[tuple[str, int, int]]:
     places: dict[str, tuple[int, int]] = {}
     links: list[tuple[str, str]] = []
-    extended: dict[bytes, bytes] = {}
     position = 0
-    while True:
-        header = os.pread(descriptor, BLOCK, position)
-        if header == bytes(BLOCK) or (position and not header):
-            break
-        start = position + BLOCK
+    with _Headers(path) as file:
         try:
-            size = _size(header, extended)
-            if start + size > length:
-                raise ValueError("cut short")
-            kind = header[156]
-            if kind in (_PAX, _LONG_NAME, _LONG_LINK):
-                if size > _LONGEST_EXTENSION:
-                    raise ValueError("too long")
-                extended.update(_extension(kind, os.pread(descriptor, size, start)))
-                position = start + size + -size % BLOCK
-                continue
-        except ValueError:
-            if position == 0 and header.startswith(_COMPRESSED):
+            archive = tarfile.TarFile(fileobj=file)
+            # `tarfile` takes a bad header for the end, so the end is found here.
+            while (header := os.pread(file.fileno(), _BLOCK, position)) not in (b"", bytes(_BLOCK)):
+                member = archive.next()
+                archive.members.clear()  # type: ignore[attr-defined]
+                if member and member.issparse():
+                    raise UserError(
+                        f"{path} holds sparse files. Write it again without tar's --sparse."
+                    )
+                if not member or not 0 <= member.size <= length - member.offset_data:
+                    raise ValueError("bad header")
+                name = _relative(member.name)
+                if header[345] and header[257:263] != b"ustar\0":
+                    # GNU's incremental form has a time here, which `tarfile` takes for a folder.
+                    name = _relative(member.name.partition("/")[2])
+                if member.isreg() and not member.pax_headers.get("path", name).endswith("/"):
+                    places[name] = (member.offset_data, member.size)
+                elif member.islnk():
+                    links.append((name, _relative(member.linkname)))
+                elif member.issym():
+                    beside = os.path.join(os.path.dirname(name), member.linkname)
+                    links.append((name, os.path.normpath(beside)))
+                position = archive.offset
+        except (tarfile.TarError, ValueError, IndexError, RecursionError):
+            if position == 0 and os.pread(file.fileno(), _BLOCK, 0).startswith(_COMPRESSED):
                 raise compressed_error(path) from None
             raise UserError(
                 f"{path} is not a tar file, or is cut or damaged at byte {position:,}. "
                 "Copy it again, or remove it."
             ) from None
-        if kind == _SPARSE or b"GNU.sparse.major" in extended or b"GNU.sparse.size" in extended:
-            raise UserError(f"{path} holds sparse files. Write it again without tar's --sparse.")
-        name = _text(extended.get(b"path") or _name(header))
-        if kind in _FILE_KINDS and not name.endswith("/"):
-            places[name] = (start, size)
-        elif kind in (_HARD_LINK, _SYMBOLIC_LINK):
-            link = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
-            beside = os.path.join(os.path.dirname(name), os.fsdecode(link))
-            links.append((name, _text(link) if kind == _HARD_LINK else os.path.normpath(beside)))
-        extended = {}
-        position = start + size + -size % BLOCK
     for name, target in links:
         places[name] = places.get(target, (-1, 0))
-    return ((name, offset, size) for name, (offset, size) in places.items())
+    return [(name, offset, size) for name, (offset, size) in places.items()]
 
 
-def _size(header: bytes, extended: dict[bytes, bytes]) -> int:
-    """A member's size. Raises ValueError unless the header is whole."""
-    if len(header) < BLOCK or _number(header[148:156]) != _checksum(header):
-        raise ValueError("bad header")
-    size = int(extended[b"size"]) if b"size" in extended else _number(header[124:136])
-    if size < 0:
-        raise ValueError("bad size")
-    return size
-
-
-def _checksum(header: bytes) -> int:
-    """The sum of the bytes, with the checksum's own eight counted as spaces."""
-    # Adler-32's low half is one more than the sum of up to 256 bytes, and far quicker than sum().
-    parts = (header[:148], header[156:400], header[400:])
-    return sum((zlib.adler32(part) & 0xFFFF) - 1 for part in parts) + 8 * ord(" ")
-
-
-def _number(field: bytes) -> int:
-    if field[0] == 0x80:  # GNU's form for 8 GiB and more.
-        return int.from_bytes(field[1:], "big")
-    return int(field.partition(b"\0")[0].strip() or b"0", 8)
-
-
-def _name(header: bytes) -> bytes:
-    name = header[:100].partition(b"\0")[0]
-    if header[345] and header[257:263] == b"ustar\0":
-        return header[345:500].partition(b"\0")[0] + b"/" + name
-    return name
-
-
-def _text(name: bytes) -> str:
-    text = os.fsdecode(name).lstrip("/")
-    while text.startswith(("./", "../")):
-        text = text.partition("/")[2]
-    return text
-
-
-def _extension(kind: int, data: bytes) -> dict[bytes, bytes]:
-    """What a GNU or pax extension says about the next member."""
-    if kind != _PAX:
-        return {b"path" if kind == _LONG_NAME else b"linkpath": data.partition(b"\0")[0]}
-    fields, start = {}, 0
-    while start < len(data):  # Each record is "LENGTH KEY=VALUE\n".
-        space = data.index(b" ", start)
-        end = start + int(data[start:space])
-        if end <= space:
-            raise ValueError("bad record")
-        key, _, value = data[space + 1 : end - 1].partition(b"=")
-        fields[key], start = value, end
-    return fields
+def _relative(name: str) -> str:
+    return re.sub(r"^/*(\.\.?/)*", "", name)

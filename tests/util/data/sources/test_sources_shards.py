@@ -1,10 +1,12 @@
-"""Tar shards, and the parsers of tar headers and brace patterns."""
+"""Tar shards, the cache of their members, and brace patterns."""
 
 import io
+import os
 import pickle
 import random
 import subprocess
 import tarfile
+import zlib
 
 import pytest
 from support.source_files import contents, make_tar, make_tree, png_of
@@ -99,8 +101,7 @@ def test_unusable_shards_are_refused_with_the_remedy(tmp_path):
 
 
 def listed(path):
-    with open(path, "rb") as file:
-        return list(members(file, str(path)))
+    return members(str(path))
 
 
 @pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
@@ -136,6 +137,96 @@ def test_a_damaged_tar_is_refused_or_stays_in_bounds(tmp_path):
         except UserError:
             refused += 1
     assert refused > 100
+
+
+def header(name, **fields):
+    member = tarfile.TarInfo(name)
+    for field, value in fields.items():
+        setattr(member, field, value)
+    return member.tobuf(tarfile.GNU_FORMAT)
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        (b"?" * 512 + header("c"), "damaged at byte 512"),
+        (header("b")[:300], "damaged at byte 512"),
+        (header("b", size=-512), "damaged at byte 512"),
+        (header("b", type=tarfile.GNUTYPE_LONGNAME, size=1 << 40), "damaged at byte 512"),
+        (header("b", type=tarfile.GNUTYPE_LONGNAME) * 2000, "damaged at byte 512"),
+        (header("b", type=tarfile.GNUTYPE_SPARSE), "without tar's --sparse"),
+    ],
+    ids=["noise", "cut", "negative size", "huge name", "endless names", "sparse"],
+)
+def test_a_fault_after_the_first_member_is_not_the_end(tmp_path, rest, message):
+    (tmp_path / "s.tar").write_bytes(header("a") + rest)
+    with pytest.raises(UserError, match=message):
+        listed(tmp_path / "s.tar")
+
+
+def test_the_padding_at_the_end_may_be_missing(tmp_path):
+    (tmp_path / "s.tar").write_bytes(header("a", size=3) + b"abc")
+    assert listed(tmp_path / "s.tar") == [("a", 512, 3)]
+
+
+def test_the_times_of_an_incremental_archive_are_not_folders(tmp_path):
+    block = bytearray(header("./cat/1.png"))
+    block[345:369], block[148:156] = b"14712345670\0" * 2, b" " * 8
+    block[148:155] = b"%06o\0" % sum(block)
+    (tmp_path / "s.tar").write_bytes(block)
+    assert listed(tmp_path / "s.tar") == [("cat/1.png", 512, 0)]
+
+
+def dated(path, name, size=1, time_ns=10**18):
+    make_tar(path, {name: bytes(size)}, format=tarfile.GNU_FORMAT)
+    os.utime(path, ns=(time_ns, time_ns))
+    return path
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "ipumae" / "tar"
+
+
+def test_a_shard_is_listed_once_for_each_path_size_and_time(tmp_path, cache):
+    path, odd = tmp_path / "s.tar", os.fsdecode(b"\xc3\xa9\xff")
+    (tmp_path / "link.tar").symlink_to(path)
+    assert listed(dated(path, odd)) == [(odd, 512, 1)]
+    assert listed(dated(path, "unseen")) == listed(tmp_path / "link.tar") == [(odd, 512, 1)]
+    assert listed(dated(tmp_path / "other.tar", "b")) == [("b", 512, 1)]
+    assert listed(dated(path, "c", 20_000)) == [("c", 512, 20_000)]
+    assert listed(dated(path, "d", 20_000, 10**18 + 10**9)) == [("d", 512, 20_000)]
+    assert len(list(cache.iterdir())) == 2
+
+
+def test_a_cache_of_another_version_is_not_used(tmp_path, cache, monkeypatch):
+    listed(dated(tmp_path / "s.tar", "a"))
+    monkeypatch.setattr("ipumae.util.data.sources.tar._CACHE_VERSION", 0)
+    assert listed(dated(tmp_path / "s.tar", "b")) == [("b", 512, 1)]
+
+
+def test_a_shard_that_may_still_be_changing_is_not_cached(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 10**9 + 1)
+    assert listed(dated(tmp_path / "s.tar", "a")) == [("a", 512, 1)]
+    assert not cache.exists()
+
+
+def test_a_damaged_cache_is_made_again(tmp_path, cache):
+    path = dated(tmp_path / "s.tar", "a")
+    listed(path)
+    (entry,) = cache.iterdir()
+    whole = entry.read_bytes()
+    flipped = [whole[:n] + bytes([whole[n] ^ 1]) + whole[n + 1 :] for n in range(0, len(whole), 5)]
+    for damaged in (*flipped, b"", whole[:-1], zlib.compress(b"7"), zlib.compress(b"[")):
+        entry.write_bytes(damaged)
+        assert listed(path) == [("a", 512, 1)]
+    assert entry.read_bytes() == whole
+
+
+def test_shards_open_where_no_cache_can_be_written(tmp_path, cache):
+    (tmp_path / "cache").write_text("a file in the folder's place")
+    assert listed(dated(tmp_path / "s.tar", "a")) == [("a", 512, 1)]
 
 
 def test_braces_expand_as_in_bash():

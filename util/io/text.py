@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import codecs
 import logging
+import math
 import os
 import re
+
+from charset_normalizer import from_bytes
 
 from ..errors import UserError
 
 log = logging.getLogger("ipumae")
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
@@ -38,30 +33,23 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
             f"{path} is larger than the limit of {limit_bytes:,} bytes for such a file. "
             "Check that it is the file you meant."
         )
-    text = _decode(data, path)
-    if text is None or "\0" in text:
+    match = from_bytes(data, threshold=math.inf, cp_isolation=_unicode_forms(data[:4096])).best()
+    text = data.decode("cp1252", errors="replace") if match is None else str(match)
+    if "\0" in text or (match is None and data.startswith(codecs.BOM_UTF8)):
         raise UserError(f"{path} is not a text file, or is damaged. Save it as UTF-8 text.")
+    if match is None:
+        log.warning(
+            f"{path} is not UTF-8, so it is read as Windows-1252. "
+            "If names look wrong, save it as UTF-8."
+        )
     # Old Windows tools end a file with Ctrl-Z.
     return re.sub(r"\r\r\n|\r\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
 
 
-def _decode(data: bytes, path: object) -> str | None:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    head = data[:4096]
-    if encoding is None and head.count(0) > len(head) // 8:  # UTF-16 with no mark.
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        return data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        if encoding:
-            return None
-    if b"\0" in data:
-        return None
-    log.warning(
-        "%s is not UTF-8, so it is read as Windows-1252. If names look wrong, save it as UTF-8.",
-        path,
-    )
-    return data.decode("cp1252", errors="replace")
+def _unicode_forms(head: bytes) -> list[str]:
+    """With a wider choice, the library misreads short UTF-8 and swaps the bytes of UTF-16."""
+    wide = "utf_16_le" if head[1::2].count(0) > head[::2].count(0) else "utf_16_be"
+    return ["utf_16", "utf_32", wide if head.count(0) > len(head) // 8 else "utf_8"]
 
 
 def spreadsheet_safe(text: str) -> str:

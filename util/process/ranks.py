@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import os
-import time
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence, TypeVar
@@ -19,7 +19,6 @@ from .launch import Launch
 from .meeting import fresh_store
 
 T = TypeVar("T")
-_SETTLING_S = 0.25
 _LOST_PEER = ("gloo", "nccl", "connection closed", "connection reset", "timed out")
 
 
@@ -107,6 +106,9 @@ def joined(launch: Launch, folder: Path, timeout_s: float) -> Iterator[Ranks]:
 
 def _meet(launch: Launch, folder: Path, timeout_s: float) -> None:
     """At the launcher's address, or else through files in `folder`."""
+    # Its default arguments would keep the default group alive, if it were imported any later.
+    import torch.distributed.optim  # noqa: F401
+
     if launch.rank >= launch.size:
         raise UserError(
             f"the environment says rank {launch.rank} of {launch.size}, but ranks count from 0."
@@ -130,10 +132,16 @@ def _meet(launch: Launch, folder: Path, timeout_s: float) -> None:
 def leave() -> None:
     """A group that is still open when the interpreter ends can abort it."""
     if dist.is_initialized():
-        # torch 2.0 joins gloo's threads while it holds the GIL, which they need to free their last
-        # tensors. So they get their turn first.
-        time.sleep(_SETTLING_S)
+        # Gloo's threads need the GIL to free their last tensors. On torch 2.0 a group that dies
+        # joins them with the GIL held, whereas a backend lets go of it. So the backends die last.
+        backends = [
+            group._get_backend(torch.device("cpu"))  # type: ignore[attr-defined]
+            for group in dist.distributed_c10d._world.pg_map
+            if dist.get_backend(group) == "gloo"
+        ]
         dist.destroy_process_group()
+        gc.collect()  # Wrapped models hold their groups in cycles.
+        backends.clear()
 
 
 def _first_line(error: Exception) -> str:

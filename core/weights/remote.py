@@ -18,7 +18,7 @@ from typing import Any, Callable, Iterator, Optional
 from tqdm import tqdm
 
 from ...util.errors import UserError
-from ...util.io.files import atomic
+from ...util.io.files import atomic, cache_folder
 
 log = logging.getLogger("ipumae")
 
@@ -104,7 +104,7 @@ def download(address: str) -> Path:
     with _fetching(address):
         _require_https(address)
         name = re.sub(r"[^\w.-]", "_", urllib.parse.urlsplit(address).path.rpartition("/")[2])
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ipumae" / "weights"
+    cache = cache_folder() / "weights"
     path = cache / f"{hashlib.sha256(address.encode()).hexdigest()[:16]}-{name[-100:]}"
     if path.exists():
         return path

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from ipumae.core.backends.native.processor import processor
-from ipumae.core.backends.native.runtime import torch_is_at_least
 from ipumae.core.models import build
 from ipumae.core.training.checkpoint import Checkpoint
 from ipumae.core.weights import load_weights
@@ -16,11 +15,9 @@ from support import events, losses, tensors, tiny
 TASKS = ("pretrain", "finetune")
 MIXED = ("--mixup", 0.8, "--cutmix", 1.0)
 needs_pipelining = pytest.mark.skipif(
-    not torch_is_at_least("2.8"), reason="this torch has no pipelining"
+    torch.__version__ < "2.8", reason="this torch has no pipelining"
 )
-needs_fsdp = pytest.mark.skipif(
-    not torch_is_at_least("2.8"), reason="this torch has no fully_shard"
-)
+needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.8", reason="this torch has no fully_shard")
 # Not `zen.obstacle()`: a fault in the C code must fail the tests, not skip them.
 CAN_RUN_ZEN = {"avx2", "fma"} <= processor().flags and bool(shutil.which("gcc"))
 needs_zen = pytest.mark.skipif(not CAN_RUN_ZEN, reason="the Zen kernels need AVX2, FMA and gcc")

@@ -1,13 +1,12 @@
 """What the IPU backend's tests share. They use the SDK where it imports, and else the double."""
 
-import importlib
+import importlib.util
 import math
 import sys
 
 import pytest
 import torch
 
-from ipumae.core.backends.installed import has_poptorch
 from ipumae.core.models import build
 from ipumae.core.models.losses import Criterion
 from ipumae.core.weights import load_weights
@@ -15,7 +14,7 @@ from ipumae.util.data.collate import TrainingCollater
 from support import ROOT, events, ipumae, losses, tensors, tiny
 
 DOUBLES = ROOT / "tests" / "doubles"
-HAS_SDK = has_poptorch()
+HAS_SDK = bool(getattr(importlib.util.find_spec("poptorch"), "origin", None))
 #: The double replays every micro-batch in Python, so the model is smaller than the tiny one.
 SMALL = "--depth 2 --embed_dim 32 --num_heads 2 --input_size 16 --patch_size 4 --num_workers 0"
 #: Twenty updates, with little else to do.
@@ -46,7 +45,7 @@ def poptorch(monkeypatch, tmp_path):
 @pytest.fixture
 def compiled(poptorch):
     """The double's record of each compilation."""
-    if not hasattr(poptorch, "device"):
+    if HAS_SDK:
         pytest.skip("only the double shows what its devices are given")
     poptorch.device.compiled.clear()
     return poptorch.device.compiled

@@ -9,7 +9,6 @@ from ipumae.core.models import build
 from ipumae.core.weights import Weights
 from ipumae.core.weights.remote import hub_files
 from ipumae.util.config.spec import ModelSpec
-from ipumae.util.errors import UserError
 
 CLASSES = ("cat", "dog", "émeu")
 GREY = {"in_chans": 1, "mean": (0.3,), "std": (0.4,)}
@@ -104,11 +103,15 @@ def transformers_model(name, **config):
 
 
 def hub_folder(name):
-    """The downloaded model's folder; or skip the test."""
-    try:
-        path = hub_files(name)("model.safetensors")
-    except UserError as error:
-        pytest.skip(f"the hub is out of reach: {error}")
-    if path is None:
-        pytest.skip(f"the hub is out of reach, and {name} is not in its cache")
-    return path.parent
+    """The downloaded model's folder. Only the hub's own client can make the test skip."""
+    import huggingface_hub as hub
+
+    files = ("config.json", "model.safetensors")
+    if not all(isinstance(hub.try_to_load_from_cache(name, file), str) for file in files):
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, "model.safetensors"))
+        except (TypeError, AttributeError):  # The probe itself is at fault.
+            raise
+        except Exception as error:  # The client's HTTP library changes with its version.
+            pytest.skip(f"the hub is out of reach, and {name} is not in its cache: {error}")
+    return hub_files(name)("model.safetensors").parent

@@ -12,7 +12,6 @@ from support.agreement import assert_close, assert_identical, needs_pipelining
 from support.processes import Job, with_fault
 
 from ipumae.core.backends.native import loss_scale
-from ipumae.core.backends.native.runtime import torch_is_at_least
 from ipumae.core.models import build
 from ipumae.core.training.checkpoint import Checkpoint
 from ipumae.core.weights import load_weights, save_weights
@@ -20,7 +19,7 @@ from ipumae.util.data.collate import TrainingCollater
 from ipumae.util.io.run_folder import checkpoint_path, checkpoints_in
 
 FLAGS = ("--depth", 2, "--batch_size", 4, "--global_batch_size", 16, "--num_workers", 0)
-needs_fp16 = pytest.mark.skipif(not torch_is_at_least("2.5"), reason="no fp16 on this torch's CPU")
+needs_fp16 = pytest.mark.skipif(torch.__version__ < "2.5", reason="no fp16 on this torch's CPU")
 
 
 def assert_all_finite(run):

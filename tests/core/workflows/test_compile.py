@@ -3,14 +3,13 @@
 import shutil
 
 import pytest
+import torch
 from support import ipumae, tiny, train
 from support.agreement import assert_close
 from support.processes import Job, commands
 
-from ipumae.core.backends.native.runtime import torch_is_at_least
-
 FLAGS = ("--depth", 1, "--num_workers", 0, "--nb_classes", 4)
-CAN_COMPILE = torch_is_at_least("2.5")
+CAN_COMPILE = torch.__version__ >= "2.5"
 
 
 def _counting_cache_hits(argv):

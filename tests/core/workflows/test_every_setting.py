@@ -15,7 +15,6 @@ from support.agreement import CAN_RUN_ZEN
 from support.small_runs import refusal, small, small_argv, without_reports  # noqa: F401
 
 from ipumae.core.backends.native import backend
-from ipumae.core.backends.native.runtime import torch_is_at_least
 from ipumae.core.models.vit.layers import Block
 from ipumae.util.config.fields import fields_of
 from ipumae.util.config.settings import Settings
@@ -39,7 +38,7 @@ def mae(value="", given=""):
 
 
 def compiling(value="", given=""):
-    if torch_is_at_least("2.5"):
+    if torch.__version__ >= "2.5":
         return Case("compiler", value, given)
     return Case("refused", f"{value} -> needs torch", given)
 

@@ -7,7 +7,6 @@ from support.agreement import TASKS, assert_close, needs_fsdp, needs_pipelining,
 from support.processes import Job, commands
 
 from ipumae.core.backends.native import loss_scale, trainer
-from ipumae.core.backends.native.runtime import torch_is_at_least
 
 pytestmark = pytest.mark.cuda
 CUDA = ("--device", "cuda")
@@ -69,7 +68,7 @@ def test_the_fused_optimizer_skips_a_nan(data, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not torch_is_at_least("2.5"), reason="this torch cannot compile")
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch cannot compile")
 def test_compiled_blocks_agree_with_the_cpu(data, on_cpu, tmp_path):
     flags = ("--compile", "--cache_dir", tmp_path / "cache")
     Job(1, commands, twenty("pretrain", data, tmp_path / "run", *CUDA, *flags)).succeed()

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+import torch
 from support import events, faults, ipumae, summary, tiny, write_images
 from support.agreement import (
     TASKS,
@@ -18,7 +19,6 @@ from support.processes import Job, commands, with_fault
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from ipumae.core.backends.native.runtime import torch_is_at_least
 from ipumae.core.backends.native.sharding import own_part
 
 PIPELINED = ("--pipeline_ranks", 2, "--batch_size", 4)
@@ -74,7 +74,7 @@ def test_encoder_and_decoder_loop_over_the_same_ranks(data, alone, tmp_path):
     assert_close(tmp_path, alone / "pretrain")
 
 
-@pytest.mark.skipif(torch_is_at_least("2.8"), reason="this torch has pipelining")
+@pytest.mark.skipif(torch.__version__ >= "2.8", reason="this torch has pipelining")
 @pytest.mark.parametrize("flags", [PIPELINED, ("--fsdp",)])
 def test_the_old_stack_refuses_to_split_a_model(flags, data, tmp_path):
     job = Job(2, commands, twenty("finetune", data, tmp_path, *flags))
@@ -165,7 +165,7 @@ def _hop(size, argvs):
 @pytest.mark.slow
 def test_a_checkpoint_resumes_on_any_topology(data, alone, tmp_path):
     hops = [(2, SHARDED), (1, ("--batch_size", 8)), (2, ("--batch_size", 8))]
-    hops += [(2, PIPELINED), (2, FSDP)] * torch_is_at_least("2.8") + [(4, SHARDED)]
+    hops += [(2, PIPELINED), (2, FSDP)] * (torch.__version__ >= "2.8") + [(4, SHARDED)]
     for (size, flags), stop in zip(hops, [3, 7, 10, 14, 17][: len(hops) - 1] + [20]):
         _hop(size, [twenty("pretrain", data, tmp_path, *flags, "--max_steps", stop)])
         assert summary(tmp_path)["steps"] == stop

@@ -30,6 +30,34 @@ default_linprobe:
   smoothing: 0.0
   aa: none
 
+# Unless a recipe is named, these lie over default_finetune, in this order, where they apply.
+# They were chosen with benchmarks/accuracy.py.
+
+# From published weights, with up to 10,000 labels.
+default_published:
+  task: finetune
+  solve_head: true
+  lr: 3.0e-5
+  epochs: 10
+  batch_size: 16
+  drop_path: 0.0
+  crop_scale: [0.7, 1.0]
+  aa: none
+
+default_lora:
+  task: finetune
+  lr: 3.0e-4
+  layer_decay: 1.0
+  drop_path: 0.0
+
+default_cnn:
+  task: finetune
+  lr: 3.0e-3
+  dropout: 0.2
+  crop_scale: [0.85, 1.0]
+  crop_ratio: [0.95, 1.05]
+  aa: none
+
 # Smoke tests: seconds on a CPU.
 tiny_pretrain:
   task: pretrain

@@ -122,6 +122,7 @@ def measure(task: str, args: argparse.Namespace) -> dict[str, float]:
     peak = max(before, matmul_peak(args))
 
     images, flops = args.batch_size * args.steps, training_flops(our_backend(task, args).plan.spec)
+    assert flops
     best = max((r for n, r in results.items() if "ipumae" not in n), key=lambda r: r.rate(images))
     print(f"\n{task}: {flops / 1e9:.1f} GFLOP an image; matmul peak {peak / 1e9:.0f} GFLOP/s")
     print(f"{'':24}{'images/s, median (range)':28}{'ratio':8}{'of peak':9}peak memory")

@@ -124,7 +124,7 @@ def test_the_documented_import_paths_work():
 
 
 def test_the_product_needs_no_development_tool():
-    assert not importers("transformers.", "sklearn.", "scipy.", "pytest.")
+    assert not importers("transformers.", "scipy.", "pytest.")
 
 
 def test_every_package_is_listed_for_the_wheel():

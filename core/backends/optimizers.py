@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any, Callable, Mapping, Sequence
 
@@ -31,6 +32,7 @@ class OptimizerSpec:
     parameters: Sequence[str]
     #: For layer decay, as a backbone gives them.
     layers: Sequence[Sequence[str]] = ()
+    undecayed: Sequence[str] = ()
     #: The rate at a step, if it is not the run's.
     schedule: Callable[[int], float] | None = None
 
@@ -40,7 +42,9 @@ class OptimizerSpec:
         groups: dict[str, dict[str, Any]] = {}
         for name in (name for name in self.parameters if name in held):
             decays = held[name].ndim > 1 and not name.endswith(("_token", "pos_embed"))
-            below = (n for n, layer in enumerate(self.layers) if is_under(name, layer))
+            decays = decays and not is_under(name, self.undecayed)
+            own = re.sub(r"lora_[ab]$", "weight", name)  # An adapter lies where its layer does.
+            below = (n for n, layer in enumerate(self.layers) if is_under(own, layer))
             scale = (s.layer_decay or 1.0) ** (len(self.layers) - next(below, len(self.layers)))
             label = f"{'matrices' if decays else 'vectors'} at {scale:.6g}"
             group: dict[str, Any] = {"label": label, "lr_scale": scale, "matrices": decays}

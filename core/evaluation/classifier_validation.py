@@ -119,6 +119,9 @@ class ClassifierValidation(Validation):
 
     def finish(self, step: int, weights: dict[str, Tensors]) -> None:
         c = self.context
+        if self.plan.settings.solve_head and not c.data.val:  # Every label was trained on.
+            last = Weights(self.plan.spec, weights[""])
+            c.backend.ranks.by_first(lambda: save_weights(self._best_path(""), last))
         if not c.data.test:
             return
         for suffix, tensors in weights.items():

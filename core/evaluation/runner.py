@@ -68,12 +68,17 @@ class Runner:
                 yield Rows(indices[indices >= 0], outputs[indices >= 0], complaints), batch
 
     def collect(self, samples: Samples, weights: Tensors) -> Rows:
+        """`gather`, but it is an error if no image could be read."""
+        rows = self.gather(samples, weights)
+        refuse_if_none_read(len(samples), rows.unreadable)
+        return rows
+
+    def gather(self, samples: Samples, weights: Tensors) -> Rows:
         """All ranks' rows, in the order of `samples`, on every rank."""
         shares = self.backend.ranks.gathered(list(self.stream(samples, weights)))
         parts = [part for turn in zip(*shares) for part in turn]
         unreadable = [complaint for part in parts for complaint in part.unreadable]
         self.report(unreadable)
-        refuse_if_none_read(len(samples), unreadable)
         indices = np.concatenate([part.indices for part in parts])
         return Rows(indices, np.concatenate([part.outputs for part in parts]), unreadable)
 

@@ -10,7 +10,7 @@ from ...util.data.sources import Samples, read_parents
 from ...util.errors import UserError
 from ...util.report.pictures import thumbnail
 from ..backends.protocol import Tensors
-from .runner import Runner
+from .runner import Rows, Runner
 from .scores import Scores, score
 
 _SHOWN = ("acc1", "acc5", "balanced_acc", "map", "parent_acc")
@@ -31,8 +31,9 @@ class Scorer:
             raise UserError(f"{s.class_parents} gives no parent for {', '.join(orphans[:5])}.")
 
     def __call__(self, samples: Samples, weights: Tensors) -> Scored:
-        assert samples.labels is not None
-        rows = self.runner.collect(samples, weights)
+        return self.of_logits(samples, self.runner.collect(samples, weights))
+
+    def of_logits(self, samples: Samples, rows: Rows) -> Scored:
         scored = samples.subset(rows.indices)
         assert scored.labels is not None
         scores = score(

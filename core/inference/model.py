@@ -35,7 +35,7 @@ from ..models import build
 from ..models.backbone import Backbone
 from ..models.program import Program
 from ..models.vit.mae import MaskedAutoencoder
-from ..weights import load_weights
+from ..weights import adapt, load_weights
 from .placement import inference_backend
 from .predictions import Embeddings, Predictions, Reconstructions, Result
 
@@ -63,7 +63,10 @@ class Model:
         self._reference, self._settings, self._request = reference, settings, request
         self._ranks = Ranks(Launch(local_rank=launch.local_rank))
         weights = load_weights(reference)
-        self.network = build(settings.applied_to(weights.spec), weights.tensors).eval()
+        spec, tensors = settings.applied_to(weights.spec), weights.tensors
+        if spec.preprocessing.input_size != weights.spec.preprocessing.input_size:
+            tensors = adapt(weights, spec, seed=0)
+        self.network = build(spec, tensors).eval()
         self.spec = self.network.spec.flat
 
     def __repr__(self) -> str:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import abc
-from typing import Sequence
+from typing import Any, Callable, Sequence
 
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
 from ...util.data.fields import Fields
-from .program import Program, Segment, ending_in
+from .program import Program, Segment, ending_in, is_under
 
 
 class Backbone(nn.Module, abc.ABC):
@@ -19,12 +20,13 @@ class Backbone(nn.Module, abc.ABC):
     It also holds its spec's head, so that its `state_dict()` is a weights file's tensors.
     """
 
-    #: Of a feature vector.
+    #: Of a feature vector, and of what the head reads.
     width: int
+    head_width: int
     #: The linear layer that gives logits, if there are classes.
     head_name = "head"
-    #: Whether training normalises over the micro-batch.
-    has_batch_statistics = False
+    #: A loss term of the network's own from the last pass, such as a mixture of experts has.
+    internal_loss: Callable[[], Tensor] | None = None
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -46,6 +48,40 @@ class Backbone(nn.Module, abc.ABC):
     def feature_segments(self, pool: str | None = None) -> list[Segment]:
         """To float32 [rows, width]: the "mean" of places, the "cls" token, or the head's input."""
 
+    def head_parts(self) -> Sequence[str]:
+        """The modules and parameters that are not the backbone's."""
+        return [self.head_name]
+
+    def linear_layers(self) -> dict[str, nn.Module]:
+        """Those of its blocks, which LoRA can adapt."""
+        names = {name for group in self.layer_groups()[1:] for name in group}
+        return {
+            name: module
+            for name, module in self.named_modules()
+            if (type(module) is nn.Linear or (type(module) is nn.Conv2d and module.groups == 1))
+            and is_under(f"{name}.weight", names)
+        }
+
+    def undecayed(self) -> Sequence[str]:
+        """Matrices that take no weight decay, beside tokens and position tables."""
+        return ()
+
+    def recompute(self) -> None:
+        """Store less for the backward pass, if its segments are not blocks."""
+
+    @property
+    def has_batch_statistics(self) -> bool:
+        return any(isinstance(x, _BatchNorm) and x.training for x in self.modules())
+
+    def train(self, mode: bool = True) -> Any:
+        """A frozen layer keeps its statistics too."""
+        super().train(mode)
+        for parent in self.modules():
+            for norm in (x for x in parent.children() if isinstance(x, _BatchNorm)):
+                owner = norm if norm.affine else parent
+                norm.train(mode and any(p.requires_grad for p in owner.parameters()))
+        return self
+
     def training_fields(self, s: Settings) -> Fields:
         """What its segments read from a training batch."""
         return {}
@@ -55,7 +91,12 @@ class Backbone(nn.Module, abc.ABC):
 
     def classify(self, features: Tensor) -> Tensor:
         head = self.get_submodule(self.head_name)
-        return head(features.to(next(head.parameters()).dtype)).float()
+        features = features.to(next(head.parameters()).dtype)
+        is_convolution = isinstance(head, nn.Conv2d)
+        return head(features[..., None, None] if is_convolution else features).flatten(1).float()
+
+    def check_linear_head(self, flag: str) -> None:
+        """Refuse the flag unless the logits are one linear layer of the features."""
 
     def logits(self) -> Program:
         segments = self.feature_segments()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, List, Mapping, Sequence, cast
+from typing import Any, Callable, Collection, List, Mapping, Sequence, cast
 
 from torch import Tensor, nn
 
@@ -40,8 +40,9 @@ class Segment(nn.Module):
         return Segment(self.name, both, (*self.owns, *owns), (*self.reads, *reads))
 
 
-def is_under(name: str, parents: Sequence[str]) -> bool:
-    return any(name == parent or name.startswith(f"{parent}.") for parent in parents)
+def is_under(name: str, parents: Collection[str]) -> bool:
+    """Whether it is one of these, or lies inside one. All lies inside ""."""
+    return name in parents or (bool(name) and is_under(name.rpartition(".")[0], parents))
 
 
 def ending_in(

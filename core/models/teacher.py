@@ -68,23 +68,6 @@ class OurNetwork(nn.Module):
         return self.program({"images": x.permute(0, 2, 3, 1)})
 
 
-class TimmNetwork(nn.Module):
-    """A timm classifier, taking the same."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, model: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
-        super().__init__()
-        self.model = model
-        for name, values in (("mean", mean), ("std", std)):
-            self.register_buffer(name, torch.tensor(values)[:, None, None], persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        dtype = next(self.model.parameters()).dtype
-        return self.model(((x.float() - self.mean) / self.std).to(dtype))
-
-
 def _resizer(old: int, new: int, interpolation: str) -> Tensor | None:
     """The matrix [new, old] of an antialiased resize along one axis."""
     if old == new:

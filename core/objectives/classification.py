@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from ..evaluation.classifier_validation import ClassifierValidation
 from ..evaluation.validation import Context, Validation
 from ..models.backbone import Backbone
 from ..models.losses import Criterion, class_weights
-from ..models.program import Batch, ending_in
+from ..models.program import Segment, ending_in
 from ..planning.plan import Plan
 from ..weights import load_teacher
 from .objective import Objective
@@ -35,10 +37,10 @@ class Classification(Objective):
         if data.train.excluded is not None or s.loss == "bce":
             self.fields["allowed"] = Allowed(data.train, len(spec.classes))
         reads = ["target", "allowed"] + ["images"] * bool(teacher)
-        self.run(ending_in(network.feature_segments(), self.loss, [network.head_name], reads))
+        self.run(self.to_loss(reads))
 
-    def loss(self, features: Tensor, batch: Batch) -> Tensor:
-        return self.criterion(self.network.classify(features), batch)
+    def to_loss(self, reads: Sequence[str]) -> list[Segment]:
+        return ending_in(self.network.logits().chain, self.criterion, reads=reads)
 
     def validation(self, context: Context) -> Validation:
         return ClassifierValidation(context)

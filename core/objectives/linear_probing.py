@@ -11,7 +11,7 @@ from ...util.config.request import Request
 from ...util.data.sources import DataSet
 from ..backends.protocol import Tensors
 from ..models.backbone import Backbone
-from ..models.program import Batch
+from ..models.program import Batch, Segment, ending_in
 from ..planning.plan import Plan
 from .classification import Classification
 
@@ -27,19 +27,28 @@ class LinearProbing(Classification):
         return request.settings.linear_probe
 
     def __init__(self, network: Backbone, plan: Plan, data: DataSet) -> None:
+        network.check_linear_head("--linear_probe")
         super().__init__(network, plan, data)
         self.rows_interact = True
-        self.statistics = torch.cat([torch.zeros(network.width), torch.ones(network.width)])
+        self.statistics = torch.cat(
+            [torch.zeros(network.head_width), torch.ones(network.head_width)]
+        )
         self.observed = 0
         self.head = weight, bias = [f"{network.head_name}.{name}" for name in ("weight", "bias")]
         generator = torch.Generator().manual_seed(plan.settings.seed)
         network.get_parameter(weight).detach().normal_(std=_HEAD_STD, generator=generator)
         network.get_parameter(bias).detach().zero_()
 
-    def loss(self, features: Tensor, batch: Batch) -> Tensor:
+    def to_loss(self, reads: Sequence[str]) -> list[Segment]:
+        return ending_in(
+            self.network.feature_segments(), self._loss, self.network.head_parts(), reads
+        )
+
+    def _loss(self, features: Tensor, batch: Batch) -> Tensor:
         rows, mean = features.shape[0], features.mean(0)
         variance = (features - mean).square().mean(0)
-        terms = super().loss((features - mean) * torch.rsqrt(variance + _EPS), batch)
+        logits = self.network.classify((features - mean) * torch.rsqrt(variance + _EPS))
+        terms = self.criterion(logits, batch)
         return torch.cat([terms, mean, variance * (rows / (rows - 1))])
 
     def observe(self, statistics: Sequence[float]) -> None:
@@ -49,8 +58,12 @@ class LinearProbing(Classification):
     def published(self, trained: Tensors) -> Tensors:
         """The standardisation folds into the head."""
         (mean, variance), (weight, bias) = self.statistics.chunk(2), self.head
-        scaled = trained[weight] * torch.rsqrt(variance + _EPS)
-        return {**trained, weight: scaled, bias: trained[bias] - scaled @ mean}
+        scaled = trained[weight].flatten(1) * torch.rsqrt(variance + _EPS)
+        return {
+            **trained,
+            weight: scaled.view_as(trained[weight]),
+            bias: trained[bias] - scaled @ mean,
+        }
 
     def host_state(self) -> Tensors:
         return {"statistics": self.statistics, "observed": torch.tensor([self.observed])}

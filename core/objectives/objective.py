@@ -5,13 +5,17 @@ from __future__ import annotations
 import abc
 from typing import Sequence
 
+import torch
+from torch import Tensor
+
 from ...util.config.request import Request
 from ...util.data.sources import DataSet
 from ..backends.optimizers import OptimizerSpec
 from ..backends.protocol import Tensors, Trainable
 from ..evaluation.validation import Context, Validation
 from ..models.backbone import Backbone
-from ..models.program import Segment
+from ..models.lora import merged
+from ..models.program import Batch, Segment, ending_in
 from ..planning.plan import Plan
 
 
@@ -32,12 +36,21 @@ class Objective(Trainable):
 
     def run(self, segments: Sequence[Segment]) -> None:
         """The last segment ends in the criterion. What no segment owns does not train."""
+        if self.network.internal_loss:
+            segments = ending_in(segments, self._with_internal_loss)
+            self.terms, self.rows_interact = (*self.terms, "loss_internal"), True
         self.segments.extend(segments)
         for name, parameter in self.trainable().items():
             parameter.requires_grad_(any(segment.holds(name) for segment in segments))
 
+    def _with_internal_loss(self, outputs: Tensor, _: Batch) -> Tensor:
+        own, end = self.network.internal_loss(), len(self.terms) - 1
+        own = torch.as_tensor(0.0 if own is None else own).to(outputs).reshape(1)
+        return torch.cat([outputs[:1] + own, outputs[1:end], own, outputs[end:]])
+
     def optimizers(self) -> list[OptimizerSpec]:
-        return [OptimizerSpec(self.plan.settings, [*self.trainable()], self.network.layer_groups())]
+        layers, undecayed = self.network.layer_groups(), self.network.undecayed()
+        return [OptimizerSpec(self.plan.settings, [*self.trainable()], layers, undecayed)]
 
     def validation(self, context: Context) -> Validation:
         return Validation(context)
@@ -47,7 +60,7 @@ class Objective(Trainable):
 
     def published(self, trained: Tensors) -> Tensors:
         """The trained tensors as an ordinary model's. Those that it keeps are not copied."""
-        return {name: x for name, x in trained.items() if not name.startswith("extras.")}
+        return merged({n: x for n, x in trained.items() if not n.startswith("extras.")})
 
     def host_state(self) -> Tensors:
         """What a resume needs beside `tensors()` and the optimizers' state."""

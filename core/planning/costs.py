@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 from ...util.config.settings import Settings
-from ...util.config.spec import FlatSpec, ModelSpec
+from ...util.config.spec import ModelSpec, VitSpec
 
 
 @dataclass(frozen=True)
@@ -22,28 +23,33 @@ class Cost:
     internals: int
     #: The fields of a batch that it reads.
     reads: tuple[str, ...] = ()
+    #: What each rank of LoRA adds to its parameters.
+    adapters: int = 0
 
 
 @functools.lru_cache(maxsize=8)
 def segment_costs(model: ModelSpec) -> list[Cost]:
-    """One entry for each segment from the images to the head's loss, in order."""
+    """One entry for each segment from the images to the head's loss; none unless it is our ViT."""
+    if not model.is_vit:
+        return []
     spec, is_mae = model.flat, model.has_decoder
     width, values, everything = spec.embed_dim, spec.patch_values, spec.patches + 1
-    tokens = spec.visible_patches + 1 if is_mae else everything
-    embedding = (values + 2 + everything) * width
+    seen = spec.visible_patches if is_mae else spec.patches
+    tokens = seen + spec.prefix_tokens
+    embedding = (values + 1 + spec.prefix_tokens + everything) * width
     reads = ("images", "order") if is_mae else ("images",)
-    costs = [Cost("embed", embedding, 2 * (tokens - 1) * values * width, 0, tokens * values, reads)]
+    costs = [Cost("embed", embedding, 2 * seen * values * width, 0, tokens * values, reads)]
     for index in range(spec.depth):
         queries = outputs = tokens
-        if index == spec.depth - 1 and not is_mae:
+        if index == spec.depth - 1 and not is_mae and not spec.pool:
             queries, outputs = spec.patches if spec.global_pool else 1, 1
         name = f"blocks.{index}"
         block = _block(name, spec, width, spec.num_heads, tokens, queries, outputs)
         costs.append(replace(block, reads=("drop_path",)))
     if not is_mae:
         count = len(spec.classes)
-        head, labels = (width + 1) * count + 2 * width, ("target", "allowed")
-        return [*costs, Cost("head", head, 2 * width * count, width, count, labels)]
+        head, labels = (spec.pooled_width + 1) * count + 2 * width, ("target", "allowed")
+        return [*costs, Cost("head", head, 2 * spec.pooled_width * count, width, count, labels)]
 
     narrow, masked = spec.decoder_embed_dim, spec.patches - spec.visible_patches
     bridge = 2 * width + (width + 2 + everything) * narrow
@@ -52,7 +58,7 @@ def segment_costs(model: ModelSpec) -> list[Cost]:
     for index in range(spec.decoder_depth):
         queries = masked if index == spec.decoder_depth - 1 else everything
         name, heads = f"decoder_blocks.{index}", spec.decoder_num_heads
-        costs.append(_block(name, spec, narrow, heads, everything, queries, queries))
+        costs.append(_block(name, spec.as_decoder, narrow, heads, everything, queries, queries))
     head = 2 * narrow + (narrow + 1) * values
     flops = 2 * masked * narrow * values
     return [*costs, Cost("head", head, flops, masked * narrow, 6 * masked * values, reads)]
@@ -61,24 +67,25 @@ def segment_costs(model: ModelSpec) -> list[Cost]:
 def input_bytes(model: ModelSpec, s: Settings) -> dict[str, int]:
     """The size of one image's row in each field that the segments read."""
     spec = model.flat
-    sizes = {"images": spec.patches * spec.patch_values * (4 if s.pixel_type == "float32" else 1)}
+    sizes = {"images": math.prod(spec.image_shape) * (4 if s.pixel_type == "float32" else 1)}
     sizes["order"], sizes["target"] = 4 * spec.patches, 4 * len(model.classes)
     sizes["allowed"] = sizes["target"] * (s.loss == "bce")
     sizes["drop_path"] = 8 * spec.depth * bool(s.drop_path and spec.depth > 1)
     return sizes
 
 
-def training_flops(spec: ModelSpec) -> int:
+def training_flops(spec: ModelSpec) -> int | None:
     """Forward and backward for one image, with nothing frozen or dropped."""
-    return 3 * sum(cost.flops for cost in segment_costs(spec))
+    return 3 * sum(cost.flops for cost in segment_costs(spec)) or None
 
 
 def _block(
-    name: str, spec: FlatSpec, width: int, heads: int, tokens: int, queries: int, outputs: int
+    name: str, spec: VitSpec, width: int, heads: int, tokens: int, queries: int, outputs: int
 ) -> Cost:
     hidden = round(width * spec.mlp_ratio)
-    parameters = 4 * width * width + 2 * width * hidden + hidden + 9 * width
+    inner = hidden // 2 if spec.gated_mlp else hidden
+    parameters = (4 * width + hidden + inner + 9 + 2 * spec.layer_scale) * width + hidden
     attention = 2 * (tokens + queries) * width * width + 2 * queries * tokens * width
-    flops = 2 * (attention + (queries + outputs) * width * hidden)
+    flops = 2 * (attention + (queries * hidden + outputs * inner) * width)
     internals = tokens * (8 * width + 2 * hidden) + 2 * heads * queries * tokens
-    return Cost(name, parameters, flops, tokens * width, internals)
+    return Cost(name, parameters, flops, tokens * width, internals, (), 8 * width + hidden + inner)

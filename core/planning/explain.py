@@ -40,8 +40,10 @@ def explain(plan: Plan) -> None:
     s, spec, batch = plan.settings, plan.spec, plan.batch
     parameters = sum(cost.parameters for cost in segment_costs(spec))
     size = "x".join(map(str, spec.preprocessing.image_shape))
-    what = "MAE" if spec.has_decoder else f"ViT for {len(spec.classes):,} classes"
-    log.info(f"Model: {what}, {parameters / 1e6:.2f}M parameters, {spec.backbone}, input {size}")
+    what = "MAE" if spec.has_decoder else "ViT" if spec.is_vit else str(spec.backbone)
+    what += f" for {len(spec.classes):,} classes" * bool(spec.classes)
+    what += f", {parameters / 1e6:.2f}M parameters, {spec.backbone}" * spec.is_vit
+    log.info(f"Model: {what}, input {size}")
     log.info(
         f"Global batch: {batch.total} = micro-batch {batch.micro} x accumulation "
         f"{batch.accumulation} x replicas {batch.replicas}. Peak rate {s.lr:.3g}, {s.opt}, "
@@ -81,6 +83,8 @@ def explain(plan: Plan) -> None:
 
 def _bytes_per_image(plan: Plan) -> int:
     sizes = input_bytes(plan.spec, plan.settings)
+    if not plan.spec.is_vit:
+        return sizes["images"] + sizes["target"] + sizes["allowed"]
     reads = {cost.name: cost.reads for cost in segment_costs(plan.spec)}
     stages = stages_for(plan.stages, list(reads))
     sent = [name for name, _ in feeds(stages, sizes, reads)]

@@ -45,6 +45,8 @@ def estimate(
             mine = [costs[name] for name in stage.segments]
             parameters += sum(cost.parameters for cost in mine)
             trained += sum(cost.parameters for cost in mine if cost.name not in frozen)
+            added = (s.lora_rank or 0) * sum(cost.adapters for cost in mine if cost.name in frozen)
+            parameters, trained = parameters + added, trained + added
             internals += [cost.internals for cost in mine]
             # A stage keeps each block's input until that micro-batch's gradient comes back.
             in_flight = max(1, 2 * (count - index) - 1)
@@ -69,7 +71,9 @@ def estimate(
 
 def _frozen(spec: ModelSpec, s: Settings) -> set[str]:
     """Whole segments that do not train. What --freeze names is counted as if it did."""
-    blocks = depths(segment_costs(spec))[0] if s.linear_probe else s.freeze_blocks
+    blocks = depth = depths(segment_costs(spec))[0]
+    if not s.linear_probe:
+        blocks = depth - s.lora_full_blocks if s.lora_rank else s.freeze_blocks
     return {"embed", *(f"blocks.{index}" for index in range(blocks))} if blocks else set()
 
 

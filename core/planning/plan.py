@@ -66,10 +66,13 @@ def make_plan(
     """`source` describes the starting weights. With no `data`, ordinary photos are assumed."""
     request = rules.for_device(request, device)
     spec = choose_spec(request, source, data)
+    request = rules.for_backbone(request, spec, device)
     request = _with_model(request, spec, data).changed(device=device)
     s = request.settings
-    if s.freeze_blocks > (depth := depths(segment_costs(spec))[0]):
-        raise UserError(f"--freeze_blocks {s.freeze_blocks} exceeds the {depth} blocks.")
+    if s.lora_rank and not source and not s.finetune:
+        raise UserError("--lora_rank would freeze a random backbone. Add --finetune WEIGHTS.")
+    for depth in depths(segment_costs(spec))[:1]:
+        check_block_counts(s, depth)
 
     images = data.images if data else None
     if device == "ipu":
@@ -100,17 +103,25 @@ def make_plan(
     return plan
 
 
+def check_block_counts(s: Settings, depth: int) -> None:
+    for name in ("freeze_blocks", "lora_full_blocks"):
+        if getattr(s, name) > depth:
+            raise UserError(f"--{name} {getattr(s, name)} exceeds the {depth} blocks.")
+
+
 def _with_model(request: Request, spec: ModelSpec, data: DataFacts | None) -> Request:
     s = request.settings
     values: dict[str, Any] = {name: getattr(spec.flat, name) for name in SPEC_SETTINGS}
     values["pixel_type"] = s.pixel_type or ("float32" if data and data.deep else "uint8")
-    adapting = spec.classes and s.finetune and not s.linear_probe
+    adapting = spec.classes and s.finetune and not (s.linear_probe or s.reinitialise)
     values["layer_decay"] = s.layer_decay or (0.75 if adapting else 1.0)
     if spec.classes:
         values["cls_token"] = not spec.flat.global_pool
         values["nb_classes"] = len(spec.classes)
         values["loss"] = s.loss or ("bce" if spec.multi_label else "ce")
         values["best_metric"] = s.best_metric or ("map" if spec.multi_label else "acc1")
+    if not spec.is_vit:
+        values.update(dict.fromkeys(rules.VIT_SETTINGS.split()))
     return request.changed(**values)
 
 

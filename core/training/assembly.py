@@ -7,6 +7,7 @@ import logging
 
 import torch
 
+from ...util.config.auto_defaults import following
 from ...util.config.request import Request
 from ...util.config.spec import ModelSpec
 from ...util.data.collate import TrainingCollater
@@ -24,23 +25,39 @@ from ..objectives import objective_for
 from ..planning.plan import Plan, make_plan
 from ..weights import Weights, load_weights
 from .checkpoint import Checkpoint, Tally
-from .splits import Splits, generated_splits, open_splits
+from .splits import Splits, generated_splits, open_splits, open_whole
 from .state import Consensus, Run
 
 log = logging.getLogger("ipumae")
 
 
-def prepare(request: Request, ranks: Ranks, source: ModelSpec | None) -> tuple[Backend, Splits]:
-    """Scan the data once for the whole job, make the plan, and settle the precision."""
+def planned(
+    request: Request, ranks: Ranks, source: ModelSpec | None, published: bool = False
+) -> tuple[Plan, Splits]:
+    """Scan the data once for the whole job, and make the plan."""
     s = request.settings
-    real = s.data_path and not s.generated_data
-    splits = ranks.by_first(lambda: open_splits(request)) if real else None
-    plan = make_plan(request, s.device, ranks.size, source, splits.facts if splits else None)
+
+    def scan() -> tuple[Request, Splits | None]:
+        if s.generated_data or not s.data_path:
+            return following(request, source, published, labels=0), None
+        data = open_whole(request)
+        settled = following(request, source, published, s.max_labels or len(data.train))
+        return settled, open_splits(settled, data)
+
+    settled, splits = ranks.by_first(scan)
+    plan = make_plan(settled, s.device, ranks.size, source, splits.facts if splits else None)
+    plan = dataclasses.replace(plan, request=plan.request.changed(output=str(request.output)))
+    return plan, splits or generated_splits(plan)
+
+
+def backend_for(plan: Plan, ranks: Ranks) -> Backend:
+    """Its plan has the precision settled."""
     backend = make_backend(plan, ranks)
     log.info(f"Device: {backend.describe()}" + (f", {ranks.size} processes" * (ranks.size > 1)))
-    settled = plan.request.changed(precision=backend.precision, output=str(request.output))
-    backend.plan = dataclasses.replace(plan, request=settled)
-    return backend, splits or generated_splits(plan)
+    backend.plan = dataclasses.replace(
+        plan, request=plan.request.changed(precision=backend.precision)
+    )
+    return backend
 
 
 def starting_weights(request: Request, ranks: Ranks) -> Weights | None:
@@ -67,10 +84,10 @@ def assemble(
     last_step = _last_step(plan, tally.step)
 
     tensors = start.weights.tensors if isinstance(start, Checkpoint) else start
-    network = build(plan.spec, tensors, s.seed)
-    freeze(network, s)
-    with torch.random.fork_rng(devices=[]):  # Every rank must draw the same extras.
+    network = build(plan.spec, tensors, s.seed, s)
+    with torch.random.fork_rng(devices=[]):  # Every rank must draw the same new tensors.
         torch.default_generator.manual_seed(s.seed)
+        freeze(network, s)
         objective = objective_for(plan.request)(network, plan, data)
     if resumed:
         live = objective.tensors()

@@ -7,6 +7,7 @@ import logging
 import shutil
 from pathlib import Path
 
+from ...util.config.auto_defaults import solves_probe
 from ...util.config.request import Request
 from ...util.errors import UserError
 from ...util.io.files import atomic, writing
@@ -37,11 +38,8 @@ def _choose(request: Request) -> tuple[Path, Checkpoint] | None:
     folder, asked = request.output, request.settings.resume
     own = _newest_whole(folder)
     if not asked:
-        if own is None and (folder / "model.safetensors").exists():
-            raise UserError(
-                f"{folder} holds weights but no checkpoint, and a new run would overwrite them. "
-                "Choose another --output."
-            )
+        if own is None and not solves_probe(request):
+            _refuse_to_overwrite(folder)
         return own
     path = Path(asked).expanduser().resolve()
     if own and (path in (folder.resolve(), own[0].resolve()) or own[1].record.origin == str(path)):
@@ -60,6 +58,14 @@ def _choose(request: Request) -> tuple[Path, Checkpoint] | None:
             "start from weights, pass them as --finetune."
         )
     return found
+
+
+def _refuse_to_overwrite(folder: Path) -> None:
+    if (folder / "model.safetensors").exists():
+        raise UserError(
+            f"{folder} holds weights but no checkpoint, and a new run would overwrite them. "
+            "Choose another --output."
+        )
 
 
 def _newest_whole(folder: Path) -> tuple[Path, Checkpoint] | None:
@@ -106,6 +112,7 @@ def _inherit_history(source: Path, folder: Path, step: int) -> None:
 def clear_false_start(request: Request) -> None:
     """A run that died before its first checkpoint leaves best weights that are not this run's."""
     folder = request.output
+    _refuse_to_overwrite(folder)
     status = read_document(folder / "summary.json").get("status")
     started = status in ("running", "diverged", "failed")
     if started or request.settings.resume is not None:

@@ -8,6 +8,7 @@ import os
 import shlex
 from typing import Any
 
+from ...util.config.auto_defaults import governed
 from ...util.config.fields import fields_of
 from ...util.config.flags import show
 from ...util.config.request import Request, as_plain
@@ -16,7 +17,7 @@ from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ..backends.protocol import Backend
 from ..planning.plan import Plan
-from .assembly import prepare
+from .assembly import backend_for, planned
 from .checkpoint import Checkpoint, Record
 from .splits import Splits
 
@@ -25,7 +26,7 @@ log = logging.getLogger("ipumae")
 _STANDING = ("finetune", "epochs", "pixel_type", "layer_decay", "global_batch_size")
 # What these lead to is compared instead.
 _DERIVING = ("model", "blr", "cls_token", "optimizer_step")
-_UNREMARKABLE = ("config", "resume", "output", "local_rank")
+_UNREMARKABLE = ("config", "resume", "output", "local_rank", "auto_defaults")
 
 
 def prepare_resume(
@@ -33,7 +34,8 @@ def prepare_resume(
 ) -> tuple[Backend, Splits]:
     request = _continuing(request, checkpoint.record)
     try:
-        backend, splits = prepare(request, ranks, checkpoint.weights.spec)
+        plan, splits = planned(request, ranks, checkpoint.weights.spec)
+        backend = backend_for(plan, ranks)
     except UserError as error:
         raise _refusal(request, str(error)) from None
     _check_same_run(backend.plan, splits.digest(), checkpoint.record)
@@ -60,7 +62,11 @@ def _continuing(request: Request, record: Record) -> Request:
     paths = (request.settings.finetune or "", record.settings["finetune"] or "")
     if all(paths) and len({os.path.realpath(os.path.expanduser(path)) for path in paths}) == 1:
         unset.append("finetune")  # The same place, spelt another way.
-    return request.changed(**{name: record.settings[name] for name in unset})
+    if request.task == "finetune" and request.settings.auto_defaults:
+        unset += governed() - request.asked
+    fields, stored = fields_of(Settings), {**as_plain(Settings(), record.task), **record.settings}
+    standing = {name: fields[name].read(stored[name], name) for name in unset}
+    return request.changed(**standing, auto_defaults=False)
 
 
 def _check_same_run(plan: Plan, data: dict[str, Any], record: Record) -> None:

@@ -38,19 +38,24 @@ class Splits:
         }
 
 
-def open_splits(request: Request) -> Splits:
-    s, labelled = request.settings, request.task == "finetune"
+def open_whole(request: Request) -> DataSet:
+    s = request.settings
     assert s.data_path
     data = open_data(
         s.data_path,
-        labelled=labelled,
+        labelled=request.task == "finetune",
         multi_label=bool(s.multi_label),
         ignore_labels=s.ignore_labels,
         nodata=s.nodata,
     )
     if not len(data.train):
         raise UserError(f"{s.data_path} has no training images: add a train/ folder or split.")
-    held_out = None
+    return data
+
+
+def open_splits(request: Request, data: DataSet | None = None) -> Splits:
+    s, labelled, held_out = request.settings, request.task == "finetune", None
+    data = data or open_whole(request)
     if data.val is not None:
         if s.val_split:
             reason = f"{s.data_path} has a validation split of its own"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import os
 import re
@@ -15,7 +16,14 @@ from ...util.errors import UserError, did_you_mean
 from ...util.io import tensorfile
 from ...util.io.tensorfile import DamagedFile
 from . import remote, weights_file
-from .formats import foreign, mae_format, onnx_format, timm_format, transformers_format
+from .formats import (
+    dinov2_format,
+    foreign,
+    mae_format,
+    onnx_format,
+    timm_format,
+    transformers_format,
+)
 from .remote import Files
 from .weights_file import Weights
 
@@ -28,13 +36,30 @@ _SUFFIXES = (".safetensors", ".pth", ".pt", ".onnx")
 
 def load_weights(reference: str) -> Weights:
     """Our file or run folder, a Hugging Face name or folder, an https address, or a `.pth`."""
-    reference = str(reference)
+    reference = _in_full(str(reference))
     if remote.is_address(reference):
         return _downloaded(reference)
     with understanding(reference):
         files = model_files(reference)
         weights = _published(files, reference) if files else _local(local_path(reference))
         return weights_file.checked(weights, reference)
+
+
+def _in_full(reference: str) -> str:
+    """timm's short names, with or without a tag, stand for models on the hub."""
+    if not re.fullmatch(r"[a-z]\w+(\.[\w-]+)?", reference) or local_path(reference).exists():
+        return reference
+    if reference.endswith(_SUFFIXES):
+        return reference
+    import timm
+
+    if not timm.is_model(reference):
+        return reference
+    with understanding(reference):
+        stored = timm.get_pretrained_cfg(reference)
+    if stored is None or not stored.hf_hub_id:
+        raise UserError(f"timm has no trained weights for {reference} on the hub. Choose another.")
+    return remote.HUB_PREFIX + stored.hf_hub_id
 
 
 def local_path(reference: str) -> Path:
@@ -119,10 +144,12 @@ def _downloaded(address: str) -> Weights:
 def _published(files: Files, source: str) -> Weights:
     config = config_of(files)
     if timm_format.is_config(config):
-        return timm_format.read(config, tensors_of(files, source), source)
-    transformers_format.check(config, source)
-    processor = config_of(files, "preprocessor_config.json") or None
-    return transformers_format.read(config, processor, tensors_of(files, source), source)
+        weights = timm_format.read(config, tensors_of(files, source), source)
+    else:
+        transformers_format.check(config, source)
+        processor = config_of(files, "preprocessor_config.json") or None
+        weights = transformers_format.read(config, processor, tensors_of(files, source), source)
+    return dataclasses.replace(weights, published="ipumae" not in config)
 
 
 def _local(path: Path) -> Weights:
@@ -143,7 +170,10 @@ def _file(path: Path) -> Weights:
         return onnx_format.read(path)
     if foreign.is_safetensors(path) and tensorfile.has_header(path):
         return weights_file.read(path)
-    return mae_format.read(foreign.read_file(path), path)
+    content = foreign.read_file(path)
+    if dinov2_format.is_content(content, path):
+        return dinov2_format.read(content, path)
+    return mae_format.read(content, path)
 
 
 def _folder(folder: Path) -> Weights:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import logging
-import re
 from typing import Any, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...util.config.spec import ModelSpec, Preprocessing
 from ...util.errors import UserError
 from ..models import build
-from ..models.teacher import OurNetwork, Teacher, TimmNetwork
-from . import classes, load, remote, weights_file
-from .formats import foreign, timm_format
+from ..models.teacher import OurNetwork, Teacher
+from . import classes, load
 
 log = logging.getLogger("ipumae")
 
@@ -22,19 +20,14 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 def load_teacher(reference: str, student: ModelSpec) -> Teacher:
-    """A frozen classifier from any WEIGHTS, or from a timm model's name or folder."""
-    with load.understanding(reference):
-        reference = _in_full(reference)
-        files = None if remote.is_address(reference) else load.model_files(reference)
-        config = load.config_of(files) if files else {}
-        if files and timm_format.is_config(config):
-            network, facts = _timm(config, load.tensors_of(files, reference), reference)
-        else:
-            network, facts = _ours(reference)
-    names = facts["classes"]
+    """A frozen classifier from any WEIGHTS."""
+    weights = load.load_weights(reference)
+    names, fed = weights.spec.classes, weights.spec.preprocessing
+    if not names:
+        raise UserError(f"the teacher {reference} has no classes. Fine-tune it first.")
     columns = classes.match_classes(names, student.classes, f"the teacher {reference}")
-    channels = _channels(facts, student.preprocessing, reference)
-    size = facts["input_size"]
+    channels = _channels(vars(fed), student.preprocessing, reference)
+    size = fed.input_size
     log.info(
         "Teacher: %s at %dx%d, for %d of its %d classes.",
         reference,
@@ -43,49 +36,8 @@ def load_teacher(reference: str, student: ModelSpec) -> Teacher:
         len(names),
     )
     given = student.preprocessing.input_size
-    return Teacher(network, given, size, facts["interpolation"], channels, columns)
-
-
-def _in_full(reference: str) -> str:
-    """timm's short names, with or without a tag, stand for models on the hub."""
-    if not re.fullmatch(r"\w+(\.[\w-]+)?", reference) or load.local_path(reference).exists():
-        return reference
-    import timm
-
-    if not timm.is_model(reference):
-        return reference
-    stored = timm.get_pretrained_cfg(reference)
-    if stored is None or not stored.hf_hub_id:
-        raise UserError(f"timm has no trained weights for {reference} on the hub. Choose another.")
-    return remote.HUB_PREFIX + stored.hf_hub_id
-
-
-def _ours(reference: str) -> tuple[nn.Module, dict[str, Any]]:
-    weights = load.load_weights(reference)
-    _require_head(len(weights.spec.classes), reference)
-    return OurNetwork(build(weights.spec, weights.tensors)), vars(weights.spec.flat)
-
-
-def _timm(
-    config: Mapping[str, Any], tensors: Mapping[str, Tensor], source: str
-) -> tuple[nn.Module, dict[str, Any]]:
-    model = timm_format.create(config, source)
-    _require_head(model.num_classes, source)
-    if bad := [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]:
-        raise UserError(
-            f"{source}: {weights_file.some(bad)} holds NaN or infinity. Use other weights."
-        )
-    model.load_state_dict(tensors)
-    facts = {**foreign.noted(config, source), **timm_format.preprocessing(config, model)}
-    if size := (config.get("model_args") or {}).get("img_size"):
-        facts["input_size"] = foreign.pair(size)
-    facts["classes"] = timm_format.class_names(config, model.num_classes)
-    return TimmNetwork(model, facts["mean"], facts["std"]), facts
-
-
-def _require_head(count: int, source: str) -> None:
-    if not count:
-        raise UserError(f"the teacher {source} has no classes. Fine-tune it first.")
+    network = OurNetwork(build(weights.spec, weights.tensors))
+    return Teacher(network, given, size, fed.interpolation, channels, columns)
 
 
 def _channels(teacher: Mapping[str, Any], student: Preprocessing, source: str) -> Tensor | None:

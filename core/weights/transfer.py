@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
-from typing import Iterable
+from typing import Any, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from ...util.config.spec import FlatSpec, ModelSpec
 from ...util.errors import UserError
-from ..models import build
+from ..models import build, outline
+from ..models.program import is_under
+from ..models.timm_network import create
 from ..models.vit.patches import resize_positions
 from . import classes
 from .weights_file import Weights, checked, shapes
@@ -19,7 +21,6 @@ log = logging.getLogger("ipumae")
 
 _ENCODER_FIELDS = ("embed_dim", "depth", "num_heads", "patch_size", "mlp_ratio")
 _DECODER_FIELDS = ("decoder_embed_dim", "decoder_depth", "decoder_num_heads")
-_HEAD = ("head.weight", "head.bias")
 
 
 def adapt(source: Weights, model: ModelSpec, seed: int) -> dict[str, Tensor]:
@@ -28,24 +29,33 @@ def adapt(source: Weights, model: ModelSpec, seed: int) -> dict[str, Tensor]:
     Only the head, the final norm and a decoder can be new or dropped.
     """
     old, spec, wanted = source.spec.flat, model.flat, shapes(model)
-    _check_architecture(source, spec)
+    _check_architecture(source, model)
     stored = checked(source, "the starting weights").tensors
     tensors = {name: stored[name].clone() for name in wanted if name in stored}
     changes = []
 
-    if old.grid != spec.grid:
+    first: Sequence[str] = ["patch_embed.proj" if model.is_vit else "blocks.0.conv"]
+    heads = ["head"]
+    if spec.timm_model:
+        network: Any = outline(model)
+        first, heads = _listed(network.model.pretrained_cfg.get("first_conv")), network.heads
+        if old.input_size != spec.input_size:
+            resized = _resized_by_timm(source, spec.input_size)
+            tensors = {name: resized[name] for name in wanted if name in resized}
+    elif model.is_vit and old.grid != spec.grid:
         for name in {"pos_embed", "decoder_pos_embed"} & set(tensors):
-            tensors[name] = resize_positions(tensors[name], old.grid, spec.grid)
+            table, grid = (name == "pos_embed" and source.positions) or (tensors[name], old.grid)
+            tensors[name] = resize_positions(table, grid, spec.grid, old.position_resizing)
         changes.append("resized positions from {}x{} to {}x{}".format(*old.grid, *spec.grid))
     if old.in_chans != spec.in_chans:
-        _adapt_channels(tensors, _channel_links(old, spec))
+        _adapt_channels(tensors, _channel_links(old, spec), first)
         changes.append(f"adapted {old.in_chans} channels to {spec.in_chans}")
-    if _HEAD[0] in tensors:
+    if old_head := [name for name in tensors if is_under(name, heads)]:
         rows = _head_rows(old, spec)
-        for name in _HEAD:
+        for name in old_head:
             head = tensors.pop(name)
-            if rows is not None:
-                tensors[name] = head[rows]
+            if rows is not None:  # Some heads start with a norm, which has no row for a class.
+                tensors[name] = head[rows] if head.shape[:1] == (len(rows),) else head
         if rows is not None and rows != sorted(rows):
             changes.append("reordered the head by class name")
 
@@ -56,11 +66,32 @@ def adapt(source: Weights, model: ModelSpec, seed: int) -> dict[str, Tensor]:
         report.append(f"new: {_parts(new)}")
         tensors = {**build(model, seed=seed).state_dict(), **tensors}
     log.info("Starting weights: %s.", "; ".join(report))
-    return {name: tensors[name] for name in wanted}
+    return checked(Weights(model, tensors), "the adapted starting weights").tensors
 
 
-def _check_architecture(source: Weights, spec: FlatSpec) -> None:
-    old = source.spec.flat
+def _listed(names: str | Sequence[str] | None) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names or ()
+
+
+def _resized_by_timm(source: Weights, size: tuple[int, int]) -> dict[str, Tensor]:
+    """Each of timm's models knows how to fit its own position tables to another size."""
+    spec = source.spec.changed(input_size=size)
+    if shapes(spec) == shapes(source.spec):
+        return source.tensors
+    given = {"state_dict": dict(source.tensors), "num_classes": len(spec.classes)}
+    overlay = {**given, "first_conv": None, "classifier": None, "custom_load": False}
+    with torch.random.fork_rng(devices=[]):
+        return dict(create(spec, pretrained=True, pretrained_cfg_overlay=overlay).state_dict())
+
+
+def _check_architecture(source: Weights, model: ModelSpec) -> None:
+    old, spec = source.spec.flat, model.flat
+    kinds = [(x.timm_model.partition(".")[0], x.cnn_widths) for x in (old, spec)]
+    if kinds[0] != kinds[1]:
+        raise UserError(
+            f"the starting weights are of another network ({source.spec.backbone}) than the model "
+            f"({model.backbone}). Leave out --model and --config to take theirs."
+        )
     fields = _ENCODER_FIELDS + (_DECODER_FIELDS if old.kind == spec.kind == "mae" else ())
     differences = [
         f"{name} is {getattr(old, name)} in the weights and {getattr(spec, name)} in the model"
@@ -90,11 +121,15 @@ def _channel_links(old: FlatSpec, new: FlatSpec) -> Tensor:
     return (before[:, None] == after).float()
 
 
-def _adapt_channels(tensors: dict[str, Tensor], links: Tensor) -> None:
+def _adapt_channels(tensors: dict[str, Tensor], links: Tensor, layers: Sequence[str]) -> None:
     # A filter is shared out among its heirs, so an image of equal channels keeps its tokens.
     shares = links / links.sum(1, keepdim=True).clamp(min=1)
-    name = "patch_embed.proj.weight"
-    tensors[name] = torch.einsum("dohw,on->dnhw", tensors[name], shares).contiguous()
+    for name in (f"{layer}.weight" for layer in layers):
+        if tensors[name].ndim != 4 or tensors[name].shape[1] != len(links):
+            raise UserError(
+                f"{name} cannot be adapted to other channels. Choose them with --bands."
+            )
+        tensors[name] = torch.einsum("dohw,on->dnhw", tensors[name], shares).contiguous()
     for name in {"decoder_pred.weight", "decoder_pred.bias"} & set(tensors):
         pixels = tensors[name].unflatten(0, (-1, len(links)))  # [pixels, channels, ...]
         tensors[name] = torch.einsum("po...,on->pn...", pixels, links / links.sum(0)).flatten(0, 1)
@@ -105,7 +140,7 @@ def _head_rows(old: FlatSpec, new: FlatSpec) -> list[int] | None:
     count = len(new.classes)
     if len(old.classes) != count:
         reason = f"it has {len(old.classes)} classes and the data has {count}"
-    elif old.global_pool != new.global_pool:
+    elif (old.global_pool, old.pool) != (new.global_pool, new.pool):
         reason = "it was trained with the other pooling"
     else:
         rows = [row for row in classes.find(old.classes, new.classes) if row is not None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Mapping
@@ -10,13 +11,14 @@ from typing import Any, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ...util.config.spec import ModelSpec
+from ...util.config.spec import VERSION_2_FIELDS, ModelSpec
 from ...util.errors import UserError
 from ...util.io.files import check_version
 from ...util.io.tensorfile import read_tensors, write_tensors
 from ..models import outline
+from ..models.vit.patches import resize_positions
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_PREFIX = "state/"
 
 
@@ -27,6 +29,10 @@ class Weights:
     tensors: dict[str, Tensor] = dataclasses.field(repr=False)
     #: Fields of `spec` that the source does not state, so that a flag may correct them.
     guessed: frozenset[str] = frozenset()
+    #: Whether they come from another tool's files, and not from a run of ours.
+    published: bool = False
+    #: A position table as its makers stored it, with its grid, if `tensors` has a resized one.
+    positions: tuple[Tensor, tuple[int, int]] | None = dataclasses.field(default=None, repr=False)
 
 
 def save_weights(
@@ -46,7 +52,9 @@ def read(path: Path) -> Weights:
 
 
 def describe(spec: ModelSpec) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "model": spec.flat.to_dict()}
+    """In the oldest version that can, so that older releases read what they could run."""
+    model = spec.flat.to_dict()
+    return {"format_version": 2 if model.keys() & set(VERSION_2_FIELDS) else 1, "model": model}
 
 
 def described(header: Mapping[str, Any], source: object) -> ModelSpec:
@@ -59,18 +67,35 @@ def described(header: Mapping[str, Any], source: object) -> ModelSpec:
         ) from error
 
 
+@functools.lru_cache(maxsize=8)
+def _expected(spec: ModelSpec) -> dict[str, Tensor]:
+    return {name: tensor.to("meta") for name, tensor in outline(spec).state_dict().items()}
+
+
 def shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in outline(spec).state_dict().items()}
+    return {name: tuple(tensor.shape) for name, tensor in _expected(spec).items()}
+
+
+def fed_at(weights: Weights, size: tuple[int, int]) -> Weights:
+    """A ViT for another input size, which remembers its table for a further resize."""
+    spec, table, old = (
+        weights.spec.changed(input_size=size),
+        weights.tensors["pos_embed"].float(),
+        weights.spec.flat,
+    )
+    resized = resize_positions(table, old.grid, spec.flat.grid, old.position_resizing)
+    tensors = {**weights.tensors, "pos_embed": resized}
+    return dataclasses.replace(weights, spec=spec, tensors=tensors, positions=(table, old.grid))
 
 
 def checked(weights: Weights, source: object) -> Weights:
     """In the network's types, and known to be exactly the finite tensors that it calls for."""
-    expected, tensors = outline(weights.spec).state_dict(), weights.tensors
+    expected, tensors = _expected(weights.spec), weights.tensors
     if missing := [name for name in expected if name not in tensors]:
         raise UserError(f"{source} lacks {some(missing)}. Use a complete set of weights.")
     if extra := [name for name in tensors if name not in expected]:
         raise UserError(
-            f"{source} holds {some(extra)}, which a plain ViT or MAE has no place for. "
+            f"{source} holds {some(extra)}, which its network has no place for. "
             "Use weights of the plain architecture."
         )
     result = {}
@@ -78,12 +103,12 @@ def checked(weights: Weights, source: object) -> Weights:
         if tuple(tensors[name].shape) != (shape := tuple(like.shape)):
             raise UserError(
                 f"{source}: {name} has shape {tuple(tensors[name].shape)} where the rest of the "
-                f"model needs {shape}. Use weights of a plain ViT or MAE."
+                f"model needs {shape}. Use weights of that architecture."
             )
         if tensors[name].is_floating_point() != like.is_floating_point():
             raise UserError(f"{source}: {name} is {tensors[name].dtype}. Use unquantised weights.")
         result[name] = tensors[name].detach().to(like.dtype).contiguous()
-        if not torch.isfinite(torch.stack(result[name].aminmax())).all():
+        if result[name].numel() and not torch.isfinite(torch.stack(result[name].aminmax())).all():
             raise UserError(
                 f"{source}: {name} holds NaN or infinity. Use weights from before the run diverged."
             )
@@ -94,7 +119,7 @@ def encoder_of(weights: Weights) -> Weights:
     """An MAE without its decoder, or a classifier as it is."""
     if not weights.spec.has_decoder:
         return weights
-    spec = weights.spec.changed(kind="classifier", global_pool=False, classes=())
+    spec = weights.spec.changed(kind="classifier", global_pool=False, pool=None, classes=())
     return Weights(spec, {name: weights.tensors[name] for name in shapes(spec)}, weights.guessed)
 
 

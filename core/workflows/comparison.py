@@ -12,7 +12,7 @@ from typing import Any, Sequence
 
 from ...util.config.architecture import choose_spec
 from ...util.config.request import Request, read_request
-from ...util.config.spec import FlatSpec
+from ...util.config.spec import VERSION_2_FIELDS, FlatSpec, ModelSpec
 from ...util.errors import Diverged, UserError
 from ...util.io.files import write_json
 from ...util.io.run_folder import read_document
@@ -52,15 +52,27 @@ def starts_for(
     for reference in dict.fromkeys(references):
         with quietly():
             source = load_weights(reference)
-        spec = choose_spec(request, source.spec, None).flat
-        shape = _flags(spec, _ARCHITECTURE)
+        model = choose_spec(request, source.spec, None)
+        spec, shape = (
+            model.flat,
+            (
+                repr(model.backbone),
+                repr(model.preprocessing),
+                repr((model.flat.global_pool, model.flat.pool)),
+            ),
+        )
         if shape not in random:
             name, folder = RANDOM, "random"
             if random:
                 name, folder = f"{RANDOM} like {reference}", f"random-{_slug(reference)}"
             # Other channels than the source's may get their statistics from the data.
             statistics = ("mean", "std") if spec.in_chans == source.spec.flat.in_chans else ()
-            flags = ("--finetune=none", *shape, *_flags(spec, (*_FEEDING, *statistics)))
+            flags = ("--finetune=none", *_flags(spec, (*_ARCHITECTURE, *_FEEDING, *statistics)))
+            if not _flags_can_say(model, request):
+                flags, folder = (
+                    (f"--finetune={reference}", "--reinitialise"),
+                    f"random-like-{_slug(reference)}",
+                )
             random[shape] = Start(name, folder, flags, scratch_rates)
         flags, baseline = (f"--finetune={reference}",), random[shape].name
         trained.append(Start(reference, _slug(reference), flags, rates, baseline, _digest(source)))
@@ -68,6 +80,15 @@ def starts_for(
     if len(set(folders)) < len(folders):
         raise UserError("two of the --weights have almost the same name. Rename one.")
     return [*random.values(), *trained]
+
+
+def _flags_can_say(spec: ModelSpec, request: Request) -> bool:
+    """Whether a new model of these sizes is the same network, fed in the same way."""
+    unsaid = ("mlp_ratio", "norm_eps", "interpolation", "global_pool", *VERSION_2_FIELDS)
+    s = request.settings
+    mean = not (s.cls_token or s.pool or s.global_pool is False)
+    new = FlatSpec(global_pool=mean, pool=s.pool)
+    return all(getattr(spec.flat, name) == getattr(new, name) for name in unsaid)
 
 
 def _digest(weights: Weights) -> str:

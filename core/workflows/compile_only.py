@@ -10,7 +10,7 @@ from ...util.config.request import Request
 from ...util.process.ranks import Ranks
 from ...util.tracking.recorder import Recorder
 from ..planning.explain import explain
-from ..training.assembly import assemble, prepare, starting_weights
+from ..training.assembly import assemble, backend_for, planned, starting_weights
 
 log = logging.getLogger("ipumae")
 
@@ -23,9 +23,9 @@ def compile_only(request: Request, ranks: Ranks) -> int:
         log.info(f"{s.data_path} is not on this host, so the shapes come from the settings.")
         request = request.changed(data_path=None)
     source = starting_weights(request, ranks)
-    backend, splits = prepare(
-        request.changed(max_steps=None), ranks, source.spec if source else None
-    )
+    request, published = request.changed(max_steps=None), bool(source and source.published)
+    plan, splits = planned(request, ranks, source.spec if source else None, published)
+    backend = backend_for(plan, ranks)
     explain(backend.plan)
     if splits.facts is None and request.task == "finetune" and not s.nb_classes:
         log.warning(

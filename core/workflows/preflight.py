@@ -8,7 +8,8 @@ import os
 from typing import Sequence
 
 from ...util.config import rules
-from ...util.config.architecture import SPEC_SETTINGS, named_sizes
+from ...util.config.architecture import SPEC_SETTINGS, named_model
+from ...util.config.auto_defaults import FEW_LABELS, following
 from ...util.config.recipes import named_recipes
 from ...util.config.request import Request, read_request
 from ...util.errors import UserError
@@ -37,7 +38,7 @@ def main(task: str, argv: Sequence[str]) -> int:
     request = rules.consistent(read_request(task, argv))
     s = request.settings
     if s.model:
-        named_sizes(task, s.model)
+        named_model(task, s.model)
     if s.eval:
         request = _for_scoring(request)
     if s.dry_run:
@@ -67,7 +68,7 @@ def _check_early(request: Request) -> None:
         device = "cpu or cuda"
     if device != "auto" and not s.eval:
         rules.for_device(request, device)
-        shape_is_known = s.model and (s.input_size or not s.finetune)
+        shape_is_known = s.model and (not s.finetune or (s.input_size and "vit_" in s.model[:8]))
         is_new = not (s.resume or checkpoints_in(request.output))
         if shape_is_known and is_new and (device != "ipu" or ranks == 1):
             make_plan(request, device, ranks)
@@ -102,6 +103,11 @@ def _dry_run(request: Request) -> int:
         source = load_weights(reference)
     elif not s.model:
         log.info("A dry run reads no data. The real run sizes the model and the batch to yours.")
+    request = following(
+        request, source.spec if source else None, bool(source and source.published), 0
+    )
+    if s.linear_probe and request.settings.solve_head:
+        log.info(f"On up to {FEW_LABELS:,} images the probe is solved, and makes no updates.")
     plan = make_plan(
         request, device, max(launch.size, s.pipeline_ranks), source.spec if source else None
     )
@@ -126,11 +132,11 @@ def _dry_run(request: Request) -> int:
 def _check_with_torch(plan: Plan) -> None:
     """These cost seconds to import, so a dry run checks them only where they are the user's own."""
     s = plan.settings
-    if s.freeze:
+    if s.freeze or not plan.spec.is_vit:
         from ..models import outline
         from ..models.freezing import freeze
 
-        freeze(outline(plan.spec), s)
+        freeze(outline(plan.spec), dataclasses.replace(s, lora_rank=None))
     if s.aa not in ("none", *(recipe.get("aa") for recipe in named_recipes().values())):
         from ...util.data.images import Augmenter, Reader
 

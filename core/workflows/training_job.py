@@ -15,7 +15,7 @@ from ..backends.choice import choose_device
 from ..backends.protocol import Backend, Tensors
 from ..planning.explain import explain, plan_record
 from ..training import resume
-from ..training.assembly import assemble, prepare, starting_weights
+from ..training.assembly import assemble, backend_for, planned, starting_weights
 from ..training.checkpoint import Checkpoint
 from ..training.loop import train
 from ..training.resume_checks import prepare_resume
@@ -24,6 +24,7 @@ from ..training.state import Run
 from ..weights import adapt
 from .compile_only import compile_only
 from .score_only import score_only
+from .solved_probe import solve_head, solved_probe
 
 log = logging.getLogger("ipumae")
 
@@ -48,11 +49,7 @@ def _start(request: Request, ranks: Ranks, stack: contextlib.ExitStack) -> Run |
     """The run, ready to train; or None if it has finished already."""
     found = resume.find_checkpoint(request, ranks)
     if found is None:
-        source = starting_weights(request, ranks)
-        backend, splits = prepare(request, ranks, source.spec if source else None)
-        tensors = adapt(source, backend.plan.spec, request.settings.seed) if source else None
-        ranks.by_first(lambda: resume.clear_false_start(request))
-        return _open(backend, splits, stack, tensors)
+        return _begin(request, ranks, stack)
 
     (path, checkpoint), folder = found, request.output
     backend, splits = prepare_resume(request, ranks, checkpoint)
@@ -64,6 +61,26 @@ def _start(request: Request, ranks: Ranks, stack: contextlib.ExitStack) -> Run |
     log.info(f"Resuming from {path}, after step {step}.")
     origin = ranks.by_first(lambda: resume.rewind(request, path, checkpoint))
     return _open(backend, splits, stack, checkpoint, origin)
+
+
+def _begin(request: Request, ranks: Ranks, stack: contextlib.ExitStack) -> Run | None:
+    source = starting_weights(request, ranks)
+    plan, splits = planned(
+        request, ranks, source.spec if source else None, bool(source and source.published)
+    )
+    s, scores = plan.settings, None
+    if s.linear_probe and s.solve_head:
+        solved_probe(plan, splits, source, ranks)
+        return None
+    backend = backend_for(plan, ranks)
+    tensors = adapt(source, plan.spec, s.seed) if source and not s.reinitialise else None
+    ranks.by_first(lambda: resume.clear_false_start(request))
+    if s.solve_head:
+        tensors, scores = solve_head(plan, splits, tensors, ranks)
+    run = _open(backend, splits, stack, tensors)
+    if scores:
+        run.tally.results["probe"] = {"step_0": scores}
+    return run
 
 
 def _open(

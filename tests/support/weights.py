@@ -58,13 +58,12 @@ def noise_for(spec, rows=3):
 
 @torch.no_grad()
 def logits(weights, images):
-    return build(weights.spec, weights.tensors).logits()({"images": images})
+    return build(weights.spec, weights.tensors).eval().logits()({"images": images})
 
 
 @torch.no_grad()
 def features(weights, images, pool):
-    network = build(weights.spec, weights.tensors)
-    return network.features(pool)({"images": images})
+    return build(weights.spec, weights.tensors).eval().features(pool)({"images": images})
 
 
 def close(ours, theirs, tolerance=1e-4):
@@ -115,3 +114,44 @@ def hub_folder(name):
         except Exception as error:  # The client's HTTP library changes with its version.
             pytest.skip(f"the hub is out of reach, and {name} is not in its cache: {error}")
     return hub_files(name)("model.safetensors").parent
+
+
+TIMM_SIZES = {"img_size": [16, 24], "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 4}
+
+
+def save_timm(
+    folder, name="vit_tiny_patch16_224", classes=3, config=None, sizes=TIMM_SIZES, **arguments
+):
+    import timm
+    from timm.models._hub import save_for_hf
+
+    arguments = {**sizes, **arguments}
+    model = shaken(timm.create_model(name, num_classes=classes, **arguments))
+    save_for_hf(model, folder, config, arguments, safe_serialization=True)
+    return model
+
+
+RESNET = {"channels": [4, 8, 8, 16], "stem_width": 4, "drop_rate": 0.3}
+
+
+def small_resnet(folder, classes=3):
+    """With batch norms that have seen data, and dropout."""
+    from timm.models._hub import save_for_hf
+
+    torch.manual_seed(0)
+    model = save_timm(folder, "resnet10t", classes, sizes=RESNET).train()
+    model(torch.randn(8, 3, 32, 32))
+    model.pretrained_cfg["input_size"] = (3, 32, 32)
+    save_for_hf(model, folder, None, RESNET, safe_serialization=True)
+    return model.eval()
+
+
+def small_dinov2(folder, name="Dinov2Model", **config):
+    """Stored at 32 pixels, and fed at 16."""
+    import transformers
+
+    model = transformers_model(name, image_size=32, **config)
+    model.save_pretrained(folder)
+    crop = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
+    transformers.BitImageProcessor(**crop).save_pretrained(folder)
+    return model

@@ -8,7 +8,7 @@ from typing import Any, Callable, Optional, Tuple
 from ..errors import UserError, did_you_mean
 from .request import Request
 from .settings import Settings
-from .spec import IMAGENET_MEAN, IMAGENET_STD, MODELS, FlatSpec, ModelSpec
+from .spec import CNN_WIDTHS, IMAGENET_MEAN, IMAGENET_STD, MODELS, FlatSpec, ModelSpec
 
 Statistics = Tuple[Tuple[float, ...], Tuple[float, ...]]
 Measure = Callable[[int, Optional[Tuple[int, ...]], Optional[float]], Statistics]
@@ -18,7 +18,8 @@ DEFAULT_CLASS_COUNT = 1000
 SPEC_SETTINGS = tuple(
     sorted(set(FlatSpec.__dataclass_fields__) & set(Settings.__dataclass_fields__))
 )
-_SMALL_SIDE = 64
+TIMM_PREFIX = "timm:"
+_SMALL_SIDE, _LEAST_TIMM_SIDE = 64, 32
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,20 @@ class DataFacts:
     measure: Measure
 
 
-def named_sizes(task: str, name: str) -> dict[str, int]:
+def named_model(task: str, name: str) -> dict[str, Any]:
+    """The fields of a spec that a --model settles."""
+    others: dict[str, Any] = {"timm_model": "", "cnn_widths": ()}
+    if name.startswith(TIMM_PREFIX):
+        return {**others, "timm_model": name[len(TIMM_PREFIX) :]}
     prefix = "mae_" if task == "pretrain" else ""
-    names = {prefix + key: sizes for key, sizes in MODELS.items()}
+    names: dict[str, Any] = {prefix + key: sizes for key, sizes in MODELS.items()}
+    names["cnn"] = {"cnn_widths": CNN_WIDTHS}
     if name not in names:
         raise UserError(
             f"--model {name} is not a model for {task}.{did_you_mean(name, names)} "
-            f"The models: {', '.join(names)}."
+            f"The models: {', '.join(names)}, and {TIMM_PREFIX}NAME for any of timm's."
         )
-    return names[name]
+    return {**others, **names[name]}
 
 
 def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | None) -> ModelSpec:
@@ -54,6 +60,10 @@ def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | Non
         given["input_size"] = (s.input_size[0], s.input_size[-1])
     if s.cls_token is not None:
         given["global_pool"] = not s.cls_token
+    if s.pool:
+        given["global_pool"] = False
+    elif "global_pool" in given:
+        given["pool"] = None
 
     values: dict[str, Any] = {"norm_pix_loss": is_mae}
     if source:
@@ -61,7 +71,9 @@ def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | Non
     elif not s.model:
         values.update(_sized_for(data, given))
     if s.model:
-        values.update(named_sizes(request.task, s.model))
+        values.update(named_model(request.task, s.model))
+    if not source and (values.get("timm_model") or values.get("cnn_widths")):
+        values.update(_input_for(values["timm_model"], data))
     values.update(given)
     if not source and max(values.get("input_size", (224,))) <= _SMALL_SIDE:
         values.setdefault("crop_pct", 1.0)  # Small images are cropped to their subject already.
@@ -73,8 +85,9 @@ def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | Non
 
 def _inherited(source: FlatSpec, is_mae: bool) -> dict[str, Any]:
     values = {name: value for name, value in vars(source).items() if name != "kind"}
-    if not source.classes and not is_mae:
-        values["global_pool"] = True
+    if not source.classes or is_mae:
+        both = source.layer_scale and not is_mae  # DINOv2's own classifiers pool that way.
+        values.update(global_pool=not both, pool="both" if both else None)
     if source.kind != "mae" and is_mae:
         nearest = min(MODELS.values(), key=lambda m: abs(m["embed_dim"] - source.embed_dim))
         values.update({key: size for key, size in nearest.items() if key.startswith("decoder")})
@@ -92,6 +105,24 @@ def _sized_for(data: DataFacts | None, given: dict[str, Any]) -> dict[str, Any]:
     if side <= _SMALL_SIDE and name == "tiny":
         values.update(depth=6, decoder_depth=2)
     return {**values, "input_size": (side, side)}
+
+
+def _input_for(timm_model: str, data: DataFacts | None) -> dict[str, Any]:
+    """A convolutional network takes the images' own size, up to the one that it was made for."""
+    least, most = 8, _SMALL_SIDE
+    if timm_model:
+        import timm
+
+        if not timm.is_model(timm_model):
+            hint = did_you_mean(timm_model, timm.list_models(), TIMM_PREFIX)
+            raise UserError(f"timm {timm.__version__} has no model {timm_model}.{hint}")
+        try:
+            made_for = timm.get_pretrained_cfg(timm_model)
+        except RuntimeError as error:
+            raise UserError(f"--model {TIMM_PREFIX}{timm_model}: {error}") from error
+        most = made_for.input_size[-1] if made_for else 224
+        least = most if made_for and made_for.fixed_input_size else _LEAST_TIMM_SIDE
+    return {"input_size": (max(least, min(most, *(data.size if data else (most,)))),) * 2}
 
 
 def _settle_channels(

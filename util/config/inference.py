@@ -17,6 +17,7 @@ IPU_ONLY = "ipus replica ipu_model cache_dir"
 class Feeding:
     """Images. What is unset comes from the weights."""
 
+    input_size: Ints = setting(None, "one side, or height and width", count=(1, 2), within=POSITIVE)
     crop_pct: Optional[float] = setting(
         None, "share of the image that the centre crop keeps, 1 for no crop", within="(0, 1]"
     )
@@ -33,6 +34,8 @@ class Feeding:
     def applied_to(self, spec: ModelSpec) -> ModelSpec:
         changes: dict = {"crop_pct": self.crop_pct, "nodata": self.nodata}
         changes = {name: value for name, value in changes.items() if value is not None}
+        if self.input_size:
+            changes["input_size"] = (self.input_size[0], self.input_size[-1])
         if self.bands:
             channels = spec.preprocessing.in_chans
             if len(self.bands) != channels:

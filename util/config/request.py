@@ -29,8 +29,8 @@ _REPLACES = {
     "precision": ("half",),
     "warmup_epochs": ("warmup_steps",),
     "warmup_steps": ("warmup_epochs",),
-    "global_pool": ("cls_token",),
-    "cls_token": ("global_pool",),
+    "global_pool": ("cls_token", "pool"),
+    "cls_token": ("global_pool", "pool"),
     "pipeline": ("ipus",),
     "ipus": ("pipeline",),
     "bands": ("in_chans", "mean", "std"),
@@ -51,6 +51,8 @@ class Request:
     typed: frozenset[str] = frozenset()
     #: What was set aside or reduced because it does not apply here.
     set_aside: tuple[str, ...] = ()
+    #: The settings that a flag or a recipe gave, or replaced by another way to say them.
+    asked: frozenset[str] = frozenset()
 
     @property
     def output(self) -> Path:
@@ -60,7 +62,8 @@ class Request:
         if s.resume:
             path = Path(s.resume).expanduser()
             for folder in (path, path.parent, path.parent.parent):
-                if path.exists() and (folder / "checkpoints").is_dir():
+                is_solved = self.settings.eval and (folder / "summary.json").is_file()
+                if path.exists() and (is_solved or (folder / "checkpoints").is_dir()):
                     return folder
         return Path("runs") / ("eval" if s.eval else Path(s.config or self.task).stem)
 
@@ -113,8 +116,16 @@ def read_request(task: str, argv: Sequence[str]) -> Request:
         opt = asked.get("opt", "lars")
         if "lar" not in opt:
             defaults.append({"lr": _PROBE_RATES.get(opt, _PROBE_RATES["adamw"])})
+    # A named recipe is a published whole, and a run's config.yml must repeat that run.
+    if recipes.keys() & named_recipes().keys() or any(map(is_stored_config, recipes.values())):
+        defaults.append({"auto_defaults": False})
     settings = Settings(**merged([*defaults, *recipes.values(), typed]))
-    return Request(task, settings, frozenset(typed))
+    replaced = (other for name in asked for other in _REPLACES.get(name, ()))
+    return Request(task, settings, frozenset(typed), asked=frozenset([*asked, *replaced]))
+
+
+def is_stored_config(layer: Mapping[str, Any]) -> bool:
+    return {"dist_eval", "dry_run", "global_batch_size"} <= layer.keys()
 
 
 def merged(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -6,15 +6,18 @@ import logging
 import os
 
 from ..errors import UserError
+from .auto_defaults import solves_probe
 from .fields import fields_of
 from .optimizers import OPTIONS, SEPARABLE, beta_count, options_of
 from .request import Request
 from .settings import IpuSettings
+from .spec import ModelSpec
 
 log = logging.getLogger("ipumae")
 
 _RUN_FILE_ENDINGS = (".json", ".jsonl", ".safetensors", ".html", ".yml", ".lock")
 _RUN_FOLDERS = ("", ".", "..", "checkpoints", "pictures", "tensorboard", "wandb", "eval")
+VIT_SETTINGS = "patch_size embed_dim depth num_heads gelu_type global_pool cls_token pool"
 IPU_OPTIMIZERS = ("adamw", "adam", "sgd", "rmsprop", "lamb")
 _CANNOT_CLIP = {
     "lamb": "PopTorch's LAMB cannot clip gradients",
@@ -32,6 +35,12 @@ def consistent(request: Request) -> Request:
             raise UserError(f"--{name} takes the least value first, not {pair[0]} {pair[1]}.")
     if s.cls_token is not None and s.cls_token == s.global_pool:
         raise UserError("--cls_token and --global_pool contradict each other. Give one.")
+    if s.pool:
+        request = (
+            request
+            if not request.typed & {"cls_token", "global_pool"}
+            else request.without("pool", "--cls_token and --global_pool choose the pooling already")
+        )
     if s.eval and not s.resume:
         raise UserError("--eval needs the weights to score: add --resume WEIGHTS.")
     if s.epochs is not None and s.start_epoch >= s.epochs:
@@ -53,6 +62,7 @@ def consistent(request: Request) -> Request:
     if s.output == "":
         raise UserError("--output cannot be empty: a run is always saved.")
 
+    solves_probe(request)
     options, betas = options_of(s.opt), beta_count(s.opt)
     cutmix = bool(s.cutmix or s.cutmix_minmax)
     warmup = s.warmup_epochs if s.warmup_steps is None else s.warmup_steps
@@ -70,7 +80,10 @@ def consistent(request: Request) -> Request:
         (s.sched == "constant", "min_lr", "--sched constant never lowers the rate"),
         (s.lr is not None and s.min_lr > s.lr, "min_lr", "it is above --lr"),
         (warmup == 0, "warmup_lr", "there is no warm-up"),
-        (s.linear_probe, "freeze freeze_blocks", "--linear_probe trains only the head already"),
+        (s.linear_probe, "freeze freeze_blocks lora_rank", "--linear_probe trains only the head"),
+        (not s.lora_rank, "lora_full_blocks", "it needs --lora_rank"),
+        (not (s.finetune or s.resume is not None), "reinitialise", "it needs --finetune"),
+        (s.reinitialise, "lora_rank", "it would freeze a random backbone"),
         (s.linear_probe and s.layer_decay != 1, "layer_decay", "--linear_probe trains one layer"),
         (s.generated_data, "bands nodata ignore_labels multi_label", "it needs real data"),
         (s.generated_data, "val_split max_labels", "generated data is made to fit the batch"),
@@ -81,6 +94,22 @@ def consistent(request: Request) -> Request:
         if applies:
             request = request.without(names, reason)
     return request
+
+
+def for_backbone(request: Request, spec: ModelSpec, device: str) -> Request:
+    """Set aside what a recipe brings for another kind of backbone, and refuse it if typed."""
+    if spec.is_vit:
+        return request.without("dropout", "our ViT has none; use --drop_path")
+    if device == "ipu":
+        raise UserError(
+            f"the IPU pipelines only our own ViT, and this is {spec.backbone}. Use --device cuda "
+            "or cpu; or a ViT, such as --finetune facebook/dinov2-small."
+        )
+    reason = f"it applies to our own ViT, and this is {spec.backbone}"
+    request = request.without(f"{VIT_SETTINGS} pipeline pipeline_ranks", reason)
+    return (
+        request if spec.flat.timm_model else request.without("drop_path grad_checkpointing", reason)
+    )
 
 
 def for_device(request: Request, device: str) -> Request:
@@ -114,7 +143,7 @@ def _for_native(request: Request, device: str) -> Request:
 
 def _for_ipu(request: Request) -> Request:
     s = request.settings
-    if s.opt not in IPU_OPTIMIZERS:
+    if s.opt not in IPU_OPTIMIZERS and not solves_probe(request):
         raise UserError(
             f"PopTorch has no {s.opt} optimizer. On the IPU, --opt takes "
             f"{', '.join(IPU_OPTIMIZERS)}; the recipe vit_base_linprobe probes with sgd."

@@ -33,11 +33,14 @@ class ModelSettings:
     """Model. What is unset comes from --finetune, then from --model, then from the data."""
 
     model: Optional[str] = setting(
-        None, "mae_vit_{tiny,small,base,large}_patch16 or mae_vit_huge_patch14; no mae_ to classify"
+        None,
+        "mae_vit_{tiny,small,base,large}_patch16 or mae_vit_huge_patch14, with no mae_ to "
+        "classify; cnn, for images of 64 pixels or fewer; or timm:NAME",
     )
     finetune: Optional[str] = setting(
         None, "weights to start from: our file or run folder, a hub name or folder, a URL, a .pth"
     )
+    reinitialise: bool = setting(False, "take only the network and preprocessing of --finetune")
     input_size: Ints = setting(None, "one side, or height and width", count=(1, 2), within=POSITIVE)
     patch_size: Optional[int] = setting(None, "side of a patch, in pixels", within=POSITIVE)
     in_chans: Optional[int] = setting(None, "channels of the model's input", within=POSITIVE)
@@ -58,11 +61,26 @@ class ModelSettings:
     )
     global_pool: Optional[bool] = finetuning(None, "classify the mean of the patches; else on")
     cls_token: Optional[bool] = finetuning(None, "classify the class token instead")
+    pool: Optional[str] = finetuning(
+        None,
+        "classify both of those side by side, as DINOv2 does, or the means of 3 x 3 regions",
+        choices=("both", "grid"),
+    )
     nb_classes: Optional[int] = finetuning(
         None, "number of classes, which is checked against the data", within=POSITIVE
     )
     drop_path: float = setting(0.0, "chance of dropping the last block's branches", within=FRACTION)
+    dropout: float = setting(0.0, "dropout before the head of a CNN or timm model", within=FRACTION)
     linear_probe: bool = finetuning(False, "train only a normalised linear head")
+    solve_head: Optional[bool] = finetuning(
+        None,
+        "fit the head to frozen features by logistic regression; else on up to 10,000 images, "
+        "for a probe or from published weights",
+    )
+    lora_rank: Optional[int] = setting(
+        None, "freeze the backbone, and train adapters of this rank", within=POSITIVE
+    )
+    lora_full_blocks: int = setting(0, "last blocks that LoRA leaves to train", within=NOT_NEGATIVE)
     freeze: Tuple[str, ...] = setting(
         (), "parameters to hold fixed, by name or pattern: 'blocks.0.*'"
     )
@@ -313,6 +331,9 @@ class RunSettings:
     """Run."""
 
     config: Optional[str] = movable(None, "a recipe's name, or a YAML file")
+    auto_defaults: bool = movable(
+        True, "let unset settings follow the start and the data; named recipes turn this off"
+    )
     output: Optional[str] = movable(
         None, "the run's folder; else runs/ and the recipe's name", aliases=("output_dir",)
     )

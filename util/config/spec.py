@@ -29,6 +29,13 @@ _SIZES = {
 }
 #: The named models, without the `mae_` prefix, as flat fields.
 MODELS = {name: dict(zip(_SIZE_KEYS, sizes)) for name, sizes in _SIZES.items()}
+CNN_WIDTHS = (24, 48, 96)
+GRID_SIDE = 3
+#: A model that needs none of these is stored in version 1 of the weights format.
+VERSION_2_FIELDS = (
+    *("layer_scale", "registers", "gated_mlp", "position_resizing", "pool"),
+    *("timm_model", "timm_args", "cnn_widths"),
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,12 @@ class VitSpec:
     mlp_ratio: float = 4.0
     gelu_type: str = "erf"
     norm_eps: float = 1e-6
+    layer_scale: bool = False
+    registers: int = 0
+    #: SwiGLU. `mlp_ratio` then counts the gate and the value.
+    gated_mlp: bool = False
+    #: How its makers fit the position table to another grid: "bicubic", "antialiased" or "offset".
+    position_resizing: str = "bicubic"
 
     def check(self, preprocessing: Preprocessing) -> None:
         patch, size = self.patch_size, preprocessing.input_size
@@ -87,8 +100,36 @@ class VitSpec:
             )
         _check_heads("", self.embed_dim, self.num_heads)
 
+    @property
+    def as_decoder(self) -> VitSpec:
+        """A decoder has plain blocks, whatever its encoder has."""
+        ratio = VitSpec.mlp_ratio if self.gated_mlp else self.mlp_ratio
+        return VitSpec(mlp_ratio=ratio, gelu_type=self.gelu_type, norm_eps=self.norm_eps)
+
     def __str__(self) -> str:
         return f"width {self.embed_dim}, {self.depth} blocks, patch {self.patch_size}"
+
+
+@dataclass(frozen=True)
+class TimmSpec:
+    """Any of timm's networks, as a backbone."""
+
+    timm_model: str = ""
+    #: The further arguments of `timm.create_model`, as JSON.
+    timm_args: str = "{}"
+
+    def __str__(self) -> str:
+        return f"timm's {self.timm_model}"
+
+
+@dataclass(frozen=True)
+class CnnSpec:
+    """Our small convolutional network, as a backbone."""
+
+    cnn_widths: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return f"a CNN of {', '.join(map(str, self.cnn_widths))} channels"
 
 
 @dataclass(frozen=True)
@@ -107,15 +148,17 @@ class ClassifierSpec:
     """A linear head. With no classes there is none, and the model is a bare encoder."""
 
     global_pool: bool = True  # The patches' mean, or else the class token.
+    #: In place of either: "both", the two side by side, or "grid", the means of 3 x 3 regions.
+    pool: str | None = None
     classes: tuple[str, ...] = ()
     multi_label: bool = False
 
 
 @dataclass(frozen=True)
-class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, VitSpec):
+class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, CnnSpec, TimmSpec, VitSpec):
     """Every part's fields side by side: what files store, and what `api.Model.spec` shows."""
 
-    #: Which head there is: "mae" or "classifier". The other's fields mean nothing.
+    #: Which head there is: "mae" or "classifier". The fields of absent parts mean nothing.
     kind: str = "classifier"
 
     @property
@@ -131,11 +174,24 @@ class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, VitSpec):
         return int(self.patches * (1 - self.mask_ratio))
 
     @property
+    def prefix_tokens(self) -> int:
+        """The class token and the registers, which come before the patches."""
+        return 1 + self.registers
+
+    @property
+    def pooled_width(self) -> int:
+        return self.embed_dim * {"both": 2, "grid": GRID_SIDE**2}.get(self.pool or "", 1)
+
+    @property
     def patch_values(self) -> int:
         return self.patch_size**2 * self.in_chans
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: list(v) if isinstance(v, tuple) else v for key, v in vars(self).items()}
+        unused = {
+            name for name in VERSION_2_FIELDS if getattr(self, name) == getattr(FlatSpec, name)
+        }
+        values = {name: value for name, value in vars(self).items() if name not in unused}
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
     def part(self, cls: Any) -> Any:
         return cls(**{field.name: getattr(self, field.name) for field in dataclasses.fields(cls)})
@@ -145,7 +201,7 @@ class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, VitSpec):
 class ModelSpec:
     """All that is needed to rebuild a model and feed it. Stored in every weights file."""
 
-    backbone: VitSpec
+    backbone: VitSpec | TimmSpec | CnnSpec
     preprocessing: Preprocessing
     head: ClassifierSpec | DecoderSpec
     flat: FlatSpec = dataclasses.field(compare=False, repr=False)
@@ -155,15 +211,23 @@ class ModelSpec:
         """From flat fields, as flags and files give them."""
         values: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
         flat = FlatSpec(kind=kind, **values)
-        spec = cls(flat.part(VitSpec), flat.part(Preprocessing), flat.part(_HEADS[kind]), flat)
-        spec.backbone.check(spec.preprocessing)
-        if isinstance(spec.head, DecoderSpec):
-            _check_decoder(flat)
+        backbone = flat.part(
+            TimmSpec if flat.timm_model else CnnSpec if flat.cnn_widths else VitSpec
+        )
+        spec = cls(backbone, flat.part(Preprocessing), flat.part(_HEADS[kind]), flat)
+        if spec.is_vit:
+            backbone.check(spec.preprocessing)
+        if spec.has_decoder:
+            _check_decoder(spec)
         spec.preprocessing.check_channels()
         return spec
 
     def changed(self, **fields: Any) -> ModelSpec:
         return self.of(**{**vars(self.flat), **fields})
+
+    @property
+    def is_vit(self) -> bool:
+        return isinstance(self.backbone, VitSpec)
 
     @property
     def has_decoder(self) -> bool:
@@ -181,7 +245,14 @@ class ModelSpec:
 _HEADS = {"mae": DecoderSpec, "classifier": ClassifierSpec}
 
 
-def _check_decoder(spec: FlatSpec) -> None:
+def _check_decoder(model: ModelSpec) -> None:
+    if not model.is_vit:
+        raise UserError(
+            f"MAE masks the tokens of our own ViT, and this is {model.backbone}. Use a ViT, such "
+            "as --model mae_vit_small_patch16 or --finetune facebook/dinov2-small; or keep this "
+            "network, and pre-train it with --teacher."
+        )
+    spec = model.flat
     _check_heads("decoder_", spec.decoder_embed_dim, spec.decoder_num_heads)
     if not 0 < spec.visible_patches < spec.patches:
         raise UserError(

@@ -20,10 +20,16 @@ class Stream(enum.IntEnum):
     DROP_PATH = 5
     HELD_OUT_MASK = 6
     GENERATED = 7
+    NETWORK = 8
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
     return np.random.default_rng(np.array([seed, stream, *position], dtype=np.uint32))
+
+
+def torch_seed(seed: int, step: int, row: int) -> int:
+    """For what a network draws itself, such as dropout, in the micro-batch that starts at `row`."""
+    return int(generator(seed, Stream.NETWORK, step, row).integers(2**63))
 
 
 class Key(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, Mapping
 
 from .runs import items, number
 
+_SPLITS = {"test": "test", "cross_validation": "cross-validated training"}
 _MOST_IN_MATRIX = 16
 _MOST_IN_TABLE = 100
 _MOST_PAIRS = 8
@@ -23,7 +24,7 @@ def class_views(scores: Mapping[str, Any]) -> dict[str, Any]:
     if len(table) > _MOST_IN_MATRIX:
         table = sorted(table, key=lambda row: 101 if number(row.get("f1")) is None else row["f1"])
     return {
-        "split": "test" if scores.get("split") == "test" else "validation",
+        "split": _SPLITS.get(str(scores.get("split")), "validation"),
         "step": scores.get("step"),
         "count": len(names) or len(per_class),
         "weakest_first": table is not per_class,

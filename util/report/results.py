@@ -13,6 +13,7 @@ _RECORD_TITLES = {
     "best": "Best validation",
     "eval_ema": "Latest, EMA",
     "best_ema": "Best, EMA",
+    "cross_validation": "Cross-validation",
     "test": "Test",
     "probe_0": "Probe at the start",
     "probe": "Latest probe",
@@ -59,7 +60,8 @@ def tiles(run: Run) -> list[Tile]:
     metric = _metric(scores)
     label = formats.score_title(metric) or metric
     found = []
-    for name, title in (("test", "Test"), ("best", "Best validation"), ("eval", "Validation")):
+    titles = {"test": "Test", "best": "Best validation", "eval": "Validation"}
+    for name, title in {**titles, "cross_validation": "Cross-validated"}.items():
         if name in scores and not (name == "eval" and "best" in scores):
             record = scores[name]
             note = _interval(record) if metric == "acc1" else ""
@@ -144,7 +146,7 @@ def _metric(scores: Mapping[str, Mapping[str, Any]]) -> str:
     named = scores.get("best", {}).get("metric")
     if isinstance(named, str) and formats.score_title(named):
         return named
-    record = scores.get("eval") or scores.get("test") or {}
+    record = scores.get("eval") or scores.get("test") or scores.get("cross_validation") or {}
     return next((key for key in ("map", "acc1") if key in record), "loss")
 
 

@@ -125,7 +125,7 @@ class _IpuEvaluator(Evaluator):
         self.model, self.turns = Staged(program, plan, training=False), turns
         iterations = _EVALUATION_ROUNDS * len(self.model.stages)
         self.rows = plan.batch.micro * plan.batch.local_replicas * iterations
-        options = evaluation_options(plan, iterations)
+        options = evaluation_options(plan, iterations, self.model.constants)
         self.executor = turns.add(poptorch_module().inferenceModel(self.model, options))
 
     def compile(self, batch: Batch) -> None:

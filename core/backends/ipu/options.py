@@ -16,9 +16,9 @@ DEFAULT_LOSS_SCALE = 1024.0
 _CLASSES = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD", "rmsprop": "RMSprop", "lamb": "LAMB"}
 
 
-def training_options(plan: Plan) -> Any:
+def training_options(plan: Plan, constants: str = "") -> Any:
     poptorch, s, batch = poptorch_module(), plan.settings, plan.batch
-    options = _shared_options(plan)
+    options = _shared_options(plan, constants)
     options.deviceIterations(batch.iterations)
     options.Training.gradientAccumulation(batch.accumulation)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
@@ -41,15 +41,15 @@ def training_options(plan: Plan) -> Any:
     return options
 
 
-def evaluation_options(plan: Plan, iterations: int) -> Any:
-    options = _shared_options(plan)
+def evaluation_options(plan: Plan, iterations: int, constants: str) -> Any:
+    options = _shared_options(plan, constants)
     options.deviceIterations(iterations)
     options.outputMode(poptorch_module().OutputMode.All)
     options.Precision.enableStochasticRounding(False)
     return options
 
 
-def _shared_options(plan: Plan) -> Any:
+def _shared_options(plan: Plan, constants: str) -> Any:
     poptorch, popdist, s = poptorch_module(), popdist_module(), plan.settings
     if popdist:
         options = popdist.poptorch.Options(ipus_per_replica=plan.devices)
@@ -69,12 +69,12 @@ def _shared_options(plan: Plan) -> Any:
         options.useIpuModel(True)
     else:
         try:
-            plan.cache_dir.mkdir(parents=True, exist_ok=True)
+            (plan.cache_dir / constants).mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UserError(
                 f"cannot make the cache {plan.cache_dir}: {error.strerror}. Choose a --cache_dir."
             ) from error
-        options.enableExecutableCaching(str(plan.cache_dir))
+        options.enableExecutableCaching(str(plan.cache_dir / constants))
         if s.compile_only:
             options.useOfflineIpuTarget()
     return options

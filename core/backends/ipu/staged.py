@@ -2,15 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+import contextlib
+from typing import Any, Sequence
 
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
 
 from ...models.kernels import Kernels
 from ...models.program import Batch, Program, Segment
 from ...planning.plan import Plan
 from ...planning.stages import feeds, stages_for
+from .constants import constants_digest
 from .sdk import poptorch_module
+
+
+class _DetachedInPlace(TorchFunctionMode):
+    """Detaches each frozen parameter where it is used.
+
+    PopTorch would do so at the start of the graph. The parameter would then live on IPU 0, and
+    travel down the pipeline with every micro-batch.
+    """
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def detached(x: Any) -> Any:
+            return x.detach() if isinstance(x, nn.Parameter) and not x.requires_grad else x
+
+        args, kwargs = tree_map(detached, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
 
 class _Stage(nn.Module):
@@ -33,8 +52,12 @@ class Staged(nn.Module):
         self.program = program
         Kernels(composed_gelu=True).apply(program)
         if plan.settings.precision == "fp16":  # Buffers, such as pixel statistics, stay float32.
-            for parameter in program.parameters():
-                parameter.data = parameter.data.half()
+            for module in (x for x in program.modules() if not hasattr(x, "keeps_float32")):
+                for parameter in module.parameters(recurse=False):
+                    parameter.data = parameter.data.half()
+
+        #: The subfolder of the executable cache.
+        self.constants = constants_digest(program.train(training), plan)
 
         segments = {segment.name: segment for segment in program.chain}
         stages = stages_for(plan.stages, list(segments))
@@ -55,8 +78,9 @@ class Staged(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         x, fed = inputs[0], list(zip(self.feeds, inputs))
-        for index, stage in enumerate(self.stages):
-            x = stage(x, {name: tensor for (name, readers), tensor in fed if index in readers})
+        with _DetachedInPlace() if self.training else contextlib.nullcontext():
+            for index, stage in enumerate(self.stages):
+                x = stage(x, {name: tensor for (name, readers), tensor in fed if index in readers})
         if not self.training:
             return x
         return x, poptorch_module().identity_loss(x[0], reduction="sum")

@@ -60,7 +60,9 @@ class IpuTrainer(Trainer):
         ]
         self.optimizer = make_optimizer(groups, plan.settings)
         self.executor = turns.add(
-            poptorch_module().trainingModel(self.model, training_options(plan), self.optimizer)
+            poptorch_module().trainingModel(
+                self.model, training_options(plan, self.model.constants), self.optimizer
+            )
         )
         self.snapshot: _Snapshot | None = None
         #: The first step and the rate of each call since the snapshot.

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ....util.config.batch import divisors
+from ....util.data.sampler import torch_seed
 from ...models.program import Batch, Segment
 from ...planning.costs import segment_costs
 from ...planning.plan import Plan
@@ -56,6 +57,14 @@ def replicated(module: nn.Module, mesh: Mesh, **options: Any) -> nn.Module:
     return DistributedDataParallel(module, **options)
 
 
+def synchronise_batch_norms(network: nn.Module, group: Any) -> None:
+    """timm's conversion keeps the activations that some of its norms hold."""
+    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in network.modules()):
+        from timm.layers import convert_sync_batchnorm
+
+        convert_sync_batchnorm(network, group).train()
+
+
 class Passes:
     """Accumulates the gradient of the global batch's mean loss."""
 
@@ -63,32 +72,51 @@ class Passes:
         self.program, self.plan, self.runtime, self.mesh = program, plan, runtime, mesh
         if plan.settings.grad_checkpointing:
             program.segments = nn.ModuleList(recomputed(program.chain))
+            program.network.recompute()
         self.is_sharded = plan.settings.fsdp and mesh.replicas > 1
         self.root: Any = program
         self.rows = plan.batch.micro
-        if not runtime.is_cuda and not program.rows_interact:
+        if not runtime.is_cuda and not program.rows_interact and plan.spec.is_vit:
             largest = max(cost.internals for cost in segment_costs(plan.spec))
             enough = max(1, _cpu_pass_values(runtime) // largest)
             fitting = [rows for rows in divisors(self.rows) if enough <= 2 * rows <= 2 * enough]
             self.rows = max(fitting or [self.rows])
 
-    def distribute(self) -> dict[str, Tensor]:
+    def distribute(self, blank: Batch) -> dict[str, Tensor]:
         """Put the program on the devices. Returns the tensors that this rank holds."""
+        if self.runtime.is_cuda and self.mesh.replicas > 1:
+            synchronise_batch_norms(self.program.network, self.mesh.twins)
         if self.is_sharded:
             shard(self.program, self.program.network.repeated_blocks(), self.mesh)
         else:
-            self.root = replicated(self.program.to(self.runtime.device), self.mesh)
+            self.program.to(self.runtime.device)
+            unused = self.mesh.replicas > 1 and self._leaves_some_unused(blank)
+            self.root = replicated(self.program, self.mesh, find_unused_parameters=unused)
         return self.program.tensors()
 
-    def __call__(self, batch: Batch, loss_scale: Tensor) -> Tensor | None:
+    def _leaves_some_unused(self, blank: Batch) -> bool:
+        """As a mixture of experts does. DDP would wait for their gradients, unless it is told."""
+        if self.plan.spec.is_vit:
+            return False
+        self.program.network.eval()
+        outputs = self.program(blank)
+        self.program.network.train()
+        trained = list(self.program.trainable().values())
+        return any(x is None for x in torch.autograd.grad(outputs[0], trained, allow_unused=True))
+
+    def __call__(self, batch: Batch, loss_scale: Tensor, step: int) -> Tensor | None:
         """This replica's mean outputs, if the criterion is on this rank."""
         weight = self.rows / self.plan.batch.share
         factor, count = loss_scale * weight, len(batch["images"])
         results = []
         # One autocast region for the whole update casts each weight once, not once a pass.
-        with self.runtime.autocast(cache=not self.is_sharded):
+        with self.runtime.own_generator() as generator, self.runtime.autocast(
+            cache=not self.is_sharded
+        ):
             for start in range(0, count, self.rows):
                 part = {name: values[start : start + self.rows] for name, values in batch.items()}
+                row = self.mesh.replica * self.plan.batch.share + start
+                generator.manual_seed(torch_seed(self.plan.settings.seed, step, row))
                 silent = self.root is not self.program and start + self.rows < count
                 with self.root.no_sync() if silent else contextlib.nullcontext():
                     outputs = self.root(part)

@@ -56,7 +56,7 @@ class PipelinedPasses(Passes):
             self.flight = min(n for n in divisors(self.flight) if n >= self.count)
         self.rows = self.flight * plan.batch.micro
 
-    def distribute(self) -> dict[str, Tensor]:
+    def distribute(self, blank: Batch) -> dict[str, Tensor]:
         """Other stages' tensors stay on the CPU, unused."""
         pipelining: Any = importlib.import_module("torch.distributed.pipelining")  # Not in 2.0.
         device, group = self.runtime.device, self.mesh.pipeline
@@ -80,7 +80,7 @@ class PipelinedPasses(Passes):
     def _loss(self, outputs: Tensor, _: Tensor) -> Tensor:
         return outputs[0] * self.factor
 
-    def __call__(self, batch: Batch, loss_scale: Tensor) -> Tensor | None:
+    def __call__(self, batch: Batch, loss_scale: Tensor, step: int) -> Tensor | None:
         weight, count = 1 / self.plan.batch.accumulation, len(batch["images"])
         self.factor = loss_scale * weight
         results = []

@@ -7,7 +7,7 @@ import ctypes
 import logging
 import sys
 from dataclasses import dataclass, replace
-from typing import Any, ContextManager
+from typing import Any, ContextManager, Iterator
 
 import torch
 from torch.torch_version import TorchVersion
@@ -81,6 +81,13 @@ class Runtime:
         shared = dynamic and self.precision == "fp32"
         return replace(self.kernels(), skip_dropped=dynamic, shared_mask_tokens=shared)
 
+    @contextlib.contextmanager
+    def own_generator(self) -> Iterator[torch.Generator]:
+        """The device's default one, whose state the rest of the process gets back."""
+        with torch.random.fork_rng(devices=[self.device] * self.is_cuda):
+            cuda: Any = torch.cuda.default_generators
+            yield cuda[self.device.index] if self.is_cuda else torch.default_generator
+
     def autocast(self, enabled: bool = True, cache: bool = True) -> ContextManager[Any]:
         if self.precision == "fp32":
             return contextlib.nullcontext()
@@ -112,8 +119,10 @@ def _uses_zen(plan: Plan, device: torch.device, precision: str) -> bool:
         unfit = "--compile makes kernels of its own"
     elif s.eval:
         unfit = "they are for training"
-    flops = plan.batch.micro * segment_costs(plan.spec)[1].flops
-    is_large = plan.spec.backbone.embed_dim >= _LEAST_ZEN_WIDTH and flops >= _LEAST_ZEN_FLOPS
+    elif not plan.spec.is_vit:
+        unfit = "they are for our own ViT"
+    flops = plan.batch.micro * sum(cost.flops for cost in segment_costs(plan.spec)[1:2])
+    is_large = plan.spec.flat.embed_dim >= _LEAST_ZEN_WIDTH and flops >= _LEAST_ZEN_FLOPS
     would_win = not unfit and is_large and zen.suits_processor()
     if s.kernels == "torch" or (s.kernels == "auto" and not would_win):
         return False

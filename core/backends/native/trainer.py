@@ -41,7 +41,7 @@ class NativeTrainer(Trainer):
                 block.forward = torch.compile(block.forward, dynamic=False)
         self.trainable = list(program.trainable())
         self.passes = (PipelinedPasses if mesh.depth > 1 else Passes)(program, plan, runtime, mesh)
-        self.held = self.passes.distribute()
+        self.held = self.passes.distribute(self._inputs(blank_batch(layout, 2)))
         self.trained = {name: x for name, x in self.held.items() if x.requires_grad}
         self.buffers = {n: x for n, x in self.held.items() if not isinstance(x, torch.nn.Parameter)}
         places = [self.trainable.index(name) for name in self.trained]
@@ -68,7 +68,7 @@ class NativeTrainer(Trainer):
             return
         batch, before = self._inputs(blank_batch(self.layout, self.passes.rows)), self._copies()
         for _ in range(2 if self.mesh.replicas > 1 else 1):
-            outputs = self.passes(batch, self.scale.base)
+            outputs = self.passes(batch, self.scale.base, 0)
             self._clear_gradients()
         self._restore(before, torch.zeros_like(self.scale.base, dtype=torch.bool))
         self.output_count = int(
@@ -78,8 +78,11 @@ class NativeTrainer(Trainer):
     def step(self, batch: Batch, rate: float, step: int) -> list[Outcome]:
         scale, before = self.scale.value(), self._copies()
         with _finding_nan(step) if self.settings.debug else contextlib.nullcontext():
-            outputs = self.passes(self._inputs(batch), scale)
+            outputs = self.passes(self._inputs(batch), scale, step)
         with torch.no_grad():
+            for parameter in self.trained.values():
+                if parameter.grad is None:  # The same update, whichever rank's rows used a layer.
+                    parameter.grad = torch.zeros_like(parameter)
             outputs, norms = self._agree(outputs, scale)
             total = torch.linalg.vector_norm(norms)
             finite = total.isfinite() & outputs.isfinite().all()
@@ -134,7 +137,7 @@ class NativeTrainer(Trainer):
     def _clear_gradients(self) -> None:
         """Under DDP they are views of its buckets, and a second copy would only cost memory."""
         if self.trained and self.mesh.replicas > 1 and not self.passes.is_sharded:
-            views: list[Any] = [parameter.grad for parameter in self.trained.values()]
+            views: list[Any] = [x.grad for x in self.trained.values() if x.grad is not None]
             torch._foreach_zero_(views)
         else:
             for parameter in self.trained.values():

@@ -19,7 +19,7 @@ class Classifier(Encoder):
         self.final_norm = "fc_norm" if spec.flat.global_pool else "norm"
         self.add_module(self.final_norm, nn.LayerNorm(self.width, eps=spec.flat.norm_eps))
         if spec.classes:
-            self.head = nn.Linear(self.width, len(spec.classes))
+            self.head = nn.Linear(self.head_width, len(spec.classes))
 
     def initialise(self) -> None:
         super().initialise()
@@ -30,4 +30,4 @@ class Classifier(Encoder):
         if self.spec.classes or self.spec.flat.global_pool:
             return super().outputs(images)
         tokens = self.get_submodule("norm")(Program(self, self.trunk())({"images": images}))
-        return {"features": tokens[:, 1:].mean(1), "cls_features": tokens[:, 0]}
+        return {"features": tokens[:, self.prefix :].mean(1), "cls_features": tokens[:, 0]}

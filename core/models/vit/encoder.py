@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from ....util.config.settings import Settings
-from ....util.config.spec import ModelSpec
+from ....util.config.spec import GRID_SIDE, ModelSpec
 from ....util.data.fields import DropPath, Fields
 from ..backbone import Backbone
 from ..kernels import Tunable
+from ..pixels import region_means
 from ..program import Batch, Segment
 from .layers import Block
 from .patches import PatchEmbed, sincos_positions
 
-_EMBEDDING = ("cls_token", "pos_embed", "patch_embed")
+_EMBEDDING = ("cls_token", "reg_token", "pos_embed", "patch_embed")
 
 
 class Encoder(Backbone, Tunable):
@@ -29,8 +30,14 @@ class Encoder(Backbone, Tunable):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
         vit = spec.flat
-        self.width = vit.embed_dim
+        self.width, self.head_width, self.prefix = (
+            vit.embed_dim,
+            vit.pooled_width,
+            vit.prefix_tokens,
+        )
         self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
+        if vit.registers:
+            self.reg_token = nn.Parameter(torch.zeros(1, vit.registers, self.width))
         self.pos_embed = nn.Parameter(sincos_positions(vit.grid, self.width))
         self.patch_embed = PatchEmbed(vit)
         self.blocks = nn.ModuleList(Block(self.width, vit.num_heads, vit) for _ in range(vit.depth))
@@ -57,9 +64,13 @@ class Encoder(Backbone, Tunable):
         return {"drop_path": DropPath(len(self.blocks), s.drop_path, s.seed)}
 
     def feature_segments(self, pool: str | None = None) -> list[Segment]:
+        if not pool and self.spec.flat.pool:
+            return [*self.trunk(), Segment("head", self._side_by_side, ["norm"])]
         pools_first = self.final_norm == "fc_norm"
         mean = pool == "mean" if pool else pools_first
-        trunk = self.trunk(slice(1, None) if mean else slice(0, 1), pooled=mean and pools_first)
+        trunk = self.trunk(
+            slice(self.prefix, None) if mean else slice(0, 1), pooled=mean and pools_first
+        )
         return [*trunk, Segment("head", self._normed_mean, [self.final_norm])]
 
     def trunk(self, queries: slice | None = None, pooled: bool = False) -> list[Segment]:
@@ -72,10 +83,12 @@ class Encoder(Backbone, Tunable):
         return segments
 
     def embed(self, _: Tensor, batch: Batch) -> Tensor:
-        return self.with_class_token(self.patch_embed(batch["images"]) + self.pos_embed[:, 1:])
+        return self.with_prefix(self.patch_embed(batch["images"]) + self.pos_embed[:, 1:])
 
-    def with_class_token(self, tokens: Tensor) -> Tensor:
+    def with_prefix(self, tokens: Tensor) -> Tensor:
         first = self.cls_token + self.pos_embed[:, :1]
+        if self.prefix > 1:
+            first = torch.cat([first, self.reg_token], dim=1)
         return torch.cat([first.expand(tokens.shape[0], -1, -1), tokens], dim=1)
 
     def _block(
@@ -86,3 +99,11 @@ class Encoder(Backbone, Tunable):
 
     def _normed_mean(self, x: Tensor, _: Batch) -> Tensor:
         return self.get_submodule(self.final_norm)(x).float().mean(1)
+
+    def _side_by_side(self, x: Tensor, _: Batch) -> Tensor:
+        x, vit = self.get_submodule("norm")(x).float(), self.spec.flat
+        patches = x[:, self.prefix :]
+        if vit.pool == "both":
+            return torch.cat([x[:, 0], patches.mean(1)], dim=1)
+        planes = patches.transpose(1, 2).reshape(-1, self.width, *vit.grid)
+        return region_means(planes, vit.grid, GRID_SIDE)

@@ -85,6 +85,32 @@ class Mlp(Tunable):
         return self.fc2(x.mean(1, keepdim=True) if pooled else x)
 
 
+class GatedMlp(nn.Module):
+    """SwiGLU, with the gate and the value from one layer."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, hidden)
+        self.fc2 = nn.Linear(hidden // 2, width)
+
+    def forward(self, x: Tensor, pooled: bool) -> Tensor:
+        gate, value = self.fc1(x).chunk(2, -1)
+        x = gate * gate.sigmoid() * value
+        return self.fc2(x.mean(1, keepdim=True) if pooled else x)
+
+
+class LayerScale(nn.Module):
+    #: A scale of 1e-5 is subnormal in float16.
+    keeps_float32 = True
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x * self.gamma).to(x.dtype)
+
+
 class Block(Tunable):
     """A pre-norm transformer block. A last block computes only what its reader needs."""
 
@@ -92,8 +118,11 @@ class Block(Tunable):
         super().__init__()
         self.norm1 = nn.LayerNorm(width, eps=spec.norm_eps)
         self.attn = Attention(width, heads)
+        self.ls1 = LayerScale(width) if spec.layer_scale else nn.Identity()
         self.norm2 = nn.LayerNorm(width, eps=spec.norm_eps)
-        self.mlp = Mlp(width, round(width * spec.mlp_ratio), spec.gelu_type)
+        hidden = round(width * spec.mlp_ratio)
+        self.mlp = GatedMlp(width, hidden) if spec.gated_mlp else Mlp(width, hidden, spec.gelu_type)
+        self.ls2 = LayerScale(width) if spec.layer_scale else nn.Identity()
 
     def forward(
         self,
@@ -110,9 +139,9 @@ class Block(Tunable):
         """
         first, second = (None, None) if keep is None else keep.unbind(1)
         kept = x if queries is None else x[:, queries]
-        x = self._add(kept, lambda t: self.attn(self.norm1(t), queries, ids), x, first)
+        x = self._add(kept, lambda t: self.ls1(self.attn(self.norm1(t), queries, ids)), x, first)
         kept = x.mean(1, keepdim=True) if pooled else x
-        return self._add(kept, lambda t: self.mlp(self.norm2(t), pooled), x, second)
+        return self._add(kept, lambda t: self.ls2(self.mlp(self.norm2(t), pooled)), x, second)
 
     def _add(
         self, base: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, keep: Tensor | None

@@ -8,6 +8,7 @@ position tables are looked up with it, and no gradient passes through a gather.
 from __future__ import annotations
 
 from functools import partial
+from typing import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +34,15 @@ class MaskedAutoencoder(Encoder):
         self.mask_token = nn.Parameter(torch.zeros(1, 1, width))
         self.decoder_pos_embed = nn.Parameter(sincos_positions(mae.grid, width), False)
         self.decoder_blocks = nn.ModuleList(
-            Block(width, mae.decoder_num_heads, mae) for _ in range(mae.decoder_depth)
+            Block(width, mae.decoder_num_heads, mae.as_decoder) for _ in range(mae.decoder_depth)
         )
         self.decoder_norm = nn.LayerNorm(width, eps=mae.norm_eps)
         self.decoder_pred = nn.Linear(width, mae.patch_values)
         self.errors = PatchErrors(mae)
+
+    def head_parts(self) -> Sequence[str]:
+        parts = ("embed", "pos_embed", "blocks", "norm", "pred")
+        return ["mask_token", *(f"decoder_{part}" for part in parts)]
 
     def predictions(self) -> Program:
         """[rows, masked patches, values], in the order of the masked part of `order`."""
@@ -60,9 +65,11 @@ class MaskedAutoencoder(Encoder):
     def _embed_visible(self, _: Tensor, batch: Batch) -> Tensor:
         visible = batch["order"][:, : self.spec.flat.visible_patches]
         tokens = self.patch_embed(batch["images"], visible)
-        return self.with_class_token(tokens + _positions(self.pos_embed, visible))
+        return self.with_prefix(tokens + _positions(self.pos_embed, visible))
 
     def _bridge(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.prefix > 1:  # The decoder has no use for registers.
+            x = torch.cat([x[:, :1], x[:, self.prefix :]], dim=1)
         x, mae, table = self.decoder_embed(self.norm(x)), self.spec.flat, self.decoder_pos_embed
         rows, masked = x.shape[0], mae.patches - mae.visible_patches
         tokens = torch.cat([x.to(table.dtype), self.mask_token.expand(rows, masked, -1)], dim=1)

@@ -72,7 +72,15 @@ def sincos_positions(grid: tuple[int, int], width: int) -> Tensor:
     return F.pad(table, (0, 0, 1, 0)).float()[None]
 
 
-def resize_positions(table: Tensor, old: tuple[int, int], new: tuple[int, int]) -> Tensor:
+def resize_positions(
+    table: Tensor, old: tuple[int, int], new: tuple[int, int], method: str = "bicubic"
+) -> Tensor:
+    if old == new:
+        return table
     picture = table[:, 1:].transpose(1, 2).unflatten(2, old)  # [1, width, down, across]
-    picture = F.interpolate(picture, size=new, mode="bicubic", align_corners=False)
+    if method == "offset":  # Meta's DINOv2 without registers asks for a tenth of a patch more.
+        factors = [(after + 0.1) / before for before, after in zip(old, new)]
+        picture = F.interpolate(picture, scale_factor=factors, mode="bicubic")
+    else:
+        picture = F.interpolate(picture, new, mode="bicubic", antialias=method == "antialiased")
     return torch.cat([table[:, :1], picture.flatten(2).transpose(1, 2)], dim=1)

@@ -26,8 +26,7 @@ log = logging.getLogger("ipumae")
 FULL_CROP = 0.9999
 
 _VARIANTS = {
-    r"\.ls[12]\.|gamma_[12]|layer_scale|lambda_?[12]": "layer scale",
-    r"reg_token|register_token": "register tokens",
+    r"gamma_[12]|lambda_[12]": "BEiT's layer scale",
     r"dist_token|distillation_token|head_dist": "a distillation token",
     r"\.[qk]_norm\.": "qk-norm",
     r"rel_pos|relative_position": "relative positions",
@@ -35,18 +34,36 @@ _VARIANTS = {
     r"norm_pre\.": "a norm before the blocks",
     r"attn_pool\.": "attention pooling",
     r"patch_embed\.backbone": "a convolutional stem",
-    r"mlp\.(fc1_g|w12|weights_in)": "a gated MLP",
+    r"mlp\.fc1_g": "a gated MLP in two layers",
     r"(mlp|attn)\.norm\.": "a norm inside its branches",
     r"pre_logits\.": "a hidden layer in its head",
 }
+_NOTES_VERSION = 1
 _NOTED = ("bands", "file_bands", "nodata", "multi_label", "crop_pct", "norm_eps")
 
 
+class NotOurVit(UserError):
+    """Weights of a network that our ViT cannot compute exactly."""
+
+
 def refuse(source: object, feature: str) -> NoReturn:
-    raise UserError(
-        f"{source} has {feature}, which ipumae's plain ViT does not compute. Use a plain ViT or "
-        "MAE, such as facebook/vit-mae-base or google/vit-base-patch16-224."
+    raise NotOurVit(
+        f"{source} has {feature}, which ipumae's ViT does not compute. Use timm's copy of the "
+        "model, with its config.json; or a ViT, an MAE or a DINOv2, such as facebook/dinov2-small."
     )
+
+
+def beyond_plain(spec: FlatSpec) -> list[str]:
+    """What a ViT has that the original lacks."""
+    features = {"layer scale": spec.layer_scale, "register tokens": spec.registers}
+    features.update(
+        {"a gated MLP": spec.gated_mlp, f"a head on --pool {spec.pool}": bool(spec.pool)}
+    )
+    return [feature for feature, present in features.items() if present]
+
+
+def inexpressible(tool: str, what: object, remedy: str = "--format onnx") -> UserError:
+    return UserError(f"{tool} cannot express {what}. Use {remedy}.")
 
 
 def refuse_variants(names: Iterable[str], source: object) -> None:
@@ -91,7 +108,7 @@ def read_file(path: Path) -> Any:
 
 def state_of(content: Any, source: object) -> dict[str, Tensor]:
     """The model's tensors in a checkpoint, without the prefixes that wrappers add."""
-    for key in ("model", "state_dict", "model_state_dict", "model_state"):
+    for key in ("model", "state_dict", "model_state_dict", "model_state", "teacher", "backbone"):
         if isinstance(content, dict) and isinstance(content.get(key), dict):
             content = content[key]
     items = content.items() if isinstance(content, dict) else ()
@@ -100,6 +117,9 @@ def state_of(content: Any, source: object) -> dict[str, Tensor]:
         for name, value in items
         if isinstance(value, Tensor)
     }
+    inner = {re.sub(r"^(teacher\.)?backbone\.", "", name): name for name in state}
+    if "cls_token" in inner and "cls_token" not in state:  # Beside a student, or DINO's heads.
+        state = {name: state[whole] for name, whole in inner.items() if name != whole}
     if not state:
         raise UserError(f"{source} holds no model: no tensors, at the top or under 'model'.")
     return state
@@ -132,7 +152,7 @@ def notes(spec: FlatSpec) -> dict[str, Any]:
     """What another tool's configuration has no place for. It goes under the key `ipumae`."""
     values = spec.to_dict()
     return {
-        "format_version": weights_file.FORMAT_VERSION,
+        "format_version": _NOTES_VERSION,
         **{name: values[name] for name in _NOTED},
     }
 
@@ -141,7 +161,7 @@ def noted(config: Mapping[str, Any], source: object) -> dict[str, Any]:
     found = config.get("ipumae")
     if found is None:
         return {}
-    check_version(found.get("format_version"), weights_file.FORMAT_VERSION, source)
+    check_version(found.get("format_version"), _NOTES_VERSION, source)
     return {name: tuple(v) if isinstance(v := found[name], list) else v for name in _NOTED}
 
 
@@ -171,10 +191,9 @@ def measure(tensors: dict[str, Tensor], source: object) -> dict[str, Any]:
     """The fields of a spec that shapes tell. Absent biases are added to `tensors`, as zeros."""
     refuse_variants(tensors, source)
     if not {"patch_embed.proj.weight", "blocks.0.mlp.fc1.weight"} <= set(tensors):
-        raise UserError(
+        raise NotOurVit(
             f"{source} is not a ViT or an MAE: its tensors are {weights_file.some(tensors)}. A "
-            "transformers model needs its config.json beside it, and other networks can serve "
-            "only as a --teacher."
+            "transformers or timm model needs its config.json beside it."
         )
     for name, absence in (("cls_token", "no class token"), ("pos_embed", "no position table")):
         if name not in tensors:
@@ -195,6 +214,10 @@ def measure(tensors: dict[str, Tensor], source: object) -> dict[str, Any]:
     fields = {"kind": "classifier", "embed_dim": width, "in_chans": channels, "patch_size": patch}
     fields["depth"] = depth("blocks.")
     fields["mlp_ratio"] = len(tensors["blocks.0.mlp.fc1.weight"]) / width
+    fields["layer_scale"] = "blocks.0.ls1.gamma" in tensors
+    fields["registers"] = tensors["reg_token"].shape[1] if "reg_token" in tensors else 0
+    fc1, fc2 = (tensors[f"blocks.0.mlp.{name}.weight"] for name in ("fc1", "fc2"))
+    fields["gated_mlp"] = len(fc1) == 2 * fc2.shape[1]
     fields["global_pool"] = "fc_norm.weight" in tensors
     if "decoder_embed.weight" in tensors:
         fields.update(kind="mae", global_pool=True, decoder_depth=depth("decoder_blocks."))

@@ -40,6 +40,8 @@ def read(content: Any, source: object) -> Weights:
     _fold_probe(tensors)
     _settle_ends(tensors, args)
     fields = foreign.measure(tensors, source)
+    if variants := foreign.beyond_plain(FlatSpec(**fields)):  # Such as DeiT III: we would guess.
+        foreign.refuse(source, f"{' and '.join(variants)}, with no configuration")
     fields["input_size"] = _input_size(tensors, fields["patch_size"], args, source)
     fields["mean"] = foreign.per_channel(IMAGENET_MEAN, fields["in_chans"])
     fields["std"] = foreign.per_channel(IMAGENET_STD, fields["in_chans"])
@@ -61,11 +63,15 @@ def read(content: Any, source: object) -> Weights:
     assumed = [f"{name} {value}" for name, value in guesses.items()]
     assumed += ["norm_eps 1e-6", "ImageNet's mean and std"]
     log.info("%s does not state these, so assuming: %s.", source, ", ".join(assumed))
-    return Weights(ModelSpec.of(**fields, **guesses), tensors, frozenset(guesses))
+    return Weights(ModelSpec.of(**fields, **guesses), tensors, frozenset(guesses), published=True)
 
 
 def write(weights: Weights, folder: Path) -> str:
     spec, description = weights.spec.flat, weights_file.describe(weights.spec)
+    if other := foreign.beyond_plain(spec) if weights.spec.is_vit else [str(weights.spec.backbone)]:
+        raise foreign.inexpressible(
+            "facebookresearch/mae", other[0], "--format timm, transformers or onnx"
+        )
     with (folder / "model.pth").open("wb") as file:
         torch.save({"model": dict(weights.tensors), "ipumae": description}, file)
     write_json(folder / "model.json", description)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import logging
 import math
 from pathlib import Path
@@ -10,9 +12,10 @@ from typing import Any, Mapping
 import torch
 from torch import Tensor, nn
 
-from ....util.config.spec import MODELS, ModelSpec
+from ....util.config.spec import MODELS, FlatSpec, ModelSpec
 from ....util.errors import UserError
 from ....util.io.files import write_json
+from ...models.timm_network import timm_arguments
 from .. import classes, weights_file
 from ..weights_file import Weights
 from . import foreign
@@ -20,7 +23,14 @@ from . import foreign
 log = logging.getLogger("ipumae")
 
 _TIMM_EPS = 1e-6
-_WRITE_THE_STREAM = ("cls_token", "pos_embed", "patch_embed.", ".attn.proj.", ".mlp.fc2.")
+_WRITE_THE_STREAM = (
+    "cls_token",
+    "reg_token",
+    "pos_embed",
+    "patch_embed.",
+    ".attn.proj.",
+    ".mlp.fc2.",
+)
 
 
 def is_config(config: Mapping[str, Any]) -> bool:
@@ -76,6 +86,28 @@ def class_names(config: Mapping[str, Any], count: int) -> tuple[str, ...]:
 
 
 def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) -> Weights:
+    """As our ViT if that computes the same, since it also runs on the IPU. Else as timm's own."""
+    with contextlib.suppress(foreign.NotOurVit):
+        return _as_our_vit(config, dict(tensors), source)
+    network = create(config, source)
+    arguments = dict(config.get("model_args") or {})
+    usual = getattr(network, "global_pool", None)
+    if isinstance(usual, str) and config.get("global_pool") not in (None, usual):
+        arguments["global_pool"] = config["global_pool"]
+    fields = {**foreign.noted(config, source), **preprocessing(config, network)}
+    if size := arguments.get("img_size"):
+        fields["input_size"] = foreign.pair(size)
+    fields["classes"] = class_names(config, network.num_classes) if network.num_classes else ()
+    for name in ("num_classes", "in_chans"):
+        arguments.pop(name, None)
+    name, tag = config["architecture"], config.get("pretrained_cfg", config).get("tag")
+    if tag and network.pretrained_cfg.get("tag") == tag:  # A few tags change the network.
+        name = f"{name}.{tag}"
+    fields.update(timm_model=name, timm_args=json.dumps(arguments, sort_keys=True))
+    return Weights(ModelSpec.of("classifier", **fields), tensors)
+
+
+def _as_our_vit(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) -> Weights:
     fields = foreign.measure(tensors, source)
     # Heads, epsilon and activation are in timm's code, so one block is built to be asked.
     network = create(config, source, depth=1)
@@ -83,13 +115,17 @@ def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) 
         foreign.refuse(source, f"timm's {type(network).__name__} architecture")
     block = network.blocks[0]
     activation, norm = type(block.mlp.act).__name__, type(block.norm1).__name__
+    mlp, activations = (
+        ("GluMlp", ("SiLU",)) if fields["gated_mlp"] else ("Mlp", ("GELU", "GELUTanh"))
+    )
     head = "head.weight" in tensors
     pool = config.get("global_pool") or network.global_pool or "token"
     mean_after_norm = pool == "avg" and not fields["global_pool"] and not head
     unsupported = {
         f"{type(block).__name__} blocks": type(block).__name__ != "Block",
-        f"a {type(block.mlp).__name__}": type(block.mlp).__name__ != "Mlp",
-        f"the activation {activation}": activation not in ("GELU", "GELUTanh"),
+        f"a {type(block.mlp).__name__}": type(block.mlp).__name__ != mlp
+        or getattr(block.mlp, "gate_last", False),
+        f"the activation {activation}": activation not in activations,
         f"the norm {norm}": not isinstance(block.norm1, nn.LayerNorm),
         f"{pool} pooling": pool not in ("token", "avg"),
         "its final norm on the other side of the pooling": (pool == "avg") != fields["global_pool"]
@@ -99,8 +135,14 @@ def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) 
     for feature, present in unsupported.items():
         if present:
             foreign.refuse(source, feature)
+    table, prefix = tensors["pos_embed"], 1 + fields["registers"]
     if network.no_embed_class:
-        tensors["pos_embed"] = nn.functional.pad(tensors["pos_embed"], (0, 0, 1, 0))
+        tensors["pos_embed"] = nn.functional.pad(table, (0, 0, 1, 0))
+    elif prefix > 1:  # Our registers have no place in the table.
+        tensors["reg_token"] = tensors["reg_token"] + table[:, 1:prefix]
+        tensors["pos_embed"] = torch.cat([table[:, :1], table[:, prefix:]], dim=1)
+    if foreign.beyond_plain(FlatSpec(**fields)):
+        fields["position_resizing"] = "antialiased"
 
     tanh = activation == "GELUTanh" or getattr(block.mlp.act, "approximate", "") == "tanh"
     fields = {**preprocessing(config, network), **fields}
@@ -111,11 +153,52 @@ def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) 
     noted = foreign.noted(config, source)
     noted.pop("crop_pct", None)
     eps = noted.pop("norm_eps", fields["norm_eps"])
-    return _with_epsilon(Weights(ModelSpec.of(**fields, **noted), tensors), eps)
+    spec = ModelSpec.of(**fields, **noted)
+    if tensors.keys() != weights_file.shapes(spec).keys():
+        foreign.refuse(source, "other tensors")
+    return _with_epsilon(Weights(spec, tensors), eps)
 
 
 def write(weights: Weights, folder: Path) -> str:
     weights = weights_file.encoder_of(weights)
+    spec = weights.spec.flat
+    if spec.timm_model:
+        arguments, tensors = timm_arguments(weights.spec), weights.tensors
+        name, _, tag = spec.timm_model.partition(".")
+        made_for = create(
+            {"architecture": name, "tag": tag, "model_args": arguments}, name
+        ).pretrained_cfg
+        kept = ("tag", "fixed_input_size", "first_conv", "classifier")
+        config: dict[str, Any] = {"architecture": name, "model_args": arguments}
+        layout = {key: made_for[key] for key in kept if key in made_for}
+    elif weights.spec.is_vit and not spec.pool:
+        config, tensors = _vit(weights)
+        layout = {"fixed_input_size": True, "first_conv": "patch_embed.proj", "classifier": "head"}
+    elif spec.pool:
+        remedy = "--format transformers or onnx; or fine-tune with --cls_token"
+        raise foreign.inexpressible("timm", f"a head on --pool {spec.pool}", remedy)
+    else:
+        raise foreign.inexpressible("timm", weights.spec.backbone)
+    config.update(num_classes=len(spec.classes), label_names=list(spec.classes))
+    config["pretrained_cfg"] = {
+        "custom_load": False,
+        "input_size": [spec.in_chans, *spec.input_size],
+        "interpolation": spec.interpolation,
+        "crop_pct": spec.crop_pct,
+        "crop_mode": "squash" if spec.crop_pct == 1 else "center",
+        "mean": spec.mean,
+        "std": spec.std,
+        "num_classes": len(spec.classes),
+        **layout,
+    }
+    if spec.in_chans != 3:  # Or timm would take the first layer to be one for colour, and adapt it.
+        config["pretrained_cfg"]["first_conv"] = None
+    write_json(folder / "config.json", {**config, "ipumae": foreign.notes(spec)})
+    foreign.write_safetensors(folder / "model.safetensors", tensors)
+    return "timm.create_model('local-dir:' + FOLDER, pretrained=True)"
+
+
+def _vit(weights: Weights) -> tuple[dict[str, Any], dict[str, Tensor]]:
     spec = weights.spec.flat
     if spec.norm_eps != _TIMM_EPS:
         log.warning(
@@ -130,40 +213,23 @@ def write(weights: Weights, folder: Path) -> str:
     sizes = {key: getattr(spec, key) for key in ("patch_size", "embed_dim", "depth", "num_heads")}
     same = [name for name, model in MODELS.items() if sizes.items() <= model.items()]
     pool = "avg" if spec.global_pool else "token"
-    config = {
-        "architecture": f"{same[0] if same else 'vit_base_patch16'}_224",
-        "num_classes": len(spec.classes),
-        "num_features": spec.embed_dim,
-        "global_pool": pool,
-        "label_names": list(spec.classes),
-        "model_args": {
-            **sizes,
-            "img_size": list(spec.input_size),
-            "in_chans": spec.in_chans,
-            "num_classes": len(spec.classes),
-            "mlp_ratio": (hidden + 0.25) / spec.embed_dim if rounds_down else spec.mlp_ratio,
-            "global_pool": pool,
-            "act_layer": "gelu_tanh" if spec.gelu_type == "tanh" else "gelu",
-        },
-        "pretrained_cfg": {
-            "custom_load": False,
-            "input_size": [spec.in_chans, *spec.input_size],
-            "fixed_input_size": True,
-            "interpolation": spec.interpolation,
-            "crop_pct": spec.crop_pct,
-            "crop_mode": "squash" if spec.crop_pct == 1 else "center",
-            "mean": spec.mean,
-            "std": spec.std,
-            "num_classes": len(spec.classes),
-            "first_conv": "patch_embed.proj",
-            "classifier": "head",
-        },
-        "ipumae": foreign.notes(spec),
-    }
-    write_json(folder / "config.json", config)
-    tensors = _with_epsilon(weights, _TIMM_EPS).tensors
-    foreign.write_safetensors(folder / "model.safetensors", tensors)
-    return "timm.create_model('local-dir:' + FOLDER, pretrained=True)"
+    name = f"{same[0] if same else 'vit_base_patch16'}_224"
+    arguments = {**sizes, "img_size": list(spec.input_size), "in_chans": spec.in_chans}
+    arguments.update(num_classes=len(spec.classes), global_pool=pool)
+    arguments["mlp_ratio"] = (hidden + 0.25) / spec.embed_dim if rounds_down else spec.mlp_ratio
+    tensors = dict(_with_epsilon(weights, _TIMM_EPS).tensors)
+    if spec.gated_mlp:  # A configuration cannot name an MLP, so this takes a model that has it.
+        name = "vit_giant_patch14_dinov2"
+    else:
+        arguments["act_layer"] = "gelu_tanh" if spec.gelu_type == "tanh" else "gelu"
+    if spec.layer_scale or spec.gated_mlp:
+        arguments["init_values"] = float(spec.layer_scale)
+    if spec.registers:
+        arguments.update(reg_tokens=spec.registers, no_embed_class=True)
+        table = tensors["pos_embed"]
+        tensors.update(cls_token=tensors["cls_token"] + table[:, :1], pos_embed=table[:, 1:])
+    config = {"architecture": name, "num_features": spec.embed_dim, "global_pool": pool}
+    return {**config, "model_args": arguments}, tensors
 
 
 def _with_epsilon(weights: Weights, eps: float) -> Weights:

@@ -18,9 +18,8 @@ from torch.nn import functional as F
 from ....util.config.spec import FlatSpec, ModelSpec
 from ....util.errors import UserError
 from ....util.io.files import write_json
-from ...models.vit.patches import resize_positions
 from .. import classes
-from ..weights_file import Weights
+from ..weights_file import Weights, encoder_of, fed_at
 from . import foreign, transformers_names
 
 log = logging.getLogger("ipumae")
@@ -28,18 +27,18 @@ log = logging.getLogger("ipumae")
 _GELUS = {"gelu": "erf", "gelu_python": "erf"}
 _GELUS.update({f"gelu_{n}": "tanh" for n in ("pytorch_tanh", "python_tanh", "new", "fast")})
 _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
-_RELATIVES = {
-    "deit": "a distillation token",
-    "dinov2": "layer scale",
-    "dinov2_with_registers": "layer scale and register tokens",
-}
+_RELATIVES = {"deit": "a distillation token"}
+_DINOV2 = {
+    "dinov2": "bicubic",
+    "dinov2_with_registers": "antialiased",
+}  # And its position resizing.
 _MULTI_LABEL = "multi_label_classification"
 
 
 def check(config: Mapping[str, Any], source: object) -> None:
     """Refuse what the configuration gives away, before any weights are downloaded."""
     kind = config.get("model_type")
-    if kind not in ("vit", "vit_mae", "vit_msn", "beit"):
+    if kind not in ("vit", "vit_mae", "vit_msn", "beit", *_DINOV2):
         foreign.refuse(source, _RELATIVES.get(str(kind), f"the model type {kind}"))
     if config.get("hidden_act", "gelu") not in _GELUS:
         foreign.refuse(source, f"the activation {config['hidden_act']}")
@@ -58,6 +57,10 @@ def read(
     fields["num_heads"] = config.get("num_attention_heads", 12)
     fields["gelu_type"] = _GELUS[config.get("hidden_act", "gelu")]
     fields["norm_eps"] = config.get("layer_norm_eps", 1e-12)
+    if is_dinov2 := config["model_type"] in _DINOV2:
+        fields["norm_eps"] = config.get("layer_norm_eps", 1e-6)
+        fields["position_resizing"] = _DINOV2[config["model_type"]]
+        fields["pool"] = "both" if "head.weight" in tensors else None
     if fields["kind"] == "mae":
         fields["decoder_num_heads"] = config.get("decoder_num_attention_heads", 16)
         fields["mask_ratio"] = config.get("mask_ratio", 0.75)
@@ -74,15 +77,18 @@ def read(
     noted = foreign.noted(config, source)
     fields.update({name: noted[name] for name in ("bands", "file_bands", "nodata") if noted})
     fed, preprocessing = _read_processor(processor or {}, fields["in_chans"], noted)
-    if config["model_type"] == "beit" and fed and fed != fields["input_size"]:
-        patch = fields["patch_size"]
-        old, new = ((h // patch, w // patch) for h, w in (fields["input_size"], fed))
-        tensors["pos_embed"] = resize_positions(tensors["pos_embed"].float(), old, new)
-        fields["input_size"] = fed
-    return Weights(ModelSpec.of(**fields, **preprocessing), tensors)
+    weights = Weights(ModelSpec.of(**fields, **preprocessing), tensors)
+    resizes = is_dinov2 or config["model_type"] == "beit"
+    return fed_at(weights, fed) if resizes and fed else weights
 
 
 def write(weights: Weights, folder: Path) -> str:
+    if not weights.spec.is_vit:
+        raise foreign.inexpressible("transformers", weights.spec.backbone, "--format timm or onnx")
+    is_dinov2 = bool(foreign.beyond_plain(weights.spec.flat))
+    if is_dinov2 and weights.spec.has_decoder:
+        log.info("transformers' ViTMAE has no such encoder, so this is saved as a DINOv2 encoder.")
+        weights = encoder_of(weights)
     spec, tensors = weights.spec.flat, dict(weights.tensors)
     height, width = spec.input_size
     config: dict[str, Any] = {
@@ -100,7 +106,10 @@ def write(weights: Weights, folder: Path) -> str:
         "ipumae": foreign.notes(spec),
     }
     family, task = "ViT", "ForImageClassification" if spec.classes else "Model"
-    if spec.kind == "mae":
+    if is_dinov2:
+        family = "Dinov2WithRegisters" if spec.registers else "Dinov2"
+        config.update(_as_dinov2(spec, tensors))
+    elif spec.kind == "mae":
         family, task = "ViTMAE", "ForPreTraining"
         config.update(_mae_config(spec))
     elif spec.global_pool:
@@ -112,12 +121,15 @@ def write(weights: Weights, folder: Path) -> str:
         config["problem_type"] = _MULTI_LABEL if spec.multi_label else None
     config["architectures"] = [family + task]
 
-    theirs = transformers_names.to_theirs(
-        tensors, "" if task == "Model" else "beit." if family == "Beit" else "vit."
-    )
+    prefix = "" if task == "Model" else f"{config['model_type'].replace('_mae', '')}."
+    if is_dinov2:
+        theirs = transformers_names.to_dinov2(tensors, prefix, spec.gated_mlp)
+        theirs[f"{prefix}embeddings.mask_token"] = torch.zeros(1, spec.embed_dim)
+    else:
+        theirs = transformers_names.to_theirs(tensors, prefix)
     if family == "Beit":  # It has no key bias, which shifts all of a query's scores alike.
         theirs = {name: t for name, t in theirs.items() if not name.endswith(".key.bias")}
-    elif task == "Model":  # ViTModel insists on a pooler.
+    elif task == "Model" and not is_dinov2:  # ViTModel insists on a pooler.
         theirs["pooler.dense.weight"] = torch.eye(spec.embed_dim)
         theirs["pooler.dense.bias"] = torch.zeros(spec.embed_dim)
     write_json(folder / "config.json", config)
@@ -142,6 +154,30 @@ def _mae_config(spec: FlatSpec) -> dict[str, Any]:
         "mask_ratio": spec.mask_ratio,
         "norm_pix_loss": spec.norm_pix_loss,
     }
+
+
+def _as_dinov2(spec: FlatSpec, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    width, inner = spec.embed_dim, tensors["blocks.0.mlp.fc2.weight"].shape[1]
+    sizes = {
+        n: (n * width * 2 // 3 + 7) // 8 * 8 if spec.gated_mlp else n * width for n in range(17)
+    }
+    ratios = [ratio for ratio, size in sizes.items() if size == inner]
+    lacking = {
+        "images that are not square": spec.grid[0] != spec.grid[1],
+        "a norm after the pooling": spec.global_pool,
+        "a head on --pool grid": spec.pool == "grid",
+        f"an MLP of {inner} at width {width}": not ratios,
+    }
+    for feature in (feature for feature, present in lacking.items() if present):
+        raise foreign.inexpressible("transformers' DINOv2", feature, "--format timm or onnx")
+    if spec.classes and not spec.pool:  # Its head also reads the patches' mean.
+        tensors["head.weight"] = F.pad(tensors["head.weight"], (0, width))
+    for name in (f"blocks.{index}.ls{n}.gamma" for index in range(spec.depth) for n in (1, 2)):
+        tensors.setdefault(name, torch.ones(width))
+    config = {"model_type": "dinov2", "mlp_ratio": ratios[0], "use_swiglu_ffn": spec.gated_mlp}
+    if spec.registers:
+        config.update(model_type="dinov2_with_registers", num_register_tokens=spec.registers)
+    return config
 
 
 def _as_beit(spec: FlatSpec, tensors: dict[str, Tensor]) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from typing import Mapping
+from typing import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 _TOP = {
     "cls_token": "embeddings.cls_token",
+    "reg_token": "embeddings.register_tokens",
     "pos_embed": "embeddings.position_embeddings",
     "patch_embed.proj": "embeddings.patch_embeddings.projection",
     "blocks": "encoder.layer",
@@ -30,8 +31,8 @@ _BLOCK = {
     "attn.k": ("attention.attention.key", "attention.k_proj"),
     "attn.v": ("attention.attention.value", "attention.v_proj"),
     "attn.proj": ("attention.output.dense", "attention.o_proj"),
-    "mlp.fc1": ("intermediate.dense", "mlp.fc1"),
-    "mlp.fc2": ("output.dense", "mlp.fc2"),
+    "mlp.fc1": ("intermediate.dense", "mlp.fc1", "mlp.weights_in"),
+    "mlp.fc2": ("output.dense", "mlp.fc2", "mlp.weights_out", "mlp.down_proj"),
 }
 _IN_BLOCK = re.compile(r"((?:decoder_)?blocks\.\d+)\.(.+)\.(weight|bias)")
 _UNUSED = ("pooler.dense.", "embeddings.mask_token", "decoder.0.")
@@ -44,10 +45,10 @@ def to_ours(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     parts = {theirs: ours for ours, forms in _BLOCK.items() for theirs in forms}
     result = {}
     for name, tensor in tensors.items():
-        name = re.sub(r"^(vit|beit)\.", "", name)
+        name = re.sub(r"^(vit|beit|dinov2|dinov2_with_registers)\.", "", name)
         if name.startswith(_UNUSED):
             continue
-        name = _with_start(name, tops)
+        name = re.sub(r"layer_scale(\d)\.lambda1", r"ls\1.gamma", _with_start(name, tops))
         if match := _IN_BLOCK.fullmatch(name):
             name = f"{match[1]}.{parts.get(match[2], match[2])}.{match[3]}"
         result[name] = tensor
@@ -58,10 +59,23 @@ def to_ours(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         result[f"{block}.qkv.bias"] = torch.cat(
             [result.pop(f"{block}.{p}.bias", none) for p in "qkv"]
         )
+    for gate in [name for name in result if ".gate_proj." in name]:
+        halves = [result.pop(gate), result.pop(gate.replace("gate_", "up_"))]
+        result[gate.replace("gate_proj", "fc1")] = torch.cat(halves)
     return result
 
 
-def to_theirs(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def to_dinov2(tensors: Mapping[str, Tensor], prefix: str, gated: bool) -> dict[str, Tensor]:
+    inner = ("weights_in", "weights_out") if gated else ("fc1", "fc2")
+    parts = {name: (name,) for name in ("norm1", "norm2")}
+    parts.update({f"mlp.fc{n}": (f"mlp.{name}",) for n, name in enumerate(inner, 1)})
+    theirs = to_theirs(tensors, prefix, {**_BLOCK, **parts})
+    return {re.sub(r"ls(\d)\.gamma", r"layer_scale\1.lambda1", n): x for n, x in theirs.items()}
+
+
+def to_theirs(
+    tensors: Mapping[str, Tensor], prefix: str, parts: Mapping[str, Sequence[str]] = _BLOCK
+) -> dict[str, Tensor]:
     """`prefix` goes before the encoder's names."""
     tops = {**{ours: prefix + theirs for ours, theirs in _TOP.items()}, **_OUTSIDE}
     result = {}
@@ -71,7 +85,7 @@ def to_theirs(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
             pieces = {name.replace("qkv", p): third for p, third in zip("qkv", tensor.chunk(3))}
         for piece, values in pieces.items():
             if match := _IN_BLOCK.fullmatch(piece):
-                piece = f"{match[1]}.{_BLOCK[match[2]][0]}.{match[3]}"
+                piece = f"{match[1]}.{parts[match[2]][0]}.{match[3]}"
             result[_with_start(piece, tops)] = values
     return result
 

@@ -36,9 +36,9 @@ def test_with_only_a_cpu_it_reports_and_checks(no_sdk, capsys):
 def test_a_fault_in_accumulation_fails(no_sdk, monkeypatch, capsys):
     call = Passes.__call__
 
-    def first_rows_only(self, batch, scale):
+    def first_rows_only(self, batch, *rest):
         again = torch.arange(len(batch["images"])) % self.rows
-        return call(self, {name: rows[again] for name, rows in batch.items()}, scale)
+        return call(self, {name: rows[again] for name, rows in batch.items()}, *rest)
 
     monkeypatch.setattr(Passes, "__call__", first_rows_only)
     assert ipumae("doctor", "--device", "cpu") == 1

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import logging
+import math
 import os
 
 import pytest
@@ -25,6 +27,7 @@ from ipumae.core.weights import Weights, adapt, load_weights, match_classes, sav
 from ipumae.core.weights.classes import imagenet_names
 from ipumae.core.weights.weights_file import encoder_of
 from ipumae.util.errors import UserError
+from ipumae.util.io.tensorfile import read_header
 
 
 @pytest.fixture(autouse=True)
@@ -55,10 +58,26 @@ def test_a_file_of_format_version_1_still_opens():
     close(logits(weights, ramp), [[-0.37712, -0.18050, 0.17809]])
 
 
+@pytest.mark.parametrize("name", ["dinov2", "timm", "cnn"])
+def test_a_file_of_format_version_2_still_opens(name):
+    folder = ROOT / "tests" / "fixtures" / "weights-v2"
+    weights = load_weights(str(folder / f"{name}.safetensors"))
+    shape = weights.spec.preprocessing.image_shape
+    ramp = (torch.arange(math.prod(shape)) % 251).to(torch.uint8).view(1, *shape)
+    close(logits(weights, ramp), json.loads((folder / "logits.json").read_text())[name])
+
+
+@pytest.mark.parametrize(("fields", "version"), [({}, 1), ({"registers": 1}, 2)])
+def test_a_file_has_the_oldest_version_that_holds_its_model(tmp_path, fields, version):
+    save_weights(tmp_path / "w", small(**fields))
+    header = read_header(tmp_path / "w")
+    assert (header["format_version"], "registers" in header["model"]) == (version, bool(fields))
+
+
 @pytest.mark.parametrize(
     ("header", "tensors", "message"),
     [
-        ({"format_version": 2}, {}, "Upgrade ipumae"),
+        ({"format_version": 3}, {}, "Upgrade ipumae"),
         ({"model": {"kind": "mae", "novelty": 1}}, {}, "novelty"),
         ({}, {"head.bias": torch.tensor([0, float("nan"), 0])}, "head.bias holds NaN"),
         ({}, {"head.bias": torch.zeros(4)}, r"head.bias has shape \(4,\)"),

@@ -21,6 +21,7 @@ from support.weights import (
     noise_for,
     pixel_values,
     same_tensors,
+    save_timm,
     shaken,
     small,
     small_spec,
@@ -32,22 +33,10 @@ from ipumae.core.weights import load_weights
 from ipumae.core.weights.weights_file import encoder_of
 from ipumae.util.errors import UserError
 
-TIMM_SIZES = {"img_size": [16, 24], "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 4}
-
 
 def through_pth(tmp_path, content, **options):
     torch.save(content, tmp_path / "w.pth", **options)
     return load_weights(str(tmp_path / "w.pth"))
-
-
-def save_timm(folder, name="vit_tiny_patch16_224", classes=3, config=None, **arguments):
-    import timm
-    from timm.models._hub import save_for_hf
-
-    arguments = {**TIMM_SIZES, **arguments}
-    model = shaken(timm.create_model(name, num_classes=classes, **arguments))
-    save_for_hf(model, folder, config, arguments, safe_serialization=True)
-    return model
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -226,21 +215,31 @@ def test_timm_names_a_head_of_1000_after_imagenet(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "is_ours"),
     [
-        ({"init_values": 0.1}, "layer scale"),
-        ({"reg_tokens": 2}, "register tokens"),
-        ({"qk_norm": True}, "qk-norm"),
-        ({"pre_norm": True}, "norm before the blocks"),
-        ({"act_layer": "quick_gelu"}, "activation QuickGELU"),
-        ({"norm_layer": "rmsnorm"}, "norm RmsNorm"),
-        ({"global_pool": "max"}, "max pooling"),
-        ({"global_pool": "avg", "fc_norm": False}, "other side of the pooling"),
-        ({"global_pool": "avg", "class_token": False}, "no class token"),
-        ({"name": "deit_tiny_distilled_patch16_224"}, "distillation token"),
+        ({"init_values": 0.1}, True),
+        ({"reg_tokens": 2}, True),
+        ({"name": "vit_giant_patch14_reg4_dinov2", "mlp_ratio": 3}, True),
+        ({"qk_norm": True}, False),
+        ({"pre_norm": True}, False),
+        ({"act_layer": "quick_gelu"}, False),
+        ({"norm_layer": "rmsnorm"}, False),
+        ({"global_pool": "max"}, False),
+        ({"global_pool": "avg", "fc_norm": False}, False),
+        ({"global_pool": "avg", "class_token": False}, False),
+        ({"name": "deit_tiny_distilled_patch16_224"}, False),
     ],
+    ids=str,
 )
-def test_timm_variants_are_refused_by_name(tmp_path, arguments, message):
-    save_timm(tmp_path, **arguments)
-    with pytest.raises(UserError, match=message):
-        load_weights(str(tmp_path))
+def test_a_timm_variant_runs_in_our_vit_or_else_as_timms_own(tmp_path, arguments, is_ours):
+    model = save_timm(tmp_path, **arguments)
+    loaded = load_weights(str(tmp_path))
+    images = images_for(loaded.spec)
+    assert loaded.spec.is_vit == is_ours
+    close(logits(loaded, images), model(pixel_values(images, loaded.spec)))
+
+
+def test_a_variant_with_no_configuration_is_refused_by_name(tmp_path):
+    for arguments, words in (({"qk_norm": True}, "qk-norm"), ({"init_values": 1}, "layer scale")):
+        with pytest.raises(UserError, match=words):
+            through_pth(tmp_path, save_timm(tmp_path / "timm", **arguments).state_dict())

@@ -46,6 +46,7 @@ def compiling(value="", given=""):
 OFF = "off"
 TEACHER, MIXING, ERASING = "--teacher {run}", "--mixup 1 --cutmix 1 --mixup_mode elem", "--reprob 1"
 UNSPLIT, TABLE, EPOCHS = "--data_path {unsplit}", "--data_path {table}", "--epochs 3"
+CNN = "{bare} --model cnn --data_path {unsplit} --max_steps 2"
 CASES = {
     "config": weights("{recipe}"),
     "output": Case("files", "{output}/elsewhere"),
@@ -66,6 +67,13 @@ CASES = {
     "debug": Case("blocks", ""),
     "model": Case("plan", "vit_small_patch16", "{bare} --dry_run --device ipu"),
     "finetune": weights("{run}"),
+    "reinitialise": weights("", "--finetune {run}"),
+    "pool": weights("grid"),
+    "dropout": weights("0.5", CNN),
+    "solve_head": weights(),
+    "lora_rank": weights("2", "--finetune {run}"),
+    "lora_full_blocks": weights("1", "--finetune {run} --lora_rank 2"),
+    "auto_defaults": weights(OFF, CNN),
     "input_size": weights("16 32"),
     "patch_size": weights("8"),
     "in_chans": weights("1"),

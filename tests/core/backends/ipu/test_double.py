@@ -222,6 +222,28 @@ def test_a_variable_lives_on_one_ipu():
         trainer(Custom(tied, 0, 1), options(3))[0].compile(rows(3))
 
 
+@pytest.mark.parametrize("detached", [False, True])
+def test_a_frozen_weight_travels_from_ipu_0_unless_it_is_detached(detached):
+    def scaled(self, x):
+        x = self.layers[1](self.layers[0](x))
+        return poptorch.identity_loss(x * (self.scale.detach() if detached else self.scale), "sum")
+
+    net = Custom(scaled, 0, 1)
+    net.scale = nn.Parameter(torch.ones(1), requires_grad=False)
+    trainer(net, options(3))[0].compile(rows(3))
+    assert last().travelling == (set() if detached else {"scale"})
+
+
+def test_the_cache_does_not_see_a_constants_value(tmp_path):
+    def result(factor):
+        net = Custom(
+            lambda self, x: poptorch.identity_loss(self.layers[0].bias * 0 + factor, "mean")
+        )
+        return trainer(net, options(enableExecutableCaching=str(tmp_path)))[0](rows(1)).item()
+
+    assert (result(1.5), result(2.5)) == (1.5, 1.5)
+
+
 def test_buffers_are_per_replica_and_need_leave_to_change():
     def build():
         net = Custom(lambda self, x: poptorch.identity_loss(self.norm(x), "sum"))

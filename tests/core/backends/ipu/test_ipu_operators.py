@@ -8,11 +8,13 @@ import pytest
 import torch
 from support import ROOT, ipumae
 from support.ipu import poptorch, run
+from support.weights import small
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipumae.core.backends.ipu.backend import _IpuEvaluator
 from ipumae.core.backends.ipu.turns import Turns
 from ipumae.core.models.vit.layers import Block, Mlp
+from ipumae.core.weights import save_weights
 
 _LINES = (ROOT / "tests" / "fixtures" / "poptorch-aten-ops.txt").read_text().splitlines()
 LOWERED = {line for line in _LINES if not line.startswith("#")}
@@ -24,6 +26,9 @@ CASES = [
     ("pretrain", "--no_norm_pix_loss --gelu_type tanh --pixel_type float32"),
     ("finetune", "--drop_path 0.1 --mixup 0.8 --loss_weight log"),
     ("finetune", "--cls_token --loss baikal --gelu_type tanh"),
+    ("finetune", "--finetune {dinov2} --lora_rank 2"),
+    ("pretrain", "--finetune {dinov2} --lora_rank 2"),
+    ("finetune", "--pool grid"),
     ("finetune", "--loss bce --pos_weight 2"),
     ("finetune", "--linear_probe --opt sgd"),
     ("finetune", "--data_path {table} --val_split 0.25"),
@@ -63,7 +68,9 @@ def programs(poptorch, data, tmp_path, monkeypatch):
         for path in sorted(data.glob("train/*/00[0-3].png"))
     ]
     table.write_text("\n".join(["path,label,exclude", *rows]))
-    found = []
+    found, dinov2 = [], tmp_path / "dinov2.safetensors"
+    fields = {"layer_scale": True, "registers": 2, "gated_mlp": True, "global_pool": False}
+    save_weights(dinov2, small(**fields, classes=(), num_heads=2))
 
     def note(self, executor, inputs):
         found.append((executor.model, [tensor[:2] for tensor in inputs]))
@@ -72,7 +79,12 @@ def programs(poptorch, data, tmp_path, monkeypatch):
         monkeypatch.setattr(Turns, "compile", note)
         # A trainer's own tensor classes would get in the way of watching.
         monkeypatch.setattr(poptorch, "trainingModel", lambda m, *_: poptorch.inferenceModel(m))
-        run(task, data, tmp_path / "run", f"{BASE} {flags.format(data=data, table=table)}")
+        run(
+            task,
+            data,
+            tmp_path / "run",
+            f"{BASE} {flags.format(data=data, table=table, dinov2=dinov2)}",
+        )
         assert {model.training for model, _ in found} == {True, False}
         return found
 
@@ -145,7 +157,7 @@ def test_a_planted_operator_is_found(programs, monkeypatch, planted, name):
 
 
 @on_the_sdks_torch
-@pytest.mark.parametrize(("task", "flags"), CASES[:6])
+@pytest.mark.parametrize(("task", "flags"), CASES[:9])
 def test_half_does_not_widen(programs, task, flags):
     assert types_in_blocks(programs(task, f"{flags} --precision fp16")) == {torch.float16}
 

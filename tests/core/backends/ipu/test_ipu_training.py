@@ -128,6 +128,21 @@ def test_a_run_hits_the_cache_that_was_warmed_with_no_ipu_and_no_data(
     assert [(c.training, c.cache_hit) for c in compiled[2:]] == [(False, True), (True, True)]
 
 
+def test_the_cache_never_serves_another_runs_constants(data, tmp_path):
+    for smoothing in (0.1, 0.3):
+        flags = f"--max_steps 3 --smoothing {smoothing}"
+        flags += " --loss bce --lr 0.1 --warmup_steps 0 --opt_eps 1e-6 --batch_size 8"
+        ipu = run("finetune", data, tmp_path / f"ipu{smoothing}", f"{flags} {ONE_IPU}")
+    assert losses(ipu) == pytest.approx(
+        losses(run("finetune", data, tmp_path / "cpu", flags)), abs=1e-5
+    )
+
+
+def test_a_frozen_weight_stays_on_its_stages_ipu(data, tmp_path, compiled):
+    run("finetune", data, tmp_path / "run", f"{TWO_IPUS} --freeze blocks.1.mlp --compile_only")
+    assert compiled[-1].training and compiled[-1].travelling == set()
+
+
 def test_the_ipu_model_folds_replicas_and_needs_no_hardware(data, tmp_path, compiled, monkeypatch):
     monkeypatch.setenv("POPTORCH_DOUBLE_IPUS", "0")
     flags = f"{TWO_IPUS} --device auto --ipu_model --replica 2 --max_steps 1"

@@ -56,7 +56,10 @@ def check_buffers(graph, options):
 
 
 def check_pipeline(graph, options, trained):
-    """`trained` names the weights that get a gradient, and is None for inference."""
+    """`trained` names the weights that get a gradient, and is None for inference.
+
+    Returns the variables that are used on another IPU than they live on.
+    """
     ipus = [0, *(ipu for _, ipu in graph.blocks)]
     forward = 1 + sum(before != after for before, after in zip(ipus, ipus[1:]))
     if trained is not None and options["gradient_accumulation"] < 2 * forward - 1:
@@ -65,10 +68,10 @@ def check_pipeline(graph, options, trained):
         raise Error(f"deviceIterations is less than the pipeline's stages ({forward})")
     nodes = [node for node in graph.nodes if any(map(graph.varies, node.reads))]
     if len({node.ipu for node in nodes}) < 2:
-        return
+        return set()
     names = {slot: name for name, slot in graph.variables.items()}
     learning = sum(1 << graph.variables[name] for name in trained or ())
-    made, stages, homes = {}, {}, {}
+    made, stages, homes, travelling = {}, {}, {}, set()
     for node in nodes:
         if stages.setdefault(node.stage, node.ipu) != node.ipu:
             raise Error(f"Pipeline stage {node.stage} is on more than one IPU")
@@ -83,4 +86,6 @@ def check_pipeline(graph, options, trained):
             ipu = 0 if differentiated and not learning >> slot & 1 else node.ipu
             if homes.setdefault(slot, ipu) != ipu:
                 raise Error(f"Cannot copy variable {names[slot]} between IPUs when pipelining")
+            travelling |= {names[slot]} if ipu != node.ipu else set()
         made.update(dict.fromkeys(node.writes, node.stage))
+    return travelling

@@ -4,8 +4,7 @@ As on an IPU, the model's Python runs only while it is compiled. It sees its tru
 replay computes in float32.
 """
 
-import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -209,9 +208,26 @@ class Graph:
         return tree_unflatten(leaves, self._layout)
 
     def text(self):
-        """Describe the computation, without the values of the weights."""
-        sums = [zlib.crc32(tensor.numpy().tobytes()) for tensor in self.constants.values()]
-        return repr((self.nodes, self.types, self.variables, self.unfrozen, self.losses, sums))
+        """What PopART's cache knows of the graph: not its weights' values, nor its constants'."""
+
+        def blank(x):
+            return "constant" if isinstance(x, float) else x
+
+        nodes = [
+            replace(node, args=_map(blank, node.args), kwargs=_map(blank, node.kwargs))
+            for node in self.nodes
+        ]
+        return repr((nodes, self.types, self.variables, self.unfrozen, self.losses))
+
+    def values(self):
+        """Those of its constants, for `adopt`."""
+        return [(node.args, node.kwargs) for node in self.nodes], self.constants
+
+    def adopt(self, values):
+        """Become the executable that the cache holds."""
+        arguments, self.constants = values
+        for node, (args, kwargs) in zip(self.nodes, arguments):
+            node.args, node.kwargs = args, kwargs
 
 
 def begin_block(stage, ipu):

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -45,6 +46,8 @@ class Compilation:
     ipus: int
     checkpoints: int
     cache_hit: bool
+    #: Frozen variables that live on IPU 0, and are copied to another with every micro-batch.
+    travelling: set
     #: Each program that the device has run: Load, Step, WeightsToHost and so on.
     programs: list = field(default_factory=list)
 
@@ -70,15 +73,23 @@ class Session:
         self._target = Target(options, 1 + max((node.ipu for node in graph.nodes), default=0))
         if options["connection_type"] != _ON_DEMAND:
             self._target.acquire()
+        travelling = set()
         try:
             if options["execution_mode"] == _PIPELINED:
-                checks.check_pipeline(graph, options, self._trained)
+                travelling = checks.check_pipeline(graph, options, self._trained)
         except Error:
             self._target.release()
             raise
         hit, ipus = self._use_cache(optimizer), self._target.ipus
         self.record = Compilation(
-            self.training, options, optimizer, graph.blocks, ipus, graph.checkpoints, hit
+            self.training,
+            options,
+            optimizer,
+            graph.blocks,
+            ipus,
+            graph.checkpoints,
+            hit,
+            travelling,
         )
         compiled.append(self.record)
 
@@ -110,9 +121,12 @@ class Session:
         name = hashlib.sha256(repr(key).encode()).hexdigest()[:20]
         path = Path(self.options["cachePath"], f"{name}.popef")
         if path.exists():
+            self.graph.adopt(pickle.loads(path.read_bytes()))
             return True
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("A test double's note of a compilation, not an executable.\n")
+        scratch = path.with_suffix(f".{os.getpid()}")
+        scratch.write_bytes(pickle.dumps(self.graph.values()))
+        scratch.replace(path)
         return False
 
     def _start(self, program):

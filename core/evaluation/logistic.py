@@ -1,0 +1,103 @@
+"""Logistic regression on frozen features, with its penalty chosen by cross-validation."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+FOLDS = 5
+#: scikit-learn's C, on standardised features: the inverse of the penalty.
+STRENGTHS = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 10.0)
+_UNTRIED_STRENGTH = 0.1
+_NEVER = -20.0  # The logit of a class that the labels lack.
+
+
+@dataclass(frozen=True)
+class Solution:
+    weight: np.ndarray
+    bias: np.ndarray
+    strength: float
+    #: Each image's logits from the fold that left it out; None if there are too few to split.
+    held_out: np.ndarray | None
+
+
+def solve(
+    features: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, classes: int, seed: int
+) -> Solution:
+    """`labels` holds class indices, or rows of 0 and 1. The lowest held-out log loss wins."""
+    features, folds = features.astype(np.float64), _folds(labels, groups, seed)
+    strength, best, least = _UNTRIED_STRENGTH, None, np.inf
+    fits = [_Fit(features[known], labels[known], classes) for known, _ in folds]
+    for candidate in STRENGTHS if folds else ():
+        logits = np.zeros((len(labels), classes))
+        for fit, (_, unseen) in zip(fits, folds):
+            weight, bias = fit.at(candidate)
+            logits[unseen] = features[unseen] @ weight.T + bias
+        if (loss := _log_loss(logits, labels)) >= least:
+            break  # Past its one minimum, a weaker penalty only takes longer to fit.
+        strength, best, least = candidate, logits.astype(np.float32), loss
+    return Solution(*_Fit(features, labels, classes).at(strength), strength, best)
+
+
+class _Fit:
+    """Each fit starts from the last. The standardisation is folded into the result."""
+
+    def __init__(self, features: np.ndarray, labels: np.ndarray, classes: int) -> None:
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.preprocessing import StandardScaler
+
+        self.scaler = StandardScaler().fit(features)
+        # A feature that hardly varies here would get a weight that new images blow up.
+        self.scaler.scale_ = self.scaler.scale_.clip(0.05 * np.median(self.scaler.scale_))
+        self.features, self.labels, self.classes = features, labels, classes
+        count = 1 if labels.ndim == 1 else classes
+        self.models = [LogisticRegression(max_iter=1000, warm_start=True) for _ in range(count)]
+
+    def at(self, strength: float) -> tuple[np.ndarray, np.ndarray]:
+        x = self.scaler.transform(self.features)
+        if self.labels.ndim == 1:
+            rows = _rows(self.models[0], strength, x, self.labels, self.classes)
+        else:
+            pairs = [_rows(m, strength, x, y, 2) for m, y in zip(self.models, self.labels.T)]
+            rows = np.stack([yes - no for no, yes in pairs])
+        weight = rows[:, :-1] / self.scaler.scale_
+        return weight, rows[:, -1] - weight @ self.scaler.mean_
+
+
+def _rows(model: Any, strength: float, x: np.ndarray, y: np.ndarray, classes: int) -> np.ndarray:
+    """Each class's softmax weights, with its bias last."""
+    rows, present = np.zeros((classes, x.shape[1] + 1)), np.unique(y)
+    rows[:, -1], rows[present, -1] = _NEVER, 0
+    if len(present) > 1:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of many classes, or a fit that is nearly there.
+            model.set_params(C=strength).fit(x, y)
+        found = np.column_stack([model.coef_, model.intercept_])
+        rows[present] = found if len(present) > 2 else np.concatenate([-found, found]) / 2
+    return rows
+
+
+def _folds(
+    labels: np.ndarray, groups: np.ndarray | None, seed: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Classes keep their shares, and groups stay whole."""
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+
+    strata = labels if labels.ndim == 1 else np.zeros(len(labels), int)
+    count = min(FOLDS, np.bincount(strata).max(), FOLDS if groups is None else len(set(groups)))
+    if count < 2:
+        return []
+    splitter = StratifiedKFold if groups is None else StratifiedGroupKFold
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of a class with fewer images than there are folds.
+        folds = splitter(count, shuffle=True, random_state=seed).split(strata, strata, groups)
+        return [(known, unseen) for known, unseen in folds if len(known) and len(unseen)]
+
+
+def _log_loss(logits: np.ndarray, labels: np.ndarray) -> float:
+    if labels.ndim == 2:
+        return float(np.logaddexp(0, logits * (1 - 2 * labels)).mean())
+    return float((np.logaddexp.reduce(logits, 1) - logits[range(len(labels)), labels]).mean())

@@ -1,0 +1,69 @@
+"""A classifier's head, solved on its backbone's frozen features."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+
+import numpy as np
+import torch
+
+from ...util.config.settings import Settings
+from ...util.data.images import Reader
+from ...util.data.sources import Samples
+from ...util.errors import UserError
+from ..backends.protocol import Backend, Tensors
+from ..models import build
+from .feature_cache import FeatureCache
+from .logistic import solve
+from .runner import Rows, Runner
+from .scorer import Scored, Scorer
+
+log = logging.getLogger("ipumae")
+
+
+class SolvedHead:
+    def __init__(
+        self, backend: Backend, s: Settings, start: Tensors | None, samples: Samples
+    ) -> None:
+        spec = backend.plan.spec
+        network = build(spec, start, s.seed)
+        start = start or {name: x.clone() for name, x in network.state_dict().items()}
+        network.check_linear_head("--linear_probe")
+        reader = Reader(spec.preprocessing, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
+        runner = Runner(backend, network.features(), reader)
+        self.features, self.scorer = FeatureCache(runner, start), Scorer(runner, spec.classes, s)
+
+        assert samples.labels is not None
+        samples = samples.subset(samples.labels.reshape(len(samples), -1).min(1) >= 0)
+        rows = self.features(samples)
+        self.unreadable = len(rows.unreadable)
+        if self.unreadable > s.max_bad_fraction * len(samples):
+            raise UserError(
+                f"{self.unreadable} of the {len(samples)} training images are unreadable, and "
+                f"--max_bad_fraction is {s.max_bad_fraction:g}. One is {rows.unreadable[0]}"
+            ).shared()
+        read = samples.subset(rows.indices)
+        labels = np.asarray(read.labels)
+        self.solution = found = backend.ranks.by_first(
+            lambda: solve(rows.outputs, labels, read.groups, len(spec.classes), s.seed)
+        )
+        #: The starting tensors, with the new head.
+        self.tensors = dict(start)
+        for name, values in (("weight", found.weight), ("bias", found.bias)):
+            name = f"{network.head_name}.{name}"
+            self.tensors[name] = torch.from_numpy(values).float().reshape(start[name].shape)
+
+        #: The training images' scores, each from the fold that left it out.
+        self.cross_validated: Scored | None = None
+        note = "too few to cross-validate"
+        if found.held_out is not None:
+            held_out = dataclasses.replace(rows, outputs=found.held_out)
+            self.cross_validated = self.scorer.of_logits(samples, held_out)
+            note = f"cross-validated: {self.cross_validated}"
+        log.info(f"Solved the head on {len(read):,} images, with C = {found.strength:g}; {note}")
+
+    def score(self, samples: Samples) -> Scored:
+        rows = self.features(samples)
+        logits = (rows.outputs @ self.solution.weight.T + self.solution.bias).astype(np.float32)
+        return self.scorer.of_logits(samples, Rows(rows.indices, logits, rows.unreadable))

@@ -6,7 +6,7 @@ import abc
 import resource
 import sys
 from dataclasses import dataclass, field
-from typing import Any, ContextManager, Dict, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -32,6 +32,14 @@ class Trainable(Program, abc.ABC):
     @abc.abstractmethod
     def optimizers(self) -> list[OptimizerSpec]:
         """Between them they hold every trainable parameter once."""
+
+    #: Set by a backend with replicas: [rows, ...] to every replica's rows. All replicas must
+    #: compute the same loss from the result.
+    gather: Callable[[Tensor], Tensor] | None = None
+
+    def completed(self, batch: Batch, step: int) -> Batch:
+        """The batch of the call that starts at `step`, with what only the host knows."""
+        return batch
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import itertools
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Optional, Tuple
+from typing import Any, Optional, Tuple
 
 from ...util.config import rules
 from ...util.config.fields import fields_of, setting
@@ -95,10 +95,14 @@ def main(argv: list[str]) -> int:
         raise UserError(f"--labels {max(s.labels)} exceeds the {images} training images.")
     for start in starts:
         comparison.check_unchanged(start)
-    budgets: list[int | None] = [*sorted(set(s.labels or ()))]
-    rows = [comparison.row(start, labels) for labels in budgets or [None] for start in starts]
+    budgets: list[Any] = sorted(set(s.labels or ())) or [None]
+    rows = [comparison.row(start, labels) for labels in budgets for start in starts]
     add_gains(rows)
-    write_json(output / "compare.json", {"format_version": COMPARISON_VERSION, "rows": rows})
+    firsts = zip(rows[:: len(starts)], budgets)
+    baselines = [x for row, labels in firsts for x in comparison.baselines(starts[0], row, labels)]
+    document = {"format_version": COMPARISON_VERSION, "rows": rows, "baselines": baselines}
+    write_json(output / "compare.json", document)
+    rows = sorted([*baselines, *rows], key=lambda row: row["labels"])
     draw_comparison(rows, rows[0]["metric"], output / "compare.png")
     log.info(f"\n{table(rows)}\nThe figures and the plot are in {output}.")
     return 0

@@ -25,12 +25,20 @@ class Solution:
 
 
 def solve(
-    features: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, classes: int, seed: int
+    features: np.ndarray,
+    labels: np.ndarray,
+    groups: np.ndarray | None,
+    classes: int,
+    seed: int,
+    rescale: bool = True,
 ) -> Solution:
-    """`labels` holds class indices, or rows of 0 and 1. The lowest held-out log loss wins."""
+    """`labels` holds class indices, or rows of 0 and 1. The lowest held-out log loss wins.
+
+    Features are centred, and with `rescale` standardised.
+    """
     features, folds = features.astype(np.float64), _folds(labels, groups, seed)
     strength, best, least = _UNTRIED_STRENGTH, None, np.inf
-    fits = [_Fit(features[known], labels[known], classes) for known, _ in folds]
+    fits = [_Fit(features[known], labels[known], classes, rescale) for known, _ in folds]
     for candidate in STRENGTHS if folds else ():
         logits = np.zeros((len(labels), classes))
         for fit, (_, unseen) in zip(fits, folds):
@@ -39,19 +47,22 @@ def solve(
         if (loss := _log_loss(logits, labels)) >= least:
             break  # Past its one minimum, a weaker penalty only takes longer to fit.
         strength, best, least = candidate, logits.astype(np.float32), loss
-    return Solution(*_Fit(features, labels, classes).at(strength), strength, best)
+    return Solution(*_Fit(features, labels, classes, rescale).at(strength), strength, best)
 
 
 class _Fit:
     """Each fit starts from the last. The standardisation is folded into the result."""
 
-    def __init__(self, features: np.ndarray, labels: np.ndarray, classes: int) -> None:
+    def __init__(
+        self, features: np.ndarray, labels: np.ndarray, classes: int, rescale: bool
+    ) -> None:
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
 
         self.scaler = StandardScaler().fit(features)
         # A feature that hardly varies here would get a weight that new images blow up.
         self.scaler.scale_ = self.scaler.scale_.clip(0.05 * np.median(self.scaler.scale_))
+        self.scaler.scale_ = self.scaler.scale_ if rescale else np.ones(features.shape[1])
         self.features, self.labels, self.classes = features, labels, classes
         count = 1 if labels.ndim == 1 else classes
         self.models = [LogisticRegression(max_iter=1000, warm_start=True) for _ in range(count)]

@@ -41,6 +41,8 @@ class Runner:
     ) -> None:
         self.backend, self.program, self.reader, self.seed = backend, program, reader, seed
         self.evaluator, self.check_in = backend.evaluator(program), check_in
+        #: The chance that an image is mirrored.
+        self.hflip = 0.0
         self.reported: set[str] = set()
 
     def compile(self) -> None:
@@ -56,7 +58,9 @@ class Runner:
         ranks, rows, count = self.backend.ranks, self.evaluator.rows, len(samples)
         starts = (start + ranks.rank * rows for start in range(0, count, rows * ranks.size))
         batches = ([n if n < count else -1 for n in range(start, start + rows)] for start in starts)
-        collater = EvaluationCollater(samples, self.reader, self.program.fields, self.seed)
+        collater = EvaluationCollater(
+            samples, self.reader, self.program.fields, self.seed, self.hflip
+        )
         self.compile()
         loader = self.backend.evaluation_loader(collater, batches, rows)
         with loader as loaded, self.evaluator.using(weights):

@@ -48,6 +48,14 @@ class Backbone(nn.Module, abc.ABC):
     def feature_segments(self, pool: str | None = None) -> list[Segment]:
         """To float32 [rows, width]: the "mean" of places, the "cls" token, or the head's input."""
 
+    @abc.abstractmethod
+    def token_segments(self) -> list[Segment]:
+        """To float32 [rows, 1 + places, width]: the whole image's feature, then each place's."""
+
+    @abc.abstractmethod
+    def token_layout(self) -> tuple[tuple[int, int], int]:
+        """The grid of those places, and their width."""
+
     def head_parts(self) -> Sequence[str]:
         """The modules and parameters that are not the backbone's."""
         return [self.head_name]

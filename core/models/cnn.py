@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...util.config.spec import GRID_SIDE, ModelSpec
 from ...util.errors import UserError
 from .backbone import Backbone
-from .pixels import Pixels, region_means
+from .pixels import Pixels, as_tokens, region_means
 from .program import Batch, Segment
 
 
@@ -56,3 +56,12 @@ class SmallCnn(Backbone):
             return self.dropout(region_means(planes, self.grid, GRID_SIDE))
 
         return [Segment("head", pooled, ["blocks"], ["images"])]
+
+    def token_segments(self) -> list[Segment]:
+        def tokens(_: Tensor, batch: Batch) -> Tensor:
+            return as_tokens(self.blocks(self.pixels(batch["images"])))
+
+        return [Segment("head", tokens, ["blocks"], ["images"])]
+
+    def token_layout(self) -> tuple[tuple[int, int], int]:
+        return self.grid, self.width

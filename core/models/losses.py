@@ -46,12 +46,12 @@ class Criterion(nn.Module):
     weights: Tensor
 
     def __init__(
-        self, s: LossSettings, weights: Tensor, multi_label: bool, teacher: nn.Module | None = None
+        self, s: LossSettings, weights: Tensor, multi_label: bool, taught: bool = False
     ) -> None:
         super().__init__()
-        self.settings, self.multi_label, self.teacher = s, multi_label, teacher
+        self.settings, self.multi_label, self.taught = s, multi_label, taught
         self.register_buffer("weights", weights, persistent=False)
-        self.terms = ("loss", f"loss_{s.loss}", *(["loss_distill"] if teacher else []))
+        self.terms = ("loss", f"loss_{s.loss}", *(["loss_distill"] if taught else []))
 
     def forward(self, logits: Tensor, batch: Batch) -> Tensor:
         target, allowed = batch["target"], batch.get("allowed")
@@ -59,9 +59,9 @@ class Criterion(nn.Module):
             own = self._binary(logits, target, batch["allowed"]).mean()
         else:
             own = self._softmax(_masked(logits, allowed), target, allowed).mean()
-        if self.teacher is None:
+        if not self.taught:
             return torch.stack([own, own])
-        taught = self._distilled(logits, self.teacher(batch["images"]), batch).mean()
+        taught = self._distilled(logits, batch["teacher"], batch).mean()
         share = self.settings.distill_alpha
         return torch.stack([(1 - share) * own + share * taught, own, taught])
 

@@ -30,3 +30,9 @@ def region_means(planes: Tensor, grid: tuple[int, int], side: int) -> Tensor:
     spans = [[(n * size // side, -(-(n + 1) * size // side)) for n in range(side)] for size in grid]
     regions = [planes[..., a:b, c:d].mean((2, 3)) for a, b in spans[0] for c, d in spans[1]]
     return torch.cat(regions, dim=1)
+
+
+def as_tokens(planes: Tensor) -> Tensor:
+    """[rows, width, *grid] to [rows, 1 + places, width], with the mean first."""
+    places = planes.flatten(2).transpose(1, 2).float()
+    return torch.cat([places.mean(1, keepdim=True), places], dim=1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Collection, List, Mapping, Sequence, cast
+from typing import Any, Callable, Collection, Iterable, List, Mapping, Sequence, cast
 
 from torch import Tensor, nn
 
@@ -40,6 +40,12 @@ class Segment(nn.Module):
         return Segment(self.name, both, (*self.owns, *owns), (*self.reads, *reads))
 
 
+def run_segments(segments: Iterable[Any], x: Tensor, batch: Batch) -> Tensor:
+    for segment in segments:
+        x = segment(x, batch)
+    return x
+
+
 def is_under(name: str, parents: Collection[str]) -> bool:
     """Whether it is one of these, or lies inside one. All lies inside ""."""
     return name in parents or (bool(name) and is_under(name.rpartition(".")[0], parents))
@@ -68,6 +74,8 @@ class Program(nn.Module):
         #: Modules that train with the network, and that only checkpoints hold.
         self.extras = nn.ModuleDict()
         self.segments = nn.ModuleList(segments)
+        #: A frozen teacher's segments. The last of ours finds their result as `batch["teacher"]`.
+        self.beside: list[Segment] = []
         #: What a batch holds beside `images`.
         self.fields = dict(fields or {})
 
@@ -80,10 +88,12 @@ class Program(nn.Module):
         return ("images", *self.fields)
 
     def forward(self, batch: Batch) -> Tensor:
-        x = batch["images"]
-        for segment in self.segments:
-            x = segment(x, batch)
-        return x
+        return run_segments(self.chain, batch["images"], self.taught(batch))
+
+    def taught(self, batch: Batch) -> Batch:
+        if not self.beside:
+            return batch
+        return {**batch, "teacher": run_segments(self.beside, batch["images"], batch)}
 
     def tensors(self) -> dict[str, Tensor]:
         """The live parameters and saved buffers: the network's by its names, then `extras.*`."""

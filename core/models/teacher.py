@@ -1,4 +1,4 @@
-"""A frozen classifier that sees the student's pixels through its own preprocessing."""
+"""A frozen network that sees the student's pixels through its own preprocessing."""
 
 from __future__ import annotations
 
@@ -9,63 +9,80 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .backbone import Backbone
+from .program import Batch, Segment, ending_in, run_segments
 
 
-class Teacher(nn.Module):
-    """[rows, height, width, channels], uint8 or 0 to 1, to float32 logits of the student's classes.
-
-    It sees the whole augmented view, with no centre crop. Resizing and channel conversion are
-    matmuls with fixed matrices, which every device has.
-    """
+class Resize(nn.Module):
+    """[..., height, width], by matmuls with fixed matrices, which every device has."""
 
     down: Tensor | None
     across: Tensor | None
+
+    def __init__(self, old: tuple[int, int], new: tuple[int, int], interpolation: str) -> None:
+        super().__init__()
+        for name, before, after in zip(("down", "across"), old, new):
+            self.register_buffer(name, _resizer(before, after, interpolation), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x if self.down is None else self.down @ x
+        return x if self.across is None else x @ self.across.T
+
+
+class Teacher(nn.Module):
+    """It sees the whole augmented view, with no centre crop."""
+
     channels: Tensor | None
     columns: Tensor
 
     def __init__(
-        self,
-        network: nn.Module,
-        given_size: tuple[int, int],
-        input_size: tuple[int, int],
-        interpolation: str,
-        channels: Tensor | None,
-        columns: Sequence[int],
+        self, network: Backbone, given_size: tuple[int, int], channels: Tensor | None
     ) -> None:
-        """`channels` is [the student's, the network's]; `columns` picks the student's classes."""
+        """`channels` is [the student's, the network's]."""
         super().__init__()
-        self.network = network.requires_grad_(False)
-        for name, old, new in zip(("down", "across"), given_size, input_size):
-            self.register_buffer(name, _resizer(old, new, interpolation), persistent=False)
+        self.network, fed = network.requires_grad_(False), network.spec.preprocessing
+        self.resize = Resize(given_size, fed.input_size, fed.interpolation)
         self.register_buffer("channels", channels, persistent=False)
+        self.segments: list[Segment] = []
+
+    def giving_logits(self, columns: Sequence[int]) -> Teacher:
+        """Of the student's classes, which are these of its own."""
         self.register_buffer("columns", torch.tensor(list(columns)), persistent=False)
-        self.eval()
+        logits = self.network.logits().chain
+        return self._running(ending_in(logits, lambda x, _: x.index_select(1, self.columns)))
+
+    def giving_tokens(self, grid: tuple[int, int]) -> Teacher:
+        """On the student's grid, each with a mean of 0 and a variance of 1."""
+        own, width = self.network.token_layout()
+        self.regrid, self.width = Resize(own, grid, "bilinear"), width
+
+        def fitted(x: Tensor, _: Batch) -> Tensor:
+            planes = self.regrid(x[:, 1:].transpose(1, 2).reshape(-1, width, *own))
+            tokens = torch.cat([x[:, :1], planes.flatten(2).transpose(1, 2).float()], dim=1)
+            return F.layer_norm(tokens, (width,))
+
+        return self._running(ending_in(self.network.token_segments(), fitted))
+
+    def _running(self, segments: Sequence[Segment]) -> Teacher:
+        def first(x: Tensor, batch: Batch) -> Tensor:
+            return segments[0](x, {"images": self._converted(batch["images"])})
+
+        self.segments = [Segment("teacher", first, reads=["images"])]
+        # They must not see the student's batch, whose drop path is not theirs.
+        self.segments += [
+            Segment("teacher", lambda x, _, run=run: run(x, {})) for run in segments[1:]
+        ]  # type: ignore[misc]
+        return self.eval()
+
+    def _converted(self, images: Tensor) -> Tensor:
+        x = images.float() if images.is_floating_point() else images.float() / 255
+        x = x if self.channels is None else x @ self.channels
+        return self.resize(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
     def train(self, mode: bool = True) -> Teacher:
         return super().train(False)
 
     def forward(self, images: Tensor) -> Tensor:
-        with torch.no_grad():
-            x = images.float() if images.is_floating_point() else images.float() / 255
-            if self.channels is not None:
-                x = x @ self.channels.float()
-            x = x.permute(0, 3, 1, 2)
-            if self.down is not None:
-                x = self.down.float() @ x
-            if self.across is not None:
-                x = x @ self.across.float().T
-            return self.network(x).float().index_select(1, self.columns)
-
-
-class OurNetwork(nn.Module):
-    """One of our classifiers, taking [rows, channels, height, width] on a scale of 0 to 1."""
-
-    def __init__(self, classifier: Backbone) -> None:
-        super().__init__()
-        self.program = classifier.logits()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.program({"images": x.permute(0, 2, 3, 1)})
+        return run_segments(self.segments, images, {"images": images})
 
 
 def _resizer(old: int, new: int, interpolation: str) -> Tensor | None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...util.config.spec import ModelSpec
 from ...util.errors import UserError
 from .backbone import Backbone
-from .pixels import Pixels
+from .pixels import Pixels, as_tokens
 from .program import Batch, Program, Segment, is_under
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -146,6 +146,33 @@ class TimmBackbone(Backbone):
 
         return [Segment("head", pooled, [""], ["images"])]
 
+    def token_segments(self) -> list[Segment]:
+        def tokens(_: Tensor, batch: Batch) -> Tensor:
+            x = self._map(batch["images"])
+            result = as_tokens(self._planes(x))
+            if x.ndim == 3 and getattr(self.model, "global_pool", None) == "token":
+                result = torch.cat([x[:, :1].float(), result[:, 1:]], dim=1)
+            return result
+
+        return [Segment("head", tokens, [""], ["images"])]
+
+    def token_layout(self) -> tuple[tuple[int, int], int]:
+        _, width, down, across = self._planes(self._try()).shape
+        return (down, across), width
+
+    def _planes(self, x: Tensor) -> Tensor:
+        """[rows, width, down, across], from any of timm's layouts."""
+        if x.ndim == 4:
+            return x if x.shape[1] == self.model.num_features else x.permute(0, 3, 1, 2)
+        places = x[:, getattr(self.model, "num_prefix_tokens", 0) :].transpose(1, 2)
+        height, width = self.spec.preprocessing.input_size
+        down = round((places.shape[2] * height / width) ** 0.5)
+        if places.shape[2] % down:
+            raise UserError(
+                f"the tokens of {self.spec.backbone} lie on no grid, which --teacher needs."
+            )
+        return places.unflatten(2, (down, -1))
+
     def logits(self) -> Program:
         def whole(_: Tensor, batch: Batch) -> Tensor:
             return self.model(self._input(batch["images"])).float()
@@ -163,11 +190,12 @@ class TimmBackbone(Backbone):
     def _map(self, images: Tensor) -> Tensor:
         return self.model.forward_features(self._input(images))
 
-    def _try(self) -> None:
+    def _try(self) -> Tensor:
         with torch.no_grad(), torch.device("cpu"):
             self.eval()
-            self._map(torch.zeros(1, *self.spec.preprocessing.image_shape))
+            x = self._map(torch.zeros(1, *self.spec.preprocessing.image_shape))
         self.train()
+        return x
 
     def _check_input(self) -> None:
         """Most networks learn only in a pass that an image is too small or does not divide."""

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from ...util.config.request import Request
 from .classification import Classification
+from .feature_distillation import FeatureDistillation
 from .linear_probing import LinearProbing
 from .masked_autoencoding import MaskedAutoencoding
 from .objective import Objective
+from .self_training import SelfTraining
 
 #: A run has the first that applies.
 OBJECTIVES: list[type[Objective]] = [
     LinearProbing,
+    SelfTraining,
     Classification,
+    FeatureDistillation,
     MaskedAutoencoding,
 ]
 

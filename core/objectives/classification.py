@@ -30,14 +30,17 @@ class Classification(Objective):
     def __init__(self, network: Backbone, plan: Plan, data: DataSet) -> None:
         super().__init__(network, plan, data)
         s, spec = plan.settings, plan.spec
-        teacher = load_teacher(s.teacher, spec) if s.teacher else None
-        self.criterion = Criterion(s, self._class_weights(data.train), spec.multi_label, teacher)
+        if s.teacher:
+            self.teacher = load_teacher(s.teacher, spec)
+            self.beside = self.teacher.segments
+        self.criterion = Criterion(
+            s, self._class_weights(data.train), spec.multi_label, bool(s.teacher)
+        )
         self.terms = self.criterion.terms
         self.fields["target"] = Target(data.train, len(spec.classes))
         if data.train.excluded is not None or s.loss == "bce":
             self.fields["allowed"] = Allowed(data.train, len(spec.classes))
-        reads = ["target", "allowed"] + ["images"] * bool(teacher)
-        self.run(self.to_loss(reads))
+        self.run(self.to_loss(["target", "allowed"]))
 
     def to_loss(self, reads: Sequence[str]) -> list[Segment]:
         return ending_in(self.network.logits().chain, self.criterion, reads=reads)

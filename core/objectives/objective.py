@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...util.config.request import Request
+from ...util.data.images import Reader
 from ...util.data.sources import DataSet
 from ..backends.optimizers import OptimizerSpec
 from ..backends.protocol import Tensors, Trainable
@@ -33,6 +34,10 @@ class Objective(Trainable):
     def __init__(self, network: Backbone, plan: Plan, data: DataSet) -> None:
         super().__init__(network, fields=network.training_fields(plan.settings))
         self.plan, self.rows_interact = plan, network.has_batch_statistics
+        s = plan.settings
+        self.reader = Reader(
+            plan.spec.preprocessing, s.pixel_type or "uint8", s.max_pixels, s.fast_decode
+        )
 
     def run(self, segments: Sequence[Segment]) -> None:
         """The last segment ends in the criterion. What no segment owns does not train."""
@@ -57,6 +62,13 @@ class Objective(Trainable):
 
     def observe(self, statistics: Sequence[float]) -> None:
         """Take an applied update's outputs beyond `terms`."""
+
+    def needs_weights(self, step: int) -> bool:
+        """Whether `take_weights` is due before the call that starts at `step`."""
+        return False
+
+    def take_weights(self, step: int, weights: Tensors) -> None:
+        """If it is interrupted, it must have changed nothing."""
 
     def published(self, trained: Tensors) -> Tensors:
         """The trained tensors as an ordinary model's. Those that it keeps are not copied."""

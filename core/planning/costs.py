@@ -71,7 +71,11 @@ def input_bytes(model: ModelSpec, s: Settings) -> dict[str, int]:
     sizes["order"], sizes["target"] = 4 * spec.patches, 4 * len(model.classes)
     sizes["allowed"] = sizes["target"] * (s.loss == "bce")
     sizes["drop_path"] = 8 * spec.depth * bool(s.drop_path and spec.depth > 1)
-    return sizes
+    return {name: size * views_in_a_row(s) for name, size in sizes.items()}
+
+
+def views_in_a_row(s: Settings) -> int:
+    return 1 + (s.unlabelled_ratio if s.unlabelled else bool(s.contrast_weight))
 
 
 def training_flops(spec: ModelSpec) -> int | None:

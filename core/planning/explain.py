@@ -30,6 +30,8 @@ def plan_record(plan: Plan) -> dict[str, Any]:
         "bytes_per_image": _bytes_per_image(plan),
         "stages": [{**dataclasses.asdict(x), "blocks": x.blocks} for x in plan.stages],
     }
+    if s.contrast_weight:
+        record["contrast_pool"] = s.contrast_pool
     if s.device == "ipu":
         rows = [{**dataclasses.asdict(m), "total_mb": m.total_mb} for m in _memories(plan)]
         record["ipus"] = [{key: round(value, 1) for key, value in row.items()} for row in rows]
@@ -67,6 +69,11 @@ def explain(plan: Plan) -> None:
     if s.device == "ipu":
         _explain_memory(plan)
         _explain_ipu_use(plan)
+    if s.contrast_weight:
+        log.info(
+            f"Contrastive pool: {s.contrast_pool} images in two views each, from a micro-batch of "
+            "every replica. Accumulation does not enlarge it."
+        )
     if s.fsdp and batch.replicas == 1:
         log.info("--fsdp shards over the ranks. There is one, so nothing is sharded.")
     if batch.share % 2 and (s.mixup or s.cutmix or s.cutmix_minmax):
@@ -93,7 +100,9 @@ def _bytes_per_image(plan: Plan) -> int:
 
 def _memories(plan: Plan) -> list[memory.IpuMemory]:
     batch = plan.batch
-    return memory.estimate(plan.spec, plan.stages, plan.settings, batch.micro, batch.local_replicas)
+    return memory.estimate(
+        plan.spec, plan.stages, plan.settings, batch.micro, batch.local_replicas, plan.teacher
+    )
 
 
 def _explain_memory(plan: Plan) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Sequence
 
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
-from .costs import input_bytes, segment_costs
-from .stages import Stage, depths, forward_stages
+from .costs import input_bytes, segment_costs, views_in_a_row
+from .stages import Stage, dealt, depths, forward_stages
 
 IPU_MB = 900
 _CODE_MB = 100  # An allowance for vertex and exchange code.
@@ -28,13 +29,22 @@ class IpuMemory:
 
 
 def estimate(
-    spec: ModelSpec, stages: Sequence[Stage], s: Settings, micro: int, local_replicas: int
+    spec: ModelSpec,
+    stages: Sequence[Stage],
+    s: Settings,
+    micro: int,
+    local_replicas: int,
+    teacher: ModelSpec | None = None,
 ) -> list[IpuMemory]:
     costs = {cost.name: cost for cost in segment_costs(spec)}
     size = 2 if s.precision == "fp16" else 4
     moment_bytes = 0.0 if s.offload_optimizer else 4.0 if s.opt == "sgd" else 8.0
     moment_bytes /= local_replicas if s.rts else 1
     count, frozen = forward_stages(stages), _frozen(spec, s)
+    micro *= views_in_a_row(s)
+    lodger = segment_costs(teacher) if teacher else []
+    lodged = [[lodger[n] for n in share] for share in dealt(len(lodger), count)]
+    devices = [device for device, _ in groupby(stage.device for stage in stages)]
     found = []
     for ipu in range(max(stage.device for stage in stages) + 1):
         parameters = trained = stashed = 0
@@ -51,7 +61,12 @@ def estimate(
             # A stage keeps each block's input until that micro-batch's gradient comes back.
             in_flight = max(1, 2 * (count - index) - 1)
             kept = size * sum(cost.inputs for cost in mine)
-            stashed += in_flight * (kept + (input_bytes(spec, s)["images"] if index == 0 else 0))
+            stashed += in_flight * (
+                kept + (input_bytes(spec, s)["images"] // views_in_a_row(s) if index == 0 else 0)
+            )
+        guests = [cost for device, share in zip(devices, lodged) if device == ipu for cost in share]
+        parameters += sum(cost.parameters for cost in guests)
+        stashed += size * max((cost.internals for cost in guests), default=0)
         # A pipeline recomputes one block at a time, with its gradients; one IPU keeps them all.
         live = size * (max(internals) + (max(internals) if count > 1 else sum(internals)))
         if s.eval:  # Nothing is kept for a backward pass.

@@ -14,7 +14,7 @@ from ...util.config.batch import BatchPlan, default_micro_batch, plan_batch, pla
 from ...util.config.request import Request
 from ...util.config.schedule import Schedule, default_epochs, updates_per_epoch
 from ...util.config.settings import Settings
-from ...util.config.spec import ModelSpec
+from ...util.config.spec import DecoderSpec, ModelSpec
 from ...util.errors import UserError
 from . import memory
 from .costs import segment_costs
@@ -34,6 +34,8 @@ class Plan:
     stages: tuple[Stage, ...]
     least_accumulation: int
     schedule: Schedule
+    #: As it is fed.
+    teacher: ModelSpec | None = None
 
     @property
     def settings(self) -> Settings:
@@ -62,6 +64,7 @@ def make_plan(
     ranks: int,
     source: ModelSpec | None = None,
     data: DataFacts | None = None,
+    teacher: ModelSpec | None = None,
 ) -> Plan:
     """`source` describes the starting weights. With no `data`, ordinary photos are assumed."""
     request = rules.for_device(request, device)
@@ -74,10 +77,16 @@ def make_plan(
     for depth in depths(segment_costs(spec))[:1]:
         check_block_counts(s, depth)
 
+    if teacher and device == "ipu" and not teacher.is_vit:
+        raise UserError(
+            f"--teacher is refused on the IPU: it is {teacher.backbone}, and only our own ViT can "
+            "be cut into stages. Use a ViT, such as facebook/dinov2-small, or --device cuda or cpu."
+        )
+
     images = data.images if data else None
     if device == "ipu":
         micro = default_micro_batch(images, _DEFAULT_IPU_MICRO_BATCH)
-        stages = _ipu_stages(s, spec, s.batch_size or micro, ranks)
+        stages = _ipu_stages(s, spec, s.batch_size or micro, ranks, teacher)
         least = 2 * forward_stages(stages) - 1
     else:
         micro = default_micro_batch(images)
@@ -95,7 +104,10 @@ def make_plan(
         lr=s.blr * batch.total / 256 if s.lr is None else s.lr,
         epochs=s.epochs or s.start_epoch + default_epochs(request.task, steps_per_epoch),
     )
-    plan = Plan(request, spec, batch, stages, least, Schedule.of(request.settings, steps_per_epoch))
+    if s.contrast_weight:
+        request = request.changed(contrast_pool=batch.micro * batch.replicas)
+    schedule = Schedule.of(request.settings, steps_per_epoch)
+    plan = Plan(request, spec, batch, stages, least, schedule, teacher)
     if device == "ipu":
         _check_ipu_counts(plan)
         placed = request.changed(ipus=plan.devices, pipeline=tuple(x.blocks for x in stages))
@@ -115,6 +127,8 @@ def _with_model(request: Request, spec: ModelSpec, data: DataFacts | None) -> Re
     values["pixel_type"] = s.pixel_type or ("float32" if data and data.deep else "uint8")
     adapting = spec.classes and s.finetune and not (s.linear_probe or s.reinitialise)
     values["layer_decay"] = s.layer_decay or (0.75 if adapting else 1.0)
+    if not (spec.has_decoder or spec.classes):
+        values.update({field.name: None for field in dataclasses.fields(DecoderSpec)})
     if spec.classes:
         values["cls_token"] = not spec.flat.global_pool
         values["nb_classes"] = len(spec.classes)
@@ -140,7 +154,9 @@ def _native_stages(s: Settings, costs: Costs) -> tuple[Stage, ...]:
     return stages_of(costs, s.pipeline, devices)
 
 
-def _ipu_stages(s: Settings, spec: ModelSpec, micro: int, ranks: int) -> tuple[Stage, ...]:
+def _ipu_stages(
+    s: Settings, spec: ModelSpec, micro: int, ranks: int, teacher: ModelSpec | None
+) -> tuple[Stage, ...]:
     costs = segment_costs(spec)
     if s.pipeline:
         spanned = devices_spanned(costs, s.pipeline)
@@ -150,7 +166,7 @@ def _ipu_stages(s: Settings, spec: ModelSpec, micro: int, ranks: int) -> tuple[S
 
     def overflow(stages: Sequence[Stage]) -> float:
         local_replicas = max(1, replicas // ranks)
-        return memory.overflow_mb(memory.estimate(spec, stages, s, micro, local_replicas))
+        return memory.overflow_mb(memory.estimate(spec, stages, s, micro, local_replicas, teacher))
 
     total = s.global_batch_size or micro * (s.gradient_accumulation_count or 0) * declared
     most_stages = (total // (micro * replicas) + 1) // 2 if total else sum(depths(costs))

@@ -104,7 +104,7 @@ def feeds(
             for index, stage in enumerate(stages)
             if any(name in reads[segment] for segment in stage.segments)
         ]
-        if name == "images" and len({stages[index].device for index in readers}) > 1:
+        if name.endswith("images") and len({stages[index].device for index in readers}) > 1:
             found.append((name, readers))
         else:
             found += [(name, [index]) for index in readers]
@@ -149,6 +149,12 @@ def _layouts(costs: Costs, devices: int, most_stages: int) -> Iterator[tuple[int
         if devices == 1 or sum(shared) <= most_stages:
             layouts.insert(0, shared)
     return (counts for counts in layouts if all(n <= d for n, d in zip(counts, depths(costs))))
+
+
+def dealt(segments: int, stages: int) -> list[range]:
+    """A teacher's segments for each of the student's stages. The first starts with the images."""
+    sizes = _even(segments, stages)[::-1]
+    return [range(end - size, end) for size, end in zip(sizes, accumulate(sizes))]
 
 
 def _even(blocks: int, stages: int) -> list[int]:

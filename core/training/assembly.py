@@ -11,7 +11,6 @@ from ...util.config.auto_defaults import following
 from ...util.config.request import Request
 from ...util.config.spec import ModelSpec
 from ...util.data.collate import TrainingCollater
-from ...util.data.images import Reader
 from ...util.data.sampler import Sampler
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
@@ -24,6 +23,7 @@ from ..models.freezing import freeze
 from ..objectives import objective_for
 from ..planning.plan import Plan, make_plan
 from ..weights import Weights, load_weights
+from ..weights.teachers import planned_teacher
 from .checkpoint import Checkpoint, Tally
 from .splits import Splits, generated_splits, open_splits, open_whole
 from .state import Consensus, Run
@@ -45,7 +45,10 @@ def planned(
         return settled, open_splits(settled, data)
 
     settled, splits = ranks.by_first(scan)
-    plan = make_plan(settled, s.device, ranks.size, source, splits.facts if splits else None)
+    teacher = ranks.by_first(lambda: planned_teacher(settled)) if s.teacher else None
+    plan = make_plan(
+        settled, s.device, ranks.size, source, splits.facts if splits else None, teacher
+    )
     plan = dataclasses.replace(plan, request=plan.request.changed(output=str(request.output)))
     return plan, splits or generated_splits(plan)
 
@@ -94,7 +97,7 @@ def assemble(
         objective.load({n: x for n, x in resumed.objective_state.items() if n in live})
         objective.load_host_state(resumed.objective_state)
 
-    reader = Reader(plan.spec.preprocessing, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
+    reader = objective.reader
     collater = TrainingCollater(data.train, reader, s, objective.fields, batch.share)
     first_row = backend.ranks.rank // s.pipeline_ranks * batch.share
     rows = range(first_row, first_row + batch.share)

@@ -50,7 +50,7 @@ class Tally:
         try:
             yield
         finally:
-            self.seconds[activity] += time.perf_counter() - start
+            self.seconds[activity] = self.seconds.get(activity, 0) + time.perf_counter() - start
 
 
 @dataclass(frozen=True)

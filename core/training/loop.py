@@ -52,6 +52,10 @@ def _updates(run: Run, monitor: Monitor) -> None:
     with run.backend.loader(run.collater, remaining) as batches:
         while tally.step < run.last_step:
             before, rate = tally.step, schedule.rate(tally.step + 1)
+            if run.objective.needs_weights(before + 1):
+                monitor.ended(trainer.drain())
+                with tally.timing("labelling"):
+                    run.objective.take_weights(before + 1, published_weights(run)[""])
             with tally.timing("data_wait"):
                 batch = next(batches)
             with tally.timing("train"):

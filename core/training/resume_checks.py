@@ -23,7 +23,14 @@ from .splits import Splits
 
 log = logging.getLogger("ipumae")
 # Left unset, these were worked out when the run began, and stand.
-_STANDING = ("finetune", "epochs", "pixel_type", "layer_decay", "global_batch_size")
+_STANDING = (
+    "finetune",
+    "epochs",
+    "pixel_type",
+    "layer_decay",
+    "global_batch_size",
+    "contrast_pool",
+)
 # What these lead to is compared instead.
 _DERIVING = ("model", "blr", "cls_token", "optimizer_step")
 _UNREMARKABLE = ("config", "resume", "output", "local_rank", "auto_defaults")
@@ -59,6 +66,7 @@ def _continuing(request: Request, record: Record) -> Request:
             f"--finetune {shlex.quote(str(request.output))} with another --output."
         )
     unset = [name for name in _STANDING if getattr(request.settings, name) is None]
+    unset = [name for name in unset if name in record.settings]
     paths = (request.settings.finetune or "", record.settings["finetune"] or "")
     if all(paths) and len({os.path.realpath(os.path.expanduser(path)) for path in paths}) == 1:
         unset.append("finetune")  # The same place, spelt another way.
@@ -83,6 +91,8 @@ def _check_same_run(plan: Plan, data: dict[str, Any], record: Record) -> None:
     hold = math.ceil(before["optimizer_step"] / iterations) * iterations
     if hold != plan.schedule.hold:
         refused.append(f"updates for which a rate is held: {hold} -> {plan.schedule.hold}")
+    if "unlabelled" in record.data.keys() - data.keys():
+        refused.append("the run has --unlabelled images")
     for split, (count, digest) in data.items():
         old_count, old_digest = record.data.get(split, (0, None))
         if digest != old_digest:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from ...util.config.settings import Settings
 from ...util.data.generated import generated_data
 from ...util.data.images import band_statistics, survey
 from ...util.data.sources import DataSet, Samples, hold_out, open_data, take_labels
+from ...util.data.sources.pool import open_pool
 from ...util.errors import UserError
 from ..planning.plan import GENERATED_BATCHES, Plan
 
@@ -32,6 +34,7 @@ class Splits:
 
     def digest(self) -> dict[str, Any]:
         parts = {"training": self.data.train, "validation": self.data.val}
+        parts.update({"unlabelled": self.data.pool} if self.data.pool else {})
         return {
             name: [len(part), part.fingerprint()] if part else [0, None]
             for name, part in parts.items()
@@ -47,6 +50,7 @@ def open_whole(request: Request) -> DataSet:
         multi_label=bool(s.multi_label),
         ignore_labels=s.ignore_labels,
         nodata=s.nodata,
+        has_pool=_pool_is_in_data(s),
     )
     if not len(data.train):
         raise UserError(f"{s.data_path} has no training images: add a train/ folder or split.")
@@ -71,6 +75,11 @@ def open_splits(request: Request, data: DataSet | None = None) -> Splits:
         chosen = take_labels(data.train, s.max_labels, s.seed)
         data = dataclasses.replace(data, train=data.train.subset(chosen))
 
+    if s.unlabelled:
+        data = dataclasses.replace(
+            data, pool=open_pool(s.unlabelled, data, _pool_is_in_data(s), s.nodata)
+        )
+
     seen = survey(data.train, bands=s.bands, nodata=s.nodata, max_pixels=s.max_pixels)
     facts = DataFacts(
         images=len(data.train),
@@ -82,6 +91,11 @@ def open_splits(request: Request, data: DataSet | None = None) -> Splits:
         measure=partial(_measure, data.train, s.max_pixels),
     )
     return Splits(data, facts, held_out)
+
+
+def _pool_is_in_data(s: Settings) -> bool:
+    paths = (s.data_path, s.unlabelled)
+    return all(paths) and len({os.path.realpath(os.path.expanduser(str(x))) for x in paths}) == 1
 
 
 def split_seed(s: Settings) -> int:
@@ -107,9 +121,8 @@ def with_held_out(data: DataSet, fraction: float, seed: int) -> tuple[DataSet, d
 
 def generated_splits(plan: Plan) -> Splits:
     total = plan.batch.total
-    return Splits(
-        generated_data(plan.spec, GENERATED_BATCHES * total, min(total, _GENERATED_VAL_IMAGES))
-    )
+    data = generated_data(plan.spec, GENERATED_BATCHES * total, min(total, _GENERATED_VAL_IMAGES))
+    return Splits(dataclasses.replace(data, pool=data.train if plan.settings.unlabelled else None))
 
 
 def _measure(

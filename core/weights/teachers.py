@@ -8,36 +8,74 @@ from typing import Any, Mapping
 import torch
 from torch import Tensor
 
+from ...util.config.request import Request
+from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec, Preprocessing
 from ...util.errors import UserError
+from ...util.tracking.log import quietly
 from ..models import build
-from ..models.teacher import OurNetwork, Teacher
+from ..models.teacher import Teacher
 from . import classes, load
+from .transfer import adapt
+from .weights_file import Weights, encoder_of
 
 log = logging.getLogger("ipumae")
 
+_LEAST_SIDE = 112
 _LUMA = (0.299, 0.587, 0.114)
 
 
 def load_teacher(reference: str, student: ModelSpec) -> Teacher:
-    """A frozen classifier from any WEIGHTS."""
+    """A frozen classifier that gives logits of the student's classes."""
     weights = load.load_weights(reference)
-    names, fed = weights.spec.classes, weights.spec.preprocessing
+    names = weights.spec.classes
     if not names:
         raise UserError(f"the teacher {reference} has no classes. Fine-tune it first.")
     columns = classes.match_classes(names, student.classes, f"the teacher {reference}")
+    teacher = _fed(weights, weights.spec, student, reference)
+    log.info(f"The data has {len(columns)} of its {len(names)} classes.")
+    return teacher.giving_logits(columns)
+
+
+def load_feature_teacher(s: Settings, student: ModelSpec, grid: tuple[int, int]) -> Teacher:
+    """Any frozen network, giving its tokens on the student's grid."""
+    assert s.teacher
+    weights = load.load_weights(s.teacher)
+    spec = _sized(weights.spec, s.teacher_size, student.preprocessing.input_size)
+    return _fed(weights, spec, student, s.teacher).giving_tokens(grid)
+
+
+def planned_teacher(request: Request) -> ModelSpec:
+    """Its spec, at the largest size that it may be fed at."""
+    s = request.settings
+    with quietly():
+        spec = load.load_weights(s.teacher or "").spec
+    if spec.has_decoder:
+        spec = spec.changed(kind="classifier", global_pool=False)
+    given = (s.input_size[0], s.input_size[-1]) if s.input_size else spec.preprocessing.input_size
+    return _sized(spec, s.teacher_size, given) if request.task == "pretrain" else spec
+
+
+def _sized(teacher: ModelSpec, asked: int | None, student: tuple[int, int]) -> ModelSpec:
+    """Features cost the square of the side, and a small student cannot use the detail."""
+    own = teacher.preprocessing.input_size
+    side = asked or max(*student, _LEAST_SIDE)
+    if not asked and (side >= max(own) or not teacher.is_vit):
+        return teacher
+    if teacher.is_vit and not asked:
+        side = -(-side // teacher.flat.patch_size) * teacher.flat.patch_size
+    return teacher.changed(input_size=(side, side))
+
+
+def _fed(weights: Weights, spec: ModelSpec, student: ModelSpec, reference: str) -> Teacher:
+    with quietly():
+        resized = Weights(
+            spec, weights.tensors if spec == weights.spec else adapt(weights, spec, 0)
+        )
+    encoder, fed = encoder_of(resized), spec.preprocessing
     channels = _channels(vars(fed), student.preprocessing, reference)
-    size = fed.input_size
-    log.info(
-        "Teacher: %s at %dx%d, for %d of its %d classes.",
-        reference,
-        *size,
-        len(columns),
-        len(names),
-    )
-    given = student.preprocessing.input_size
-    network = OurNetwork(build(weights.spec, weights.tensors))
-    return Teacher(network, given, size, fed.interpolation, channels, columns)
+    log.info("Teacher: %s at %dx%d.", reference, *fed.input_size)
+    return Teacher(build(encoder.spec, encoder.tensors), student.preprocessing.input_size, channels)
 
 
 def _channels(teacher: Mapping[str, Any], student: Preprocessing, source: str) -> Tensor | None:

@@ -13,15 +13,19 @@ from typing import Any, Sequence
 from ...util.config.architecture import choose_spec
 from ...util.config.request import Request, read_request
 from ...util.config.spec import VERSION_2_FIELDS, FlatSpec, ModelSpec
+from ...util.data.sources import read_parents
 from ...util.errors import Diverged, UserError
 from ...util.io.files import write_json
 from ...util.io.run_folder import read_document
 from ...util.tracking.log import quietly
+from ..evaluation.baselines import baseline_scores
 from ..evaluation.scores import LOWER_IS_BETTER, mean_interval
+from ..training.splits import open_splits
 from ..weights import Weights, load_weights
 from . import preflight
 
 COMPARISON_VERSION = 1
+BASELINES = {"majority": "majority class", "pixels": "logistic regression on pixels"}
 RANDOM = "random start"
 _ARCHITECTURE = ("input_size", "patch_size", "in_chans", "embed_dim", "depth", "num_heads")
 _FEEDING = ("gelu_type", "bands", "nodata", "crop_pct")
@@ -165,9 +169,47 @@ class Comparison:
             "interval": interval,
         }
 
+    def baselines(
+        self, start: Start, row: dict[str, Any], labels: int | None
+    ) -> list[dict[str, Any]]:
+        """On the labels and the images of a start's finished row."""
+        found = []
+        for seed in self.seeds:
+            folder = self._folder(start, labels, row["lr"], seed)
+            request = read_request("finetune", ["--config", str(folder)])
+            s = request.settings
+            with quietly():
+                data = open_splits(request).data
+                fed = load_weights(str(folder)).spec.preprocessing
+            scored = data.test or data.val
+            assert scored is not None
+            parents = read_parents(s.class_parents) if s.class_parents else None
+            found.append(
+                baseline_scores(data.train, scored, data.classes, fed, seed, parents=parents)
+            )
+        rows = []
+        for name, title in BASELINES.items():
+            values = [scores[name][row["metric"]] for scores in found]
+            mean, interval = mean_interval(values)
+            shared = {key: row[key] for key in ("labels", "metric", "split")}
+            rows.append(
+                {
+                    "name": name,
+                    "start": title,
+                    **shared,
+                    "values": values,
+                    "mean": mean,
+                    "interval": interval,
+                }
+            )
+        return rows
+
+    def _folder(self, start: Start, labels: int | None, rate: float, seed: int) -> Path:
+        return self.output / start.folder / f"labels-{labels or 'all'}-lr-{rate:g}-seed-{seed}"
+
     def _run(self, start: Start, labels: int | None, rate: float, seed: int) -> dict[str, Any]:
         """The finished run's summary; empty if it diverged."""
-        folder = self.output / start.folder / f"labels-{labels or 'all'}-lr-{rate:g}-seed-{seed}"
+        folder = self._folder(start, labels, rate, seed)
         argv = ["--saveckp_freq=0", "--keep_checkpoints=1", f"--split_seed={self.seeds[0]}"]
         argv += [*self.flags, *start.flags, f"--lr={rate}", f"--seed={seed}", f"--output={folder}"]
         if labels:
@@ -221,10 +263,10 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
         text = "" if value is None else f"{value:{sign}.2f}"
         return text if interval is None else f"{text} ± {interval:.2f}"
 
-    first = rows[0]
+    first = rows[-1]
     lines = [("labels", "start", "rate", f"{first['split']} {first['metric']}", "gain")]
     for row in rows:
-        rate = f"{row['lr']:g}" + "*" * row["lr_at_edge"]
+        rate = f"{row['lr']:g}" + "*" * row["lr_at_edge"] if "lr" in row else ""
         gain = spread(row.get("gain"), row.get("gain_interval"), "+")
         lines.append(
             (f"{row['labels']:,}", row["start"], rate, spread(row["mean"], row["interval"]), gain)
@@ -237,7 +279,7 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
         text.append(f"± is a 95% interval over {seeds} seeds.")
     elif first["interval"] is not None:
         text.append("± is a 95% interval over the scored images; one seed shows no spread of runs.")
-    if any(row["lr_at_edge"] for row in rows):
+    if any(row.get("lr_at_edge") for row in rows):
         text.append("* The best rate was at an end of the sweep, so wider --rates may do better.")
     if first["split"] != "test":
         text.append("With no test split, the images that chose the weights also score them.")

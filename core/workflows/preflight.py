@@ -38,7 +38,7 @@ def main(task: str, argv: Sequence[str]) -> int:
     request = rules.consistent(read_request(task, argv))
     s = request.settings
     if s.model:
-        named_model(task, s.model)
+        named_model(request, s.model)
     if s.eval:
         request = _for_scoring(request)
     if s.dry_run:
@@ -79,6 +79,7 @@ def _check_early(request: Request) -> None:
     if not s.data_path:
         raise UserError("there is no data: pass --data_path, or --generated_data for a test.")
     _check_exists("data_path", s.data_path)
+    _check_exists("unlabelled", s.unlabelled)
 
 
 def _check_exists(name: str, path: str | None) -> None:
@@ -108,9 +109,13 @@ def _dry_run(request: Request) -> int:
     )
     if s.linear_probe and request.settings.solve_head:
         log.info(f"On up to {FEW_LABELS:,} images the probe is solved, and makes no updates.")
-    plan = make_plan(
-        request, device, max(launch.size, s.pipeline_ranks), source.spec if source else None
-    )
+    teacher = None
+    if s.teacher and not s.eval and device == "ipu":
+        from ..weights.teachers import planned_teacher
+
+        teacher = planned_teacher(request)
+    ranks = max(launch.size, s.pipeline_ranks)
+    plan = make_plan(request, device, ranks, source.spec if source else None, None, teacher)
     if source and not s.eval:
         from ..weights import adapt
 

@@ -36,12 +36,15 @@ class DataFacts:
     measure: Measure
 
 
-def named_model(task: str, name: str) -> dict[str, Any]:
+def named_model(request: Request, name: str) -> dict[str, Any]:
     """The fields of a spec that a --model settles."""
     others: dict[str, Any] = {"timm_model": "", "cnn_widths": ()}
     if name.startswith(TIMM_PREFIX):
         return {**others, "timm_model": name[len(TIMM_PREFIX) :]}
+    task = request.task
     prefix = "mae_" if task == "pretrain" else ""
+    if request.settings.teacher and not name.startswith(prefix):  # A student has no decoder.
+        prefix = ""
     names: dict[str, Any] = {prefix + key: sizes for key, sizes in MODELS.items()}
     names["cnn"] = {"cnn_widths": CNN_WIDTHS}
     if name not in names:
@@ -53,7 +56,8 @@ def named_model(task: str, name: str) -> dict[str, Any]:
 
 
 def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | None) -> ModelSpec:
-    s, is_mae = request.settings, request.task == "pretrain"
+    s, labelled = request.settings, request.task == "finetune"
+    is_mae = not (labelled or s.teacher)
     source = start.flat if start else None
     given = {name: getattr(s, name) for name in SPEC_SETTINGS if getattr(s, name) is not None}
     if s.input_size:
@@ -71,14 +75,16 @@ def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | Non
     elif not s.model:
         values.update(_sized_for(data, given))
     if s.model:
-        values.update(named_model(request.task, s.model))
+        values.update(named_model(request, s.model))
     if not source and (values.get("timm_model") or values.get("cnn_widths")):
         values.update(_input_for(values["timm_model"], data))
     values.update(given)
     if not source and max(values.get("input_size", (224,))) <= _SMALL_SIDE:
         values.setdefault("crop_pct", 1.0)  # Small images are cropped to their subject already.
     _settle_channels(values, given, source, data)
-    values["classes"] = () if is_mae else _classes(s, source, data)
+    values["classes"] = _classes(s, source, data) if labelled else ()
+    if not (labelled or is_mae):  # A student of features is a bare encoder.
+        values.update(global_pool=False, pool=None)
     values["multi_label"] = bool(s.multi_label)
     return ModelSpec.of("mae" if is_mae else "classifier", **values)
 

@@ -22,8 +22,8 @@ _UPDATING = {
         for cls in (AugmentSettings, LossSettings, OptimizerSettings)
         for name in fields_of(cls)
     ),
-    *("max_steps", "drop_path", "dropout", "early_stopping", "eval_freq", "compile_only"),
-    *("global_batch_size", "gradient_accumulation_count", "saveckp_freq", "save_steps"),
+    *("max_steps", "drop_path", "dropout", "early_stopping", "compile_only"),
+    *("global_batch_size", "gradient_accumulation_count"),
 }
 _UPDATING -= {"loss"}  # --multi_label speaks for it.
 

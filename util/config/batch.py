@@ -55,9 +55,17 @@ def plan_batch(s: Settings, on_ipu: bool, ranks: int, micro: int, least: int = 1
     replicas = declared if on_ipu and not s.ipu_model else loaders  # The simulator has one.
     if replicas % loaders:
         raise UserError(f"--replica {replicas} does not divide evenly over {loaders} instances.")
+    if s.contrast_pool:
+        micro = s.contrast_pool // replicas
+        if s.contrast_pool != (s.batch_size or micro) * replicas:
+            remedy = "" if s.contrast_pool % replicas else f" Pass --batch_size {micro}."
+            raise UserError(
+                f"the contrastive pool of {s.contrast_pool} images must be one micro-batch from "
+                f"each of the {replicas} replicas.{remedy}"
+            )
     micro = s.batch_size or micro
     total = s.global_batch_size or micro * (s.gradient_accumulation_count or least) * declared
-    if s.batch_size is None and total % replicas == 0:
+    if s.batch_size is None and not s.contrast_pool and total % replicas == 0:
         fitting = [n for n in divisors(total // replicas) if n <= micro]
         micro = max([n for n in fitting if total // replicas // n >= least] or [1])
     if total % (micro * replicas):
@@ -66,6 +74,10 @@ def plan_batch(s: Settings, on_ipu: bool, ranks: int, micro: int, least: int = 1
         raise UserError(
             "--linear_probe normalises features over each micro-batch, so --batch_size must be "
             "at least 2."
+        )
+    if s.contrast_weight and micro * replicas == 1:
+        raise UserError(
+            "--contrast_weight needs other images to contrast with. Raise --batch_size."
         )
     accumulation = total // (micro * replicas)
     if accumulation < least:

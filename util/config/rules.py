@@ -10,7 +10,7 @@ from .auto_defaults import solves_probe
 from .fields import fields_of
 from .optimizers import OPTIONS, SEPARABLE, beta_count, options_of
 from .request import Request
-from .settings import IpuSettings
+from .settings import IpuSettings, SelfTrainingSettings
 from .spec import ModelSpec
 
 log = logging.getLogger("ipumae")
@@ -18,6 +18,9 @@ log = logging.getLogger("ipumae")
 _RUN_FILE_ENDINGS = (".json", ".jsonl", ".safetensors", ".html", ".yml", ".lock")
 _RUN_FOLDERS = ("", ".", "..", "checkpoints", "pictures", "tensorboard", "wandb", "eval")
 VIT_SETTINGS = "patch_size embed_dim depth num_heads gelu_type global_pool cls_token pool"
+_MAE_SETTINGS = (
+    "mask_ratio norm_pix_loss decoder_embed_dim decoder_depth decoder_num_heads adversarial_weight"
+)
 IPU_OPTIMIZERS = ("adamw", "adam", "sgd", "rmsprop", "lamb")
 _CANNOT_CLIP = {
     "lamb": "PopTorch's LAMB cannot clip gradients",
@@ -71,6 +74,16 @@ def consistent(request: Request) -> Request:
         (not (s.mixup and cutmix), "mixup_switch_prob", "it needs both --mixup and --cutmix"),
         (not s.reprob, "remode recount resplit", "it needs --reprob"),
         (not s.teacher, "distill_type distill_alpha distill_temperature", "it needs --teacher"),
+        (not s.teacher, "teacher_size", "it needs --teacher"),
+        (
+            bool(s.teacher) and request.task == "pretrain",
+            _MAE_SETTINGS,
+            "with --teacher no pixels are rebuilt",
+        ),
+        (not s.contrast_weight, "contrast_temperature contrast_pool", "it needs --contrast_weight"),
+        (not s.adversarial_weight, "discriminator_lr", "it needs --adversarial_weight"),
+        (s.linear_probe, "unlabelled", "a probe cannot change the features; try --lora_rank"),
+        (not s.unlabelled, " ".join(fields_of(SelfTrainingSettings)), "it needs --unlabelled"),
         (s.distill_type == "hard", "distill_temperature", "hard targets have no temperature"),
         (s.loss != "bce" and not s.multi_label, "pos_weight", "it needs --loss bce"),
         (s.sched != "step", "decay_epochs decay_rate", "it needs --sched step"),
@@ -150,11 +163,11 @@ def _for_ipu(request: Request) -> Request:
         )
     refusals = {
         "clip_grad": _CANNOT_CLIP.get(s.opt),
-        "teacher": "a teacher's operators and memory cannot be planned for it",
-        "ema_decay": "the average would need every weight read back after every update",
+        "adversarial_weight": s.opt != "adamw"
+        and "an executable has one optimizer, and the discriminator's is adamw",
     }
     for name, reason in refusals.items():  # These change the maths, so they are never set aside.
-        if reason and getattr(s, name) is not None:
+        if reason and getattr(s, name):
             raise UserError(f"--{name} is refused on the IPU: {reason}. Use --device cuda or cpu.")
     if s.precision == "bf16":
         request = request.reduced("precision", "fp16", "the IPU has no bfloat16; use --half")

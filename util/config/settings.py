@@ -152,6 +152,11 @@ class AugmentSettings:
     hflip: float = setting(0.5, "chance of a horizontal flip", within=PROBABILITY)
     vflip: float = setting(0.0, "chance of a vertical flip", within=PROBABILITY)
     rot90: bool = setting(False, "turn by a random number of quarters")
+    shift: float = setting(0.0, "move by up to this share of each side", within="[0, 0.5]")
+    tone: float = setting(
+        0.0, "strength of random gamma and gain, for any bands", within=PROBABILITY
+    )
+    cutout: float = setting(0.0, "blank a box of this share of each side", within=FRACTION)
     aa: str = setting("none", "a timm policy such as rand-m9-mstd0.5-inc1, or none")
     color_jitter: Optional[float] = setting(0.0, "strength of colour jitter", within=NOT_NEGATIVE)
     reprob: float = setting(0.0, "chance of random erasing", within=PROBABILITY)
@@ -189,12 +194,58 @@ class LossSettings:
     pos_weight: Floats = finetuning(
         None, "weight of positives in bce: one value, or one for each class", within=POSITIVE
     )
-    teacher: Optional[str] = finetuning(None, "a classifier to distil: WEIGHTS or any timm model")
+    teacher: Optional[str] = setting(
+        None, "WEIGHTS to distil: finetune learns their classes, and pretrain their features"
+    )
+    teacher_size: Optional[int] = pretraining(
+        None,
+        "side of the teacher's input; else the student's, from 112 up to its own",
+        within=POSITIVE,
+    )
     distill_type: str = finetuning(
         "soft", "learn the teacher's probabilities or its top class", choices=("soft", "hard")
     )
     distill_alpha: float = finetuning(0.5, "the teacher's share of the loss", within="(0, 1]")
     distill_temperature: float = finetuning(1.0, "temperature of soft targets", within=POSITIVE)
+    contrast_weight: float = pretraining(
+        0.0, "weight of a contrastive term over two views of each image", within=NOT_NEGATIVE
+    )
+    contrast_temperature: float = pretraining(0.2, "its temperature", within=POSITIVE)
+    contrast_pool: Optional[int] = pretraining(
+        None, "images that are contrasted: a micro-batch from each replica", within="[2, inf)"
+    )
+    adversarial_weight: float = pretraining(
+        0.0, "weight of a discriminator's verdict on the rebuilt patches", within=NOT_NEGATIVE
+    )
+    discriminator_lr: float = pretraining(2e-4, "the discriminator's own rate", within=POSITIVE)
+
+
+@dataclass(frozen=True)
+class SelfTrainingSettings:
+    """Self-training."""
+
+    unlabelled: Optional[str] = finetuning(
+        None, "also learn from these images", movable=True, aliases=("unlabeled",)
+    )
+    unlabelled_ratio: int = finetuning(2, "such images for each labelled one", within=POSITIVE)
+    unlabelled_weight: float = finetuning(1.0, "weight of their loss", within=POSITIVE)
+    strong_augment: float = finetuning(
+        1.0, "strength of the shift, tone and cutout that they get", within="[0, 2]"
+    )
+    pseudo_threshold: Optional[float] = finetuning(
+        None,
+        "least probability of a pseudo-label; else two thirds from chance to 1",
+        within="(0, 1)",
+    )
+    pseudo_warmup: float = finetuning(0.1, "share of the run on the labels alone", within=FRACTION)
+    pseudo_round: Optional[int] = finetuning(
+        None,
+        "updates between labellings; else a fiftieth of the run, and 10 or more",
+        within=POSITIVE,
+    )
+    pseudo_decay: float = finetuning(
+        0.5, "share of its weights that the teacher keeps from round to round", within=FRACTION
+    )
 
 
 @dataclass(frozen=True)
@@ -365,6 +416,7 @@ class Settings(
     DataSettings,
     AugmentSettings,
     LossSettings,
+    SelfTrainingSettings,
     OptimizerSettings,
     DeviceSettings,
     IpuSettings,

@@ -109,9 +109,11 @@ class TrainingCollater(Collater):
 class EvaluationCollater(Collater):
     """Keys are indices, and -1 pads a batch. An unreadable file's row stays empty."""
 
-    def __init__(self, samples: Samples, reader: Reader, fields: Fields, seed: int = 0) -> None:
+    def __init__(
+        self, samples: Samples, reader: Reader, fields: Fields, seed: int = 0, hflip: float = 0
+    ) -> None:
         super().__init__(samples, reader, fields)
-        self.seed = seed
+        self.seed, self.hflip = seed, hflip
 
     def fill(self, keys: Sequence[int], batch: Arrays) -> None:
         batch["sample"][:] = keys
@@ -124,3 +126,8 @@ class EvaluationCollater(Collater):
             except (BadImage, OSError):
                 pixels, batch["sample"][row], batch["unread"][row] = 0, -1, sample
             batch["images"][row] = pixels
+            if (
+                self.hflip
+                and generator(self.seed, Stream.VIEW, max(0, sample)).random() < self.hflip
+            ):
+                batch["images"][row] = batch["images"][row, :, ::-1].copy()

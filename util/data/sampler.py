@@ -21,6 +21,9 @@ class Stream(enum.IntEnum):
     HELD_OUT_MASK = 6
     GENERATED = 7
     NETWORK = 8
+    POOL_ORDER = 9
+    MORE_VIEWS = 10
+    MORE_FIELDS = 11
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

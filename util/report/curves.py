@@ -59,7 +59,7 @@ def _curve(run: Run, source: _Source) -> np.ndarray:
     if source.key == "loss":
         return curve
     curve = curve[~np.isnan(curve[:, 1])]
-    if source.key == "data_wait":
+    if source.key == "data_wait" or source.event == "pool":
         curve[:, 1] = 100 * curve[:, 1].clip(0, 1)
     return curve
 
@@ -86,6 +86,10 @@ def _layout(names: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str, list[_
         _Source("epoch", "grad_norm_p50", "Epoch's median"),
         _Source("epoch", "grad_norm_max", "Epoch's largest"),
     ]
+    pool = [
+        _Source("pool", "used", "In use", "Share of the pool in use"),
+        _Source("pool", "unfamiliar", "Like no labelled image"),
+    ]
     waiting = _Source("train", "data_wait", "Share of the time", "Waiting for data")
 
     yield "Loss", "magnitude", losses
@@ -93,6 +97,7 @@ def _layout(names: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str, list[_
     yield "Mean over classes", "%", scores("map", "balanced_acc", "macro_f1", "auroc")
     yield "Calibration error", "%", [_Source("eval", "ece", "Validation")]
     yield "Probe of the features", "%", probes
+    yield "Unlabelled pool", "share", pool
     yield "Learning rate", "amount", [_Source("train", "lr", "Rate", "Learning rate")]
     yield "Throughput", "amount", [_Source("train", "images_per_s", "Images/s", "Images a second")]
     yield "Waiting for data", "share", [waiting]

@@ -60,6 +60,7 @@ def _one(run: Run) -> dict[str, Any]:
         "scores": results.score_table(run),
         "gallery": gallery(run, _MOST_PICTURES),
         "classes": class_views(run.scores),
+        "pool": results.pool(run),
         "devices": _devices(run.plan),
         "ipu_mb": _IPU_MB,
         **_settings(run.config),
@@ -91,7 +92,9 @@ def _model(config: Mapping[str, Any]) -> Any:
     name = config.get("model")
     sizes = {key: number(config.get(key)) for key in ("embed_dim", "depth", "patch_size")}
     named = MODELS.get(str(name).replace("mae_", "", 1), {})
-    if None in sizes.values() or sizes.items() <= named.items():
+    if None in sizes.values():
+        return name or config.get("finetune")
+    if sizes.items() <= named.items():
         return name
     return "width {embed_dim}, {depth} blocks, patch {patch_size}".format(**sizes)
 

@@ -8,6 +8,7 @@ from . import formats
 from .runs import Run, mapping, number
 
 _LOWER_IS_BETTER = ("loss", "ece")
+_MOST_CLASSES = 30
 _RECORD_TITLES = {
     "eval": "Latest validation",
     "best": "Best validation",
@@ -95,6 +96,15 @@ def tiles(run: Run) -> list[Tile]:
         ),
     ]
     return [tile for tile in found if tile.value != formats.MISSING]
+
+
+def pool(run: Run) -> dict[str, Any]:
+    """Self-training's latest round, with the commonest pseudo-labels first."""
+    record = mapping(run.summary.get("pool"))
+    counts = [(name, number(n) or 0) for name, n in mapping(record.get("class_counts")).items()]
+    counts.sort(key=lambda pair: -pair[1])
+    shares = {key: 100 * (number(record.get(key)) or 0) for key in ("used", "unfamiliar")}
+    return record and {**record, **shares, "counts": counts[:_MOST_CLASSES], "classes": len(counts)}
 
 
 def score_table(run: Run) -> dict[str, Any]:

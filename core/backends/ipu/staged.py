@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from ...models.kernels import Kernels
-from ...models.program import Batch, Program, Segment
+from ...models.program import Batch, Program, Segment, run_segments
 from ...planning.plan import Plan
-from ...planning.stages import feeds, stages_for
+from ...planning.stages import dealt, feeds, stages_for
 from .constants import constants_digest
 from .sdk import poptorch_module
 
@@ -33,17 +33,23 @@ class _DetachedInPlace(TorchFunctionMode):
 
 
 class _Stage(nn.Module):
-    def __init__(self, segments: Sequence[Segment], checkpoints: bool) -> None:
-        super().__init__()
-        self.segments, self.checkpoints = segments, checkpoints
+    """Some of the program's segments, and beside them some of its teacher's."""
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def __init__(
+        self, segments: Sequence[Segment], beside: Sequence[Segment], checkpoints: bool
+    ) -> None:
+        super().__init__()
+        self.segments, self.beside, self.checkpoints = segments, beside, checkpoints
+
+    def forward(self, x: Tensor, teacher: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        if self.beside:
+            teacher = run_segments(self.beside, teacher, batch).detach()
         for segment in self.segments:
-            x = segment(x, batch)
+            x = segment(x, {**batch, "teacher": teacher})
             # Storing each block's input means that only one block at a time is recomputed.
             if self.checkpoints and segment is not self.segments[-1]:
                 x = poptorch_module().recomputationCheckpoint(x)
-        return x
+        return x, teacher
 
 
 class Staged(nn.Module):
@@ -61,11 +67,16 @@ class Staged(nn.Module):
 
         segments = {segment.name: segment for segment in program.chain}
         stages = stages_for(plan.stages, list(segments))
-        self.feeds = feeds(stages, program.inputs, {x.name: x.reads for x in program.chain})
+        beside = [
+            [program.beside[n] for n in share] for share in dealt(len(program.beside), len(stages))
+        ]
+        reads = {segment.name: segment.reads for segment in program.chain}
+        reads[program.chain[0].name] += tuple(name for x in program.beside for name in x.reads)
+        self.feeds = feeds(stages, program.inputs, reads)
         checkpoints = training and len(stages) > 1
         self.stages = nn.ModuleList(
             poptorch_module().BeginBlock(
-                _Stage([segments[name] for name in stage.segments], checkpoints),
+                _Stage([segments[name] for name in stage.segments], beside[index], checkpoints),
                 f"stage{index}",  # Stage numbers must rise even where an IPU comes round again.
                 ipu_id=stage.device,
             )
@@ -77,10 +88,11 @@ class Staged(nn.Module):
         return [batch[name] for name, _ in self.feeds]
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        x, fed = inputs[0], list(zip(self.feeds, inputs))
+        x, teacher, fed = inputs[0], inputs[0], list(zip(self.feeds, inputs))
         with _DetachedInPlace() if self.training else contextlib.nullcontext():
             for index, stage in enumerate(self.stages):
-                x = stage(x, {name: tensor for (name, readers), tensor in fed if index in readers})
+                batch = {name: tensor for (name, readers), tensor in fed if index in readers}
+                x, teacher = stage(x, teacher, batch)
         if not self.training:
             return x
         return x, poptorch_module().identity_loss(x[0], reduction="sum")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
@@ -13,6 +14,8 @@ from ....util.process.ranks import Ranks
 from ...models.program import Batch
 from ...planning.plan import Plan
 from ..protocol import Outcome, Tensors, Trainable, Trainer, TrainerState
+from .average import Average
+from .gather import gather
 from .options import loss_scale, make_optimizer, training_options
 from .sdk import poptorch_module
 from .staged import Staged
@@ -50,7 +53,13 @@ class IpuTrainer(Trainer):
     ) -> None:
         self.program, self.layout, self.plan = program, layout, plan
         self.ranks, self.turns, self.reload = ranks, turns, reload
+        self.average = None
+        if plan.settings.ema_decay:
+            start = {name: tensor.detach().clone() for name, tensor in program.tensors().items()}
+            self.average = Average(plan.settings, start)
         self.model = Staged(program, plan, training=True)
+        if plan.batch.replicas > 1:
+            program.gather = partial(gather, replicas=plan.batch.replicas)
         # An executable has one optimizer, so the objective's become groups of it.
         self.specs, held = program.optimizers(), program.trainable()
         groups = [
@@ -58,6 +67,9 @@ class IpuTrainer(Trainer):
             for index, spec in enumerate(self.specs)
             for group in spec.groups(held)
         ]
+        for group in (group for group in groups if group["owner"]):
+            betas = self.specs[group["owner"]].settings.betas
+            group.update({"betas": betas} if betas else {})
         self.optimizer = make_optimizer(groups, plan.settings)
         self.executor = turns.add(
             poptorch_module().trainingModel(
@@ -94,6 +106,10 @@ class IpuTrainer(Trainer):
             self.wary = not applied
             if not applied:
                 self._replay()
+        if self.average:
+            self.average.age += self.plan.batch.iterations
+            if self.average.age >= self.average.interval:
+                self.average.move(self.weights())
         return [Outcome(row, applied) for row in outputs.tolist()]
 
     def _call(self, batch: Batch, rate: float, step: int) -> torch.Tensor:
@@ -102,7 +118,7 @@ class IpuTrainer(Trainer):
         for group in self.optimizer.param_groups:
             self.specs[group["owner"]].set_rate([group], rate, step)
         self.executor.setOptimizer(self.optimizer)
-        outputs, losses = self.executor(*self.model.arguments(batch))
+        outputs, losses = self.executor(*self.model.arguments(self.program.completed(batch, step)))
         plan, width = self.plan.batch, outputs.numel() // losses.numel()
         sums = outputs.double().reshape(plan.iterations, -1, width).sum(1)
         total = sums.new_tensor(self.ranks.summed(sums.flatten().tolist())).view_as(sums)
@@ -169,6 +185,9 @@ class IpuTrainer(Trainer):
             for n, x in weights.items()
         }
 
+    def averaged_weights(self) -> Tensors | None:
+        return self.average.up_to(self.weights()) if self.average else None
+
     def _facts(self) -> dict[str, Any]:
         """What the moments depend on. PopTorch keeps SGD's velocity times the loss scale."""
         s = self.plan.settings
@@ -177,7 +196,10 @@ class IpuTrainer(Trainer):
 
     def state_dict(self) -> TrainerState:
         moments = self._good_state().moments
-        return TrainerState({f"optimizer/{name}": t for name, t in moments.items()}, self._facts())
+        tensors = {f"optimizer/{name}": tensor for name, tensor in moments.items()}
+        return TrainerState(
+            {**tensors, **(self.average.state() if self.average else {})}, self._facts()
+        )
 
     def load_state_dict(self, state: TrainerState) -> bool:
         """PopTorch checks neither shapes nor types, so we do.
@@ -188,7 +210,11 @@ class IpuTrainer(Trainer):
         if state.facts != self._facts():
             return False
         fresh = self._good_state()
-        saved = {name.partition("/")[2]: tensor for name, tensor in state.tensors.items()}
+        if self.average:
+            self.average.load(state.tensors)
+        saved = {
+            n.partition("/")[2]: x for n, x in state.tensors.items() if n.startswith("optimizer/")
+        }
         pairs = [(saved[name], tensor) for name, tensor in fresh.moments.items() if name in saved]
         renamed = saved and fresh.moments and not pairs
         if renamed or any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):

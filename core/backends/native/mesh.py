@@ -8,6 +8,7 @@ from typing import Any, Sequence
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ....util.process.ranks import Ranks
 from .runtime import torch_is_at_least
@@ -43,3 +44,10 @@ class Mesh:
             part = self.ranks.told_by(rank, own) if rank or everywhere else own
             whole.update(part if everywhere or self.ranks.is_first else {})
         return whole
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Each replica answers for the gradient of its own rows, and they are then averaged."""
+        parts = [torch.empty_like(rows) for _ in range(self.replicas)]
+        dist.all_gather(parts, rows.detach().contiguous(), group=self.twins)
+        parts[self.replica] = rows.detach() + self.replicas * (rows - rows.detach())
+        return torch.cat(parts)

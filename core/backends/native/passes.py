@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from ....util.config.batch import divisors
 from ....util.data.sampler import torch_seed
 from ...models.program import Batch, Segment
-from ...planning.costs import segment_costs
+from ...planning.costs import segment_costs, views_in_a_row
 from ...planning.plan import Plan
 from ...planning.stages import stack_of
 from ..protocol import Trainable
@@ -77,7 +77,9 @@ class Passes:
         self.root: Any = program
         self.rows = plan.batch.micro
         if not runtime.is_cuda and not program.rows_interact and plan.spec.is_vit:
-            largest = max(cost.internals for cost in segment_costs(plan.spec))
+            largest = views_in_a_row(plan.settings) * max(
+                x.internals for x in segment_costs(plan.spec)
+            )
             enough = max(1, _cpu_pass_values(runtime) // largest)
             fitting = [rows for rows in divisors(self.rows) if enough <= 2 * rows <= 2 * enough]
             self.rows = max(fitting or [self.rows])
@@ -98,9 +100,8 @@ class Passes:
         """As a mixture of experts does. DDP would wait for their gradients, unless it is told."""
         if self.plan.spec.is_vit:
             return False
-        self.program.network.eval()
-        outputs = self.program(blank)
-        self.program.network.train()
+        outputs = self.program.eval()(blank)
+        self.program.train()
         trained = list(self.program.trainable().values())
         return any(x is None for x in torch.autograd.grad(outputs[0], trained, allow_unused=True))
 

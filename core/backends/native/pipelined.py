@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ....util.config.batch import divisors
-from ...models.program import Batch, Segment
+from ...models.program import Batch, Segment, run_segments
 from ...planning.plan import Plan
 from ...planning.stages import stages_for
 from ..protocol import Trainable
@@ -22,6 +22,7 @@ class _Stage(nn.Module):
     def __init__(self, segments: Sequence[Segment], program: Trainable, runtime: Runtime) -> None:
         super().__init__()
         self.segments, self.runtime = nn.ModuleList(segments), runtime
+        self.taught = program.taught if program.chain[-1] in segments else dict
         self.held = {
             name: tensor
             for name, tensor in program.tensors().items()
@@ -31,8 +32,7 @@ class _Stage(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         with self.runtime.autocast():
-            for segment in self.segments:
-                x = segment(x, batch)
+            x = run_segments(self.segments, x, self.taught(batch))
         # The schedule sends a gradient back to every stage, a wholly frozen one too.
         return x.contiguous() if x.requires_grad else x.contiguous().requires_grad_().clone()
 

@@ -34,8 +34,9 @@ class NativeTrainer(Trainer):
         s = self.settings = plan.settings
         self.program, self.layout, self.runtime, self.mesh = program.train(), layout, runtime, mesh
         runtime.training_kernels(static=s.compile).apply(program)
+        program.gather = mesh.gather if mesh.replicas > 1 else None
         if runtime.trains_with_zen:
-            zen.install(program.network)
+            zen.install(program)
         if s.compile:  # Blocks of one shape share one compilation.
             for block in program.network.repeated_blocks():
                 block.forward = torch.compile(block.forward, dynamic=False)
@@ -78,7 +79,7 @@ class NativeTrainer(Trainer):
     def step(self, batch: Batch, rate: float, step: int) -> list[Outcome]:
         scale, before = self.scale.value(), self._copies()
         with _finding_nan(step) if self.settings.debug else contextlib.nullcontext():
-            outputs = self.passes(self._inputs(batch), scale, step)
+            outputs = self.passes(self._inputs(self.program.completed(batch, step)), scale, step)
         with torch.no_grad():
             for parameter in self.trained.values():
                 if parameter.grad is None:  # The same update, whichever rank's rows used a layer.

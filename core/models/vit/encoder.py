@@ -73,6 +73,17 @@ class Encoder(Backbone, Tunable):
         )
         return [*trunk, Segment("head", self._normed_mean, [self.final_norm])]
 
+    def token_segments(self) -> list[Segment]:
+        def tokens(x: Tensor, _: Batch) -> Tensor:
+            patches = x[:, self.prefix :]
+            whole = patches.mean(1, keepdim=True) if self.final_norm == "fc_norm" else x[:, :1]
+            return self.get_submodule(self.final_norm)(torch.cat([whole, patches], dim=1)).float()
+
+        return [*self.trunk(), Segment("head", tokens, [self.final_norm])]
+
+    def token_layout(self) -> tuple[tuple[int, int], int]:
+        return self.spec.flat.grid, self.width
+
     def trunk(self, queries: slice | None = None, pooled: bool = False) -> list[Segment]:
         """The embedding and the blocks. `queries` and `pooled` go to the last block."""
         segments = [Segment("embed", self.embed, _EMBEDDING, ["images"])]

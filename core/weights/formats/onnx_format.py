@@ -44,7 +44,7 @@ def write(weights: Weights, folder: Path) -> str:
     weights = weights_file.encoder_of(weights)
     description, path = weights_file.describe(weights.spec), str(folder / "model.onnx")
     model = _traced(weights, folder)
-    # The exporter drops unused tensors, merges equal ones, and knows them by the wrapper's names.
+    # The exporter drops, merges and folds some tensors, and knows the rest by the wrapper's names.
     graph, held = model.graph, {tensor.name: tensor for tensor in model.graph.initializer}
     for name, tensor in weights.tensors.items():
         if _WRAPPED + name in held:
@@ -52,7 +52,7 @@ def write(weights: Weights, folder: Path) -> str:
         else:
             graph.initializer.append(onnx.numpy_helper.from_array(tensor.numpy(), name))
     for node in graph.node:
-        node.input[:] = [x[len(_WRAPPED) :] if x in held else x for x in node.input]
+        node.input[:] = [held[x].name if x in held else x for x in node.input]
     onnx.helper.set_model_props(model, {"ipumae": json.dumps(description)})
     large = sum(x.numel() * x.element_size() for x in weights.tensors.values()) > _MAX_INLINE_BYTES
     onnx.save_model(model, path, save_as_external_data=large, location="model.onnx.data")

@@ -20,15 +20,10 @@ MANY_HOT = (torch.rand(ROWS, CLASSES, generator=_rng) < 0.4).float()
 ALL = torch.ones(ROWS, CLASSES)
 
 
-class Teacher(torch.nn.Module):
-    def forward(self, images):
-        return TAUGHT
-
-
-def terms(target, logits=LOGITS, allowed=None, weights=None, multi=False, teacher=None, **options):
+def terms(target, logits=LOGITS, allowed=None, weights=None, multi=False, teacher=False, **options):
     s = LossSettings(**{"loss": "ce", "smoothing": 0.0, **options})
     weights = torch.ones(logits.shape[1]) if weights is None else weights
-    batch = {"images": None, "target": target}
+    batch = {"teacher": TAUGHT, "target": target}
     if allowed is not None:
         batch["allowed"] = allowed
     criterion = Criterion(s, weights, multi, teacher)
@@ -105,7 +100,7 @@ def test_baikal_is_the_papers_formula_and_stays_finite():
 
 
 def test_soft_distillation_is_the_scaled_divergence():
-    ours = terms(ONE_HOT, teacher=Teacher(), distill_alpha=0.3, distill_temperature=2.0)
+    ours = terms(ONE_HOT, teacher=True, distill_alpha=0.3, distill_temperature=2.0)
     student, teacher = (LOGITS / 2).log_softmax(-1), (TAUGHT / 2).softmax(-1)
     taught, own = 4 * F.kl_div(student, teacher, reduction="batchmean"), loss(ONE_HOT)
     same(ours["loss_distill"], taught)
@@ -114,7 +109,7 @@ def test_soft_distillation_is_the_scaled_divergence():
 
 
 def test_hard_distillation_learns_the_teachers_top_allowed_class():
-    options = {"teacher": Teacher(), "distill_type": "hard", "distill_alpha": 1.0}
+    options = {"teacher": True, "distill_type": "hard", "distill_alpha": 1.0}
     same(loss(ONE_HOT, **options), F.cross_entropy(LOGITS, TAUGHT.argmax(1)))
     allowed = ALL.clone()
     allowed[:, 3:] = 0

@@ -162,8 +162,6 @@ def test_an_encoder_alone_spans_every_ipu():
         ("--opt lars", "PopTorch has no lars"),
         ("--opt lamb --clip_grad 1", "cannot clip"),
         ("--opt sgd --clip_grad 1", "velocity"),
-        ("--teacher someone", "--teacher is refused on the IPU"),
-        ("--ema_decay 0.99", "--ema_decay is refused on the IPU"),
         ("--precision bf16", "no bfloat16"),
         ("--debug", "--device cpu"),
         ("", "the IPU needs PopTorch"),

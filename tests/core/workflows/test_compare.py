@@ -10,8 +10,10 @@ import yaml
 from PIL import Image
 from scipy import stats
 from support import PLAIN, ipumae, summary, train, write_images
+from support.weights import small
 
 from ipumae.core.backends.native.trainer import NativeTrainer
+from ipumae.core.weights import load_weights, save_weights
 
 SMALL = ("--embed_dim", 16, "--depth", 1, "--num_heads", 2, "--patch_size", 16)
 SHARED = (*PLAIN, "--epochs", 2, "--batch_size", 8, "--aa", "none", "--num_workers", 0)
@@ -119,3 +121,24 @@ def test_changed_weights_and_too_many_labels_are_refused_before_any_run(data, tm
     train("pretrain", data, mae, *SMALL, "--max_steps", 3)
     assert compare(mae, data, out, *flags) == 2
     assert "has changed" in capsys.readouterr().err
+
+
+def test_the_baselines_and_a_random_start_of_the_very_same_network(tmp_path, capsys):
+    images = tmp_path / "images"
+    write_images(images / "train", {"ant": 15, "bee": 5})
+    write_images(images / "val", {"ant": 3, "bee": 1}, seed=1)
+    start = small(mlp_ratio=2.0, norm_eps=1e-3, interpolation="bilinear", global_pool=False)
+    save_weights(tmp_path / "w.safetensors", start)
+    assert (
+        compare(tmp_path / "w.safetensors", images, tmp_path / "out", "--seeds", 0, "--rates", 1e-9)
+        == 0
+    )
+    baselines = json.loads((tmp_path / "out" / "compare.json").read_text())["baselines"]
+    assert [(row["name"], row["mean"]) for row in baselines] == [("majority", 75), ("pixels", 100)]
+    assert "majority class" in capsys.readouterr().out
+    trained, random = (load_weights(str(run)) for run in sorted(tmp_path.glob("out/*/labels*")))
+    assert random.spec == trained.spec and random.spec.backbone == start.spec.backbone
+    moved = [
+        (x.tensors["cls_token"] - start.tensors["cls_token"]).abs().max() for x in (trained, random)
+    ]
+    assert moved[0] < 1e-6 < 1e-2 < moved[1]

@@ -47,6 +47,8 @@ OFF = "off"
 TEACHER, MIXING, ERASING = "--teacher {run}", "--mixup 1 --cutmix 1 --mixup_mode elem", "--reprob 1"
 UNSPLIT, TABLE, EPOCHS = "--data_path {unsplit}", "--data_path {table}", "--epochs 3"
 CNN = "{bare} --model cnn --data_path {unsplit} --max_steps 2"
+DISTILLING = "{bare} --config tiny_pretrain --data_path {unsplit} --teacher {run} --max_steps 2"
+POOL = "--unlabelled {unsplit} --solve_head --epochs 2"
 CASES = {
     "config": weights("{recipe}"),
     "output": Case("files", "{output}/elsewhere"),
@@ -118,6 +120,9 @@ CASES = {
     "hflip": weights("0"),
     "vflip": weights("1"),
     "rot90": weights(),
+    "shift": weights("0.2"),
+    "tone": weights("0.5"),
+    "cutout": weights("0.5"),
     "aa": weights("rand-m9"),
     "color_jitter": weights("0.4"),
     "reprob": weights("1"),
@@ -139,6 +144,20 @@ CASES = {
     "distill_type": weights("hard", TEACHER),
     "distill_alpha": weights("0.9", TEACHER),
     "distill_temperature": weights("4", TEACHER),
+    "teacher_size": mae("8", DISTILLING),
+    "contrast_weight": mae("0.5"),
+    "contrast_temperature": mae("1", "--contrast_weight 0.5"),
+    "contrast_pool": Case("refused", "4 -> Pass --batch_size 4", "--contrast_weight 1", "pretrain"),
+    "adversarial_weight": mae("0.5"),
+    "discriminator_lr": mae("0.1", "--adversarial_weight 0.5"),
+    "unlabelled": weights("{unsplit}"),
+    "unlabelled_ratio": weights("1", POOL),
+    "unlabelled_weight": weights("3", POOL),
+    "strong_augment": weights("0", POOL),
+    "pseudo_threshold": weights("0.99", POOL),
+    "pseudo_warmup": weights("0.6", POOL),
+    "pseudo_round": weights("1", POOL),
+    "pseudo_decay": weights("0", f"{POOL} --pseudo_round 1 --lr 0.05"),
     "epochs": Case("records", "3"),
     "start_epoch": Case("records", "1", EPOCHS),
     "epoch_fraction": Case("records", "0.5"),

@@ -21,7 +21,14 @@ from .enums import (
 )
 from .executor import PoplarExecutor, inferenceModel, trainingModel
 from .loader import DataLoader
-from .ops import BeginBlock, identity_loss, isRunningOnIpu, recomputationCheckpoint, removeBlocks
+from .ops import (
+    BeginBlock,
+    custom_op,
+    identity_loss,
+    isRunningOnIpu,
+    recomputationCheckpoint,
+    removeBlocks,
+)
 from .options import Options, PipelinedExecution, ShardedExecution, TensorLocationSettings
 
 __version__ = "3.4.0-double"
@@ -43,6 +50,7 @@ __all__ = [
     "SharingStrategy",
     "TensorLocationSettings",
     "UnrecoverableError",
+    "custom_op",
     "identity_loss",
     "inferenceModel",
     "ipuHardwareIsAvailable",

@@ -51,3 +51,22 @@ def recomputationCheckpoint(*tensors):
         raise ValueError("All inputs must be tensors")
     kept = tuple(graph.checkpoint(tensor) for tensor in tensors)
     return kept[0] if len(kept) == 1 else kept
+
+
+def custom_op(inputs, name, domain, domain_version, example_outputs, attributes=None):
+    """Only PopART's own ReplicatedAllGather, which gives one flat tensor."""
+    if (name, domain, domain_version, attributes) != (
+        "ReplicatedAllGather",
+        "ai.graphcore",
+        1,
+        None,
+    ):
+        raise Error(f"{domain}.{name} is not a registered operator")
+    if not isRunningOnIpu():
+        return example_outputs
+    (x,), (like,) = inputs, example_outputs
+    if x.ndim != 1 or like.ndim != 1 or like.dtype != x.dtype:
+        raise Error("ReplicatedAllGather and its gradient are flat, and of the input's type")
+    if x.requires_grad and not like.requires_grad:
+        raise Error("The example output has no gradient, so PopTorch would detach the result")
+    return [graph.all_gather(x, len(like) // len(x))]

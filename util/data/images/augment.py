@@ -10,6 +10,7 @@ import numpy as np
 from ...config.settings import AugmentSettings
 from ...errors import UserError
 from .decoding import OpenImage
+from .distort import distort
 from .picture import Payload
 from .pixels import compact
 from .policy import Policy
@@ -33,6 +34,7 @@ class Augmenter:
                 raise UserError(f"--{name} {least:g} {most:g} must give the smaller value first.")
         self.reader = reader
         self.settings = settings
+        self._mean = np.array(reader.spec.mean)
         self._policy = Policy(reader, settings)
 
     def __call__(
@@ -50,6 +52,8 @@ class Augmenter:
                 views[i], turns[i], draw[_HFLIP] < settings.hflip, draw[_VFLIP] < settings.vflip
             )
             views[i] = self._policy.distort(view, _seed(draw[_POLICY]))
+            if settings.shift or settings.tone or settings.cutout:
+                views[i] = distort(views[i], settings, self._mean, rngs[i])
             if erase[i] and draw[_ERASE] < settings.reprob:
                 self._policy.erase(views[i], _seed(draw[_ERASE_SEED]))
         return views

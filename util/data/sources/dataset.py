@@ -23,6 +23,8 @@ class DataSet:
     val: Samples | None
     test: Samples | None
     classes: tuple[str, ...]
+    #: Further images with no labels, for self-training.
+    pool: Samples | None = None
 
     @property
     def splits(self) -> dict[str, Samples]:

@@ -46,8 +46,13 @@ def looks_multi_label(layout: Layout) -> str | None:
 
 
 def build_dataset(
-    listing: Listing, labelled: bool, multi_label: bool = False, ignore_labels: Sequence[str] = ()
+    listing: Listing,
+    labelled: bool,
+    multi_label: bool = False,
+    ignore_labels: Sequence[str] = (),
+    has_pool: bool = False,
 ) -> DataSet:
+    """With `has_pool`, training images that have no label belong to the pool."""
     layout = listing.layout
     if layout.split_problem:
         raise UserError(layout.split_problem)
@@ -55,7 +60,7 @@ def build_dataset(
     if not keep.all():
         log.warning("Left out as outside the split folders: %s.", _files(listing, ~keep))
     if labelled:
-        keep &= _has_label(listing, multi_label)
+        keep &= _has_label(listing, multi_label, has_pool)
     rows = np.flatnonzero(keep)
     samples, splits = listing.samples.subset(rows), layout.splits[rows]
     columns = {name: column.take(rows) for name, column in layout.columns.items()}
@@ -92,7 +97,7 @@ def _files(listing: Listing, mask: np.ndarray) -> str:
     return f"{first} and {others:,} more" if others else first
 
 
-def _has_label(listing: Listing, multi_label: bool) -> np.ndarray:
+def _has_label(listing: Listing, multi_label: bool, has_pool: bool = False) -> np.ndarray:
     layout = listing.layout
     if layout.label_problem or "label" not in layout.columns:
         raise UserError(layout.label_problem or f"{listing.path} has no labels.")
@@ -107,9 +112,11 @@ def _has_label(listing: Listing, multi_label: bool) -> np.ndarray:
                 f"no image of the {SPLITS[code]} split has a label: {_files(listing, member)}. "
                 "Put each in its class's folder, or fill in the table's label column."
             )
+    if has_pool:
+        inside &= layout.splits != TRAIN
     if multi_label and not layout.whole_labels:
         # A split with no label at all is still to be labelled, not a split of negatives.
-        negative = ~has & np.isin(layout.splits, np.unique(layout.splits[has]))
+        negative = ~has & inside & np.isin(layout.splits, np.unique(layout.splits[has]))
         if negative.any():
             log.info("An empty label means that no class applies: %s.", _files(listing, negative))
         has |= negative

@@ -36,14 +36,16 @@ def open_data(
     multi_label: bool = False,
     ignore_labels: Sequence[str] = (),
     nodata: float | None = None,
+    has_pool: bool = False,
 ) -> DataSet:
     """The splits of a folder, table, set of shards or pack. Unless `labelled`, it has no labels.
 
-    `nodata` is the run's, so that a pack which was shrunk without it is refused.
+    `nodata` is the run's, so that a pack which was shrunk without it is refused. With
+    `has_pool`, training images that have no label are left for the pool.
     """
     listing = list_source(path)
     check_nodata(listing.samples, nodata)
-    dataset = build_dataset(listing, labelled, multi_label, ignore_labels)
+    dataset = build_dataset(listing, labelled, multi_label, ignore_labels, has_pool)
     counts = ", ".join(f"{len(part):,} {name}" for name, part in dataset.splits.items())
     log.info("Splits: %s%s.", counts, f"; {len(dataset.classes):,} classes" if labelled else "")
     return dataset

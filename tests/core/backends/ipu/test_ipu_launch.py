@@ -22,8 +22,8 @@ MATHS = {
 }
 SHARED = f"{TWENTY} --clip_grad 0.5 --drop_path 0.2 --opt_eps 1e-6 --optimizer_step 2"
 INSTANCE = """
-import json, sys, pytest, ipu_support
-from support import ipumae
+import json, sys, pytest
+from support import ipu as ipu_support, ipumae
 for fault, argv in json.loads(sys.argv[1]):
     with pytest.MonkeyPatch.context() as patch:
         if fault:

@@ -29,6 +29,9 @@ CASES = [
     ("finetune", "--finetune {dinov2} --lora_rank 2"),
     ("pretrain", "--finetune {dinov2} --lora_rank 2"),
     ("finetune", "--pool grid"),
+    ("pretrain", "--contrast_weight 0.1 --adversarial_weight 0.1 --replica 2 --drop_path 0.1"),
+    ("finetune", "--unlabelled {data} --drop_path 0.1"),
+    ("pretrain", "--teacher {dinov2} --teacher_size 24 --contrast_weight 0.1 --probe_data {data}"),
     ("finetune", "--loss bce --pos_weight 2"),
     ("finetune", "--linear_probe --opt sgd"),
     ("finetune", "--data_path {table} --val_split 0.25"),
@@ -151,13 +154,13 @@ def test_the_inference_commands_use_listed_operators(poptorch, data, tmp_path, m
     ],
 )
 def test_a_planted_operator_is_found(programs, monkeypatch, planted, name):
-    forward = Mlp.forward
+    forward, found = Mlp.forward, programs("finetune", "")
     monkeypatch.setattr(Mlp, "forward", lambda *args: planted(forward(*args)))
-    assert unlisted(programs("finetune", "")) == {name}
+    assert unlisted(found) == {name}
 
 
 @on_the_sdks_torch
-@pytest.mark.parametrize(("task", "flags"), CASES[:9])
+@pytest.mark.parametrize(("task", "flags"), [x for x in CASES[:12] if "contrast" not in x[1]])
 def test_half_does_not_widen(programs, task, flags):
     assert types_in_blocks(programs(task, f"{flags} --precision fp16")) == {torch.float16}
 

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ipumae.core.backends.native.sharding import own_part
 
 PIPELINED = ("--pipeline_ranks", 2, "--batch_size", 4)
-FSDP = ("--batch_size", 4, "--fsdp")
+FSDP = ("--fsdp", "--batch_size", 4)
 SHARDED = ("--batch_size", 4, "--rts")
 
 
@@ -75,7 +75,7 @@ def test_encoder_and_decoder_loop_over_the_same_ranks(data, alone, tmp_path):
 
 
 @pytest.mark.skipif(torch.__version__ >= "2.8", reason="this torch has pipelining")
-@pytest.mark.parametrize("flags", [PIPELINED, ("--fsdp",)])
+@pytest.mark.parametrize("flags", [PIPELINED, FSDP])
 def test_the_old_stack_refuses_to_split_a_model(flags, data, tmp_path):
     job = Job(2, commands, twenty("finetune", data, tmp_path, *flags))
     assert job.codes() == [2, 2]
@@ -104,6 +104,7 @@ def _watching(argv):
         seen.clear()
 
     DistributedDataParallel.__init__ = wrapping
+    torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = 200_000
     faults.before_step(setattr, note)
     code = commands(argv)
     sys.stdout.write("RANK {} {} .{}\n".format(*max(shares), "".join(seen)))

@@ -103,6 +103,8 @@ class Graph:
     def __init__(self, model, args, kwargs):
         self.nodes, self.blocks, self.losses, self.constants = [], [], [], {}
         self.checkpoints = 0
+        #: The slot of a ReplicatedAllGather's result, and the slot of its input.
+        self.gather = None
         #: For each slot its shape and dtype, and as bit sets the slots that its value depends on
         #: and those that its gradient reaches.
         self.types, self.sources, self.upstream = [], [], []
@@ -186,8 +188,8 @@ class Graph:
         self.nodes = kept[::-1]
         self.variables = {name: slot for name, slot in self.variables.items() if slot in needed}
 
-    def replay(self, variables, inputs):
-        """Return every slot's tensor for one micro-batch."""
+    def replay(self, variables, inputs, gathered=None):
+        """Return every slot's tensor for one micro-batch. `gathered` adds the other replicas."""
         values = {slot: tensor.clone() for slot, tensor in self.constants.items()}
         values.update((slot, variables[name]) for name, slot in self.variables.items())
         values.update(zip(self.inputs, inputs))
@@ -198,6 +200,8 @@ class Graph:
         for node in self.nodes:
             with torch.set_grad_enabled(node.tracks_gradient):
                 result = node.op(*_map(fetch, node.args), **_map(fetch, node.kwargs))
+                if gathered and self.gather[0] in node.writes:
+                    result = gathered(values[self.gather[1]])
             values.update(zip(node.writes, _listed(result)))
         return values
 
@@ -240,6 +244,12 @@ def identity_loss(x, reduction):
     if Graph.tracing is not None:
         Graph.tracing.losses.append(Graph.tracing._refer(loss).index)
     return loss
+
+
+def all_gather(x, replicas):
+    whole = torch.cat([x] * replicas)
+    Graph.tracing.gather = (Graph.tracing._refer(whole).index, Graph.tracing._refer(x).index)
+    return whole
 
 
 def checkpoint(x):

@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -57,6 +58,15 @@ compiled = []
 
 def _cloned(tensors):
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
+def _rows(parts, index):
+    return [part[index].clone(memory_format=torch.contiguous_format) for part in parts]
+
+
+def _with_own(shares, replica, own):
+    """The gradient is a local reduce-scatter: the replica's own slice, with no sum."""
+    return torch.cat([*shares[:replica], own, *shares[replica + 1 :]])
 
 
 class Session:
@@ -225,14 +235,36 @@ class Session:
             inputs = [x.detach().to(_NARROWED.get(x.dtype, x.dtype)).to(x.dtype) for x in inputs]
             parts = [widen(x).chunk(iterations * each) if x.ndim else [widen(x)] for x in inputs]
             for index in range(iterations * each):
-                rows = [part[index].clone(memory_format=torch.contiguous_format) for part in parts]
-                values = graph.replay(self._replicas[index % len(self._replicas)], rows)
+                replica, gathered = index % len(self._replicas), None
+                if graph.gather and not replica:
+                    shares = self._shares(parts, index)
+                if graph.gather:
+                    gathered = partial(_with_own, shares, self._first_replica() + replica)
+                values = graph.replay(self._replicas[replica], _rows(parts, index), gathered)
                 results.append([values[slot].detach().clone() for slot in graph.outputs])
                 if self.training:
                     values[self._loss].sum().backward()
                     if (index + 1) % each == 0:
                         self._update()
         return [self._gather(slot, column) for slot, column in zip(graph.outputs, zip(*results))]
+
+    def _first_replica(self):
+        return self.options["distributed_process_id"] * len(self._replicas)
+
+    def _shares(self, parts, index):
+        """What each replica of the job gives to the gather, from a pass ahead of the real one."""
+        (whole, own), instances = self.graph.gather, self.options["num_distributed_processes"]
+        shares = torch.zeros(instances * len(self._replicas), *self.graph.types[own][0])
+        if self.graph.types[whole][0] != (shares.numel(),):
+            raise Error("ReplicatedAllGather's result is not the size of its example output")
+        for replica, variables in enumerate(self._replicas):
+            values = self.graph.replay(variables, _rows(parts, index + replica))
+            shares[self._first_replica() + replica] = values[own].detach()
+        if instances > 1:
+            import popdist
+
+            popdist._channel.add_up(shares)
+        return shares
 
     @torch.no_grad()
     def _update(self):

@@ -18,6 +18,7 @@ from torchvision import transforms
 
 from ipumae.util.config.settings import AugmentSettings
 from ipumae.util.data.images import Augmenter, BadImage, decode, jpeg
+from ipumae.util.data.images.distort import distort
 from ipumae.util.data.images.policy import Policy
 from ipumae.util.data.images.warp import WARPS
 from ipumae.util.errors import UserError
@@ -271,3 +272,23 @@ def test_a_crop_that_lands_on_no_data_is_the_mean():
 def test_bad_settings_are_refused_by_name(settings):
     with pytest.raises(UserError, match=f"--{next(iter(settings))}"):
         augmenter(reader(pixel_type="float32"), **settings)
+
+
+@pytest.mark.parametrize(("bands", "dtype"), [(1, np.uint8), (5, np.float32)])
+def test_shift_tone_and_cutout_at_any_depth(bands, dtype):
+    view, mean = picture(20, 30, bands).astype(dtype), np.full(bands, 0.4)
+
+    def distorted(seed, **options):
+        return distort(view.copy(), AugmentSettings(**options), mean, np.random.default_rng(seed))
+
+    padded, moves = np.pad(view, ((2, 2), (3, 3), (0, 0)), "edge"), set()
+    for seed in range(200):
+        moved = distorted(seed, shift=0.1)
+        (move,) = [x for x in np.ndindex(5, 7) if (padded[x[0] :, x[1] :][:20, :30] == moved).all()]
+        moves.add(move)
+    assert len(moves) > 30
+    toned = distorted(1, tone=0.5)
+    assert toned.dtype == dtype and (toned != view).any()
+    assert (np.diff(toned.ravel()[view.ravel().argsort()].astype(float)) >= 0).all()
+    boxes = [(distorted(seed, cutout=0.5) != view).any(-1).sum() for seed in range(40)]
+    assert 30 < min(boxes) < 140 < max(boxes) <= 10 * 15

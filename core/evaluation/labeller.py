@@ -1,0 +1,143 @@
+"""Self-training's teacher: its weights, its rounds, and the labels that it has given."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...util.data.sources import DataSet, take_labels
+from ...util.data.views import PoolViews
+from ..backends.protocol import Tensors
+from ..models import build
+from ..models.program import Program, ending_in
+from ..planning.plan import Plan
+from ..weights.weights_file import some
+from . import pseudo_labels
+from .validation import Validation
+
+_ROUNDS, _LEAST_ROUND = 50, 10
+#: Labelled images that the teacher is tried on, and that the pool is compared with.
+_REFERENCES = 256
+_IMAGES_AT_A_TIME = 8192
+_ROUNDS_IN_THE_LOG, _CLASSES_IN_THE_LOG = 10, 20
+log = logging.getLogger("ipumae")
+
+
+class Labeller:
+    def __init__(self, plan: Plan, data: DataSet, views: PoolViews) -> None:
+        self.plan, self.views, self.classes = plan, views, plan.spec.classes
+        s, total, calls = plan.settings, plan.schedule.total_steps, plan.batch.iterations
+        self.shares = pseudo_labels.class_shares(np.asarray(data.train.labels), len(self.classes))
+        self.references = data.train.subset(take_labels(data.train, _REFERENCES, s.seed))
+        self.round = (
+            math.ceil((s.pseudo_round or max(_LEAST_ROUND, total / _ROUNDS)) / calls) * calls
+        )
+        self.teacher: Tensors = {}
+        #: The labels hold for the steps before this one.
+        self.until = 1 + int(s.pseudo_warmup * total)
+        self.labels = self._none()
+
+    def _none(self) -> np.ndarray:
+        if self.plan.spec.multi_label:
+            return np.full((len(self.views.samples), len(self.classes)), -1, np.int8)
+        return np.full(len(self.views.samples), -1, np.int32)
+
+    def join(self, validation: Validation) -> None:
+        network, self.context = build(self.plan.spec), validation.context
+        segments = ending_in(
+            network.feature_segments(), lambda x, _: torch.cat([network.classify(x), x], dim=1)
+        )
+        self.runner = validation.runner(Program(network, segments))
+        self.runner.hflip = self.plan.settings.hflip
+
+    def is_due(self, step: int) -> bool:
+        return step + self.plan.batch.iterations > self.until
+
+    def start_round(self, step: int, student: Tensors) -> None:
+        s, count = self.plan.settings, len(self.classes)
+        old = self.teacher or student
+        teacher = {
+            name: x.lerp(old[name], s.pseudo_decay) if x.is_floating_point() else x
+            for name, x in student.items()
+        }
+        self.runner.seed = (s.seed + step) % 2**32
+        known = self.runner.collect(self.references, teacher)
+        truth = np.asarray(self.references.labels)[known.indices]
+        labels, shown, unfamiliar = self._none(), np.unique(self._shown(step, self.round)), 0
+        if pseudo_labels.is_worth_following(known.outputs[:, :count], truth):
+            parts = math.ceil(len(shown) / _IMAGES_AT_A_TIME)
+            for part in (shown[start::parts] for start in range(parts)):  # Each has every class.
+                rows = self.runner.collect(self.views.samples.subset(part), teacher)
+                familiar = pseudo_labels.are_familiar(
+                    rows.outputs[:, count:], known.outputs[:, count:]
+                )
+                unfamiliar += int((~familiar).sum())
+                if familiar.any():
+                    labels[part[rows.indices[familiar]]] = pseudo_labels.choose(
+                        rows.outputs[familiar, :count],
+                        self.shares,
+                        s.pseudo_threshold,
+                        labels.ndim == 2,
+                    )
+        self.teacher, self.labels, self.until = teacher, labels, step + self.round
+        self._record(step - 1, labels[shown], unfamiliar)
+
+    def _shown(self, step: int, updates: int, rows: range | None = None) -> np.ndarray:
+        steps = np.arange(step, step + updates)[:, None]
+        return self.views.at(steps, np.array(rows or range(self.plan.batch.total)))
+
+    def targets(self, step: int) -> tuple[Tensor, Tensor]:
+        """This rank's `target` and `allowed` for the call that starts at `step`."""
+        share, rank = self.plan.batch.share, self.context.backend.ranks.rank
+        first = rank // self.plan.settings.pipeline_ranks * share
+        labels = self.labels[
+            self._shown(step, self.plan.batch.iterations, range(first, first + share))
+        ]
+        labels = labels.reshape(*labels.shape[:2], -1)
+        target = labels > 0 if self.labels.ndim == 2 else labels == np.arange(len(self.classes))
+        allowed = np.broadcast_to(labels >= 0, target.shape)
+        return torch.from_numpy(target.astype(np.float32)), torch.from_numpy(
+            allowed.astype(np.float32)
+        )
+
+    def _record(self, step: int, labels: np.ndarray, unfamiliar: int) -> None:
+        if labels.ndim == 2:
+            counts = (labels > 0).sum(0)
+        else:
+            counts = np.bincount(labels[labels >= 0], minlength=len(self.classes))
+        record: dict[str, Any] = {
+            "images": len(self.views.samples),
+            "seen": len(labels),
+            "used": float((labels >= 0).mean()),
+            "unfamiliar": unfamiliar / len(labels),
+            "class_counts": dict(zip(self.classes, counts.tolist())),
+        }
+        is_first = "pool" not in self.context.results
+        self.context.recorder.record("pool", step, record)
+        self.context.results["pool"] = record
+        every = max(1, self.plan.schedule.total_steps // self.round // _ROUNDS_IN_THE_LOG)
+        if is_first or step // self.round % every == 0:
+            ranked = [f"{self.classes[n]} {counts[n]}" for n in np.argsort(-counts, kind="stable")]
+            log.info(
+                f"Step {step}, pool: {record['used']:.0%} in use and {record['unfamiliar']:.0%} "
+                f"like no labelled image, of {len(labels):,}. Classes: "
+                + some(ranked, _CLASSES_IN_THE_LOG)
+            )
+
+    def state(self) -> Tensors:
+        own = {
+            "pool/until": torch.tensor([self.until]),
+            "pool/labels": torch.from_numpy(self.labels),
+        }
+        return {**own, **{f"teacher/{name}": x for name, x in self.teacher.items()}}
+
+    def load(self, state: Tensors) -> None:
+        self.until, self.labels = int(state["pool/until"]), state["pool/labels"].numpy()
+        self.teacher = {
+            n.partition("/")[2]: x for n, x in state.items() if n.startswith("teacher/")
+        }

@@ -17,13 +17,13 @@ from sklearn import dummy, linear_model, metrics, pipeline, preprocessing
 PEERS = ("majority", "pixels", "resnet18", "dinov2")
 _PIXEL_SIDE = 32
 _CROPS = {"resnet18": 0.95, "dinov2": 0.875}  # As their makers' preprocessing has them.
-_MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 def resized(images: np.ndarray, side: int, mode: str | None = None) -> np.ndarray:
     pictures = (Image.fromarray(x[..., 0] if x.shape[-1] == 1 else x).convert(mode) for x in images)
     return np.stack(
-        [x.resize((side, side), Image.Resampling.BICUBIC) for x in pictures]
+        [np.asarray(x.resize((side, side), Image.Resampling.BICUBIC)) for x in pictures]
     ) / np.float32(255)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Sequence
 
 import torch
@@ -67,10 +68,7 @@ class Teacher(nn.Module):
             return segments[0](x, {"images": self._converted(batch["images"])})
 
         self.segments = [Segment("teacher", first, reads=["images"])]
-        # They must not see the student's batch, whose drop path is not theirs.
-        self.segments += [
-            Segment("teacher", lambda x, _, run=run: run(x, {})) for run in segments[1:]
-        ]  # type: ignore[misc]
+        self.segments += [Segment("teacher", partial(_blind, x)) for x in segments[1:]]
         return self.eval()
 
     def _converted(self, images: Tensor) -> Tensor:
@@ -83,6 +81,11 @@ class Teacher(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return run_segments(self.segments, images, {"images": images})
+
+
+def _blind(segment: Segment, x: Tensor, _: Batch) -> Tensor:
+    """The batch's drop path is the student's."""
+    return segment(x, {})
 
 
 def _resizer(old: int, new: int, interpolation: str) -> Tensor | None:

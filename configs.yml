@@ -39,7 +39,6 @@ default_published:
   solve_head: true
   lr: 3.0e-5
   epochs: 10
-  batch_size: 16
   drop_path: 0.0
   crop_scale: [0.7, 1.0]
   aa: none
@@ -52,11 +51,14 @@ default_lora:
 
 default_cnn:
   task: finetune
-  lr: 3.0e-3
-  dropout: 0.2
-  crop_scale: [0.85, 1.0]
-  crop_ratio: [0.95, 1.05]
+  opt: muon
+  lr: 5.0e-3
+  crop_scale: [1.0, 1.0]
+  crop_ratio: [1.0, 1.0]
   aa: none
+  shift: 0.08
+  tone: 0.4
+  cutout: 0.4
 
 # Smoke tests: seconds on a CPU.
 tiny_pretrain:
@@ -122,6 +124,22 @@ fashion_finetune:
   layer_decay: 1.0
   drop_path: 0.0
   aa: none
+
+# The same model with Muon, and a head that sees where each feature is. Not for the IPU. Run on
+# one CPU core; see docs/accuracy.md.
+fashion_pretrain_muon:
+  base: fashion_pretrain
+  opt: muon
+  epochs: 20
+
+fashion_finetune_muon:
+  base: fashion_finetune
+  opt: muon
+  pool: grid
+  batch_size: 32
+  epochs: 40
+  crop_scale: [1.0, 1.0]
+  crop_ratio: [1.0, 1.0]
 
 # The MAE paper's ImageNet recipes (He et al., 2021, appendix A). Not run to the end by us.
 # They fix the global batch, so the accumulation follows the number of devices.

@@ -1,10 +1,13 @@
 """Our routes in `accuracy.py`, as the flags that a user would type."""
 
 _DINOV2 = "--finetune facebook/dinov2-small --input_size {side}"
+_MAE = "--config fashion_pretrain_muon --data_path {pool} --eval_freq 1000"
 
-#: Flags of `pretrain`.
-PRETRAININGS: "dict[str, str]" = {
-    "mae": "--config fashion_pretrain --data_path {pool} --opt muon --epochs 20 --eval_freq 1000",
+#: Flags of `pretrain`. The contrastive term doubles the cost of an epoch.
+PRETRAININGS = {
+    "mae": _MAE,
+    "contrast": f"{_MAE} --contrast_weight 0.1 --epochs 10",
+    "adversarial": f"{_MAE} --adversarial_weight 0.01",
 }
 #: A pre-training, if any, and the flags of `finetune`.
 ROUTES = {
@@ -14,8 +17,17 @@ ROUTES = {
     "resnet18_full": ("", "--finetune timm/resnet18.a1_in1k --input_size {side}"),
     "cnn": ("", "--model cnn"),
     "cnn_self": ("", "--model cnn --unlabelled {pool}"),
-    "vit": ("mae", "--config fashion_finetune --batch_size 32"),
-    "vit_self": ("mae", "--config fashion_finetune --batch_size 32 --unlabelled {pool}"),
+    "vit": ("mae", "--config fashion_finetune_muon"),
+    "vit_self": ("mae", "--config fashion_finetune_muon --unlabelled {pool} --epochs 60"),
+    **{f"{start}_probe": (start, "--linear_probe --pool grid") for start in PRETRAININGS},
 }
-#: The routes for each data set and number of labels.
-SUITE: "dict[tuple[str, int], tuple[str, ...]]" = {("elpv", 200): ("probe", "lora")}
+#: The routes for each data set and number of labels. More epochs give labels alone equal time.
+SUITE = {
+    ("fashion", 500): (
+        *("cnn --epochs 250", "cnn_self", "vit", "vit_self"),
+        *(f"{start}_probe" for start in PRETRAININGS),
+    ),
+    ("fashion", 100): ("cnn --epochs 250", "cnn_self"),
+    ("uneven", 500): ("cnn --epochs 125", "cnn_self --epochs 50"),
+    ("elpv", 200): ("probe", "lora"),
+}

@@ -27,6 +27,8 @@ class Backbone(nn.Module, abc.ABC):
     head_name = "head"
     #: A loss term of the network's own from the last pass, such as a mixture of experts has.
     internal_loss: Callable[[], Tensor] | None = None
+    #: Whether BatchNorm keeps its statistics, and normalises by them, in layers that train too.
+    holds_statistics = False
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
@@ -84,6 +86,7 @@ class Backbone(nn.Module, abc.ABC):
     def train(self, mode: bool = True) -> Any:
         """A frozen layer keeps its statistics too."""
         super().train(mode)
+        mode = mode and not self.holds_statistics
         for parent in self.modules():
             for norm in (x for x in parent.children() if isinstance(x, _BatchNorm)):
                 owner = norm if norm.affine else parent

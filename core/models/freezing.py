@@ -39,6 +39,8 @@ def freeze(network: Backbone, s: Settings) -> None:
         parameters[name].requires_grad_(False)
     if s.lora_rank:
         add_adapters(network, s.lora_rank, below - frozen)
+    # A head that was solved under the start's statistics is wrong under a batch's.
+    network.holds_statistics = bool(s.solve_head)
     network.train()
     if not any(parameter.requires_grad for parameter in network.parameters()):
         raise UserError("--freeze leaves nothing to train.")

@@ -59,6 +59,8 @@ def following(request: Request, start: ModelSpec | None, published: bool, labels
         adapting = published and not s.reinitialise and labels <= FEW_LABELS
         for recipe, applies in zip(_RECIPES, (adapting, s.lora_rank, is_cnn)):
             values.update(*layers_of(recipe, "finetune").values() if applies else ())
+        if s.rts or s.fsdp:  # Muon's state cannot be split.
+            values.pop("opt", None)
         if "opt" in request.asked:  # A rate suits only its own optimizer.
             values.pop("lr", None)
     request = request.changed(**{n: v for n, v in values.items() if n not in request.asked})

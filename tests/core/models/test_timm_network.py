@@ -8,7 +8,7 @@ import torch
 from support import PLAIN, events, faults, ipumae, losses, summary, tensors
 from support.agreement import assert_identical, needs_fsdp
 from support.processes import Job, commands
-from support.small_runs import refusal, without_reports  # noqa: F401
+from support.small_runs import config_of, refusal, without_reports  # noqa: F401
 from support.weights import (
     close,
     hub_folder,
@@ -137,6 +137,13 @@ def test_frozen_layers_keep_their_statistics_and_a_skipped_update_keeps_all(
     assert after["layer4.0.bn1.num_batches_tracked"] == 1 + 7
 
 
+def test_a_solved_head_trains_under_the_statistics_that_it_was_solved_with(resnet, data, tmp_path):
+    assert ipumae(*argv(data, tmp_path, "--finetune", resnet, "--solve_head")) == 0
+    before, after = load_weights(str(resnet)).tensors, tensors(tmp_path)
+    assert all(before[name].equal(after[name]) for name in before if "running_" in name)
+    assert not before["bn1.weight"].equal(after["bn1.weight"])
+
+
 @pytest.mark.parametrize("name", ["resnet10t", "test_convnext", "test_vit"])
 def test_layer_decay_and_weight_decay_are_timms(name):
     network = build(
@@ -214,6 +221,13 @@ def test_the_cnn_learns_with_no_other_flag_and_embeds(data, tmp_path):
     assert summary(tmp_path)["eval"]["acc1"] == 100
     found = load(tmp_path, input_size=20).embed(data / "val").features
     assert found.shape == (13, 96) and np.isfinite(found).all()
+
+
+@pytest.mark.parametrize(("flags", "opt"), [((), "muon"), (("--rts",), "adamw")])
+def test_the_cnn_takes_muon_unless_the_state_is_split(flags, opt, data, tmp_path):
+    words = ("--model", "cnn", "--data_path", data, "--output", tmp_path, "--max_steps", 1)
+    assert ipumae("finetune", *words, *flags) == 0
+    assert config_of(tmp_path)["opt"] == opt
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ ROUTES = {
 #: The routes for each data set and number of labels. More epochs give labels alone equal time.
 SUITE = {
     ("fashion", 500): (
-        *("cnn --epochs 250", "cnn_self", "vit", "vit_self"),
+        *("cnn --epochs 250", "cnn_self", "vit_self"),
         *(f"{start}_probe" for start in PRETRAININGS),
     ),
     ("fashion", 100): ("cnn --epochs 250", "cnn_self"),

@@ -79,6 +79,7 @@ class Teacher(nn.Module):
     def train(self, mode: bool = True) -> Teacher:
         return super().train(False)
 
+    @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
         return run_segments(self.segments, images, {"images": images})
 

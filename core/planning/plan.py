@@ -67,9 +67,8 @@ def make_plan(
     teacher: ModelSpec | None = None,
 ) -> Plan:
     """`source` describes the starting weights. With no `data`, ordinary photos are assumed."""
-    request = rules.for_device(request, device)
     spec = choose_spec(request, source, data)
-    request = rules.for_backbone(request, spec, device)
+    request = rules.for_device(rules.for_backbone(request, spec, device), device)
     request = _with_model(request, spec, data).changed(device=device)
     s = request.settings
     if s.lora_rank and not source and not s.finetune:

@@ -130,7 +130,8 @@ def test_frozen_layers_keep_their_statistics_and_a_skipped_update_keeps_all(
     resnet, data, tmp_path, monkeypatch
 ):
     faults.nan_loss(monkeypatch.setattr, {2})
-    assert ipumae(*argv(data, tmp_path, "--finetune", resnet, "--freeze_blocks", 2)) == 0
+    flags = ("--finetune", resnet, "--freeze_blocks", 2, "--no_solve_head")
+    assert ipumae(*argv(data, tmp_path, *flags)) == 0
     before, after = load_weights(str(resnet)).tensors, tensors(tmp_path)
     moved = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
     assert moved == {"layer3", "layer4", "fc"}

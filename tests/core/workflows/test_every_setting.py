@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import events, ipumae, tensors
+from support import events, ipumae, tensors, write_images
 from support.agreement import CAN_RUN_ZEN
 from support.small_runs import refusal, small, small_argv, without_reports  # noqa: F401
 
@@ -48,7 +48,9 @@ TEACHER, MIXING, ERASING = "--teacher {run}", "--mixup 1 --cutmix 1 --mixup_mode
 UNSPLIT, TABLE, EPOCHS = "--data_path {unsplit}", "--data_path {table}", "--epochs 3"
 CNN = "{bare} --model cnn --data_path {unsplit} --max_steps 2"
 DISTILLING = "{bare} --config tiny_pretrain --data_path {unsplit} --teacher {run} --max_steps 2"
-POOL = "--unlabelled {unsplit} --solve_head --epochs 2"
+# Only a teacher that has learnt something gives labels.
+LEARNING = "--data_path {tinted} --solve_head --epochs 2"
+POOL = f"{LEARNING} --unlabelled {{tinted}}"
 CASES = {
     "config": weights("{recipe}"),
     "output": Case("files", "{output}/elsewhere"),
@@ -150,13 +152,13 @@ CASES = {
     "contrast_pool": Case("refused", "4 -> Pass --batch_size 4", "--contrast_weight 1", "pretrain"),
     "adversarial_weight": mae("0.5"),
     "discriminator_lr": mae("0.1", "--adversarial_weight 0.5"),
-    "unlabelled": weights("{unsplit}"),
+    "unlabelled": weights("{tinted}", LEARNING),
     "unlabelled_ratio": weights("1", POOL),
     "unlabelled_weight": weights("3", POOL),
     "strong_augment": weights("0", POOL),
     "pseudo_threshold": weights("0.99", POOL),
     "pseudo_warmup": weights("0.6", POOL),
-    "pseudo_round": weights("1", POOL),
+    "pseudo_round": Case("records", "1", POOL),
     "pseudo_decay": weights("0", f"{POOL} --pseudo_round 1 --lr 0.05"),
     "epochs": Case("records", "3"),
     "start_epoch": Case("records", "1", EPOCHS),
@@ -246,6 +248,7 @@ class Bench:
             "recipe": "base: tiny_finetune\nsmoothing: 0.3\n",
         }
         self.places = {"unsplit": folder / "data" / "train"}
+        self.places["tinted"] = write_images(folder / "tinted", dict.fromkeys("abc", 6))
         for name, text in texts.items():
             self.places[name] = folder / f"{name}.{'yml' if name == 'recipe' else 'csv'}"
             self.places[name].write_text(text)
@@ -286,7 +289,7 @@ class Bench:
             return json.loads((output / name).read_text()) if (output / name).exists() else {}
 
         trained = (output / "model.safetensors").exists()
-        kinds = ("train", "eval", "probe") if (output / "metrics.jsonl").exists() else ()
+        kinds = ("train", "eval", "probe", "pool") if (output / "metrics.jsonl").exists() else ()
         options = [call[1] for call in load.call_args_list]
         return {
             "weights": trained and {k: v.numpy().tobytes() for k, v in tensors(output).items()},

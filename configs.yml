@@ -53,6 +53,7 @@ default_cnn:
   task: finetune
   opt: muon
   lr: 5.0e-3
+  drop_path: 0.0
   crop_scale: [1.0, 1.0]
   crop_ratio: [1.0, 1.0]
   aa: none

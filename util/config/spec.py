@@ -34,7 +34,7 @@ GRID_SIDE = 3
 #: A model that needs none of these is stored in version 1 of the weights format.
 VERSION_2_FIELDS = (
     *("layer_scale", "registers", "gated_mlp", "position_resizing", "pool"),
-    *("timm_model", "timm_args", "cnn_widths"),
+    *("timm_model", "timm_args", "cnn_widths", "pages_as_bands"),
 )
 
 
@@ -52,6 +52,7 @@ class Preprocessing:
     nodata: float | None = None  # In the file's own units.
     crop_pct: float = 0.875  # At 1 the whole image is resized, with no centre crop.
     interpolation: str = "bicubic"  # Or "bilinear".
+    pages_as_bands: bool = False  # Whether a TIFF's equal pages are the bands of one image.
 
     @property
     def image_shape(self) -> tuple[int, int, int]:

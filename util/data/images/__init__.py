@@ -3,6 +3,7 @@
 from ...config.settings import MAX_PIXELS
 from .augment import Augmenter
 from .decoding import decode, read_header
+from .formats import image_suffixes, looks_like_image, missing_decoder
 from .picture import BadImage, Header, Payload
 from .reader import Reader
 from .statistics import Survey, band_statistics, survey
@@ -17,6 +18,9 @@ __all__ = [
     "Survey",
     "band_statistics",
     "decode",
+    "image_suffixes",
+    "looks_like_image",
+    "missing_decoder",
     "read_header",
     "survey",
 ]

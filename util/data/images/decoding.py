@@ -12,7 +12,7 @@ import numpy as np
 from ...config.settings import MAX_PIXELS
 from .arrays import open_array, open_npy
 from .jpeg import open_jpeg
-from .picture import BadImage, Encoded, Header, Payload, Picture
+from .picture import BadImage, Encoded, Header, Payload, Picture, mode_of
 from .pillow import open_with_pillow
 from .pixels import compact
 from .png import open_png
@@ -34,26 +34,34 @@ _OPENERS = list(_FORMATS.values())
 _BYTES_PER_PIXEL = 16
 
 
-def read_header(payload: Payload, max_pixels: int = MAX_PIXELS) -> Header:
+def read_header(
+    payload: Payload, max_pixels: int = MAX_PIXELS, *, pages_as_bands: bool = False
+) -> Header:
     """What `decode` would give, with no pixel decoded."""
-    return OpenImage(payload, max_pixels).header
+    image = OpenImage(payload, max_pixels, pages_as_bands)
+    pages = image.count_pages()
+    return image.header if pages == 1 else dataclasses.replace(image.header, pages=pages)
 
 
-def decode(payload: Payload, max_pixels: int = MAX_PIXELS) -> np.ndarray:
+def decode(
+    payload: Payload, max_pixels: int = MAX_PIXELS, *, pages_as_bands: bool = False
+) -> np.ndarray:
     """[H, W, bands] at the file's own depth: upright, and with alpha composited over white.
 
     The array may be a read-only view of the payload.
     """
-    pixels = OpenImage(payload, max_pixels).pixels()
+    pixels = OpenImage(payload, max_pixels, pages_as_bands).pixels()
     return pixels if pixels.flags.c_contiguous else compact(pixels)
 
 
 class OpenImage:
     """A file that has passed the limits, and whose pixels are still to be decoded."""
 
-    def __init__(self, payload: Payload, max_pixels: int) -> None:
+    def __init__(self, payload: Payload, max_pixels: int, pages_as_bands: bool = False) -> None:
         try:
             self._picture = _open(payload)
+            if pages_as_bands and self._picture.pages:
+                self._picture = _stacked(self._picture.pages())
             _check_size(self._picture.header, max_pixels)
         except BadImage:
             raise
@@ -63,6 +71,12 @@ class OpenImage:
         if self._picture.orientation > 4:
             header = dataclasses.replace(header, height=header.width, width=header.height)
         self.header = header
+
+    def count_pages(self) -> int:
+        try:
+            return len(self._picture.pages()) if self._picture.pages else self.header.pages
+        except Exception:  # Damage further on does no harm to the first page.
+            return 1
 
     def pixels(self, shrink: int = 1, rows: int = 0, keep_alpha: bool = False) -> np.ndarray:
         """Upright [H, W, bands], with any strides.
@@ -97,6 +111,21 @@ def _open(payload: Payload) -> Picture:
     if found is None or found.lastindex is None:
         raise BadImage("it is not a JPEG, PNG, WebP, BMP, GIF, PNM, TIFF or .npy file")
     return _OPENERS[found.lastindex - 1](payload)
+
+
+def _stacked(pages: list[Picture]) -> Picture:
+    """One picture with the bands of all the pages, in their order."""
+    first = pages[0]
+    if len(pages) == 1:
+        return first
+
+    def load(shrink: int, rows: int) -> np.ndarray:
+        loaded = ((page.load(shrink, rows), page.header.alpha) for page in pages)
+        return np.concatenate([_over_white(it) if alpha else it for it, alpha in loaded], axis=2)
+
+    bands = sum(page.header.bands for page in pages)
+    header = dataclasses.replace(first.header, bands=bands, mode=mode_of(bands), pages=len(pages))
+    return Picture(header, load, first.orientation)
 
 
 def _check_size(header: Header, max_pixels: int) -> None:

@@ -32,6 +32,9 @@ class Header:
     dtype: np.dtype
     format: str  # JPEG, PNG, WEBP, BMP, GIF, PPM, TIFF, NPY, or ARRAY for decoded pixels.
     mode: str  # grey, RGB, palette, CMYK or multiband, and "+alpha" where there is one.
+    #: A TIFF's equal pages, of which only the first is read without `pages_as_bands`. Pages that
+    #: the file itself declares to be bands count as one. Only `read_header` counts them.
+    pages: int = 1
 
     @property
     def alpha(self) -> bool:
@@ -47,6 +50,8 @@ class Picture:
     #: side by `shrink`, and may stop after the first `rows` of its full-size rows.
     load: Callable[[int, int], np.ndarray]
     orientation: int = 1  # As in EXIF.
+    #: Opens each of a TIFF's equal pages, this one included. Finding them walks the whole file.
+    pages: Callable[[], list[Picture]] | None = None
 
 
 def mode_of(bands: int, alpha: bool = False, stored_as: str = "") -> str:

@@ -89,7 +89,7 @@ class Reader:
         return round(height / ratio), round(width / ratio)
 
     def open(self, payload: Payload) -> OpenImage:
-        image = OpenImage(payload, self.max_pixels)
+        image = OpenImage(payload, self.max_pixels, self.spec.pages_as_bands)
         if self.pixel_type == "uint8" and image.header.dtype != UINT8:
             raise BadImage(
                 f"its {image.header.dtype} values would lose their depth as 8-bit pixels; "

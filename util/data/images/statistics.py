@@ -13,7 +13,7 @@ import numpy as np
 
 from ...config.settings import MAX_PIXELS
 from ...errors import UserError
-from .decoding import OpenImage, read_header
+from .decoding import OpenImage
 from .picture import UINT8, BadImage, Payload
 from .pixels import keeps_alpha, match_bands, no_data, select, to_channels, to_float
 
@@ -50,9 +50,10 @@ def survey(
     bands: Sequence[int] | None = None,
     nodata: float | None = None,
     max_pixels: int = MAX_PIXELS,
+    pages_as_bands: bool = False,
 ) -> Survey:
     """Reads headers only, so `nodata` plays no part: it never changes a size, count or depth."""
-    headers = list(_sample(samples, lambda payload: read_header(payload, max_pixels)))
+    headers = list(_sample(samples, lambda it: OpenImage(it, max_pixels, pages_as_bands).header))
     counts = Counter(header.bands + (header.alpha and bands is not None) for header in headers)
     channels = file_bands = max(counts, key=lambda count: (counts[count], count))
     if bands is not None:
@@ -76,14 +77,17 @@ def band_statistics(
     bands: Sequence[int] | None = None,
     nodata: float | None = None,
     max_pixels: int = MAX_PIXELS,
+    pages_as_bands: bool = False,
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Mean and deviation of each of a model's channels, on its scale and without no-data."""
     file_bands = None
     if bands is not None:
-        file_bands = survey(samples, bands=bands, max_pixels=max_pixels).file_bands
+        seen = survey(samples, bands=bands, max_pixels=max_pixels, pages_as_bands=pages_as_bands)
+        file_bands = seen.file_bands
 
     def measure(payload: Payload) -> tuple[int, float, np.ndarray]:
-        whole = OpenImage(payload, max_pixels).pixels(keep_alpha=keeps_alpha(in_chans, bands))
+        image = OpenImage(payload, max_pixels, pages_as_bands)
+        whole = image.pixels(keep_alpha=keeps_alpha(in_chans, bands))
         whole = match_bands(whole, in_chans, bands, file_bands)
         # An odd step meets every phase of a colour mosaic or of JPEG's blocks.
         step = math.ceil(math.sqrt(whole.shape[0] * whole.shape[1] / _PIXELS_OF_A_FILE)) | 1

@@ -33,10 +33,23 @@ def open_tiff(data: Encoded) -> Picture:
     if page.dtype is None or page.photometric not in _COLOURS:
         kind = getattr(page.photometric, "name", page.photometric)
         raise BadImage(f"a {page.bitspersample}-bit {kind} TIFF is not supported; save it as RGB")
-    orientation = page.tags.valueof(_ORIENTATION_TAG)
-    picture = _open_stack(file, len(data)) or _open_page(page, len(data))
-    picture.orientation = int(orientation) if orientation in range(1, 9) else 1
+    picture = _open_stack(file, len(data))
+    if picture is None:
+        picture = _open_page(page, len(data))
+        picture.pages = lambda: [_open_page(it, len(data)) for it in _equal_pages(file, page)]
     return picture
+
+
+def _equal_pages(file: Any, first: Any) -> list[Any]:
+    """The pages of the first's size and type, without overviews, thumbnails and masks."""
+    pages = (page.aspage() for page in file.pages[first.index + 1 :])
+    alike = (it for it in pages if (it.shape, it.dtype) == (first.shape, first.dtype))
+    return [first, *(page for page in alike if not page.is_reduced and not page.is_mask)]
+
+
+def _orientation(page: Any) -> int:
+    orientation = page.tags.valueof(_ORIENTATION_TAG)
+    return int(orientation) if orientation in range(1, 9) else 1
 
 
 def _open_stack(file: Any, size: int) -> Picture | None:
@@ -59,7 +72,7 @@ def _open_stack(file: Any, size: int) -> Picture | None:
         return series.asarray(maxworkers=1).reshape(sides).transpose(axes)
 
     header = Header(height, width, bands, pixel_dtype(page.dtype), "TIFF", mode_of(bands))
-    return Picture(header, load)
+    return Picture(header, load, _orientation(page))
 
 
 def _open_page(page: Any, size: int) -> Picture:
@@ -89,7 +102,8 @@ def _open_page(page: Any, size: int) -> Picture:
         return np.concatenate([colour, opacity], axis=2)
 
     mode = mode_of(bands, alpha, stored_as)
-    return Picture(Header(page.imagelength, page.imagewidth, bands, dtype, "TIFF", mode), load)
+    header = Header(page.imagelength, page.imagewidth, bands, dtype, "TIFF", mode)
+    return Picture(header, load, _orientation(page))
 
 
 def _check_whole(page: Any, size: int) -> None:

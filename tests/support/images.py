@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import struct
+import zlib
 
 import imagecodecs
 import numpy as np
@@ -10,7 +12,7 @@ import tifffile
 from PIL import Image
 
 from ipumae.util.config.spec import Preprocessing
-from ipumae.util.data.images import Reader
+from ipumae.util.data.images import Reader, decode, read_header
 
 
 def picture(height=40, width=56, bands=3, seed=0):
@@ -46,6 +48,28 @@ def npy(array):
 
 def opened(data):
     return Image.open(io.BytesIO(data))
+
+
+def chunk(name, body):
+    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+
+def decoded(data, **options):
+    """The pixels, once the header is seen to have promised them."""
+    pixels, header = decode(data, **options), read_header(data, **options)
+    assert pixels.shape == (header.height, header.width, header.bands)
+    assert pixels.dtype == header.dtype
+    return pixels
+
+
+class Files(list):
+    """Payloads in memory, as a source of samples."""
+
+    def name(self, index):
+        return f"file {index}"
+
+    def read(self, index):
+        return self[index]
 
 
 def reader(size=(32, 32), channels=3, pixel_type="uint8", fast_decode=True, **fields):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from functools import partial
 from typing import Callable
 
@@ -11,25 +10,39 @@ import numpy as np
 
 from ...config.settings import MAX_PIXELS
 from .arrays import open_array, open_npy
+from .dicom import open_dicom
+from .fits import open_fits
+from .formats import START_BYTES, format_of, missing_library
+from .heif import open_avif, open_heif
 from .jpeg import open_jpeg
+from .other_codecs import open_hdr, open_jpeg_2000, open_jpeg_xl, open_jpeg_xr, open_qoi
 from .picture import BadImage, Encoded, Header, Payload, Picture, mode_of
-from .pillow import open_with_pillow
+from .pillow import open_by_trial, open_with_pillow
 from .pixels import compact
 from .png import open_png
 from .tiff import open_tiff
 
-_FORMATS: dict[bytes, Callable[[Encoded], Picture]] = {
-    rb"\xff\xd8\xff": open_jpeg,
-    rb"\x89PNG\r\n\x1a\n": open_png,
-    rb"II[*+]\0|MM\0[*+]": open_tiff,
-    rb"\x93NUMPY": open_npy,
-    rb"RIFF....WEBP": partial(open_with_pillow, "WebP"),
-    rb"GIF8[79]a": partial(open_with_pillow, "Gif"),
-    rb"BM": partial(open_with_pillow, "Bmp"),
-    rb"P[1-6]\s": partial(open_with_pillow, "Ppm"),
+_OPENERS: dict[str, Callable[[Encoded], Picture]] = {
+    "JPEG": open_jpeg,
+    "PNG": open_png,
+    "DICOM": open_dicom,
+    "TIFF": open_tiff,
+    "NPY": open_npy,
+    "WEBP": partial(open_with_pillow, "WebP"),
+    "PFM": partial(open_with_pillow, "Ppm"),
+    "AVIF": open_avif,
+    "HEIF": open_heif,
+    "JPEG 2000": open_jpeg_2000,
+    "JPEG XL": open_jpeg_xl,
+    "JPEG XR": open_jpeg_xr,
+    "HDR": open_hdr,
+    "QOI": open_qoi,
+    "FITS": open_fits,
+    **{
+        plugin.upper(): partial(open_with_pillow, plugin)
+        for plugin in ("Gif", "Bmp", "Ppm", "Psd", "Sgi", "Sun", "Dds")
+    },
 }
-_SIGNATURE = re.compile(b"|".join(b"(%s)" % signature for signature in _FORMATS), re.DOTALL)
-_OPENERS = list(_FORMATS.values())
 # The pixel limit alone would let a header ask for any amount of memory through its band count.
 _BYTES_PER_PIXEL = 16
 
@@ -107,10 +120,16 @@ def _open(payload: Payload) -> Picture:
         return open_array(np.asarray(payload))  # Slicing an np.memmap itself is slow.
     if not len(payload):
         raise BadImage("the file is empty")
-    found = _SIGNATURE.match(payload[:12])
-    if found is None or found.lastindex is None:
-        raise BadImage("it is not a JPEG, PNG, WebP, BMP, GIF, PNM, TIFF or .npy file")
-    return _OPENERS[found.lastindex - 1](payload)
+    format = format_of(bytes(payload[:START_BYTES]))
+    if format is None:
+        picture = open_by_trial(payload)
+        if picture is None:
+            raise BadImage("it is a file of an unknown kind, not an image in any known format")
+        return picture
+    remedy = missing_library(format)
+    if remedy:
+        raise BadImage(f"reading {format} needs a library that is not installed; {remedy}")
+    return _OPENERS[format](payload)
 
 
 def _stacked(pages: list[Picture]) -> Picture:
@@ -151,6 +170,8 @@ def _reason(error: Exception) -> str:
 
 def _over_white(pixels: np.ndarray) -> np.ndarray:
     colour, opacity = pixels[:, :, :-1], pixels[:, :, -1:]
+    if pixels.dtype.kind == "f":
+        return colour * opacity + (1 - opacity)
     white = np.iinfo(pixels.dtype).max
     if opacity.min() == white:
         return colour

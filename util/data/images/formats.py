@@ -9,13 +9,14 @@ import sys
 #: How many of a file's first bytes tell its format.
 START_BYTES = 132
 
+# A DICOM file with no preamble starts with one of its first few elements.
+_BARE_DICOM = rb"\x02\0\0\0UL|\x08\0(?:\0\0(?:UL|\x04\0{3})|[\x05\x08\x16]\0(?:CS|UI|.\0{3}[ -Z]))"
 # Each format's signature, and its suffixes. The commonest come first.
 _FORMATS = {
-    "JPEG-LS": (rb"\xff\xd8\xff(?:\xf7|\xe8..SPIFF)", ".jls"),
-    "JPEG": (rb"\xff\xd8\xff", ".jpg .jpeg .jpe .jfif .jfi .jif .mpo .ljp .ljpg .ljpeg"),
+    "JPEG": (rb"\xff\xd8\xff", ".jpg .jpeg .jpe .jfif .jfi .jif .mpo .ljp .ljpg .ljpeg .jls"),
     "PNG": (rb"\x89PNG\r\n\x1a\n", ".png .apng"),
     # DICOM's first 128 bytes are free, and often hold a TIFF header.
-    "DICOM": (rb".{128}DICM|[\x02\x08]\0[\0-\x18]\0(?:UL|OB|CS|UI|.\0\0\0)", ".dcm .dicom .ima"),
+    "DICOM": (rb".{128}DICM|" + _BARE_DICOM, ".dcm .dicom .ima"),
     "TIFF": (rb"II[*+]\0|MM\0[*+]", ".tif .tiff .btf .tf2 .tf8 .ptif .ptiff .gtiff .geotiff"),
     "NPY": (rb"\x93NUMPY", ".npy"),
     "WEBP": (rb"RIFF....WEBP", ".webp"),
@@ -40,7 +41,9 @@ _FORMATS = {
     "FITS": (rb"SIMPLE  = ", ".fits .fit .fts"),
 }
 # Pillow reads these too. They are rare, or have no signature that is safe to go by.
-_OTHER_SUFFIXES = ".tga .icb .vda .vst .pcx .dcx .dib .ico .icns .cur .blp .im .msp .pxr .xbm .xpm"
+_OTHER_SUFFIXES = (
+    ".tga .icb .vda .vst .pcx .dcx .dib .ico .icns .cur .blp .im .msp .pxr .spi .xbm .xpm"
+)
 _NAMES = list(_FORMATS)
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % start for start, _ in _FORMATS.values()), re.DOTALL)
 _FORMAT_OF = {suffix: name for name, (_, ends) in _FORMATS.items() for suffix in ends.split()}
@@ -87,10 +90,14 @@ def format_of(start: bytes | memoryview) -> str | None:
 
 def missing_library(format: str) -> str | None:
     """The command that installs what this format needs, or None if it is there."""
-    if format == "AVIF" and not _installed("PIL._avif"):
+    if format == "AVIF" and not pillow_reads_avif():
         return None if _heif_reads_avif() else _avif_remedy()
     package = _PACKAGES.get(format)
     return f"pip install {package}" if package and not _installed(package) else None
+
+
+def pillow_reads_avif() -> bool:
+    return _installed("PIL._avif")
 
 
 def _installed(package: str) -> bool:

@@ -8,11 +8,13 @@ import struct
 import numpy as np
 import simplejpeg
 
-from .picture import UINT8, BadImage, Encoded, Header, Picture, as_file, exif_orientation, mode_of
+from .orientation import exif_orientation, xmp_orientation
+from .picture import UINT8, UINT16, BadImage, Encoded, Header, Picture, as_file, mode_of
 
 _BASELINE = (0xC0, 0xC1)
-_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_SCAN, _RESTART_INTERVAL, _EXIF = 0xDA, 0xDD, 0xE1
+_LOSSLESS, _JPEG_LS = 0xC3, 0xF7
+_FRAMES = frozenset((*range(0xC0, 0xD0), _JPEG_LS)) - {0xC4, 0xC8, 0xCC}
+_SCAN, _RESTART_INTERVAL, _METADATA = 0xDA, 0xDD, 0xE1
 _END = b"\xff\xd9"
 # A marker with a length. Searching for it passes over padding and junk, as libjpeg does.
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
@@ -20,7 +22,7 @@ _CUT = "the JPEG is cut short or damaged: its data ends before its last row"
 
 
 def open_jpeg(data: Encoded) -> Picture:
-    frame, orientation, restarts, position = 0, 0, False, 2
+    frame, orientation, in_xmp, restarts, position = 0, 0, 0, False, 2
     while True:
         found = _SEGMENT.search(data, position)
         if found is None:
@@ -33,13 +35,17 @@ def open_jpeg(data: Encoded) -> Picture:
             frame = frame or body
         elif marker == _RESTART_INTERVAL:
             restarts = True
-        elif marker == _EXIF and not orientation and data[body : body + 4] == b"Exif":
-            orientation = exif_orientation(data[body:position])
+        elif marker == _METADATA and not orientation:
+            if data[body : body + 4] == b"Exif":
+                orientation = exif_orientation(data[body:position])
+            else:
+                in_xmp = in_xmp or xmp_orientation(data[body:position])
     if not frame or position > len(data):
         raise BadImage("the JPEG's header is damaged")
     bits, height, width, components = struct.unpack_from(">BHHB", data, frame)
-    if bits != 8:
-        raise BadImage(f"{bits}-bit JPEG is not supported; save it as PNG or TIFF")
+    orientation = orientation or in_xmp or 1
+    if bits != 8 or data[frame - 3] in (_LOSSLESS, _JPEG_LS):
+        return _open_unusual(data, frame, position, orientation)
     bands = 1 if components == 1 else 3
     mode = mode_of(bands, stored_as="CMYK" if components == 4 else "")
     header = Header(height, width, bands, UINT8, "JPEG", mode)
@@ -59,7 +65,26 @@ def open_jpeg(data: Encoded) -> Picture:
         shorter = b"".join((view[: frame + 1], rows.to_bytes(2, "big"), view[frame + 3 :]))
         return _decode(shorter, header, shrink, rows, one_pass=True)
 
-    return Picture(header, load, orientation or 1)
+    return Picture(header, load, orientation)
+
+
+def _open_unusual(data: Encoded, frame: int, scan: int, orientation: int) -> Picture:
+    """12-bit JPEG, lossless JPEG and JPEG-LS, none of which has a reduced scale."""
+    import imagecodecs
+
+    kind = data[frame - 3]
+    bits, height, width, bands = struct.unpack_from(">BHHB", data, frame)
+    format = {_JPEG_LS: "JPEG-LS", _LOSSLESS: "lossless JPEG"}.get(kind, f"{bits}-bit JPEG")
+
+    def load(shrink: int, rows: int) -> np.ndarray:
+        whole = bytes(data)
+        if whole.rfind(_END, scan) < 0:
+            raise BadImage(_CUT)
+        decode = imagecodecs.jpegls_decode if kind == _JPEG_LS else imagecodecs.jpeg_decode
+        return np.atleast_3d(decode(whole))
+
+    header = Header(height, width, bands, UINT16 if bits > 8 else UINT8, format, mode_of(bands))
+    return Picture(header, load, orientation)
 
 
 def _decode(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import mmap
-import struct
 from dataclasses import dataclass
 from typing import Any, Callable, Union
 
@@ -15,7 +14,7 @@ Encoded = Union[bytes, mmap.mmap, memoryview]
 Payload = Union[bytes, mmap.mmap, memoryview, np.ndarray]
 
 UINT8 = np.dtype(np.uint8)
-_ORIENTATION_TAG = 0x0112
+UINT16 = np.dtype(np.uint16)
 
 
 class BadImage(Exception):
@@ -30,11 +29,14 @@ class Header:
     width: int
     bands: int  # Not counting alpha.
     dtype: np.dtype
-    format: str  # JPEG, PNG, WEBP, BMP, GIF, PPM, TIFF, NPY, or ARRAY for decoded pixels.
+    format: str  # Such as JPEG, PNG, TIFF, DICOM or NPY, or ARRAY for decoded pixels.
     mode: str  # grey, RGB, palette, CMYK or multiband, and "+alpha" where there is one.
     #: A TIFF's equal pages, of which only the first is read without `pages_as_bands`. Pages that
     #: the file itself declares to be bands count as one. Only `read_header` counts them.
     pages: int = 1
+    frames: int = 1  # Of a DICOM file. Only the first is read.
+    #: The value that a file of integers declares to be missing. In floats it has become NaN.
+    nodata: float | None = None
 
     @property
     def alpha(self) -> bool:
@@ -66,24 +68,6 @@ def pixel_dtype(stored: np.dtype) -> np.dtype:
     if stored.kind not in "uif":
         raise BadImage(f"its values are of type {stored}, not real numbers")
     return stored if stored.isnative else stored.newbyteorder("=")
-
-
-def exif_orientation(exif: Encoded) -> int:
-    """The orientation in an EXIF block. Viewers show a file with damaged EXIF as it is stored."""
-    if exif[:6] == b"Exif\0\0":
-        exif = exif[6:]
-    order = "<" if exif[:2] == b"II" else ">"
-    try:
-        (directory,) = struct.unpack_from(order + "I", exif, 4)
-        (count,) = struct.unpack_from(order + "H", exif, directory)
-        for entry in range(directory + 2, directory + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == _ORIENTATION_TAG:
-                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, entry + 8)
-                return value if 1 <= value <= 8 else 1
-    except struct.error:
-        pass
-    return 1
 
 
 def as_file(data: Encoded) -> Any:

@@ -55,12 +55,14 @@ def select(pixels: np.ndarray, bands: Sequence[int] | None) -> np.ndarray:
     return pixels if bands is None else pixels[:, :, list(bands)]
 
 
-def may_lack_data(pixels: np.ndarray, nodata: float | None) -> bool:
-    return nodata is not None or pixels.dtype.kind == "f"
+def may_lack_data(pixels: np.ndarray, nodata: float | None, declared: float | None = None) -> bool:
+    return nodata is not None or declared is not None or pixels.dtype.kind == "f"
 
 
-def no_data(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
-    """True for each value that is `nodata`, NaN or infinite."""
+def no_data(pixels: np.ndarray, nodata: float | None, declared: float | None = None) -> np.ndarray:
+    """True for each value that is the user's `nodata`, the file's `declared`, NaN or infinite."""
+    if declared is not None:
+        return no_data(pixels, nodata) | no_data(pixels, declared)
     if pixels.dtype.kind != "f":
         return np.zeros(pixels.shape, bool) if nodata is None else pixels == np.float64(nodata)
     with np.errstate(over="ignore"):
@@ -81,6 +83,19 @@ def to_float(pixels: np.ndarray) -> np.ndarray:
     result = pixels.astype(np.float32, order="C")
     result /= np.float32(np.iinfo(pixels.dtype).max)
     return result
+
+
+def stretch(pixels: np.ndarray, white: int, dtype: np.dtype) -> np.ndarray:
+    """Values of 0 to `white`, spread over the whole of uint8 or uint16."""
+    wide = np.minimum(pixels.astype(np.uint32), white) * np.uint32(np.iinfo(dtype).max)
+    return ((wide + white // 2) // white).astype(dtype)
+
+
+def straighten(pixels: np.ndarray) -> np.ndarray:
+    """Colour and alpha, from colour that was stored multiplied by its alpha."""
+    white, opacity = np.iinfo(pixels.dtype).max, pixels[:, :, -1:]
+    colour = pixels[:, :, :-1] * (np.float32(white) / np.maximum(opacity, 1))
+    return np.concatenate([np.minimum(colour + 0.5, white).astype(pixels.dtype), opacity], axis=2)
 
 
 def to_channels(pixels: np.ndarray, channels: int) -> np.ndarray:

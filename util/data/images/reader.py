@@ -124,18 +124,19 @@ class Reader:
                 (edge + shrink // 2) // shrink
                 for edge in (box.top, box.left, box.top + box.height, box.left + box.width)
             )
-            part = self._convert(decoded[shrink][top:bottom, left:right], decoded[shrink])
+            whole = decoded[shrink]
+            part = self._convert(whole[top:bottom, left:right], whole, image.header.nodata)
             results.append(to_channels(resize(part, size, spec.interpolation), spec.in_chans))
         return results
 
-    def _convert(self, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    def _convert(self, part: np.ndarray, whole: np.ndarray, declared: float | None) -> np.ndarray:
         """The model's bands and type, with gaps filled. Grey stays one band if it has no gaps."""
         spec = self.spec
         stored = select(part, spec.bands)
         part = stored if self.pixel_type == "uint8" else to_float(stored)
-        if may_lack_data(stored, spec.nodata):
-            missing = no_data(stored, spec.nodata)
-            if missing.all() and no_data(select(whole, spec.bands), spec.nodata).all():
+        if may_lack_data(stored, spec.nodata, declared):
+            missing = no_data(stored, spec.nodata, declared)
+            if missing.all() and no_data(select(whole, spec.bands), spec.nodata, declared).all():
                 raise BadImage("it holds nothing but no-data values")
             if missing.any():
                 part = np.where(missing, in_pixel_units(np.array(spec.mean), part.dtype), part)

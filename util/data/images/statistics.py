@@ -14,7 +14,7 @@ import numpy as np
 from ...config.settings import MAX_PIXELS
 from ...errors import UserError
 from .decoding import OpenImage
-from .picture import UINT8, BadImage, Payload
+from .picture import UINT8, BadImage, Header, Payload
 from .pixels import keeps_alpha, match_bands, no_data, select, to_channels, to_float
 
 log = logging.getLogger("ipumae")
@@ -53,7 +53,21 @@ def survey(
     pages_as_bands: bool = False,
 ) -> Survey:
     """Reads headers only, so `nodata` plays no part: it never changes a size, count or depth."""
-    headers = list(_sample(samples, lambda it: OpenImage(it, max_pixels, pages_as_bands).header))
+    headers = _headers(samples, max_pixels, pages_as_bands)
+    several = sum(header.frames > 1 for header in headers)
+    if several:
+        log.warning(
+            f"{several} of {len(headers)} sampled files are DICOM with several frames, of which "
+            "only the first is read. To use them all, save each frame as a file of its own."
+        )
+    return _summary(headers, bands)
+
+
+def _headers(samples: Files, max_pixels: int, pages_as_bands: bool) -> list[Header]:
+    return list(_sample(samples, lambda it: OpenImage(it, max_pixels, pages_as_bands).header))
+
+
+def _summary(headers: list[Header], bands: Sequence[int] | None) -> Survey:
     counts = Counter(header.bands + (header.alpha and bands is not None) for header in headers)
     channels = file_bands = max(counts, key=lambda count: (counts[count], count))
     if bands is not None:
@@ -82,8 +96,7 @@ def band_statistics(
     """Mean and deviation of each of a model's channels, on its scale and without no-data."""
     file_bands = None
     if bands is not None:
-        seen = survey(samples, bands=bands, max_pixels=max_pixels, pages_as_bands=pages_as_bands)
-        file_bands = seen.file_bands
+        file_bands = _summary(_headers(samples, max_pixels, pages_as_bands), bands).file_bands
 
     def measure(payload: Payload) -> tuple[int, float, np.ndarray]:
         image = OpenImage(payload, max_pixels, pages_as_bands)
@@ -92,7 +105,7 @@ def band_statistics(
         # An odd step meets every phase of a colour mosaic or of JPEG's blocks.
         step = math.ceil(math.sqrt(whole.shape[0] * whole.shape[1] / _PIXELS_OF_A_FILE)) | 1
         stored = select(whole[::step, ::step], bands)
-        missing = no_data(stored, nodata)
+        missing = no_data(stored, nodata, image.header.nodata)
         if missing.all():
             raise BadImage("it holds nothing but no-data values")
         values = to_channels(np.where(missing, np.float32("nan"), to_float(stored)), in_chans)

@@ -17,6 +17,8 @@ from support.images import (
     GREY,
     LOSSLESS,
     RGB,
+    chunk,
+    decoded,
     gap,
     npy,
     opened,
@@ -31,18 +33,6 @@ from ipumae.util.data.images import BadImage, decode, read_header
 
 BANDS = np.random.default_rng(0).integers(0, 10_000, (40, 56, 13), np.uint16)
 JPEG = saved(RGB, "JPEG", quality=90)
-
-
-def decoded(data):
-    """The pixels, once the header is seen to have promised them."""
-    pixels, header = decode(data), read_header(data)
-    assert pixels.shape == (header.height, header.width, header.bands)
-    assert pixels.dtype == header.dtype
-    return pixels
-
-
-def chunk(name, body):
-    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
 
 
 @pytest.mark.parametrize("form", LOSSLESS)
@@ -193,12 +183,12 @@ def test_a_cut_jpeg_is_bad_whatever_its_kind():
     ("data", "reason"),
     [
         (b"", "empty"),
-        (b"<html>404</html>", "not a JPEG"),
+        (b"<html>404</html>", "unknown kind"),
         (npy(np.array([[{}]])), "object"),
         (npy(np.zeros((4, 4), complex)), "complex"),
         (npy(np.zeros((2, 3, 4, 5))), "not one image"),
         (npy(np.zeros((0, 4))), "no pixels"),
-        (b"P6 56 40 65535\n" + DEEP.tobytes(), "16-bit PPM"),
+        (saved(RGB, "SGI", bpc=2), "16-bit SGI"),
     ],
     ids=range(7),
 )

@@ -9,22 +9,30 @@ from typing import Optional, Tuple
 
 from ...util.config.fields import setting
 from ...util.config.flags import parse
-from ...util.config.settings import MAX_PIXELS, NOT_NEGATIVE, POSITIVE
+from ...util.config.settings import (
+    MAX_PIXELS,
+    NOT_NEGATIVE,
+    PAGES,
+    POSITIVE,
+    SOURCES,
+    ReadingSettings,
+)
 from ...util.errors import UserError
 from ...util.io.files import to_json, write_json
 from ...util.tracking.log import quietly
 
 
 @dataclass(frozen=True)
-class CheckSettings:
+class CheckSettings(ReadingSettings):
     """Audit."""
 
-    data_path: str = setting(None, "a folder, a CSV file, tar shards or a pack", required=True)
+    data_path: str = setting(None, SOURCES, required=True)
     multi_label: Optional[bool] = setting(None, "a cell holds several labels; else by their look")
     ignore_labels: Tuple[str, ...] = setting((), "labels that are not classes")
     bands: Optional[Tuple[int, ...]] = setting(
         None, "bands to give statistics for, counted from 0", within=NOT_NEGATIVE
     )
+    pages_as_bands: Optional[bool] = setting(None, PAGES)
     nodata: Optional[float] = setting(None, "pixel value that marks no data; else a usual one")
     max_pixels: int = setting(MAX_PIXELS, "refuse an image larger than this", within=POSITIVE)
     num_workers: Optional[int] = setting(
@@ -43,10 +51,13 @@ def main(argv: list[str]) -> int:
 
     from ...util.data.audit import audit
     from ...util.data.audit_text import render
+    from ...util.data.sources import Choices
 
     with quietly() if settings.json == "-" else contextlib.nullcontext():
         report = audit(
             settings.data_path,
+            choices=Choices.of(settings),
+            pages_as_bands=settings.pages_as_bands,
             multi_label=settings.multi_label,
             ignore_labels=settings.ignore_labels,
             bands=settings.bands,

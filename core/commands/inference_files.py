@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Sequence
 
 from ...util.config.fields import setting
 from ...util.config.inference import Running, refuse_several
+from ...util.config.settings import SOURCES
 from ...util.errors import UserError
 from ...util.process.launch import Launch
 
@@ -27,9 +28,7 @@ class Job(Running):
     weights: str = setting(
         None, "our file or run folder, a hub name or folder, a URL, or a .pth", required=True
     )
-    data_path: str = setting(
-        None, "an image, a folder, a CSV file, tar shards or a pack", required=True
-    )
+    data_path: str = setting(None, f"an image, {SOURCES}", required=True)
     output: str = setting(None, "the file to write, or to replace", required=True)
 
 
@@ -37,18 +36,22 @@ def start(job: Job, suffixes: Sequence[str]) -> tuple[Model, Samples, Path]:
     """The model, the images and the file to write, which has one of `suffixes`."""
     refuse_several(Launch.detect())
 
-    from ...util.data.sources import open_images
+    from ...util.data.sources import Choices, open_images
+    from ...util.data.sources.doubts import warn_of_pages
     from ...util.io.outputs import check_writable
 
     output = Path(job.output).expanduser()
     check_writable(output, suffixes)
-    samples = open_images(job.data_path)
+    samples = open_images(job.data_path, choices=Choices.of(job))
     if output.exists():
         samples = _apart_from(output, samples, Path(job.data_path).expanduser())
 
     from ..inference.model import Model
 
-    return Model(job.weights, job), samples, output
+    model = Model(job.weights, job)
+    if job.pages_as_bands is None and not model.spec.pages_as_bands:
+        warn_of_pages(samples, job.max_pixels)
+    return model, samples, output
 
 
 def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:

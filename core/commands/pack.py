@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import dataclass
 from typing import Optional
 
 from ...util.config.fields import setting
 from ...util.config.flags import parse
-from ...util.config.settings import MAX_PIXELS, NOT_NEGATIVE, POSITIVE
+from ...util.config.settings import (
+    MAX_PIXELS,
+    NOT_NEGATIVE,
+    PAGES,
+    POSITIVE,
+    SOURCES,
+    ReadingSettings,
+)
 from ...util.errors import UserError
+
+log = logging.getLogger("ipumae")
 
 
 @dataclass(frozen=True)
-class PackSettings:
+class PackSettings(ReadingSettings):
     """Packing."""
 
-    data_path: str = setting(None, "a folder, a CSV file, tar shards or a pack", required=True)
+    data_path: str = setting(None, SOURCES, required=True)
     output: str = setting(None, "the pack's folder: new or empty", required=True)
     decoded: Optional[bool] = setting(None, "store pixels in place of the files' own bytes")
     size: Optional[int] = setting(
@@ -24,6 +34,7 @@ class PackSettings:
     )
     nodata: Optional[float] = setting(None, "pixel value that --size must not blend, like NaN")
     keep_alpha: bool = setting(False, "store alpha as a band, where it is data such as infrared")
+    pages_as_bands: bool = setting(False, PAGES)
     overwrite: bool = setting(False, "replace an earlier pack at --output")
     max_pixels: int = setting(MAX_PIXELS, "leave out an image larger than this", within=POSITIVE)
     num_workers: Optional[int] = setting(
@@ -42,10 +53,17 @@ def main(argv: list[str]) -> int:
         raise UserError(
             "--keep_alpha needs --decoded or --size: a file's own bytes keep it anyway."
         )
+    if settings.pages_as_bands and not (settings.decoded or settings.size):
+        raise UserError(
+            "--pages_as_bands needs --decoded or --size: a file's own bytes keep every page, so "
+            "pass the flag when you train."
+        )
 
-    from ...util.data.sources import list_source, write_pack
+    from ...util.data.sources import Choices, list_source, write_pack
 
-    listing = list_source(settings.data_path)
+    listing = list_source(settings.data_path, Choices.of(settings))
+    if listing.layout.label_problem:
+        log.warning(f"The pack will have no labels: {listing.layout.label_problem}")
     if listing.samples.decoded and settings.decoded is False:
         raise UserError(
             f"--no_decoded: {settings.data_path} holds pixels. Pack the original files."
@@ -57,6 +75,7 @@ def main(argv: list[str]) -> int:
         bool(settings.decoded),
         nodata=settings.nodata,
         keep_alpha=settings.keep_alpha,
+        pages_as_bands=settings.pages_as_bands,
         max_pixels=settings.max_pixels,
         workers=settings.num_workers,
         overwrite=settings.overwrite,

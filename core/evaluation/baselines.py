@@ -29,7 +29,15 @@ def baseline_scores(
     """The "majority" class, and logistic regression on "pixels". `options` are `score`'s."""
     size = (min(_SIDE, fed.input_size[0]), min(_SIDE, fed.input_size[1]))
     small = Preprocessing(
-        size, fed.in_chans, fed.mean, fed.std, fed.bands, fed.file_bands, fed.nodata, 1.0
+        size,
+        fed.in_chans,
+        fed.mean,
+        fed.std,
+        fed.bands,
+        fed.file_bands,
+        fed.nodata,
+        1.0,
+        pages_as_bands=fed.pages_as_bands,
     )
     reader = Reader(small, "float32")
     known, train = _pixels(train.subset(take_labels(train, FEW_LABELS, seed)), reader)

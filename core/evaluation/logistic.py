@@ -32,9 +32,9 @@ def solve(
     seed: int,
     rescale: bool = True,
 ) -> Solution:
-    """`labels` holds class indices, or rows of 0 and 1. The lowest held-out log loss wins.
+    """`labels` holds class indices, or rows of 0, 1 and -1 for unknown.
 
-    Features are centred, and with `rescale` standardised.
+    The lowest held-out log loss wins. Features are centred, and with `rescale` standardised.
     """
     features, folds = features.astype(np.float64), _folds(labels, groups, seed)
     strength, best, least = _UNTRIED_STRENGTH, None, np.inf
@@ -72,7 +72,10 @@ class _Fit:
         if self.labels.ndim == 1:
             rows = _rows(self.models[0], strength, x, self.labels, self.classes)
         else:
-            pairs = [_rows(m, strength, x, y, 2) for m, y in zip(self.models, self.labels.T)]
+            pairs = [
+                _rows(m, strength, x[y >= 0], y[y >= 0], 2)
+                for m, y in zip(self.models, self.labels.T)
+            ]
             rows = np.stack([yes - no for no, yes in pairs])
         weight = rows[:, :-1] / self.scaler.scale_
         return weight, rows[:, -1] - weight @ self.scaler.mean_
@@ -110,5 +113,5 @@ def _folds(
 
 def _log_loss(logits: np.ndarray, labels: np.ndarray) -> float:
     if labels.ndim == 2:
-        return float(np.logaddexp(0, logits * (1 - 2 * labels)).mean())
+        return float(np.logaddexp(0, logits * (1 - 2 * labels))[labels >= 0].mean())
     return float((np.logaddexp.reduce(logits, 1) - logits[range(len(labels)), labels]).mean())

@@ -7,6 +7,7 @@ import math
 from typing import Callable
 
 from ...util.config.schedule import passes
+from ...util.data.sources import Choices
 from ..backends.protocol import Tensors
 from ..models import build
 from ..models.program import Program
@@ -28,7 +29,8 @@ class PretrainingValidation(Validation):
         self.probe, self.wants_baseline = None, bool(s.probe_data)
         if s.probe_data:
             features = self.runner(build(self.plan.spec).features("mean"))
-            self.probe = Probe(s.probe_data, s.seed, features, context.backend.ranks)
+            choices = Choices.of(s, shared=True)
+            self.probe = Probe(s.probe_data, choices, s.seed, features, context.backend.ranks)
 
     def evaluate(self, step: int, weights: dict[str, Tensors], interim: bool) -> None:
         c, epoch = self.context, self.plan.schedule.epoch_of(step)

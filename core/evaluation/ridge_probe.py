@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...util.data.sources import DataSet, Samples, hold_out, open_data, take_labels
+from ...util.data.sources import Choices, DataSet, Samples, hold_out, open_data, take_labels
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ..backends.protocol import Tensors
@@ -19,9 +19,11 @@ _PENALTY = 0.01  # For each image, on standardised features.
 
 
 class Probe:
-    def __init__(self, path: str, seed: int, features: Runner, ranks: Ranks) -> None:
+    def __init__(
+        self, path: str, choices: Choices, seed: int, features: Runner, ranks: Ranks
+    ) -> None:
         self.features = features
-        self.data = ranks.by_first(lambda: _probe_data(path, seed))
+        self.data = ranks.by_first(lambda: _probe_data(path, choices, seed))
 
     def score(self, weights: Tensors) -> dict[str, Any]:
         assert self.data.val is not None
@@ -48,8 +50,8 @@ def ridge_logits(
     return (unseen @ weights + targets.mean(0)).astype(np.float32)
 
 
-def _probe_data(path: str, seed: int) -> DataSet:
-    data = open_data(path, labelled=True)
+def _probe_data(path: str, choices: Choices, seed: int) -> DataSet:
+    data = open_data(path, labelled=True, multi_label=False, choices=choices)
     train, val = data.train, data.val or data.test
     if val is None:
         kept, held = hold_out(train, _HELD_OUT, seed)

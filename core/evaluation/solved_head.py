@@ -35,7 +35,7 @@ class SolvedHead:
         self.features, self.scorer = FeatureCache(runner, start), Scorer(runner, spec.classes, s)
 
         assert samples.labels is not None
-        samples = samples.subset(samples.labels.reshape(len(samples), -1).min(1) >= 0)
+        samples = samples.subset(samples.labels.reshape(len(samples), -1).max(1) >= 0)
         rows = self.features(samples)
         self.unreadable = len(rows.unreadable)
         if self.unreadable > s.max_bad_fraction * len(samples):

@@ -22,7 +22,7 @@ from ...util.config.inference import (
 )
 from ...util.config.spec import FlatSpec
 from ...util.data.images import BadImage, Reader
-from ...util.data.sources import Images, Samples, given_images
+from ...util.data.sources import Choices, Images, Samples, given_images
 from ...util.errors import UserError
 from ...util.process.launch import Launch
 from ...util.process.ranks import Ranks
@@ -110,7 +110,7 @@ class Model:
                 "pre-training run, or a whole MAE such as facebook/vit-mae-base; these serve for "
                 f"{'predict and ' if self.classes else ''}embed."
             )
-        samples = given_images(images, spec.nodata)
+        samples = self._given(images)
         places = evenly_spaced(len(samples), asked.count)
         samples = samples.subset(places)
         plain = are_8_bit(samples, self._settings.max_pixels)
@@ -131,7 +131,7 @@ class Model:
 
     def preprocess(self, images: Images) -> Tensor:
         """[N, H, W, C] for `logits` and `features`, which normalise it. Every image must load."""
-        samples, reader, rows = given_images(images, self.spec.nodata), self._reader(), []
+        samples, reader, rows = self._given(images), self._reader(), []
         for index in range(len(samples)):
             try:
                 rows.append(reader.evaluation(samples.read(index)))
@@ -146,6 +146,9 @@ class Model:
     def features(self, pixels: Tensor, pool: str = "mean") -> Tensor:
         """[N, width], in plain torch: on `network`'s device, and with gradients."""
         return _features(self.network, pool)({"images": pixels})
+
+    def _given(self, images: Images) -> Samples:
+        return given_images(images, self.spec.nodata, Choices.of(self._settings))
 
     def _classifier(self, network: Backbone) -> Backbone:
         if not self.classes:
@@ -178,7 +181,7 @@ class Model:
     def _results(
         self, images: Images, program: Program, finish: Callable[[Result, np.ndarray], R]
     ) -> Generator[R, None, None]:
-        samples = given_images(images, self.spec.nodata)
+        samples = self._given(images)
         for rows, _ in self._run(samples, program, self._reader()):
             paths = [samples.name(index) for index in rows.indices]
             yield finish(Result(paths, rows.indices, rows.unreadable), rows.outputs)

@@ -25,14 +25,18 @@ from ..planning.plan import Plan, make_plan
 from ..weights import Weights, load_weights
 from ..weights.teachers import planned_teacher
 from .checkpoint import Checkpoint, Tally
-from .splits import Splits, generated_splits, open_splits, open_whole
+from .splits import Splits, as_labelled, generated_splits, open_splits, open_whole
 from .state import Consensus, Run
 
 log = logging.getLogger("ipumae")
 
 
 def planned(
-    request: Request, ranks: Ranks, source: ModelSpec | None, published: bool = False
+    request: Request,
+    ranks: Ranks,
+    source: ModelSpec | None,
+    published: bool = False,
+    first_edition: bool = False,
 ) -> tuple[Plan, Splits]:
     """Scan the data once for the whole job, and make the plan."""
     s = request.settings
@@ -40,9 +44,10 @@ def planned(
     def scan() -> tuple[Request, Splits | None]:
         if s.generated_data or not s.data_path:
             return following(request, source, published, labels=0), None
-        data = open_whole(request)
-        settled = following(request, source, published, s.max_labels or len(data.train))
-        return settled, open_splits(settled, data)
+        data = open_whole(request, first_edition)
+        labels = s.max_labels or len(data.train)
+        settled = following(as_labelled(request, data), source, published, labels)
+        return settled, open_splits(settled, data, source, first_edition)
 
     settled, splits = ranks.by_first(scan)
     teacher = ranks.by_first(lambda: planned_teacher(settled)) if s.teacher else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 import os
@@ -41,7 +42,7 @@ def prepare_resume(
 ) -> tuple[Backend, Splits]:
     request = _continuing(request, checkpoint.record)
     try:
-        plan, splits = planned(request, ranks, checkpoint.weights.spec)
+        plan, splits = _planned_as_stored(request, ranks, checkpoint)
         backend = backend_for(plan, ranks)
     except UserError as error:
         raise _refusal(request, str(error)) from None
@@ -57,6 +58,29 @@ def prepare_resume(
         changed = ", ".join(sorted(set(old) ^ set(new))[:5])
         raise _refusal(request, f"the classes differ: {changed}")
     return backend, splits
+
+
+def _planned_as_stored(request: Request, ranks: Ranks, stored: Checkpoint) -> tuple[Plan, Splits]:
+    """A run of the first release knows its data by that release's rules, and keeps to them."""
+    spec = stored.weights.spec
+
+    def is_same(plan: Plan, splits: Splits) -> bool:
+        return (splits.digest(), plan.spec.classes) == (stored.record.data, spec.classes)
+
+    def by_first_rules() -> tuple[Plan, Splits] | None:
+        with contextlib.suppress(UserError):
+            if is_same(*(found := planned(request, ranks, spec, first_edition=True))):
+                log.info("The run goes on with the files and the order of classes that it had.")
+                return found
+        return None
+
+    try:
+        now = planned(request, ranks, spec)
+    except UserError:
+        if earlier := by_first_rules():
+            return earlier
+        raise
+    return now if is_same(*now) else by_first_rules() or now
 
 
 def _continuing(request: Request, record: Record) -> Request:

@@ -11,10 +11,14 @@ from typing import Any
 
 from ...util.config.architecture import DataFacts, Statistics
 from ...util.config.request import Request
+from ...util.config.rules import consistent
 from ...util.config.settings import Settings
+from ...util.config.spec import ModelSpec
 from ...util.data.generated import generated_data
 from ...util.data.images import band_statistics, survey
-from ...util.data.sources import DataSet, Samples, hold_out, open_data, take_labels
+from ...util.data.sources import Choices, DataSet, Samples, hold_out, open_data, take_labels
+from ...util.data.sources.doubts import warn_of_pages
+from ...util.data.sources.labels import check_val_classes
 from ...util.data.sources.pool import open_pool
 from ...util.errors import UserError
 from ..planning.plan import GENERATED_BATCHES, Plan
@@ -41,23 +45,49 @@ class Splits:
         }
 
 
-def open_whole(request: Request) -> DataSet:
+def open_whole(request: Request, first_edition: bool = False) -> DataSet:
     s = request.settings
     assert s.data_path
     data = open_data(
         s.data_path,
         labelled=request.task == "finetune",
-        multi_label=bool(s.multi_label),
+        multi_label=s.multi_label,
         ignore_labels=s.ignore_labels,
         nodata=s.nodata,
         has_pool=_pool_is_in_data(s),
+        choices=_choices(s, first_edition),
     )
     if not len(data.train):
         raise UserError(f"{s.data_path} has no training images: add a train/ folder or split.")
+    if request.task == "finetune" and not first_edition:
+        check_val_classes(data, s.data_path)
     return data
 
 
-def open_splits(request: Request, data: DataSet | None = None) -> Splits:
+def _choices(s: Settings, first_edition: bool) -> Choices:
+    """The flags may be meant for a second source."""
+    has_other = s.unlabelled and not _pool_is_in_data(s)
+    is_folder = os.path.isdir(os.path.expanduser(s.data_path or ""))
+    shared = bool(s.probe_data or (has_other and is_folder))
+    return Choices.of(s, shared=shared, first_edition=first_edition)
+
+
+def as_labelled(request: Request, data: DataSet) -> Request:
+    """With --multi_label, where the data itself gives an image several labels."""
+    s, labels = request.settings, data.train.labels
+    if s.multi_label or labels is None or labels.ndim == 1:
+        return request
+    unset = dict.fromkeys({"loss", "best_metric"} - request.typed)
+    return consistent(request.changed(multi_label=True, **unset))
+
+
+def open_splits(
+    request: Request,
+    data: DataSet | None = None,
+    source: ModelSpec | None = None,
+    first_edition: bool = False,
+) -> Splits:
+    """`source` is the model that the run starts from."""
     s, labelled, held_out = request.settings, request.task == "finetune", None
     data = data or open_whole(request)
     if data.val is not None:
@@ -77,10 +107,20 @@ def open_splits(request: Request, data: DataSet | None = None) -> Splits:
 
     if s.unlabelled:
         data = dataclasses.replace(
-            data, pool=open_pool(s.unlabelled, data, _pool_is_in_data(s), s.nodata)
+            data,
+            pool=open_pool(
+                s.unlabelled, data, _pool_is_in_data(s), s.nodata, _choices(s, first_edition)
+            ),
         )
 
-    seen = survey(data.train, bands=s.bands, nodata=s.nodata, max_pixels=s.max_pixels)
+    pages = s.pages_as_bands
+    if pages is None:
+        pages = bool(source and source.preprocessing.pages_as_bands)
+        if not pages:
+            warn_of_pages(data.train, s.max_pixels)
+    seen = survey(
+        data.train, bands=s.bands, nodata=s.nodata, max_pixels=s.max_pixels, pages_as_bands=pages
+    )
     facts = DataFacts(
         images=len(data.train),
         classes=data.classes,
@@ -88,7 +128,7 @@ def open_splits(request: Request, data: DataSet | None = None) -> Splits:
         file_bands=seen.file_bands,
         channels=seen.channels,
         deep=seen.deep,
-        measure=partial(_measure, data.train, s.max_pixels),
+        measure=partial(_measure, data.train, s.max_pixels, pages),
     )
     return Splits(data, facts, held_out)
 
@@ -126,8 +166,13 @@ def generated_splits(plan: Plan) -> Splits:
 
 
 def _measure(
-    samples: Samples, max_pixels: int, channels: int, bands: Any, nodata: float | None
+    samples: Samples, max_pixels: int, pages: bool, channels: int, bands: Any, nodata: float | None
 ) -> Statistics:
     return band_statistics(
-        samples, in_chans=channels, bands=bands, nodata=nodata, max_pixels=max_pixels
+        samples,
+        in_chans=channels,
+        bands=bands,
+        nodata=nodata,
+        max_pixels=max_pixels,
+        pages_as_bands=pages,
     )

@@ -10,8 +10,10 @@ from typing import Sequence
 from ...util.config import rules
 from ...util.config.architecture import SPEC_SETTINGS, named_model
 from ...util.config.auto_defaults import FEW_LABELS, following
+from ...util.config.fields import fields_of
 from ...util.config.recipes import named_recipes
 from ...util.config.request import Request, read_request
+from ...util.config.settings import ReadingSettings
 from ...util.errors import UserError
 from ...util.io.files import write_json
 from ...util.io.run_folder import checkpoints_in, holds_training
@@ -26,6 +28,7 @@ _SCORING = (
     *("eval", "resume", "config", "output", "log", "dry_run", "dist_eval", "local_rank"),
     *("model", "cls_token", "nb_classes", "top_k", "class_parents", "ignore_labels"),
     *("data_path", "generated_data", "val_split", "split_seed", "seed"),
+    *fields_of(ReadingSettings),
     *("pixel_type", "fast_decode", "max_pixels"),
     *("wandb", "wandb_project_name", "wandb_run_name", "tensorboard", "tags"),
     *("device", "batch_size", "precision", "half", "num_workers", "timeout", "compile_only"),

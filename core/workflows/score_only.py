@@ -6,14 +6,16 @@ import contextlib
 import dataclasses
 import logging
 from pathlib import Path
+from typing import Sequence
 
 from ...util.config.architecture import SPEC_SETTINGS, choose_spec
-from ...util.config.request import Request, as_plain
+from ...util.config.recipes import layers_of
+from ...util.config.request import Request, as_plain, merged
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
 from ...util.data.generated import generated_data
 from ...util.data.images import Reader, survey
-from ...util.data.sources import DataSet, Samples, open_data
+from ...util.data.sources import Choices, DataSet, Samples, open_data
 from ...util.errors import UserError
 from ...util.io.run_folder import claimed, read_document, write_config
 from ...util.process.ranks import Ranks
@@ -27,7 +29,17 @@ from ..training.splits import split_seed, with_held_out
 from ..weights import Weights, adapt, load_weights, match_classes
 
 _GENERATED_IMAGES = 256
-_RESHAPING = ("input_size", "crop_pct", "mean", "std", "bands", "nodata", "gelu_type", "in_chans")
+_RESHAPING = (
+    "input_size",
+    "crop_pct",
+    "mean",
+    "std",
+    "bands",
+    "nodata",
+    "gelu_type",
+    "in_chans",
+    "pages_as_bands",
+)
 log = logging.getLogger("ipumae")
 
 
@@ -78,7 +90,13 @@ def _pixel_type(samples: Samples | None, spec: ModelSpec, s: Settings) -> str:
     """As training chooses it, so that both give the same scores."""
     if samples is None:
         return "uint8"
-    seen = survey(samples, bands=spec.flat.bands, nodata=spec.flat.nodata, max_pixels=s.max_pixels)
+    seen = survey(
+        samples,
+        bands=spec.flat.bands,
+        nodata=spec.flat.nodata,
+        max_pixels=s.max_pixels,
+        pages_as_bands=spec.flat.pages_as_bands,
+    )
     return "float32" if seen.deep else "uint8"
 
 
@@ -86,18 +104,32 @@ def _images(request: Request, spec: ModelSpec) -> Samples:
     s = request.settings
     if s.generated_data:
         return generated_data(spec, _GENERATED_IMAGES, 1).train
-    data = open_data(
-        s.data_path or "",
-        labelled=True,
-        multi_label=spec.multi_label,
-        ignore_labels=s.ignore_labels,
-        nodata=spec.preprocessing.nodata,
-    )
+    weights = Path(s.resume or "").expanduser()
+    folders = (weights, weights.parent, weights.parent.parent)
+    choices = _choices(s, folders)
+
+    def opened(first_edition: bool) -> DataSet:
+        return open_data(
+            s.data_path or "",
+            labelled=True,
+            multi_label=spec.multi_label,
+            ignore_labels=s.ignore_labels,
+            nodata=spec.preprocessing.nodata,
+            choices=choices.but(first_edition=first_edition),
+        )
+
+    data = opened(False)
+    prints = {read_document(folder / "split.json").get("fingerprint") for folder in folders} - {
+        None
+    }
+    if data.val is None and prints and data.train.fingerprint() not in prints:
+        with contextlib.suppress(UserError):  # The run may be of the first release.
+            data = old if (old := opened(True)).train.fingerprint() in prints else data
     if data.val is not None:
         if s.val_split:
             request.without("val_split", f"{s.data_path} has a validation split of its own")
     else:
-        stored = _with_stored_split(data, Path(s.resume or "").expanduser())
+        stored = _with_stored_split(data, folders)
         if stored.val is None and s.val_split and "val_split" in request.typed:
             stored, _ = with_held_out(data, s.val_split, split_seed(s))
         elif stored.val is not None and request.typed & {"val_split", "split_seed"}:
@@ -117,9 +149,21 @@ def _images(request: Request, spec: ModelSpec) -> Samples:
     return DataSet(samples, None, None, wanted).with_classes(known).train
 
 
-def _with_stored_split(data: DataSet, weights: Path) -> DataSet:
+def _choices(s: Settings, folders: Sequence[Path]) -> Choices:
+    """With no flag of its own, the data is read as the weights' run read its data."""
+    configs = [folder / "config.yml" for folder in folders if (folder / "summary.json").is_file()]
+    if Choices.of(s).given() or not configs or not configs[0].is_file():
+        return Choices.of(s)
+    stored = merged(list(layers_of(str(configs[0]), "finetune").values()))
+    choices = Choices.of(Settings(**stored), shared=True)
+    if choices.given():
+        log.info(f"As in {configs[0]}:{choices.typed()}")
+    return choices
+
+
+def _with_stored_split(data: DataSet, folders: Sequence[Path]) -> DataSet:
     """The images that these weights' run held out of this data, if it did."""
-    for folder in (weights, weights.parent, weights.parent.parent):
+    for folder in folders:
         split, whole = read_document(folder / "split.json"), data.train
         held = set(split.get("val", ()))
         indices = [n for n in range(len(whole)) if whole.names[n] in held] if held else []

@@ -51,11 +51,11 @@ def contents(dataset) -> dict:
     """{split: {relative name: its class, a set of classes, or None if it is ignored}}."""
 
     def label(value):
-        if value.min() < 0:
+        if value.max() < 0:
             return None
         if value.ndim == 0:
             return dataset.classes[value]
-        return {name for name, on in zip(dataset.classes, value) if on}
+        return {name for name, on in zip(dataset.classes, value) if on > 0}
 
     return {
         split: dict(zip(part.names, map(label, part.labels)))

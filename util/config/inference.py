@@ -7,7 +7,17 @@ from ..errors import UserError
 from ..process.launch import Launch
 from .fields import fields_of, setting
 from .request import Request
-from .settings import DEVICES, MAX_PIXELS, NOT_NEGATIVE, POSITIVE, PRECISIONS, Ints, Settings
+from .settings import (
+    DEVICES,
+    MAX_PIXELS,
+    NOT_NEGATIVE,
+    PAGES,
+    POSITIVE,
+    PRECISIONS,
+    Ints,
+    ReadingSettings,
+    Settings,
+)
 from .spec import ModelSpec
 
 IPU_ONLY = "ipus replica ipu_model cache_dir"
@@ -22,6 +32,7 @@ class Feeding:
         None, "share of the image that the centre crop keeps, 1 for no crop", within="(0, 1]"
     )
     bands: Ints = setting(None, "bands to read from each file, counted from 0", within=NOT_NEGATIVE)
+    pages_as_bands: Optional[bool] = setting(None, PAGES)
     nodata: Optional[float] = setting(None, "pixel value that marks no data, as NaN always does")
     pixel_type: Optional[str] = setting(
         None,
@@ -33,6 +44,7 @@ class Feeding:
 
     def applied_to(self, spec: ModelSpec) -> ModelSpec:
         changes: dict = {"crop_pct": self.crop_pct, "nodata": self.nodata}
+        changes["pages_as_bands"] = self.pages_as_bands
         changes = {name: value for name, value in changes.items() if value is not None}
         if self.input_size:
             changes["input_size"] = (self.input_size[0], self.input_size[-1])
@@ -75,7 +87,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Running(Feeding, Placement):
+class Running(Feeding, ReadingSettings, Placement):
     """All that loading a model takes."""
 
 

@@ -10,7 +10,7 @@ from .auto_defaults import solves_probe
 from .fields import fields_of
 from .optimizers import OPTIONS, SEPARABLE, beta_count, options_of
 from .request import Request
-from .settings import IpuSettings, SelfTrainingSettings
+from .settings import IpuSettings, ReadingSettings, SelfTrainingSettings
 from .spec import ModelSpec
 
 log = logging.getLogger("ipumae")
@@ -99,6 +99,8 @@ def consistent(request: Request) -> Request:
         (s.reinitialise, "lora_rank", "it would freeze a random backbone"),
         (s.linear_probe and s.layer_decay != 1, "layer_decay", "--linear_probe trains one layer"),
         (s.generated_data, "bands nodata ignore_labels multi_label", "it needs real data"),
+        (s.generated_data, " ".join(fields_of(ReadingSettings)), "it needs real data"),
+        (s.generated_data, "pages_as_bands", "it needs real data"),
         (s.generated_data, "val_split max_labels", "generated data is made to fit the batch"),
         (True, " ".join(x for x in OPTIONS if x not in options), f"{s.opt} has no such option"),
         (len(s.betas or ()) != betas, "betas", f"{s.opt} takes {betas} of them"),

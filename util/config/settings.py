@@ -14,6 +14,9 @@ DEVICES = ("auto", "ipu", "cuda", "cpu")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
 METRICS = ("acc1", "acc5", "balanced_acc", "macro_f1", "auroc", "map", "parent_acc", "loss", "ece")
 
+SOURCES = "a folder, a table, Parquet, .npz, .zip, tar shards or a pack"
+PAGES = "take a TIFF's equal pages as the bands of one image"
+
 POSITIVE = "(0, inf)"
 NOT_NEGATIVE = "[0, inf)"
 FRACTION = "[0, 1)"
@@ -93,7 +96,7 @@ class ModelSettings:
 class DataSettings:
     """Data."""
 
-    data_path: Optional[str] = movable(None, "a folder, a CSV file, tar shards or a pack")
+    data_path: Optional[str] = movable(None, SOURCES)
     generated_data: bool = setting(False, "train on random images, to test a set-up")
     seed: int = setting(0, "seed of every random choice", within=SEEDS)
     val_split: Optional[float] = setting(
@@ -108,10 +111,11 @@ class DataSettings:
         None, "train on only this many images, drawn evenly by class share", within=POSITIVE
     )
     multi_label: Optional[bool] = finetuning(
-        None, "a CSV cell holds several labels, separated by ; or | or a comma"
+        None, "an image may have several labels; else if the data has lists or class columns"
     )
     ignore_labels: Tuple[str, ...] = finetuning((), "labels that add nothing to loss or scores")
     bands: Ints = setting(None, "bands to read from each file, counted from 0", within=NOT_NEGATIVE)
+    pages_as_bands: Optional[bool] = setting(None, PAGES)
     nodata: Optional[float] = setting(None, "pixel value that marks no data, as NaN always does")
     mean: Floats = setting(None, "mean of each channel, on a scale of 0 to 1")
     std: Floats = setting(None, "deviation of each channel", within=POSITIVE)
@@ -136,6 +140,25 @@ class DataSettings:
     )
     rebatched_worker_size: Optional[int] = movable(
         None, "rows that a worker loads at a time in rebatch mode; even", within=POSITIVE
+    )
+
+
+@dataclass(frozen=True)
+class ReadingSettings:
+    """Tables and files. A column is given by its heading, or by its position from 1."""
+
+    path_column: Optional[str] = setting(None, "the images' column; else the one that names files")
+    label_column: Tuple[str, ...] = setting((), "the labels' column, or one column for each class")
+    group_column: Optional[str] = setting(None, "rows to keep in one split, such as a patient's")
+    split_column: Optional[str] = setting(
+        None, "holds train, val or test; or yes and no, under a heading such as is_valid"
+    )
+    image_root: Optional[str] = movable(None, "where a table's images are; else beside it")
+    label_separator: Optional[str] = setting(
+        None, "what parts the labels of one cell; the word space for a space"
+    )
+    ignore_files: Tuple[str, ...] = setting(
+        (), "images or folders to leave out, by name or pattern: '*_mask.png'"
     )
 
 
@@ -414,6 +437,7 @@ class Settings(
     RunSettings,
     ModelSettings,
     DataSettings,
+    ReadingSettings,
     AugmentSettings,
     LossSettings,
     SelfTrainingSettings,

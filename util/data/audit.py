@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import logging
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Iterator, NamedTuple, Sequence
@@ -11,11 +13,18 @@ import numpy as np
 
 from ..config.settings import MAX_PIXELS
 from ..errors import UserError
-from .audit_advice import suggest
+from .audit_advice import Reading, suggest
 from .images import band_statistics, decode, read_header
-from .sources import class_counts, list_source
+from .sources import Choices, class_counts, list_source
 from .sources.dataset import SPLITS
-from .sources.labels import build_dataset, looks_multi_label
+from .sources.doubts import pages_warning
+from .sources.labels import (
+    build_dataset,
+    check_val_classes,
+    conflicts,
+    is_multi_label,
+    looks_multi_label,
+)
 from .sources.listing import OUTSIDE, TRAIN, Listing
 from .sources.pack_format import check_nodata
 from .sources.shrink import usual_nodata
@@ -23,6 +32,7 @@ from .sources.strings import some
 from .sources.visit import Unreadable, visit
 
 VERSION = 1
+log = logging.getLogger("ipumae")
 
 
 class _Image(NamedTuple):
@@ -31,6 +41,7 @@ class _Image(NamedTuple):
     digest: bytes
     has_nan: bool
     nodata: float | None
+    pages: int
 
 
 @dataclass
@@ -41,11 +52,30 @@ class _Census:
     nodata: Counter[float] = field(default_factory=Counter)
     unreadable: list[dict[str, str]] = field(default_factory=list)
     with_nan: int = 0
+    paged: dict[int, int] = field(default_factory=dict)  # The pages of each file that has several.
+
+
+@contextlib.contextmanager
+def _noting_warnings() -> Iterator[list[str]]:
+    noted: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            noted.append(record.getMessage())
+        return True
+
+    log.addFilter(note)
+    try:
+        yield noted
+    finally:
+        log.removeFilter(note)
 
 
 def audit(
     path: str,
     *,
+    choices: Choices | None = None,
+    pages_as_bands: bool | None = None,
     multi_label: bool | None = None,
     ignore_labels: Sequence[str] = (),
     bands: tuple[int, ...] | None = None,
@@ -54,12 +84,18 @@ def audit(
     workers: int | None = None,
 ) -> dict[str, Any]:
     """The findings, as plain data; docs/data.md lists the keys."""
-    listing = list_source(path)
-    if listing.layout.split_problem:
-        raise UserError(listing.layout.split_problem)
-    check_nodata(listing.samples, nodata)
-    labels = _labels(listing, multi_label, ignore_labels)
-    census = _take_census(listing, max_pixels, workers)
+    choices, pages = choices or Choices(), bool(pages_as_bands)
+    with _noting_warnings() as warnings:
+        listing = list_source(path, choices)
+        if listing.layout.split_problem:
+            raise UserError(listing.layout.split_problem)
+        check_nodata(listing.samples, nodata)
+        labels = _labels(listing, multi_label, ignore_labels)
+        workers = 0 if listing.samples.in_order_only else workers
+        census = _take_census(listing, max_pixels, workers, pages)
+        if census.paged and pages_as_bands is None:
+            row, count = next(iter(census.paged.items()))
+            log.warning(pages_warning(f"{len(census.paged):,}", listing.samples.name(row), count))
     readable = census.shapes[:, 0] > 0
     if not readable.any():
         reasons = (f"{bad['path']}: {bad['reason']}" for bad in census.unreadable)
@@ -72,7 +108,11 @@ def audit(
         "data_path": listing.path,
         "form": listing.form,
         "images": len(listing.samples),
-        "ignored_files": listing.ignored,
+        "ignored_files": sum(listing.ignored.values()),
+        "ignored_by_ending": dict(listing.ignored),
+        "read_with": dict(listing.flags),
+        "needs_pack": listing.samples.in_order_only or None,
+        "warnings": warnings,
         "splits": {name: splits[name] for name in (*SPLITS, "outside") if name in splits},
         **labels,
         **_kinds(census, readable),
@@ -80,10 +120,17 @@ def audit(
         "duplicates": list(_duplicates(listing, census, readable)),
         "groups_across_splits": _crossing_groups(listing),
         "images_with_nan": census.with_nan,
+        "images_with_pages": len(census.paged),
+        "label_conflicts": [
+            {"path": listing.samples.name(row), "labels": cells}
+            for row, cells in conflicts(listing.layout).items()
+            if not labels["multi_label"]
+        ],
         "nodata": nodata,
-        "statistics": _statistics(listing, census, bands, nodata, max_pixels),
+        "statistics": _statistics(listing, census, bands, nodata, max_pixels, pages),
     }
-    return {**report, **suggest(report, bands, ignore_labels, max_pixels)}
+    reading = Reading(choices, listing.layout.hints, pages)
+    return {**report, **suggest(report, reading, bands, ignore_labels, max_pixels)}
 
 
 def _split_name(code: int) -> str:
@@ -92,35 +139,42 @@ def _split_name(code: int) -> str:
 
 def _labels(listing: Listing, multi: bool | None, ignore_labels: Sequence[str]) -> dict[str, Any]:
     asked = bool(multi or ignore_labels)
-    multi = bool(looks_multi_label(listing.layout)) if multi is None else multi
+    if multi is None:
+        multi = is_multi_label(listing.layout) or bool(looks_multi_label(listing.layout))
     try:
         dataset = build_dataset(listing, True, multi, ignore_labels)
     except UserError as error:
         if asked:
             raise
         return {"classes": {}, "multi_label": False, "label_problem": str(error)}
-    classes = dataset.classes
+    classes, problem = dataset.classes, None
+    try:
+        check_val_classes(dataset, listing.path)
+    except UserError as error:
+        problem = str(error)
     counts = {name: class_counts(part, len(classes)) for name, part in dataset.splits.items()}
     table = {
         name: {split: int(values[index]) for split, values in counts.items()}
         for index, name in enumerate(classes)
     }
-    return {"classes": table, "multi_label": multi, "label_problem": None}
+    return {"classes": table, "multi_label": multi, "label_problem": problem}
 
 
-def _take_census(listing: Listing, max_pixels: int, workers: int | None) -> _Census:
+def _take_census(listing: Listing, max_pixels: int, workers: int | None, pages: bool) -> _Census:
     samples = listing.samples
 
     def examine(index: int) -> _Image:
         samples.verify(index)
         payload = samples.read(index)
-        header = read_header(payload, max_pixels)
-        pixels = np.ascontiguousarray(decode(payload, max_pixels))
+        header = read_header(payload, max_pixels, pages_as_bands=pages)
+        pixels = np.ascontiguousarray(decode(payload, max_pixels, pages_as_bands=pages))
         digest = hashlib.sha256(f"{pixels.shape}{pixels.dtype}".encode())
         digest.update(pixels.data)
         has_nan = pixels.dtype.kind == "f" and bool(np.isnan(pixels.min()))
         kind = (header.format, header.mode, pixels.dtype.name)
-        return _Image(pixels.shape, kind, digest.digest()[:16], has_nan, usual_nodata(pixels))
+        return _Image(
+            pixels.shape, kind, digest.digest()[:16], has_nan, usual_nodata(pixels), header.pages
+        )
 
     census = _Census(np.zeros((len(samples), 3), np.int64), np.zeros(len(samples), "S16"))
     for row, image in enumerate(visit(examine, len(samples), workers, "check")):
@@ -130,6 +184,8 @@ def _take_census(listing: Listing, max_pixels: int, workers: int | None) -> _Cen
         census.shapes[row], census.digests[row] = image.shape, image.digest
         census.kinds[image.kind] += 1
         census.with_nan += image.has_nan
+        if image.pages > 1:
+            census.paged[row] = image.pages
         if image.nodata is not None:
             census.nodata[image.nodata] += 1
     return census
@@ -194,6 +250,7 @@ def _statistics(
     bands: tuple[int, ...] | None,
     nodata: float | None,
     max_pixels: int,
+    pages: bool,
 ) -> dict[str, Any]:
     """Mean and deviation of the training images that have the commonest kind of bands."""
     file_bands = census.shapes[:, 2]
@@ -211,6 +268,7 @@ def _statistics(
         bands=bands,
         nodata=nodata,
         max_pixels=max_pixels,
+        pages_as_bands=pages,
     )
     others = np.flatnonzero((file_bands > 0) & ~np.isin(file_bands, together))
     return {

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any, Iterator, Mapping, Sequence
 
+from .sources.doubts import unread_formats
+from .sources.opening import by_ending
 from .sources.strings import some
 
 MOST_LISTED = 10
@@ -36,7 +38,7 @@ def _counts(report: Report) -> Iterator[str]:
     yield (
         f"{report['data_path']} ({report['form']}): {report['images']:,} images, "
         f"{report['ignored_files']:,} other files ignored"
-    )
+    ) + (f": {by_ending(ignored)}" if (ignored := report["ignored_by_ending"]) else "")
     splits, classes = report["splits"], report["classes"]
     names = list(classes)
     if len(names) > MOST_CLASSES:
@@ -48,7 +50,9 @@ def _counts(report: Report) -> Iterator[str]:
     if len(names) < len(classes):
         yield f"  These are the largest and smallest of {len(classes):,} classes; --json has all."
     if report["label_problem"]:
-        yield f"  Not ready to fine-tune on: {report['label_problem']}"
+        first, *options = report["label_problem"].split("\n")
+        yield f"  Not ready to fine-tune on: {first}"
+        yield from (f"  {option}" for option in options)
 
 
 def _images(report: Report) -> Iterator[str]:
@@ -81,6 +85,13 @@ def _problems(report: Report) -> Iterator[str]:
 
     findings = {
         "Unreadable files": [f"{bad['path']}: {bad['reason']}" for bad in report["unreadable"]],
+        "Image formats that cannot be read": [
+            f"{report['ignored_by_ending'][suffix]:,} {suffix} files: {remedy}"
+            for suffix, remedy in unread_formats(report["ignored_by_ending"]).items()
+        ],
+        "Images listed with labels that conflict, unless you pass --multi_label": [
+            f"{found['path']}: {some(found['labels'])}" for found in report["label_conflicts"]
+        ],
         "Files with another band count than the rest": report["statistics"]["other_band_counts"],
         "Duplicates across splits, which inflate scores": sets(across=True),
         "Duplicates within a split": sets(across=False),
@@ -96,6 +107,8 @@ def _problems(report: Report) -> Iterator[str]:
     }
     if not any(findings.values()):
         yield "Every file is readable, and there are no duplicates."
+    if report["warnings"]:
+        yield f"Warnings, which are above: {len(report['warnings']):,}"
     for title, lines in findings.items():
         if lines:
             yield f"{title}: {len(lines):,}"

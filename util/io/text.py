@@ -33,6 +33,10 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
             f"{path} is larger than the limit of {limit_bytes:,} bytes for such a file. "
             "Check that it is the file you meant."
         )
+    return decode_text(data, path)
+
+
+def decode_text(data: bytes, path: str | os.PathLike[str]) -> str:
     match = from_bytes(data, threshold=math.inf, cp_isolation=_unicode_forms(data[:4096])).best()
     text = data.decode("cp1252", errors="replace") if match is None else str(match)
     if "\0" in text or (match is None and data.startswith(codecs.BOM_UTF8)):

@@ -210,8 +210,8 @@ def test_damage_is_noticed(tmp_path, name, harm):
 def test_a_newer_pack_is_refused(tmp_path):
     path = pack(make_tree(tmp_path / "data", "a.png"), tmp_path / "pack")
     manifest = tmp_path / "pack/pack.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 2}))
-    with pytest.raises(UserError, match=r"version 2.*Upgrade"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 3}))
+    with pytest.raises(UserError, match=r"version 3.*Upgrade"):
         open_images(path)
 
 

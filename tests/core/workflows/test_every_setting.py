@@ -46,6 +46,7 @@ def compiling(value="", given=""):
 OFF = "off"
 TEACHER, MIXING, ERASING = "--teacher {run}", "--mixup 1 --cutmix 1 --mixup_mode elem", "--reprob 1"
 UNSPLIT, TABLE, EPOCHS = "--data_path {unsplit}", "--data_path {table}", "--epochs 3"
+WIDE = "--data_path {wide}"
 CNN = "{bare} --model cnn --data_path {unsplit} --max_steps 2"
 DISTILLING = "{bare} --config tiny_pretrain --data_path {unsplit} --teacher {run} --max_steps 2"
 # Only a teacher that has learnt something gives labels.
@@ -107,6 +108,14 @@ CASES = {
     "ignore_labels": weights("c"),
     "bands": weights("2 1 0", "--mean 0.5 0.5 0.5 --std 0.2 0.2 0.2"),
     "nodata": weights("128"),
+    "pages_as_bands": weights("", "--data_path {paged} --in_chans 3"),
+    "path_column": weights("other", WIDE),
+    "label_column": weights("kind", WIDE),
+    "group_column": weights("patient", f"{WIDE} --val_split 0.3"),
+    "split_column": weights("is_valid", WIDE),
+    "image_root": Case("refused", "{unsplit}/a -> fits its name", "--data_path {named}"),
+    "label_separator": weights("+", f"{WIDE} --label_column kind"),
+    "ignore_files": weights("'0.*'"),
     "mean": weights("0.1 0.2 0.3"),
     "std": weights("0.1 0.2 0.3"),
     "pixel_type": weights("float32"),
@@ -241,13 +250,26 @@ class Bench:
                 Image.fromarray(pixels).save(folder / "data" / name / f"{index}.jpg")
         rows = [f"{path},{path.parent.name}\n" for path in sorted(folder.glob("data/train/*/*"))]
         (folder / "empty.jpg").touch()
+        paths = sorted(folder.glob("data/train/*/*"))
+        wide = [
+            f"{path},{paths[-n]},{path.parent.name},x{'+y' * (n % 2)},{n // 4},{n % 5 == 0}\n"
+            for n, path in enumerate(paths)
+        ]
+        for n, path in enumerate(paths[4:]):
+            first, *rest = Image.open(path).split()
+            (folder / "paged" / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+            first.save(
+                folder / "paged" / "ab"[n % 2] / f"{n}.tif", save_all=True, append_images=rest
+            )
         texts = {
+            "wide": "".join(["path,other,label,kind,patient,is_valid\n", *wide]),
+            "named": "path,label\nempty.jpg,a\n",
             "table": "".join(["path,label\n", *rows]),
             "damaged": "".join(["path,label\n", *rows, "empty.jpg,a\n"]),
             "parents": "class,parent\na,x\nb,x\nc,y\n",
             "recipe": "base: tiny_finetune\nsmoothing: 0.3\n",
         }
-        self.places = {"unsplit": folder / "data" / "train"}
+        self.places = {"unsplit": folder / "data" / "train", "paged": folder / "paged"}
         self.places["tinted"] = write_images(folder / "tinted", dict.fromkeys("abc", 6))
         for name, text in texts.items():
             self.places[name] = folder / f"{name}.{'yml' if name == 'recipe' else 'csv'}"

@@ -1,5 +1,6 @@
-"""Data sets as people keep them: folders, tables, tar shards and packs."""
+"""Data sets as people keep them: folders, tables, archives, Parquet, arrays and packs."""
 
+from .choices import Choices
 from .dataset import DataSet, dataset_from_arrays
 from .given import Images, given_images
 from .labels import class_counts
@@ -11,6 +12,7 @@ from .tables import read_parents
 
 __all__ = [
     "ArraySamples",
+    "Choices",
     "DataSet",
     "Images",
     "Samples",

@@ -63,7 +63,7 @@ def _reindexed(samples: Samples, target: np.ndarray, classes: int) -> Samples:
         result.labels = np.append(target, -1).astype(np.int32)[labels]
     elif labels is not None:
         result.labels = widened(labels)
-        result.labels[(labels < 0).any(axis=1)] = -1
+        result.labels[(labels < 0).all(axis=1)] = -1
     if samples.excluded is not None:
         result.excluded = widened(samples.excluded)
     return result

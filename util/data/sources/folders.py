@@ -86,8 +86,8 @@ def _label_problem(root: str, paths: list[tuple[str, ...]]) -> str:
     if not classes:
         return (
             f"{root} has no labels: its images are not in class folders. Put each image in a "
-            "folder named after its class, or pass a CSV file with path and label columns as "
-            "--data_path; a CSV file inside a folder is not read."
+            "folder named after its class, or pass a table of their names and labels as "
+            "--data_path."
         )
     below = {path[1] for path in paths if len(path) > 1}
     if all(len(path) != 1 for path in paths):

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from ...errors import UserError
 from ..images import BadImage, Payload
 from ..images.arrays import image_layout
+from .choices import Choices
 from .opening import open_images
 from .pack_format import check_nodata
 from .samples import MISSING, Samples, read_file
@@ -21,13 +22,15 @@ One = Union[str, "os.PathLike[str]", bytes, Image.Image, np.ndarray]
 Images = Union[One, Iterable[One], Samples]
 
 
-def given_images(images: Images, nodata: float | None = None) -> Samples:
+def given_images(
+    images: Images, nodata: float | None = None, choices: Choices | None = None
+) -> Samples:
     """A lone path names any data set. Each item of a list, or of a 4-axis array, is one image."""
     if isinstance(images, Samples):
         check_nodata(images, nodata)
         return images
     if isinstance(images, (str, os.PathLike)):
-        return open_images(os.fspath(images), nodata)
+        return open_images(os.fspath(images), nodata, choices)
     is_one = getattr(images, "ndim", None) in (2, 3) or isinstance(images, bytes)
     items = list(images) if isinstance(images, Iterable) and not is_one else [images]
     if not items:

@@ -1,147 +1,207 @@
-"""A table that lists images."""
+"""Tables that list images."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
 import re
-import stat
-import unicodedata
-from typing import Iterator, Sequence
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from ...errors import UserError
-from .listing import SPLIT_NAMES, TRAIN, Layout, Listing
+from .cells import ROWS
+from .choices import Choices, flag
+from .grid import Grid, joined
+from .listing import TRAIN, Layout, Listing, split_named
+from .locating import Finder
+from .roles import table_layout
 from .samples import MISSING, FileSamples
 from .strings import Column, Names, some, under_one_folder
-from .tables import Table, read_table
+from .table_files import read_grid
+from .tables import HEADINGS, read_table
 
 log = logging.getLogger("ipumae")
 
-HEADINGS = {
-    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image"),
-    "label": ("label", "labels", "class", "classname", "category"),
-    "split": ("split",),
-    "group": ("group",),
-    "exclude": ("exclude",),
-}
-#: What pandas, R and spreadsheets write for a cell with no value. "None" is too often a real class.
-_NO_VALUE = re.compile(r"N/?A|n/a|NaN|nan|NULL|<NA>|#N/A|#(DIV/0|VALUE|REF|NUM|NULL)!|#NAME\?")
+_SAMPLE_ROWS = 200
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
-def list_table(path: str) -> Listing:
-    table = read_table(path, HEADINGS)
-    _drop_total(path, table)
-    cells = table.columns["path"]
-    if "" in cells:
-        line = table.lines[cells.index("")]
-        raise UserError(f"{path}, line {line}: the path is empty. Fill it in or delete the row.")
-    samples = _find_files(path, table)
-    columns: dict[str, Column] = {
-        name: _column(path, name, table.columns[name])
-        for name in ("label", "group", "exclude")
-        if name in table.columns
-    }
-    label_problem = ""
-    if "label" not in columns:
-        label_problem = (
-            f"{path} has no label column, only {some(map(repr, table.header), 10)}. "
-            "Name the column of classes 'label'."
+class ImageTable(NamedTuple):
+    grid: Grid
+    column: str  # That of the paths.
+    finder: Finder
+
+
+def list_tables(path: str, files: Sequence[str], choices: Choices) -> Listing:
+    """One table; or several, each named after its split."""
+    tables = [open_table(file, choices) for file in files]
+    splits = [split_named(name) for name in under_one_folder(files)[1]]
+    if len(files) > 1 and None in splits and set(splits) != {None}:
+        raise UserError(
+            f"some tables of {path} are named after a split, and {files[splits.index(None)]} is "
+            "not. Pass a pattern that leaves it out."
         )
-    splits, split_problem = _splits(path, table)
-    layout = Layout(splits, columns, label_problem=label_problem, split_problem=split_problem)
-    return Listing(path, "table", samples, layout)
+    root, names, sizes, layout = read_rows(path, tables, splits, choices)
+    if not choices.first_edition:
+        rows, layout = merge_repeats(path, names, layout)
+        names, sizes = [names[row] for row in rows.tolist()], sizes[rows]
+    if all(map(os.path.isabs, names)):  # Relative names survive a move of the data.
+        root, names = under_one_folder(names)
+    return Listing(path, "table", FileSamples(root, Names.of(names), sizes), layout)
 
 
-def _column(path: str, name: str, cells: Sequence[str]) -> Column:
-    raw = Column.of(cells)
-    markers = [value for value in raw.values if _NO_VALUE.fullmatch(value)]
-    if markers:
-        log.warning("In the %s column of %s, %s is read as empty.", name, path, some(markers))
-    # East Asian keyboards type digits at full width.
-    texts = [unicodedata.normalize("NFKC", v) if v.isdecimal() else v for v in raw.values]
-    clean = Column.of(["" if text in markers else text for text in texts])
-    return Column(clean.codes[raw.codes], clean.values)
+def open_table(path: str, choices: Choices) -> ImageTable:
+    roots = [os.path.dirname(path)]
+    if choices.image_root:
+        root = os.path.expanduser(choices.image_root)
+        if not os.path.isdir(root):
+            choices.refuse(["image_root"], "it is not a folder")
+        else:
+            roots = [root, *roots] if choices.shared else [root]
+    for root in roots:
+        finder = Finder(root, choices)
+        if choices.first_edition:
+            table = read_table(path, HEADINGS)
+            return ImageTable(Grid(path, table.columns, table.lines), "path", finder)
+        grid = read_grid(path, finder)
+        column, is_found = _path_column(grid, finder, choices)
+        if is_found:
+            break
+    if column is None:
+        first = ", ".join(cells[0][:40] for cells in grid.columns.values())
+        raise UserError(
+            f"{path} has no path column: no cell names an image under {os.path.abspath(root)}. "
+            f"Its columns are {some(map(repr, grid.columns), 10)}, and its first row is "
+            f"{first[:200]!r}. Pass the images' folder as --image_root."
+        )
+    return ImageTable(grid, column, finder)
 
 
-def _drop_total(path: str, table: Table) -> None:
+def _path_column(grid: Grid, finder: Finder, choices: Choices) -> tuple[str | None, bool]:
+    """The column of paths, and whether it names any file."""
+    asked = grid.named(choices, "path_column")
+    headed = asked or grid.headed(HEADINGS["path"])
+    step = max(1, len(grid.lines) // _SAMPLE_ROWS)
+    samples = {name: grid.columns[name][::step] for name in asked or grid.columns}
+    for search in (False, True):  # A search lists the whole folder.
+        scores = {name: finder.evidence(cells, search) for name, cells in samples.items()}
+        best = max(scores.values())
+        if best >= (1 if search else max(1, len(grid.lines[::step]) // 4)):
+            break
+    if not best:
+        return (headed[0] if headed else None), False
+    fitting = [name for name, score in scores.items() if 2 * score >= best]
+    # A count of the rows, or a numbered class, may well fit files that are named by numbers.
+    fitting = [name for name in fitting if name in headed] or [
+        name for name in fitting if scores[name] >= 0.9 * best
+    ]
+    fitting = [name for name in fitting if name not in grid.unnamed] or fitting
+    if len(fitting) > 1:
+        raise UserError(
+            f"{grid.path} has several columns that name files. Choose with "
+            f"{' or '.join(flag('path_column', name) for name in fitting)}."
+        )
+    return fitting[0], True
+
+
+def read_rows(
+    path: str, tables: Sequence[ImageTable], splits: Sequence[int | None], choices: Choices
+) -> tuple[str, list[str], np.ndarray, Layout]:
+    """A folder, each row's file from there, its size, and what the tables say of it."""
+    roots = [table.finder.root for table in tables]
+    root, prefixes = roots[0], [""] * len(roots)
+    if len(set(roots)) > 1:
+        root, prefixes = under_one_folder([os.path.join(each, "") for each in roots])
+    names, sizes, codes, column = [], [], [], tables[0].column
+    for table, prefix, split in zip(tables, prefixes, splits):
+        _drop_total(table)
+        found, their_sizes = _find_files(table, split, choices)
+        names += [os.path.join(prefix, name) for name in found] if prefix else found
+        sizes.append(their_sizes)
+        codes.append(np.full(len(found), split if split and len(tables) > 1 else TRAIN, np.int8))
+        if table.column != column:
+            table.grid.columns[column] = table.grid.columns.pop(table.column)
+    grid = joined(path, [table.grid for table in tables])
+    layout = table_layout(grid, names, column, np.concatenate(codes), choices)
+    return root, names, np.concatenate(sizes), layout
+
+
+def _drop_total(table: ImageTable) -> None:
     """A spreadsheet's last row may sum the others."""
-    last = table.columns["path"][-1]
-    if len(table.lines) > 1 and re.fullmatch(r"(grand )?(totals?|sum):?", last, re.IGNORECASE):
-        log.warning("%s, line %d: %r is no image, and is skipped.", path, table.lines[-1], last)
-        table.lines.pop()
-        for column in table.columns.values():
-            column.pop()
+    grid = table.grid
+    first = next((cells[-1] for cells in grid.columns.values() if cells[-1]), "")
+    last = grid.columns[table.column][-1]
+    word = last if _TOTAL.fullmatch(last) or table.finder.evidence([last], False) else first
+    if len(grid.lines) > 1 and _TOTAL.fullmatch(word):
+        log.warning("%s: %r is no image, and is skipped.", grid.where(-1), word)
+        grid.lines.pop()
+        for cells in grid.columns.values():
+            cells.pop()
 
 
-def _splits(path: str, table: Table) -> tuple[np.ndarray, str]:
-    cells = table.columns.get("split", [])
-    if not any(cells):
-        return np.full(len(table.lines), TRAIN, np.int8), ""
-    column = Column.of(cells)
-    codes = np.array([SPLIT_NAMES.get(value.lower(), -1) for value in column.values], np.int8)
-    splits = codes[column.codes]
-    if (splits >= 0).all():
-        return splits, ""
-    row = int(splits.argmin())
-    found = repr(cells[row]) if cells[row] else "empty"
-    return splits, f"{path}, line {table.lines[row]}: the split is {found}. Use train, val or test."
-
-
-def _find_files(path: str, table: Table) -> FileSamples:
-    root, cells = os.path.dirname(path), table.columns["path"]
-    names, sizes = [], np.empty(len(cells), np.int64)
+def _find_files(
+    table: ImageTable, split: int | None, choices: Choices
+) -> tuple[list[str], np.ndarray]:
+    grid, cells, root = table.grid, table.grid.columns[table.column], table.finder.root
     for row, cell in enumerate(cells):
-        name, sizes[row] = _locate(root, cell)
-        names.append(name)
+        if not cell or "\n" in cell:
+            fault = "runs over several lines. Close its quote" if cell else "is empty. Fill it in"
+            raise UserError(f"{grid.where(row)}: the path {fault} or delete the row.")
+    split = split_named(os.path.basename(grid.path)) if split is None else split
+    splits = np.full(len(cells), -1 if split is None else split, np.int8)
+    for name in (grid.named(choices, "split_column") or grid.headed(HEADINGS["split"]))[:1]:
+        words = Column.of(grid.columns[name])
+        codes = [-1 if code is None else code for code in map(split_named, words.values)]
+        splits = np.array(codes, np.int8)[words.codes]
+    names, sizes, sought = table.finder.locate(cells, splits)
+    if sought or table.column not in grid.headed(HEADINGS["path"]):
+        row = int((sizes != MISSING).argmax())
+        example = f"{cells[row]!r} is {os.path.join(root, names[row])}"
+        log.info("The column %r of %s names the images: %s.", table.column, grid.path, example)
     missing = np.flatnonzero(sizes == MISSING)
     if len(missing):
         row = int(missing[0])
         looked = os.path.abspath(os.path.join(root, names[row]))
         where = (
-            f"{len(missing):,} of the {len(names):,} files in {path} do not exist. Line "
-            f"{table.lines[row]} has {cells[row]!r}, which was looked for at {looked}."
+            f"{len(missing):,} of the {len(names):,} files in {grid.path} do not exist. Line "
+            f"{grid.lines[row]} has {cells[row]!r}, which was looked for at {looked}."
         )
         if 2 * len(missing) > len(names):
             hint = " It exists under the working folder." if os.path.isfile(names[row]) else ""
             raise UserError(
-                f"{where}{hint} Paths are absolute or relative to the table's own folder, and "
-                "include the extension: correct them, or move the table."
+                f"{where}{hint} No image under {os.path.abspath(root)} fits its name either. "
+                "Pass the images' folder as --image_root, or correct the table."
             )
         log.warning("%s", where)
-    repeats = len(names) - len(set(names))
-    if repeats:
-        log.warning(
-            "%s: %d rows repeat an earlier path. Each row counts as an image.", path, repeats
-        )
-    if all(map(os.path.isabs, names)):  # Relative names survive a move of the data.
-        root, names = under_one_folder(names)
-    return FileSamples(root, Names.of(names), sizes)
+    return names, sizes
 
 
-def _locate(root: str, cell: str) -> tuple[str, int]:
-    """The spelling of a cell under which its file exists, and that file's size."""
-    for spelling in _spellings(cell):
-        name = os.fsdecode(spelling.encode())  # Names on disk are UTF-8, whatever the locale.
-        size = _size(os.path.join(root, name))
-        if size != MISSING:
-            return name, size
-    return os.fsdecode(next(_spellings(cell)).encode()), MISSING
+def merge_repeats(
+    path: str, names: Sequence[str], layout: Layout, always: bool = False
+) -> tuple[np.ndarray, Layout]:
+    """The rows to keep. Those that give one image different labels become one row with them all.
 
-
-def _spellings(cell: str) -> Iterator[str]:
-    name = os.path.expanduser(cell.replace("\\", "/"))
-    if ".." not in name:  # After a link, `..` is not the folder that the text suggests.
-        name = os.path.normpath(name)
-    yield name
-    others = (cell, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
-    yield from (other for other in others if other != name)
-
-
-def _size(path: str) -> int:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return MISSING
-    return status.st_size if stat.S_ISREG(status.st_mode) else MISSING
+    Unless `always`, a table whose repeats all agree keeps them, as a way to weigh images.
+    """
+    keys = Column.of(names).codes * np.int64(5) + layout.splits + 1
+    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    rows, repeats = np.sort(first), len(names) - len(first)
+    label = layout.columns.get("label")
+    differ = label is not None and bool((label.codes != label.codes[first[which]]).any())
+    if not (repeats and (differ or always)):
+        if repeats:
+            log.warning(
+                "%s: %d rows repeat an earlier path. Each row counts as an image.", path, repeats
+            )
+        return np.arange(len(names)), layout
+    log.info("%s: %s rows repeat an earlier path, and are joined to it.", path, f"{repeats:,}")
+    merged = layout.take(rows)
+    if label is not None:
+        cells: dict[int, dict[str, None]] = {}
+        for row, cell in zip(first[which].tolist(), label.cells()):
+            cells.setdefault(row, {})[cell] = None
+        texts = [ROWS.join(filter(None, cells[row])) for row in rows.tolist()]
+        merged = dataclasses.replace(merged, columns={**merged.columns, "label": Column.of(texts)})
+    return rows, merged

@@ -5,13 +5,25 @@ from __future__ import annotations
 import itertools
 import logging
 import re
-import unicodedata
-from typing import Sequence
+from typing import Callable, Sequence
 
 import numpy as np
 
 from ...errors import UserError, did_you_mean
 from ..images import Payload
+from .cells import (
+    ROWS,
+    SEPARATORS,
+    appearance,
+    as_list,
+    composed,
+    in_order,
+    listed,
+    look_measured,
+    separated,
+    spaced_cells,
+    split_cell,
+)
 from .dataset import SPLITS, DataSet
 from .listing import IGNORED, OUTSIDE, TRAIN, VAL, Layout, Listing
 from .samples import Samples
@@ -19,63 +31,90 @@ from .strings import Column, Names, some
 
 log = logging.getLogger("ipumae")
 
-_SEPARATORS = re.compile(r"[;|,]")
-
-
-def split_cell(cell: str) -> list[str]:
-    """The labels in a cell that may hold several, also as pandas writes a list: ['a', 'b']."""
-    if cell.startswith("[") and cell.endswith("]"):
-        parts = [part.strip().strip("'\"") for part in _SEPARATORS.split(cell[1:-1])]
-    else:
-        parts = [part.strip() for part in _SEPARATORS.split(cell)]
-    return [part for part in parts if part]
-
 
 def looks_multi_label(layout: Layout) -> str | None:
     """A cell that seems to hold several labels, if there is one."""
     if layout.whole_labels or "label" not in layout.columns:
         return None
-    cells = layout.columns["label"].values
+    cells = [cell for value in layout.columns["label"].values for cell in value.split(ROWS)]
+    cells = [cell for cell in cells if cell not in layout.classes]
     parts = [split_cell(cell) for cell in cells]
     alone = {labels[0] for labels in parts if len(labels) == 1}
     for cell, labels in zip(cells, parts):
         # A comma is common inside one name, as in "tench, Tinca tinca".
         if len(labels) > 1 and (";" in cell or "|" in cell or alone.intersection(labels)):
             return cell
-    return None
+    return next(iter(spaced_cells(cells)), None)
+
+
+def is_multi_label(layout: Layout) -> bool:
+    """Whether the source itself gives lists of labels, and some have not just one."""
+    if layout.whole_labels or "label" not in layout.columns:
+        return False
+    lists = (listed(cell) for value in layout.columns["label"].values for cell in value.split(ROWS))
+    return "unknown" in layout.columns or any(x is not None and len(x) != 1 for x in lists)
+
+
+def conflicts(layout: Layout) -> dict[int, list[str]]:
+    """The images that several rows give different labels, with those labels."""
+    column = layout.columns.get("label")
+    if column is None or layout.whole_labels:
+        return {}
+    rows = {n: value.split(ROWS) for n, value in enumerate(column.values) if ROWS in value}
+    codes = [n for n, cells in rows.items() if len({appearance(_one(c)) for c in cells}) > 1]
+    found = np.flatnonzero(np.isin(column.codes, codes)).tolist()
+    return {row: rows[int(column.codes[row])] for row in found}
 
 
 def build_dataset(
     listing: Listing,
     labelled: bool,
-    multi_label: bool = False,
+    multi_label: bool | None = None,
     ignore_labels: Sequence[str] = (),
     has_pool: bool = False,
+    first_edition: bool = False,
 ) -> DataSet:
     """With `has_pool`, training images that have no label belong to the pool."""
     layout = listing.layout
     if layout.split_problem:
         raise UserError(layout.split_problem)
+    if multi_label is None and labelled and not first_edition and is_multi_label(layout):
+        log.info("An image of %s may have several labels, so it is multi-label.", listing.path)
+        multi_label = True
     keep = layout.splits != OUTSIDE
     if not keep.all():
         log.warning("Left out as outside the split folders: %s.", _files(listing, ~keep))
     if labelled:
-        keep &= _has_label(listing, multi_label, has_pool)
+        keep &= _has_label(listing, bool(multi_label), has_pool)
+        keep &= multi_label or _agreed(listing, keep)
     rows = np.flatnonzero(keep)
-    samples, splits = listing.samples.subset(rows), layout.splits[rows]
-    columns = {name: column.take(rows) for name, column in layout.columns.items()}
-    if "group" in columns:
-        samples.groups = _group_numbers(columns["group"])
+    samples, kept = listing.samples.subset(rows), layout.take(rows)
+    if "group" in kept.columns:
+        samples.groups = _group_numbers(kept.columns["group"])
     classes: tuple[str, ...] = ()
     if labelled:
-        ignored = [_composed(name) for name in ignore_labels]
-        classes, samples.labels = _labels(layout, columns["label"], multi_label, ignored)
-        if "exclude" in columns:
-            samples.excluded = _exclusions(samples, columns["exclude"], classes, ignored)
-    train, val, test = (samples.subset(splits == code) for code in range(len(SPLITS)))
+        ignored = [composed(name) for name in ignore_labels]
+        classes, samples.labels = _labels(kept, bool(multi_label), ignored, first_edition)
+        if "exclude" in kept.columns:
+            samples.excluded = _exclusions(samples, kept.columns["exclude"], classes, ignored)
+    train, val, test = (samples.subset(kept.splits == code) for code in range(len(SPLITS)))
     dataset = DataSet(train, val or None, test or None, classes)
     _warn_of_odd_classes(dataset)
     return dataset
+
+
+def check_val_classes(dataset: DataSet, path: str) -> None:
+    """Refuse a validation split on which any model must score nothing."""
+    if dataset.val is None or not len(dataset.train):
+        return
+    train, val = (class_counts(x, len(dataset.classes)) > 0 for x in (dataset.train, dataset.val))
+    if val.any() and not (train & val).any():
+        ours, theirs = (some(itertools.compress(dataset.classes, x)) for x in (train, val))
+        raise UserError(
+            f"no class of the validation split of {path} is in its training split: it has "
+            f"{theirs}, and training has {ours}. Name the classes alike in both; or pass the "
+            "training images alone, and a part of them is held out."
+        )
 
 
 def class_counts(samples: Samples, classes: int) -> np.ndarray:
@@ -86,10 +125,6 @@ def class_counts(samples: Samples, classes: int) -> np.ndarray:
     if labels.ndim == 2:
         return (labels > 0).sum(axis=0)
     return np.bincount(labels[labels >= 0], minlength=classes)
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)  # macOS stores accents apart from their letters.
 
 
 def _files(listing: Listing, mask: np.ndarray) -> str:
@@ -125,20 +160,85 @@ def _has_label(listing: Listing, multi_label: bool, has_pool: bool = False) -> n
     return has
 
 
+def _agreed(listing: Listing, keep: np.ndarray) -> np.ndarray:
+    """bool [N]: which images are not in conflict."""
+    agreed = np.ones(len(keep), bool)
+    agreed[list(conflicts(listing.layout))] = False
+    if not agreed.all():
+        message = (
+            f"listed with different labels, which conflict: {_files(listing, ~agreed)}. If an "
+            "image may have several, pass --multi_label; else correct the table."
+        )
+        if not (agreed & keep).any():
+            raise UserError(f"every image is {message}")
+        log.warning("Left out as %s", message)
+    return agreed
+
+
+def _one(cell: str) -> str:
+    items = listed(cell)
+    return items[0] if items and len(items) == 1 else IGNORED if items == [] else cell
+
+
+def _splitter(layout: Layout, multi_label: bool, first_edition: bool) -> Callable[[str], list[str]]:
+    """What gives the labels of a cell."""
+    if layout.whole_labels or first_edition:
+        return separated if multi_label and not layout.whole_labels else lambda cell: [cell]
+    if not multi_label:
+        return lambda cell: [_one(cell.partition(ROWS)[0])]
+    cells = [cell for value in layout.columns["label"].values for cell in value.split(ROWS)]
+    declared = set(layout.classes)
+    spaced = set(spaced_cells(cell for cell in cells if cell not in declared))
+    if spaced:
+        log.info("Spaces separate the labels of a cell, as in %r.", min(spaced))
+    elif any(" " in cell and listed(cell) is None for cell in cells) and not any(
+        len(split_cell(value)) > 1 or ROWS in value for value in layout.columns["label"].values
+    ):
+        log.warning("No cell has two labels. If spaces part them, pass --label_separator space.")
+
+    def parts(cell: str) -> list[str]:
+        if cell in declared:
+            return [cell]
+        return cell.strip("[]").split() if cell in spaced else split_cell(cell)
+
+    return lambda value: [name for cell in value.split(ROWS) for name in parts(cell)]
+
+
+def _one_spelling(names: set[str], fixed: Sequence[str]) -> dict[str, str]:
+    """For each name that only looks like another, the plainest of them."""
+    chosen: dict[str, str] = {}
+    others = {}
+    plainest = sorted(names.difference(fixed), key=lambda x: (x != appearance(x), len(x), x))
+    for name in [*fixed, *plainest]:
+        first = chosen.setdefault(appearance(name), name)
+        if first != name and name not in fixed:
+            log.warning("%a looks the same as %a, and is read as that class.", name, first)
+            others[name] = first
+    return others
+
+
 def _labels(
-    layout: Layout, column: Column, multi_label: bool, ignore_labels: list[str]
+    layout: Layout, multi_label: bool, ignore_labels: list[str], first_edition: bool
 ) -> tuple[tuple[str, ...], np.ndarray]:
-    several = multi_label and not layout.whole_labels
-    cells = [split_cell(c) if several else [c] for c in map(_composed, column.values)]
+    column, split = layout.columns["label"], _splitter(layout, multi_label, first_edition)
+    cells = [list(map(composed, split(value))) for value in column.values]
     found = {name for cell in cells for name in cell}
+    fixed = [composed(name) for name in layout.classes]
+    if not first_edition and (same := _one_spelling(found, fixed)):
+        cells = [[same.get(name, name) for name in cell] for cell in cells]
+        ignore_labels = [same.get(name, name) for name in ignore_labels]
+        found -= same.keys()
     for name in ignore_labels:
         if name not in found:
             log.warning(
                 "--ignore_labels: no image is labelled %r.%s", name, did_you_mean(name, found)
             )
     ignored = {*ignore_labels, IGNORED}
-    fixed = [_composed(name) for name in layout.classes]
-    classes = tuple(c for c in fixed + sorted(found.difference(fixed)) if c not in ignored)
+    rest = found.difference(fixed, ignored)
+    classes = (
+        *(c for c in fixed if c not in ignored),
+        *(sorted if first_edition else in_order)(rest),
+    )
     if not classes:
         raise UserError("--ignore_labels leaves no class to learn. Ignore fewer labels.")
     position = {name: index for index, name in enumerate(classes)}
@@ -152,7 +252,13 @@ def _labels(
         row[[position[name] for name in cell if name in position]] = 1
         if cell and not row.any():
             row[:] = -1
-    return classes, table[column.codes]
+    labels = table[column.codes]
+    if unknown := layout.columns.get("unknown"):
+        unsure = np.zeros((len(unknown.values), len(classes)), bool)
+        for row, value in zip(unsure, unknown.values):
+            row[[position[n] for n in map(composed, split_cell(value)) if n in position]] = True
+        labels[unsure[unknown.codes] & (labels == 0)] = -1
+    return classes, labels
 
 
 def _exclusions(
@@ -161,7 +267,7 @@ def _exclusions(
     position = {name: index for index, name in enumerate(classes)}
     table = np.zeros((len(column.values), len(classes)), bool)
     unknown: set[str] = set()
-    for row, cell in zip(table, map(_composed, column.values)):
+    for row, cell in zip(table, map(composed, column.values)):
         names = [cell] if cell in position else split_cell(cell)
         row[[position[name] for name in names if name in position]] = True
         unknown.update(name for name in names if name not in position and name not in ignored)
@@ -199,6 +305,12 @@ def _warn_of_odd_classes(dataset: DataSet) -> None:
             log.warning(
                 "%r and %r are two classes. If they are one, spell them alike.", other, name
             )
+    if look_measured(classes):
+        log.warning(
+            "The labels %s look like measurements. They are taken as %d classes with no order, so "
+            "a near miss counts as any other mistake.",
+            *(some(classes), len(classes)),
+        )
     if len(dataset.train):
         counts = class_counts(dataset.train, len(classes))
         if not counts.all():
@@ -236,7 +348,10 @@ def listing_of(dataset: DataSet) -> Listing:
     def cell(value: np.ndarray) -> str:
         if value.ndim == 0:
             return classes[int(value)] if value >= 0 else IGNORED
-        return IGNORED if value.min() < 0 else ";".join(itertools.compress(classes, value))
+        if value.max() < 0:
+            return IGNORED
+        names = list(itertools.compress(classes, value > 0))
+        return as_list(names) if any(map(SEPARATORS.search, names)) else ";".join(names)
 
     columns = {}
     for name, attribute in (("label", "labels"), ("exclude", "excluded"), ("group", "groups")):
@@ -245,6 +360,11 @@ def listing_of(dataset: DataSet) -> Listing:
             values, codes = np.unique(np.concatenate(arrays), axis=0, return_inverse=True)
             texts = map(str, values) if name == "group" else map(cell, values)
             columns[name] = Column(codes.reshape(-1).astype(np.int32), tuple(texts))
+    if all(part.labels is not None and part.labels.ndim == 2 for part in parts.values()):
+        unsure = np.concatenate([np.asarray(part.labels) < 0 for part in parts.values()])
+        unsure[unsure.all(axis=1)] = False
+        if unsure.any():
+            columns["unknown"] = Column.of([cell(row) for row in unsure])
     splits = np.repeat([SPLITS.index(name) for name in parts], [len(p) for p in parts.values()])
     labels = dataset.train.labels
     single = labels is not None and labels.ndim == 1

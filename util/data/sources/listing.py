@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
 from dataclasses import dataclass, field
+from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from .samples import Samples
-from .strings import Column
+from .strings import Column, some
 
 TRAIN, VAL, TEST = range(3)
 #: The split of an image that lies beside the split folders.
@@ -25,16 +28,29 @@ SPLIT_NAMES = {
 IGNORED = "\0"
 
 
+class Hint(NamedTuple):
+    """A flag that would probably give a better reading."""
+
+    setting: str
+    value: str
+    reason: str
+
+
 @dataclass(frozen=True)
 class Layout:
     """The split, label, group and exclusions of each image."""
 
     splits: np.ndarray  # int8 [N]
-    columns: dict[str, Column] = field(default_factory=dict)  # Of label, group and exclude.
+    columns: dict[str, Column] = field(default_factory=dict)  # label, group, exclude, unknown.
     classes: tuple[str, ...] = ()  # Where the source fixes their order.
     whole_labels: bool = False  # A folder's name is one label, whatever it holds.
     label_problem: str = ""  # Why the labels cannot be used, with the remedy.
     split_problem: str = ""  # Likewise for the splits.
+    hints: tuple[Hint, ...] = ()
+
+    def take(self, rows: np.ndarray) -> Layout:
+        columns = {name: column.take(rows) for name, column in self.columns.items()}
+        return dataclasses.replace(self, splits=self.splits[rows], columns=columns)
 
 
 @dataclass(frozen=True)
@@ -45,4 +61,36 @@ class Listing:
     form: str  # Such as "folder" or "table".
     samples: Samples
     layout: Layout
-    ignored: int = 0  # Files that are not images.
+    #: How many files that are not images have each ending.
+    ignored: Mapping[str, int] = field(default_factory=dict)
+    #: The flags that it was read with.
+    flags: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+def split_named(path: str) -> int | None:
+    """The split of a path's folder, as in `val/0.tar`, or else of a word, as in `x-val-3.tar`."""
+    *folders, name = path.lower().split("/")
+    for words in (folders, re.split(r"[^a-z]+", name), re.split(r"[^a-z]+", "/".join(folders))):
+        named = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+        if len(named) == 1:
+            return named.pop()
+    return None
+
+
+def splits_of_files(path: str, files: Sequence[str]) -> tuple[np.ndarray | None, str]:
+    """The split of each of several shards, if their names give any; and what is wrong."""
+
+    def split_of(file: str) -> int | None:
+        *folders, name = file.lower().split("/")
+        return split_named("/".join([*(f for f in folders if f in SPLIT_NAMES), name]))
+
+    splits = [split_of(file) for file in files]
+    unnamed = [file for file, split in zip(files, splits) if split is None]
+    if len(unnamed) == len(files) or len(files) == 1:  # A lone shard is like a lone folder.
+        return None, ""
+    problem = (
+        f"some shards of {path} are named after a split, and these are not: {some(unnamed)}. "
+        "Put the shards in train/, val/ and test/ folders, or pass a pattern that picks one split."
+    )
+    codes = np.array([TRAIN if split is None else split for split in splits], np.int8)
+    return codes, problem if unnamed else ""

@@ -25,7 +25,7 @@ from .samples import Samples
 from .strings import Column, Names
 
 FORMAT = "ipumae-pack"
-VERSION = 1
+VERSION = 2
 MANIFEST, INDEX, DATA = "pack.json", "index.npz", "data.bin"
 MANIFEST_LIMIT_BYTES = 1 << 20
 
@@ -128,4 +128,6 @@ def list_pack(path: str) -> Listing:
         texts["label_problem"],
     )
     form = "decoded pack" if manifest["decoded"] else "pack"
-    return Listing(path, form, PackSamples(path, manifest, index), layout)
+    return Listing(
+        path, form, PackSamples(path, manifest, index), layout, flags=manifest.get("read_with", {})
+    )

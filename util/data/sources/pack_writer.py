@@ -18,9 +18,11 @@ import numpy as np
 from ...config.settings import MAX_PIXELS
 from ...errors import UserError
 from ...io.files import PARTIAL_SUFFIX, sync, writing
-from ..images import BadImage, read_header
+from ..images import BadImage
 from ..images.decoding import OpenImage
+from ..images.pixels import no_data, to_float
 from .dataset import SPLITS, DataSet
+from .doubts import warn_of_pages
 from .labels import listing_of
 from .listing import Listing
 from .pack_format import (
@@ -57,15 +59,21 @@ class _Packer:
     nodata: float | None
     keep_alpha: bool
     max_pixels: int
+    pages_as_bands: bool
 
     def __call__(self, index: int) -> tuple[np.ndarray, bool]:
         """The array to store, and whether it was shrunk."""
         self.samples.verify(index)
         payload = self.samples.read(index)
         # Bytes are decoded too, so that a pack holds no bad file.
-        pixels = OpenImage(payload, self.max_pixels).pixels(keep_alpha=self.keep_alpha)
+        image = OpenImage(payload, self.max_pixels, self.pages_as_bands)
+        pixels = image.pixels(keep_alpha=self.keep_alpha)
         if not self.decoded:
             return np.frombuffer(payload, np.uint8), False
+        if image.header.nodata is not None and (pixels == image.header.nodata).any():
+            # A pack has no place for each file's own marker, and NaN needs none.
+            missing = no_data(pixels, self.nodata, image.header.nodata)
+            pixels = np.where(missing, np.float32("nan"), to_float(pixels))
         stored = shrink(pixels, self.size, self.nodata)
         shrunk = stored.shape != pixels.shape
         marker = usual_nodata(pixels) if shrunk and self.nodata is None else None
@@ -86,7 +94,9 @@ class _Packer:
         sizes = []
         for index in np.linspace(0, count - 1, min(count, ESTIMATE_FROM_FILES)).round():
             with contextlib.suppress(OSError, BadImage):
-                header = read_header(self.samples.read(int(index)), self.max_pixels)
+                header = OpenImage(
+                    self.samples.read(int(index)), self.max_pixels, self.pages_as_bands
+                ).header
                 height, width = shrunk_shape(header.height, header.width, self.size)
                 bands = header.bands + (header.alpha and self.keep_alpha)
                 sizes.append(height * width * bands * header.dtype.itemsize)
@@ -101,6 +111,7 @@ def write_pack(
     *,
     nodata: float | None = None,
     keep_alpha: bool = False,
+    pages_as_bands: bool = False,
     max_pixels: int = MAX_PIXELS,
     workers: int | None = 0,
     overwrite: bool = True,
@@ -120,7 +131,10 @@ def write_pack(
     if isinstance(listing.samples, PackSamples) and listing.samples.shrunk:
         check_nodata(listing.samples, nodata)
         nodata = listing.samples.nodata
-    packer = _Packer(listing.samples, decoded, size, nodata, keep_alpha, max_pixels)
+    packer = _Packer(listing.samples, decoded, size, nodata, keep_alpha, max_pixels, pages_as_bands)
+    if decoded and not pages_as_bands:
+        warn_of_pages(listing.samples, max_pixels)
+    workers = 0 if listing.samples.in_order_only else workers
     needed = packer.expected_bytes()
     kind = "decoded pixels" if packer.decoded else "their original bytes"
     log.info("Packing %s images as %s: about %s.", f"{len(listing.samples):,}", kind, _mb(needed))
@@ -219,6 +233,8 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
         "size": packer.size,
         "shrunk": shrunk or (isinstance(samples, PackSamples) and samples.shrunk),
         "nodata": packer.nodata,
+        "pages_as_bands": packer.pages_as_bands,
+        "read_with": dict(listing.flags),
         "dtypes": list(dtypes),
         "data_bytes": end,
     }

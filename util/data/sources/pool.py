@@ -10,19 +10,22 @@ import numpy as np
 
 from ...errors import UserError
 from ..images import BadImage, decode
+from .choices import Choices
 from .dataset import DataSet
 from .listing import OUTSIDE, TRAIN, Listing
-from .opening import list_source
-from .pack_format import check_nodata
+from .opening import list_for_training
 from .samples import Samples
 
 log = logging.getLogger("ipumae")
 
 
-def open_pool(path: str, data: DataSet, is_same_source: bool, nodata: float | None) -> Samples:
-    listing = list_source(path)
+def open_pool(
+    path: str, data: DataSet, is_same_source: bool, nodata: float | None, choices: Choices
+) -> Samples:
+    if not is_same_source:
+        choices = choices.but(labelled=False, shared=True)
+    listing = list_for_training(path, choices, nodata)
     samples, scored = listing.samples, [part for part in (data.val, data.test) if part]
-    check_nodata(samples, nodata)
     held = ~np.isin(listing.layout.splits, (TRAIN, OUTSIDE))
     held[~held] = _copies(samples.subset(~held), scored)
     used = np.zeros(len(samples), bool)

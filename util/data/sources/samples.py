@@ -37,6 +37,7 @@ class Samples(abc.ABC):
     groups: np.ndarray | None = None  # int32 [N]
 
     decoded = False  # Whether `read` gives pixels.
+    in_order_only = ""  # Why reading at random would take too long, if it would.
 
     #: The attributes that have a row for each sample.
     _per_sample: tuple[str, ...] = ("sizes", "labels", "excluded", "groups")

@@ -1,32 +1,41 @@
-"""WebDataset-style tar shards, read in place."""
+"""Tar shards in the WebDataset layout, and tar or zip files of folders, read in place."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-import mmap
+import logging
 import os
 import re
 from array import array
+from collections import Counter
 from typing import Sequence
 
 import numpy as np
 
 from ..images import Payload
+from .archives import ARCHIVE_SUFFIXES, STREAM_SUFFIXES, Streams, members, read_member
 from .folders import folder_layout
-from .listing import SPLIT_NAMES, TRAIN, Layout, Listing
+from .listing import SPLIT_NAMES, Layout, Listing, splits_of_files
 from .samples import MAP_ABOVE_BYTES, Samples
-from .strings import Column, Names, some
-from .tar import members
-from .walk import IMAGE_SUFFIXES, is_litter
+from .strings import Column, Names, some, under_one_folder
+from .walk import ending, is_image_name, is_litter
+
+log = logging.getLogger("ipumae")
 
 _LABEL_SUFFIXES = (".cls", ".json", ".txt")  # In order of preference.
 _LABEL_KEYS = ("label", "labels", "cls", "class")
 _LABEL_LIMIT_BYTES = 1 << 20
+#: Shards with these names are parts of a series, not classes.
+_SERIES = re.compile(
+    r"\d+|.*[-_.]\d{3,}|(.*[-_.])?(shard|part|chunk|batch|data|dataset|images?|archive|"
+    rf"{'|'.join(SPLIT_NAMES)})[-_.]?\d*",
+    re.IGNORECASE,
+)
 
 
 class ShardSamples(Samples):
-    """Members of tar files. No file stays open, so there may be any number of shards."""
+    """Members of archives. No file stays open, so there may be any number of shards."""
 
     _per_sample = (*Samples._per_sample, "places")
 
@@ -34,81 +43,127 @@ class ShardSamples(Samples):
         super().__init__(root, names, places[:, 2].copy())
         self.places = places[:, :2].copy()  # int64 [N, 2]: shard, offset.
         self._shards = [os.path.join(os.getcwd(), root, shard) for shard in shards]
+        self._streams = Streams()
+        if any(shard.lower().endswith(STREAM_SUFFIXES) for shard in shards):
+            self.in_order_only = "is compressed as a whole (gunzip makes a plain .tar of a .tar.gz)"
 
     def read(self, index: int) -> Payload:
         (shard, offset), size = self.places[index].tolist(), int(self.sizes[index])
-        if offset < 0:
-            raise OSError("it is a link to a file outside its shard")
-        with open(self._shards[shard], "rb", buffering=0) as file:
-            if offset + size > os.fstat(file.fileno()).st_size:
-                raise OSError("its shard was cut short after it was listed")
-            if size <= MAP_ABOVE_BYTES:
-                return os.pread(file.fileno(), size, offset)
-            whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return memoryview(whole)[offset : offset + size]
+        return read_member(self._shards[shard], offset, size, self._streams, MAP_ABOVE_BYTES)
 
 
-def list_shards(path: str, root: str, shards: Sequence[str], ignored: int = 0) -> Listing:
+def list_shards(path: str, root: str, shards: Sequence[str], first_edition: bool) -> Listing:
     """The images of `shards`, which are relative to `root`."""
     from tqdm import tqdm
 
     inner: list[str] = []
     labels: list[str] = []
+    others: list[str] = []
     places = array("q")
     for number, shard in enumerate(tqdm(shards, "list", leave=False, disable=None, delay=2)):
-        images, others = _read_shard(os.path.join(root, shard))
-        ignored += others
+        images = _read_shard(os.path.join(root, shard), others, first_edition)
         for name, label, offset, size in images:
             inner.append(name)
             labels.append(label)
             places.extend((number, offset, size))
     table = np.array(places, np.int64).reshape(-1, 3)
     names = Names.of(f"{shards[n]}/{name}" for n, name in zip(table[:, 0].tolist(), inner))
+    is_zip = all(shard.lower().endswith(".zip") for shard in shards)
 
     # Folders inside the shards count where neither the shards' names nor label files speak.
-    splits, problem = _shard_splits(path, shards)
-    layout = (
-        folder_layout(path, inner, with_splits=splits is None) if inner else Layout(table[:, 0])
-    )
+    splits, problem = splits_of_files(path, shards)
+    layout = Layout(table[:, 0])
+    if inner:
+        layout = _inner_layout(path, inner, table[:, 0], splits is None, first_edition)
     if splits is not None:
         layout = dataclasses.replace(layout, splits=splits[table[:, 0]], split_problem=problem)
+    classes = _shard_classes(shards)
     if any(labels):
         columns = {"label": Column.of(labels)}
         layout = Layout(layout.splits, columns, split_problem=layout.split_problem)
+    elif inner and classes and (layout.label_problem or len(layout.columns["label"].values) == 1):
+        log.info("Each archive of %s is taken as one class: %s.", path, some(sorted(set(classes))))
+        columns = {"label": Column(table[:, 0], ()).reworded(classes)}
+        layout = Layout(layout.splits, columns, (), True, split_problem=layout.split_problem)
     elif layout.label_problem:
-        remedy = "Give each image a .cls, .txt or .json file of the same name that holds its label."
+        remedy = "Put the images in class folders, or name each archive after its class."
+        if not is_zip:
+            remedy += " Or give each a .cls, .txt or .json file of its name that holds its label."
         layout = dataclasses.replace(layout, label_problem=f"{path} has no labels. {remedy}")
-    return Listing(path, "tar shards", ShardSamples(root, shards, names, table), layout, ignored)
+    tables = [n for n in others if ending(n) in (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet")]
+    if tables:
+        log.warning(
+            "A table inside an archive is not read: %s has %s. To use it, unpack the archive.",
+            *(path, some(tables, 3)),
+        )
+    samples, form = ShardSamples(root, shards, names, table), "zip" if is_zip else "tar shards"
+    return Listing(path, form, samples, layout, Counter(map(ending, others)))
 
 
-def _read_shard(path: str) -> tuple[list[tuple[str, str, int, int]], int]:
-    """(name, label, offset, size) of each image, and how many files are of no use."""
-    images, siblings, others = [], {}, 0
-    with open(path, "rb", buffering=0) as file:
-        for name, offset, size in members(path):
-            stem, dot, suffix = name.rpartition(".")
-            suffix = dot + suffix.lower()
-            if any(map(is_litter, name.split("/"))):
-                others += 1
-            elif suffix in IMAGE_SUFFIXES:
-                images.append((name, stem, offset, size))
-            elif suffix in _LABEL_SUFFIXES and offset >= 0 and size <= _LABEL_LIMIT_BYTES:
-                siblings[stem + suffix] = (offset, size)
-            else:
-                others += 1
+def _inner_layout(
+    path: str, inner: list[str], shard_of: np.ndarray, with_splits: bool, first_edition: bool
+) -> Layout:
+    """No flag can name a folder inside an archive, so one that holds all the others is skipped."""
+    layout = folder_layout(path, inner, with_splits)
+    tops = set(layout.columns["label"].values)
+    is_wrapped = len(tops) == 1 or (not with_splits and tops <= SPLIT_NAMES.keys())
+    if first_edition or not is_wrapped or not all(name.count("/") > 1 for name in inner):
+        return layout
+    starts = [0, *(np.flatnonzero(np.diff(shard_of)) + 1).tolist(), len(inner)]
+    below = [n for a, b in zip(starts, starts[1:]) for n in _below_lone_folders(inner[a:b])]
+    return folder_layout(path, below, with_splits)
 
-        def label_of(stem: str) -> str:
-            folder, slash, base = stem.rpartition("/")
-            for key in (stem, folder + slash + base.partition(".")[0]):  # As in 001.left.jpg.
-                for suffix in _LABEL_SUFFIXES:
-                    if key + suffix in siblings:
-                        offset, size = siblings[key + suffix]
-                        label = _label(os.pread(file.fileno(), size, offset), suffix)
-                        if label:
-                            return label
-            return ""
 
-        return [(name, label_of(stem), *place) for name, stem, *place in images], others  # type: ignore[misc]
+def _below_lone_folders(names: list[str]) -> list[str]:
+    """The images keep one folder at least."""
+    root, below = under_one_folder(names)
+    if all("/" in name for name in below):
+        return below
+    return [os.path.join(os.path.basename(root), name) for name in below]
+
+
+def _shard_classes(shards: Sequence[str]) -> list[str]:
+    """Each shard's name, if they may be the names of classes."""
+    suffixes = "|".join(map(re.escape, ARCHIVE_SUFFIXES))
+    stems = [re.sub(f"(?i)({suffixes})$", "", os.path.basename(shard)) for shard in shards]
+    return stems if len(set(stems)) > 1 and not all(map(_SERIES.fullmatch, stems)) else []
+
+
+def _read_shard(
+    path: str, others: list[str], first_edition: bool
+) -> list[tuple[str, str, int, int]]:
+    """(name, label, offset, size) of each image. Files of no use are added to `others`."""
+    images, siblings, streams = [], {}, Streams()
+    # A zip is a folder, whose text files are more often captions or boxes.
+    suffixes = _LABEL_SUFFIXES[:1] if path.lower().endswith(".zip") else _LABEL_SUFFIXES
+    for name, offset, size in members(path):
+        stem, dot, suffix = name.rpartition(".")
+        suffix = dot + suffix.lower()
+        if any(map(is_litter, name.split("/"))):
+            others.append(name)
+        elif is_image_name(name, first_edition):
+            images.append((name, stem, offset, size))
+        elif suffix in suffixes and offset >= 0 and size <= _LABEL_LIMIT_BYTES:
+            siblings[stem + suffix] = (offset, size)
+        else:
+            others.append(name)
+
+    def label_at(name: str) -> str:
+        data = read_member(path, *siblings[name], streams, _LABEL_LIMIT_BYTES)
+        return _label(bytes(data), name[name.rfind(".") :])
+
+    # A compressed file is read in its own order.
+    ahead = {name: label_at(name) for name in siblings if path.lower().endswith(STREAM_SUFFIXES)}
+
+    def label_of(stem: str) -> str:
+        folder, slash, base = stem.rpartition("/")
+        for key in (stem, folder + slash + base.partition(".")[0]):  # As in 001.left.jpg.
+            for name in (key + suffix for suffix in suffixes if key + suffix in siblings):
+                if label := ahead[name] if ahead else label_at(name):
+                    return label
+        return ""
+
+    return [(name, label_of(stem), offset, size) for name, stem, offset, size in images]
 
 
 def _label(data: bytes, suffix: str) -> str:
@@ -123,26 +178,3 @@ def _label(data: bytes, suffix: str) -> str:
         value = next((value[key] for key in _LABEL_KEYS if key in value), None)
     items = value if isinstance(value, list) else [value]
     return ";".join(str(item).strip() for item in items if isinstance(item, (str, int, float)))
-
-
-def _shard_splits(path: str, shards: Sequence[str]) -> tuple[np.ndarray | None, str]:
-    """Each shard's split, from its folder, or else a word of its name, as in `x-val-003.tar`."""
-
-    def split_of(shard: str) -> int | None:
-        *folders, name = shard.lower().split("/")
-        for words in (folders, re.split(r"[^a-z]+", name)):
-            named = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
-            if len(named) == 1:
-                return named.pop()
-        return None
-
-    splits = [split_of(shard) for shard in shards]
-    unnamed = [shard for shard, split in zip(shards, splits) if split is None]
-    if len(unnamed) == len(shards) or len(shards) == 1:  # A lone shard is like a lone folder.
-        return None, ""
-    problem = (
-        f"some shards of {path} are named after a split, and these are not: {some(unnamed)}. "
-        "Put the shards in train/, val/ and test/ folders, or pass a pattern that picks one split."
-    )
-    codes = np.array([TRAIN if split is None else split for split in splits], np.int8)
-    return codes, problem if unnamed else ""

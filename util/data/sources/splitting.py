@@ -54,7 +54,7 @@ def _strata(samples: Samples) -> np.ndarray:
     if labels.ndim == 1:
         return labels.astype(np.int64) + 1
     positive = labels > 0
-    strata = np.where((labels < 0).any(axis=1), 0, 1)
+    strata = np.where((labels < 0).all(axis=1), 0, 1)
     for label in np.argsort(-positive.sum(axis=0), kind="stable"):
         strata[positive[:, label]] = label + 2
     return strata

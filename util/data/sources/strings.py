@@ -63,6 +63,14 @@ class Column:
         used, codes = np.unique(self.codes[rows], return_inverse=True)
         return Column(codes.astype(np.int32), tuple(self.values[code] for code in used))
 
+    def reworded(self, texts: Sequence[str]) -> Column:
+        """With a new text for each of `values`."""
+        new = Column.of(texts)
+        return Column(new.codes[self.codes], new.values)
+
+    def cells(self) -> list[str]:
+        return [self.values[code] for code in self.codes.tolist()]
+
     def filled(self) -> np.ndarray:
         """bool [N]: which cells are not empty."""
         return np.array([bool(value) for value in self.values], bool)[self.codes]

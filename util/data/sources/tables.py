@@ -18,7 +18,17 @@ TABLE_LIMIT_BYTES = 2 << 30
 SPREADSHEET_SUFFIXES = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
-_BLANK = " \t\n\xa0\u2007\u202f\u3000\u200b\ufeff"
+BLANK = " \t\n\xa0\u2007\u202f\u3000\u200b\ufeff"
+
+HEADINGS = {
+    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image"),
+    "label": ("label", "labels", "class", "classname", "category"),
+    "split": ("split",),
+    "group": ("group",),
+    "exclude": ("exclude",),
+}
+#: What pandas, R and spreadsheets write for a cell with no value. "None" is too often a real class.
+NO_VALUE = re.compile(r"N/?A|n/a|NaN|nan|NULL|<NA>|#N/A|#(DIV/0|VALUE|REF|NUM|NULL)!|#NAME\?")
 
 #: For each column, the headings that may stand for it. The first wins over the rest.
 Headings = Mapping[str, Sequence[str]]
@@ -37,7 +47,7 @@ def read_table(path: str, wanted: Headings) -> Table:
         raise UserError(f"{path} is a workbook. Save the sheet as CSV, and pass that file.")
     text = read_text(path, TABLE_LIMIT_BYTES)
     delimiter, above = _find_header(path, text, wanted)
-    rows = _rows(path, text, delimiter, above)
+    rows = csv_rows(path, text, delimiter, above)
     _, header = next(rows)
     places = _places(path, header, wanted)
     width = len(header)
@@ -65,39 +75,46 @@ def read_table(path: str, wanted: Headings) -> Table:
     return table
 
 
-def _plain(heading: str) -> str:
+def plain(heading: str) -> str:
     return re.sub(r"[\W_]+", "", heading).casefold()
 
 
-def _find_header(path: str, text: str, wanted: Headings) -> tuple[str, int]:
-    """The delimiter and the number of lines above the header: the row with most known headings."""
+def known_header(lines: Sequence[str], wanted: Headings) -> tuple[str, int, int]:
+    """The delimiter, the lines above the row with most known headings, and how many it has."""
     key = next(iter(wanted))
-    lines = text[: 1 << 20].split("\n")[:_HEADER_WITHIN_LINES]
-    best, found = (0, 0), None
-    for (number, line), delimiter in itertools.product(enumerate(lines), _DELIMITERS):
+    best, found = (0, 0), ("\t", 0)
+    numbered = enumerate(lines[:_HEADER_WITHIN_LINES])
+    for (number, line), delimiter in itertools.product(numbered, _DELIMITERS):
         try:
             row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         except csv.Error:
             continue
-        cells = [_plain(cell) for cell in row]
+        cells = [plain(cell) for cell in row]
         known = [name for name, headings in wanted.items() if not set(headings).isdisjoint(cells)]
         # A title such as "Images" has fewer cells than the header, and data comes after it.
         score = (len(known), min(len(cells), 2))
         if key in known and score > best:
             # With one column, a comma is part of a cell.
             best, found = score, (delimiter if len(cells) > 1 else "\t", number)
-    if found is None:
+    return (*found, best[0])
+
+
+def _find_header(path: str, text: str, wanted: Headings) -> tuple[str, int]:
+    lines = text[: 1 << 20].split("\n")[:_HEADER_WITHIN_LINES]
+    delimiter, above, known = known_header(lines, wanted)
+    if not known:
         first = next((line for line in lines if line.strip()), None)
         if first is None:
             raise UserError(f"{path} is empty.")
         raise UserError(
-            f"{path} has no {key} column: its first line is {first[:100]!r}. It needs a header "
-            f"row such as {','.join(list(wanted)[:2])}, with commas, semicolons or tabs."
+            f"{path} has no {next(iter(wanted))} column: its first line is {first[:100]!r}. It "
+            f"needs a header row such as {','.join(list(wanted)[:2])}, with commas, semicolons "
+            "or tabs."
         )
-    return found
+    return delimiter, above
 
 
-def _rows(path: str, text: str, delimiter: str, above: int) -> Iterator[tuple[int, list[str]]]:
+def csv_rows(path: str, text: str, delimiter: str, above: int) -> Iterator[tuple[int, list[str]]]:
     # The added row goes missing when a quote that is never closed swallows the rest of the file.
     lines = itertools.chain(itertools.islice(io.StringIO(text), above, None), ["\n"])
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
@@ -105,7 +122,7 @@ def _rows(path: str, text: str, delimiter: str, above: int) -> Iterator[tuple[in
     try:
         for row in reader:
             start, line = line, above + reader.line_num + 1
-            yield start, [cell.strip(_BLANK) for cell in row]
+            yield start, [cell.strip(BLANK) for cell in row]
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}. Is a quote left open?") from None
     if row:
@@ -113,11 +130,11 @@ def _rows(path: str, text: str, delimiter: str, above: int) -> Iterator[tuple[in
 
 
 def _places(path: str, header: list[str], wanted: Headings) -> dict[str, int]:
-    plain = [_plain(cell) for cell in header]
+    cells = [plain(cell) for cell in header]
     places = {}
     for name, headings in wanted.items():
-        accepted = headings[:1] if headings[0] in plain else headings
-        matches = [place for place, cell in enumerate(plain) if cell in accepted]
+        accepted = headings[:1] if headings[0] in cells else headings
+        matches = [place for place, cell in enumerate(cells) if cell in accepted]
         if len(matches) > 1:
             raise UserError(
                 f"{path} has several columns that could be the {name}: "

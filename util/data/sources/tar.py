@@ -25,8 +25,8 @@ _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x
 
 def compressed_error(path: str) -> UserError:
     return UserError(
-        f"{path} is compressed, so its images cannot be read in place. Unpack it to a folder, "
-        "or decompress it to a plain .tar file (gunzip, for .tar.gz)."
+        f"{path} is compressed in a way that is not read, or has the wrong ending. Unpack it to a "
+        "folder, or decompress it to a plain .tar file (gunzip, for gzip)."
     )
 
 
@@ -74,14 +74,14 @@ def _scan(path: str, length: int) -> list[tuple[str, int, int]]:
                     )
                 if not member or not 0 <= member.size <= length - member.offset_data:
                     raise ValueError("bad header")
-                name = _relative(member.name)
+                name = relative(member.name)
                 if header[345] and header[257:263] != b"ustar\0":
                     # GNU's incremental form has a time here, which `tarfile` takes for a folder.
-                    name = _relative(member.name.partition("/")[2])
+                    name = relative(member.name.partition("/")[2])
                 if member.isreg() and not member.pax_headers.get("path", name).endswith("/"):
                     places[name] = (member.offset_data, member.size)
                 elif member.islnk():
-                    links.append((name, _relative(member.linkname)))
+                    links.append((name, relative(member.linkname)))
                 elif member.issym():
                     beside = os.path.join(os.path.dirname(name), member.linkname)
                     links.append((name, os.path.normpath(beside)))
@@ -98,5 +98,5 @@ def _scan(path: str, length: int) -> list[tuple[str, int, int]]:
     return [(name, offset, size) for name, (offset, size) in places.items()]
 
 
-def _relative(name: str) -> str:
+def relative(name: str) -> str:
     return re.sub(r"^/*(\.\.?/)*", "", name)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import re
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..images.formats import START_BYTES, image_suffixes, looks_like_image
+from .choices import Choices
 from .samples import MISSING
 
 log = logging.getLogger("ipumae")
 
-IMAGE_SUFFIXES = (
+#: These, and files with no ending that start so, are the first release's images.
+_FIRST_SUFFIXES = (
     ".jpg",
     ".jpeg",
     ".jfif",
@@ -24,8 +29,7 @@ IMAGE_SUFFIXES = (
     ".tiff",
     ".npy",
 )
-COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip", ".7z", ".rar")
-_SIGNATURE = re.compile(
+_FIRST_SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0{4}|\x93NUMPY", re.S
 )
 _LITTER = frozenset(
@@ -40,8 +44,33 @@ class Found:
     images: list[str] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     shards: list[str] = field(default_factory=list)
-    ignored: int = 0
-    ignored_kinds: dict[str, str] = field(default_factory=dict)  # An example for each suffix.
+    others: list[str] = field(default_factory=list)  # But for litter.
+    ignored: Counter[str] = field(default_factory=Counter)  # Of those and of litter, by ending.
+
+    def without(self, choices: Choices) -> Found:
+        """Less the images that --ignore_files matches."""
+        if not choices.ignore_files:
+            return self
+        kept = (~choices.ignores(self.images)).nonzero()[0].tolist()
+        images, sizes = [self.images[n] for n in kept], [self.sizes[n] for n in kept]
+        return replace(self, images=images, sizes=sizes)
+
+
+@functools.lru_cache(maxsize=None)
+def _suffixes() -> frozenset[str]:
+    return image_suffixes()
+
+
+def is_image_name(name: str, first_edition: bool = False) -> bool:
+    return name[name.rfind(".") :].lower() in (_FIRST_SUFFIXES if first_edition else _suffixes())
+
+
+def ending(name: str) -> str:
+    """What an ignored file is counted under."""
+    if any(map(is_litter, name.split("/"))):
+        return "hidden"
+    found = re.search(r"\.[a-z][a-z0-9]{0,7}(\.gz)?$", name.lower())
+    return found[0] if found else "no ending"
 
 
 def is_litter(name: str) -> bool:
@@ -49,15 +78,16 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name in _LITTER
 
 
-def has_image_signature(path: str) -> bool:
+def has_image_signature(path: str, first_edition: bool = False) -> bool:
     try:
         with open(path, "rb") as file:
-            return bool(_SIGNATURE.match(file.read(16)))
+            start = file.read(START_BYTES)
     except OSError:
         return False
+    return bool(_FIRST_SIGNATURE.match(start)) or (not first_edition and looks_like_image(start))
 
 
-def walk(root: str) -> Found:
+def walk(root: str, first_edition: bool = False) -> Found:
     """List a tree, following links except those that lead back up it."""
     found = Found()
     real = Path(os.path.realpath(root))
@@ -70,7 +100,8 @@ def walk(root: str) -> Found:
             log.warning("%s links back to a folder above it, and is skipped.", folder)
             continue
         inside = above | {identity}
-        pending += [(name + "/", inside) for name in reversed(_list(folder, prefix, found))]
+        below = _list(folder, prefix, found, first_edition)
+        pending += [(name + "/", inside) for name in reversed(below)]
     return found
 
 
@@ -80,22 +111,24 @@ def _identity(folder: str) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(folder)
 
 
-def _list(folder: str, prefix: str, found: Found) -> list[str]:
+def _list(folder: str, prefix: str, found: Found, first_edition: bool) -> list[str]:
     """Add one folder's files to `found`, and return its subfolders."""
     images, folders, shards = {}, [], []
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name
             if is_litter(name):
-                found.ignored += 1
+                found.ignored[ending(name)] += 1
                 continue
             lower = name.lower()
-            named_as_image = lower.endswith(IMAGE_SUFFIXES)
+            named_as_image = is_image_name(name, first_edition)
             try:
                 if entry.is_dir():
                     folders.append(prefix + name)
                     continue
-                if named_as_image or (_has_no_suffix(entry) and has_image_signature(entry.path)):
+                if named_as_image or (
+                    _has_no_suffix(entry) and has_image_signature(entry.path, first_edition)
+                ):
                     size = entry.stat().st_size
                     if entry.is_file():  # Reading a pipe would never end.
                         images[name] = size
@@ -109,8 +142,8 @@ def _list(folder: str, prefix: str, found: Found) -> list[str]:
                 continue
             if entry.is_symlink() and not os.path.exists(entry.path):
                 log.warning("%s is a broken link, and is skipped.", entry.path)
-            found.ignored += 1
-            found.ignored_kinds.setdefault(os.path.splitext(lower)[1], prefix + name)
+            found.ignored[ending(name)] += 1
+            found.others.append(prefix + name)
     for name in sorted(images):
         found.images.append(prefix + name)
         found.sizes.append(images[name])
@@ -120,4 +153,4 @@ def _list(folder: str, prefix: str, found: Found) -> list[str]:
 
 def _has_no_suffix(entry: os.DirEntry[str]) -> bool:
     _, dot, suffix = entry.name.rpartition(".")
-    return (not dot or suffix.isdigit()) and entry.is_file()
+    return (not dot or suffix.isdigit()) and entry.name != "DICOMDIR" and entry.is_file()

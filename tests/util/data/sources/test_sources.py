@@ -102,8 +102,9 @@ def test_what_has_no_label_or_split_is_left_out_with_a_note(tmp_path, caplog):
         (["a/train/1.png", "a/val/1.png", "b/train/1.png"], "split folders inside a/"),
         (["set/a/1.png", "set/b/1.png"], "only class .* 'set'"),
         (["labels.csv"], "pass .*labels.csv itself"),
-        (["scan.dcm"], "no images.*scan.dcm"),
-        (["all.zip"], "Unpack it"),
+        (["scan.nii"], "no images.*scan.nii.*slices"),
+        (["all.7z"], "Unpack it"),
+        (["all.zip"], "damaged or misnamed"),
         ([], "no images"),
     ],
 )

@@ -89,7 +89,7 @@ def test_unusable_shards_are_refused_with_the_remedy(tmp_path):
         make_tar(tmp_path / name, files, "w:gz")
         for path in (tmp_path / name, (tmp_path / name).parent):
             with pytest.raises(UserError, match=r"compressed.*gunzip"):
-                open_images(str(path))
+                open_data(str(path), labelled=False)
     with pytest.raises(UserError, match=r"no labels.*\.cls"):
         open_data(make_tar(tmp_path / "c/0.tar", files), labelled=True)
     with pytest.raises(UserError, match=r"1\.tar does not exist"):

@@ -54,8 +54,8 @@ def test_every_ordinary_form_gives_the_clean_result(tmp_path, data):
     [
         ("", "is empty"),
         ("path,label\n", "no rows"),
-        ("a.png,cat\n", "no path column.*'a.png,cat'"),
-        ("path,kind\na.png,cat\n", "no label column, only 'path', 'kind'"),
+        ("b.png,cat\nc.png,dog\n", "no path column.*--image_root"),
+        ("path,width\na.png,8\n", "no label column, only 'path', 'width'"),
         ("path,label,Label\na.png,cat,dog\n", "several columns that could be the label"),
         ("path,label\na.png,cat,dog\n", "line 2: there are 3 cells"),
         ("path,label\n\n,cat\n", "line 3: the path is empty"),
@@ -64,7 +64,7 @@ def test_every_ordinary_form_gives_the_clean_result(tmp_path, data):
         ('path,label\na.png,"cat\na.png,dog\n', "line 2: .*quote"),
         ('path,label,note\na.png,cat,"5\na.png,dog,\n', "line 2: a quote is never closed"),
         ("path,label\na.png,\n", "no image .* has a label"),
-        ("path,label\nx/a.png,cat\nx/b.png,cat\na.png,cat\n", "2 of the 3 .* at /.*/x/a.png"),
+        ("path,label\nx/c.png,cat\nx/b.png,cat\na.png,cat\n", "2 of the 3 .* at /.*/x/c.png"),
         ("path,label,exclude\na.png,cat,cat\n", "a.png excludes its own label"),
     ],
 )
@@ -111,7 +111,8 @@ def test_several_labels_in_a_cell(tmp_path, caplog):
     assert list(contents(data)["train"].values()) == expected
     assert data.test is None and data.train.labels.dtype == "int8"
     assert "no class applies" in caplog.text and "--multi_label" not in caplog.text
-    assert "a; b" in open_data(table, labelled=True).classes and "--multi_label" in caplog.text
+    assert "a; b" in open_data(table, labelled=True, multi_label=False).classes
+    assert "--multi_label" in caplog.text
 
 
 def test_a_comma_in_a_name_is_one_label(tmp_path, caplog):

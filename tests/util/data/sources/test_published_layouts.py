@@ -1,0 +1,212 @@
+"""Folders with tables, masks and other formats in them; Parquet, arrays and archives."""
+
+import json
+import logging
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+from support import ROOT
+from support.source_files import contents, make_tar, make_tree, png_of
+
+from ipumae.util.data.sources import list_source, npz, open_data, open_images, parquet, write_pack
+from ipumae.util.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def every_message(caplog):
+    caplog.set_level(logging.INFO, "ipumae")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("_classes.csv", "filename, cat, dog\n1.png, 1, 0\n2.png, 0, 1\n"),
+        ("metadata.csv", "file_name,label\n2.png,dog\n1.png,cat\n"),
+        (
+            "metadata.jsonl",
+            '{"file_name":"1.png","kind":"cat"}\n{"file_name":"2.png","kind":"dog"}',
+        ),
+    ],
+)
+def test_a_table_in_each_split_folder_gives_the_labels(tmp_path, name, text):
+    folders = {"train": "train", "val": "valid", "test": "test"}
+    for folder in folders.values():
+        make_tree(tmp_path / folder, "1.png", "2.png", "unlisted.png")
+        (tmp_path / folder / name).write_text(text)
+    expected = {s: {f"{f}/1.png": "cat", f"{f}/2.png": "dog"} for s, f in folders.items()}
+    assert contents(open_data(str(tmp_path), labelled=True)) == expected
+    assert contents(open_data(f"{tmp_path}/*/{name}", labelled=True)) == expected
+    assert len(open_data(str(tmp_path), labelled=False).train) == 3
+
+
+def test_a_table_beside_folders_that_may_not_be_classes_is_named(tmp_path, caplog):
+    names = [f"train/patient{n}/study1/view1.jpg" for n in range(3)]
+    root = make_tree(tmp_path / "my set", *names)
+    rows = "".join(f"set/{name},{n % 2}\n" for n, name in enumerate(names))
+    (tmp_path / "my set/train.csv").write_text("Path,Edema\n" + rows)
+    assert len(open_data(root, labelled=True).classes) == 3
+    assert f"ipumae check --data_path '{root}/train.csv'" in caplog.text
+    for data in (
+        open_data(f"{root}/train.csv", labelled=True),
+        open_data(root, labelled=True, label_column="Edema"),
+    ):
+        assert contents(data) == {"train": dict(zip(names, "010"))}
+
+
+def test_a_competitions_folder(tmp_path):
+    root = make_tree(tmp_path, "train_images/a.png", "train_images/b.png", "test_images/c.png")
+    (tmp_path / "train.csv").write_text("id_code,diagnosis\na,0\nb,1\n")
+    (tmp_path / "test.csv").write_text("id_code\nc\n")
+    (tmp_path / "sample_submission.csv").write_text("id_code,diagnosis\nc,0\n")
+    expected = {"train": {"train_images/a.png": "0", "train_images/b.png": "1"}}
+    assert contents(open_data(root, labelled=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "pattern"),
+    [
+        ("{}.png", "{}_mask.png", "*_mask.png"),
+        ("{}.jpg", "{}.png", "*.png"),
+        ("images/{}.png", "masks/{}.png", "masks/"),
+    ],
+)
+def test_masks_are_warned_of_and_can_be_left_out(tmp_path, caplog, image, mask, pattern):
+    images = [image.format(name) for name in "ab"]
+    root = make_tree(tmp_path, *images, *(mask.format(name) for name in "ab"))
+    assert len(open_images(root)) == 4
+    assert f"--ignore_files {pattern}" in caplog.text.replace("'", "")
+    caplog.clear()
+    assert list(open_data(root, labelled=False, ignore_files=pattern).train.names) == images
+    assert "leaves out 2 images" in caplog.text and "WARNING" not in caplog.text
+
+
+def test_every_readable_format_counts_and_the_rest_are_counted(tmp_path, caplog):
+    root = make_tree(tmp_path, "a/1.jpg", "b/1.HEIC", "b/2.avif", "b/3.dcm", "c/1.cr2", "c/2.CR2")
+    (tmp_path / "a/1.2.840.1").write_bytes(bytes(128) + b"DICM")
+    (tmp_path / "DICOMDIR").write_bytes(bytes(128) + b"DICM")
+    assert len(open_images(root)) == 5
+    assert "ignored 3 other files: 2 .cr2, 1 no ending" in caplog.text
+    assert "Left out 2 .cr2 images, which cannot be read: develop" in caplog.text
+
+
+def test_whole_numbers_sort_as_numbers(tmp_path):
+    files = {
+        f"{n}.{x}": png_of("a") if x == "png" else b"%d" % n
+        for n in range(12)
+        for x in ("png", "cls")
+    }
+    data = open_data(make_tar(tmp_path / "s.tar", files), labelled=True)
+    assert data.train.labels.tolist() == list(range(12))
+
+
+def write_parquet(path, labels, **options):
+    import pyarrow
+    import pyarrow.parquet
+
+    images = [{"bytes": png_of(f"{path.name}{n}"), "path": None} for n in range(len(labels))]
+    features = {"label": {"names": ["tench, Tinca", "cat"], "_type": "ClassLabel"}}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    path.parent.mkdir(exist_ok=True)
+    table = pyarrow.table({"image": images, "label": labels}, metadata=metadata)
+    pyarrow.parquet.write_table(table, path, **options)
+
+
+def test_parquet_is_read_in_place_with_its_classes_and_splits(tmp_path):
+    name = "train-00000-of-00001.parquet"
+    write_parquet(tmp_path / "data" / name, [0, 1] * 75, row_group_size=100)
+    write_parquet(tmp_path / "data/validation-00000-of-00001.parquet", [1])
+    write_parquet(tmp_path / "data/test-00000-of-00001.parquet", [-1])
+    data = open_data(str(tmp_path), labelled=True)
+    assert data.classes == ("tench, Tinca", "cat") and data.test is None
+    assert (data.train.labels.tolist(), data.val.labels.tolist()) == ([0, 1] * 75, [1])
+    for train in (data.train, pickle.loads(pickle.dumps(data.train))):
+        assert all(train.read(n) == png_of(f"{name}{n}") for n in (149, 70, 3, 100, 99))
+    (tmp_path / "data" / name).write_bytes(b"version https://git-lfs")
+    with pytest.raises(UserError, match="git lfs pull"):
+        open_images(str(tmp_path))
+
+
+def test_parquet_of_paths_is_a_table(tmp_path):
+    import pyarrow
+    import pyarrow.parquet
+
+    make_tree(tmp_path, "im/a.png", "im/b.png")
+    table = pyarrow.table({"id": ["a", "b"], "tags": [["x", "y"], ["y"]]})
+    pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
+    expected = {"train": {"im/a.png": {"x", "y"}, "im/b.png": {"y"}}}
+    assert contents(open_data(str(tmp_path / "t.parquet"), labelled=True)) == expected
+
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (3, 6, 8, 3), np.uint8)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("keys", [("{}_images", "{}_labels"), ("x_{}", "y_{}")])
+def test_arrays(tmp_path, save, keys):
+    arrays = {}
+    for split, images in (("train", PIXELS), ("val", PIXELS.transpose(0, 3, 1, 2))):
+        arrays.update({keys[0].format(split): images, keys[1].format(split): [[10], [2], [10]]})
+    save(tmp_path / "d.npz", **arrays)
+    data = pickle.loads(pickle.dumps(open_data(str(tmp_path / "d.npz"), labelled=True)))
+    assert (data.classes, data.val.labels.tolist()) == (("2", "10"), [1, 0, 1])
+    for part in (data.train, data.val):
+        assert np.array_equal([part.read(n) for n in (2, 0, 1)], PIXELS[[2, 0, 1]])
+
+
+def test_arrays_with_class_names_marks_or_pickles(tmp_path):
+    path = str(tmp_path / "d.npz")
+    np.savez(path, x=PIXELS[..., 0], y=[[1, 1], [0, 1], [0, 0]], classes=["b", "a"])
+    data = open_data(path, labelled=True)
+    assert list(contents(data)["train"].values()) == [{"a", "b"}, {"a"}, set()]
+    np.savez(path, x=PIXELS, y=np.array(["a", None, "b"], object))
+    with pytest.raises(UserError, match="pickled"):
+        open_images(path)
+
+
+@pytest.mark.parametrize("name", ["d.npz", "d.parquet", "d.tar.gz"])
+def test_what_has_no_random_access_is_packed(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(npz, "HELD_BYTES", 1)
+    monkeypatch.setattr(parquet, "KEPT_BYTES", 1)
+    np.savez_compressed(tmp_path / "d.npz", images=PIXELS, labels=[0, 1, 1])
+    write_parquet(tmp_path / "d.parquet", [0, 1, 1])
+    files = {f"{min(n, 1)}/{n}.png": png_of(f"d.parquet{n}") for n in range(3)}
+    make_tar(tmp_path / "d.tar.gz", files, "w:gz")
+    with pytest.raises(UserError, match=f"ipumae pack --data_path {tmp_path / name} --output"):
+        open_data(str(tmp_path / name), labelled=True)
+    write_pack(tmp_path / "pack", list_source(str(tmp_path / name)), workers=2)
+    train = open_data(str(tmp_path / "pack"), labelled=True).train
+    assert train.labels.tolist() == [0, 1, 1]
+    assert bytes(train.read(2)) == (PIXELS[2].tobytes() if "npz" in name else files["1/2.png"])
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_a_zip_of_class_folders(tmp_path, method):
+    path, names = tmp_path / "d.zip", ["set/cat/1.png", "set/café/2.png"]
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name in [*names, "__MACOSX/set/cat/._1.png"]:
+            archive.writestr(name, png_of(name))
+    data = pickle.loads(pickle.dumps(open_data(str(path), labelled=True)))
+    assert contents(data) == {"train": {f"d.zip/{name}": name.split("/")[1] for name in names}}
+    assert [data.train.read(1), data.train.read(0)] == [png_of(name) for name in names]
+    damaged = bytearray(path.read_bytes())
+    damaged[120] ^= 1
+    path.write_bytes(damaged)
+    with pytest.raises(OSError, match=r"damaged|Invalid"):
+        data.train.read(1)
+
+
+def test_one_tar_for_each_class_unless_they_are_a_series(tmp_path):
+    for name in ("n01440764", "n01443537", "shard-0", "shard-1"):
+        make_tar(tmp_path / name[0] / f"{name}.tar", {f"{name}_1.JPEG": png_of(name)})
+    assert open_data(str(tmp_path / "n"), labelled=True).classes == ("n01440764", "n01443537")
+    with pytest.raises(UserError, match="no labels"):
+        open_data(str(tmp_path / "s"), labelled=True)
+
+
+def test_a_version_2_pack_still_opens():
+    path = str(ROOT / "tests/fixtures/pack-v2")
+    data = open_data(path, labelled=True)
+    assert (data.classes, data.train.labels.tolist()) == (("b", "a"), [[1, 1], [-1, 0]])
+    assert list_source(path).flags == {"label_column": ["b", "a"]}

@@ -1,0 +1,152 @@
+"""Finding the files that a table's cells name."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import stat
+import statistics
+import unicodedata
+from typing import Iterable, Iterator, Sequence
+from urllib.parse import unquote
+
+import numpy as np
+
+from ...errors import UserError
+from .choices import Choices
+from .listing import split_named
+from .samples import MISSING
+from .walk import Found, is_image_name, walk
+
+
+class Finder:
+    """A cell is a path from `root`; or the end of one, with or without its extension."""
+
+    def __init__(self, root: str, choices: Choices) -> None:
+        self.root, self.choices = root, choices
+        self._tails: dict[int, dict[str, list[int]]] = {}
+
+    def exact(self, cell: str) -> tuple[str, int]:
+        """The spelling of a cell under which its file exists, and that file's size."""
+        for spelling in _spellings(cell):
+            name = os.fsdecode(spelling.encode())  # Names on disk are UTF-8, whatever the locale.
+            size = _size(os.path.join(self.root, name))
+            if size != MISSING:
+                return name, size
+        return os.fsdecode(next(_spellings(cell)).encode()), MISSING
+
+    def evidence(self, cells: Iterable[str], search: bool) -> int:
+        """How many different files these name. A whole path counts double."""
+        return sum(
+            2 if self.exact(cell)[1] != MISSING else bool(search and self._fitting(cell)[1])
+            for cell in set(cells)
+            if cell
+        )
+
+    def locate(self, cells: Sequence[str], splits: np.ndarray) -> tuple[list[str], np.ndarray, int]:
+        """Each cell's name and size, and how many were found by a search.
+
+        Where half the paths are right as they stand, the rest are missing, and are not sought.
+        """
+        names, sizes = [], np.empty(len(cells), np.int64)
+        for row, cell in enumerate(cells):
+            name, sizes[row] = self.exact(cell)
+            names.append(name)
+        rows = np.flatnonzero(sizes == MISSING).tolist()
+        if 2 * len(rows) <= len(cells) or self.choices.first_edition:
+            return names, sizes, 0
+        fits = [self._fitting(cells[row]) for row in rows]
+        usual = statistics.median_low([depth for depth, files in fits if files] or [0])
+        for row, (depth, files) in zip(rows, fits):
+            # Where the other cells' folders are right, a namesake elsewhere is another image.
+            if files and depth >= min(usual, names[row].count("/") + 1):
+                file = self._the_one(cells[row], files, int(splits[row]))
+                names[row], sizes[row] = self._found.images[file], self._found.sizes[file]
+        return names, sizes, len(rows) - int((sizes == MISSING).sum())
+
+    @functools.cached_property
+    def _found(self) -> Found:
+        return walk(self.root or ".").without(self.choices)
+
+    def _ending_in(self, parts: Sequence[str]) -> list[int]:
+        """The files whose last folders and stem are these. Each depth is indexed once."""
+        depth = len(parts)
+        if depth not in self._tails:
+            index = self._tails[depth] = {}
+            for number, name in enumerate(self._found.images):
+                tail = name.split("/")[-depth:]
+                if len(tail) == depth:
+                    index.setdefault(_key(tail), []).append(number)
+        return self._tails[depth].get(_key(parts), [])
+
+    def _fitting(self, cell: str) -> tuple[int, list[int]]:
+        """The files that share the longest end with a cell, and how many parts that end has."""
+        images = self._found.images
+        for spelling in _loose_spellings(cell):
+            parts = [part for part in spelling.split("/") if part not in ("", ".")]
+            if not parts:
+                continue
+            name, depth, files = parts[-1], 0, []
+            while depth < len(parts) and (more := self._ending_in(parts[-depth - 1 :])):
+                depth, files = depth + 1, more
+            if is_image_name(name):
+                suffix = name[name.rfind(".") :].lower()
+                files = [file for file in files if images[file].lower().endswith(suffix)]
+            if len(files) > 1:
+                files = [f for f in files if _stem(images[f]) == _stem(name)] or files
+            if files:
+                return depth, files
+        return 0, []
+
+    def _the_one(self, cell: str, files: list[int], split: int) -> int:
+        images = self._found.images
+        if len(files) > 1:
+            files = [f for f in files if split_named(os.path.dirname(images[f])) == split] or files
+        if len(files) > 1:
+            first, second = (os.path.join(self.root, images[file]) for file in files[:2])
+            raise UserError(
+                f"{cell!r} fits both {first} and {second}. Pass the folder that holds the right "
+                "ones as --image_root, or leave the others out with --ignore_files PATTERN."
+            )
+        return files[0]
+
+
+def _stem(path: str) -> str:
+    name = path.rpartition("/")[2]
+    return name.rpartition(".")[0] if is_image_name(name) else name
+
+
+def _key(parts: Sequence[str]) -> str:
+    stem = _stem(parts[-1])
+    if stem.isdigit():  # A spreadsheet drops the zeros of 0042.
+        stem = stem.lstrip("0")
+    return unicodedata.normalize("NFC", "/".join([*parts[:-1], stem])).casefold()
+
+
+def _spellings(cell: str) -> Iterator[str]:
+    name = os.path.expanduser(cell.replace("\\", "/"))
+    if ".." not in name:  # After a link, `..` is not the folder that the text suggests.
+        name = os.path.normpath(name)
+    yield name
+    others = (cell, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    yield from (other for other in others if other != name)
+
+
+def _loose_spellings(cell: str) -> Iterator[str]:
+    """As it is; as an address; and without the hash that Label Studio puts before an upload."""
+    yield (name := cell.replace("\\", "/"))
+    address = unquote(name.replace("?d=", "/").partition("?")[0])
+    if address != name:
+        yield address
+    original = re.sub(r"(?<=/)[0-9a-f]{4,8}-(?=[^/]+$)", "", address)
+    if original != address:
+        yield original
+
+
+def _size(path: str) -> int:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return MISSING
+    return status.st_size if stat.S_ISREG(status.st_mode) else MISSING

@@ -1,0 +1,216 @@
+"""Which of a table's columns are its labels, splits and groups."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import unicodedata
+from typing import Sequence
+
+import numpy as np
+
+from ...errors import UserError
+from .cells import is_number, separated
+from .choices import Choices, flag
+from .class_columns import class_columns, is_marks, spread_vectors, truth_of
+from .grid import Grid
+from .listing import SPLIT_NAMES, TRAIN, Hint, Layout, split_named
+from .strings import Column, some
+from .tables import HEADINGS, NO_VALUE
+
+log = logging.getLogger("ipumae")
+
+# These are matched against a heading's words.
+_LABEL = re.compile(r"\b(label|class|categor|target|diagnos|dx\b|choice|species|breed|tags?\b|y$)")
+_GROUP = re.compile(
+    r"\b(patient|subject|lesion|study|case|slide|site|video|sequence|seq|session|person|user|"
+    r"participant|scene|specimen|individual|animal|plant|location|hospital|series|exam|eye|group)"
+    r" ?(id|uid|no|number|name)$|^(patient|subject|participant|slide|video|study|case|pid)$"
+)
+_SPLIT = re.compile(r"\b(split|subset|partition|k?fold|usage)\b|^(data ?)?set$")
+_ASIDE = re.compile(
+    r"\b(id|uid|uuid|index|idx|unnamed|width|height|url|notes?|comments?|annotator|date|time|"
+    r"timestamp|at|license|[xy] ?(min|max)|bbox)\b"
+)
+_MOST_OFFERED = 40
+
+
+def table_layout(
+    grid: Grid, paths: Sequence[str], taken: str, splits: np.ndarray, choices: Choices
+) -> Layout:
+    """`taken` is the column of the images, `paths`. `splits` stand unless a column gives others."""
+    roles = {
+        role: grid.named(choices, f"{role}_column") if role != "exclude" else []
+        for role in ("label", "split", "group", "exclude")
+    }
+    asked = {taken, *(name for names in roles.values() for name in names)}
+    label_problem = ""
+    for role in [role for role, names in roles.items() if not names]:
+        roles[role] = [name for name in grid.headed(HEADINGS[role]) if name not in asked]
+        if len(roles[role]) > 1:
+            options = " or ".join(flag(f"{role}_column", name) for name in roles[role])
+            remedy = "Keep one" if role == "exclude" else f"Choose with {options}"
+            problem = f"{grid.path} has several columns that could be the {role}. {remedy}."
+            if role != "label":
+                raise UserError(problem)
+            roles[role], label_problem = [], problem
+    used = {taken, *(name for names in roles.values() for name in names)}
+    spare = [name for name, cells in grid.columns.items() if name not in used and any(cells)]
+    hints = [*_split_hints(grid, spare, paths, taken, roles, splits), *_groups(grid, spare, roles)]
+    if not roles["label"] and not label_problem and choices.labelled:
+        others = [n for n in spare if not _is_split(grid, n) and not _GROUP.search(_words(n))]
+        roles["label"], label_problem = _guess_labels(grid, others)
+    unused = [name for name in spare if name not in roles["label"]]
+    if unused:
+        log.info("Unused columns of %s: %s.", grid.path, some(map(repr, unused), 20))
+
+    columns = {r: _column(grid, roles[r][0]) for r in ("label", "group", "exclude") if roles[r]}
+    classes = grid.classes.get(roles["label"][0], ()) if roles["label"] else ()
+    if len(roles["label"]) > 1:
+        marks, classes = class_columns(grid, {n: _column(grid, n) for n in roles["label"]})
+        columns.update(marks)
+    elif roles["label"] and not choices.first_edition:
+        columns["label"] = spread_vectors(columns["label"])
+    split_problem = ""
+    for name in (name for name in roles["split"] if any(grid.columns[name])):
+        splits = _folder_splits(paths) if name == taken else _splits(grid, name)
+        if (splits < 0).any():
+            row = int(splits.argmin())
+            cell = grid.columns[name][row]
+            found = repr(cell) if cell else "empty"
+            split_problem = f"{grid.where(row)}: the split is {found}. Use train, val or test."
+    return Layout(splits, columns, classes, False, label_problem, split_problem, tuple(hints))
+
+
+def _words(heading: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", heading))).lower()
+
+
+def _column(grid: Grid, name: str) -> Column:
+    raw = Column.of(grid.columns[name])
+    for value in raw.values:
+        if "\n" in value:
+            raise UserError(
+                f"{grid.where(grid.columns[name].index(value))}: the {name} cell runs over "
+                "several lines. Remove the line break, or close the quote."
+            )
+    declared = grid.classes.get(name, ())
+    markers = [value for value in raw.values if NO_VALUE.fullmatch(value) and value not in declared]
+    if markers:
+        log.warning("In the %s column of %s, %s is read as empty.", name, grid.path, some(markers))
+    # East Asian keyboards type digits at full width.
+    texts = [unicodedata.normalize("NFKC", v) if v.isdecimal() else v for v in raw.values]
+    return raw.reworded(["" if text in markers else text for text in texts])
+
+
+def _splits(grid: Grid, name: str) -> np.ndarray:
+    """From the splits' names, or from yes and no under a heading such as is_valid. Else -1."""
+    column, named = Column.of(grid.columns[name]), split_named(_words(name))
+    codes = [SPLIT_NAMES.get(value.lower(), -1) for value in column.values]
+    truths = [truth_of(value) for value in column.values]
+    if named is not None and set(truths) <= {0, 1}:
+        other = SPLIT_NAMES["test"] if named == TRAIN else TRAIN
+        codes = [named if truth else other for truth in truths]
+    return np.array(codes, np.int8)[column.codes]
+
+
+def _folder_splits(paths: Sequence[str]) -> np.ndarray:
+    folders = Column.of([os.path.dirname(path) for path in paths])
+    codes = [-1 if code is None else code for code in map(split_named, folders.values)]
+    return np.array(codes, np.int8)[folders.codes]
+
+
+def _is_split(grid: Grid, name: str) -> bool:
+    words = _words(name)
+    if _SPLIT.search(words) or re.fullmatch(r"(is |in )?(train|val|test)\w*( set| image)?", words):
+        return _SPLIT.search(words) is not None or bool((_splits(grid, name) >= 0).all())
+    return {cell.lower() for cell in set(grid.columns[name])} - {""} <= SPLIT_NAMES.keys()
+
+
+def _split_hints(
+    grid: Grid,
+    spare: Sequence[str],
+    paths: Sequence[str],
+    taken: str,
+    roles: dict[str, list[str]],
+    splits: np.ndarray,
+) -> list[Hint]:
+    if roles["split"] or (splits != TRAIN).any():
+        return []
+    hints = []
+    for name in (name for name in spare if _is_split(grid, name)):
+        remedy = f"pass {flag('split_column', name)}"
+        if (_splits(grid, name) >= 0).all():
+            hints.append(Hint("split_column", name, "it looks like a split"))
+        else:
+            remedy = f"write train, val or test in every cell of it, and {remedy}"
+        log.warning(
+            "The column %r of %s looks like a split and is not used, so any row may be trained "
+            "on. To use it, %s.",
+            *(name, grid.path, remedy),
+        )
+    by_folder = _folder_splits(paths)
+    if not hints and taken and (by_folder >= 0).all() and len(np.unique(by_folder)) > 1:
+        hints.append(Hint("split_column", taken, "the images are in split folders"))
+        log.warning(
+            "The images of %s are in split folders, but any row may be trained on. To keep to "
+            "the folders, pass %s.",
+            *(grid.path, flag("split_column", taken)),
+        )
+    return hints[:1]
+
+
+def _groups(grid: Grid, spare: Sequence[str], roles: dict[str, list[str]]) -> list[Hint]:
+    hints = []
+    for name in () if roles["group"] else spare:
+        count = len(set(grid.columns[name]))
+        if _GROUP.search(_words(name)) and 1 < count < len(grid.lines):
+            hints.append((count, Hint("group_column", name, "it looks like a group")))
+            log.warning(
+                "The column %r of %s looks like a group (%s values in %s rows) and is not used, "
+                "so one group may be both trained on and scored. To keep each whole, pass %s.",
+                *(name, grid.path, f"{count:,}", f"{len(grid.lines):,}"),
+                flag("group_column", name),
+            )
+    return [min(hints)[1]] if hints else []
+
+
+def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
+    """The only sensible label columns; or none, and the choices that there are."""
+    values = {name: set(grid.columns[name]) - {""} for name in spare}
+    likely = [name for name in spare if _LABEL.search(_words(name)) or name in grid.classes]
+    marks = [name for name in spare if name not in grid.unnamed and is_marks(values[name])]
+    if len(marks) < 2:
+        marks = []
+
+    def could_be(name: str) -> bool:
+        count, rows = len(values[name]), sum(map(bool, grid.columns[name]))
+        if _ASIDE.search(_words(name)) or values[name] == set(map(str, range(max(3, rows)))):
+            return False
+        if len(spare) == 1:
+            words = {word for cell in values[name] for word in separated(cell)}
+            return min(count, len(words)) <= max(20, 0.9 * rows)
+        return count > 1 and (count < rows or rows < 20 or all(map(is_number, values[name])))
+
+    singles = [n for n in spare if n not in marks and (n in likely or could_be(n))]
+    if marks and not likely and (not singles or len(marks) > 2):
+        log.info("The labels are the columns %s: one for each class.", some(map(repr, marks), 20))
+        return marks, ""
+    if len(singles) == 1 and not marks:
+        log.info("The labels are the column %r: no other could hold them.", singles[0])
+        return singles, ""
+    options = [
+        f"\n  {flag('label_column', name)}  # {len(values[name]):,} values: "
+        + some(sorted(value[:30] for value in values[name]), 4)
+        for name in dict.fromkeys([*likely, *singles])
+    ][:_MOST_OFFERED]
+    if marks:
+        options.append(f"\n  {flag('label_column', *marks)}  # one column for each class")
+    if options:
+        problem = f"{grid.path} has several columns that could be the label. Add one of:"
+        return [], problem + "".join(options)
+    return [], (
+        f"{grid.path} has no label column, only {some(map(repr, grid.columns), 10)}. Add one, or "
+        "name it with --label_column."
+    )

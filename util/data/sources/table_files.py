@@ -1,0 +1,163 @@
+"""Reading a table of images from text, a workbook, JSON or Parquet."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import json
+import logging
+import lzma
+import os
+import warnings
+import zipfile
+import zlib
+from typing import Any, Callable, Iterator
+
+from ...errors import UserError
+from ...io.text import decode_text, read_text
+from ..images.formats import missing_decoder
+from .choices import library
+from .grid import Grid, as_cell, grid_of_records
+from .headers import Rows, grid_of_sheets, grid_of_text
+from .listing import SPLIT_NAMES
+from .locating import Finder
+from .parquet import parquet_grid
+from .tables import TABLE_LIMIT_BYTES
+
+log = logging.getLogger("ipumae")
+
+_UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_TEXT = (".csv", ".tsv", ".txt", ".tab", ".lst")
+_JSON = (".json", ".jsonl", ".ndjson")
+_WORKBOOKS = (".xlsx", ".xlsm")
+TABLE_SUFFIXES = (
+    *(suffix + packed for suffix in (*_TEXT, *_JSON) for packed in ("", *_UNPACKERS)),
+    *_WORKBOOKS,
+    ".parquet",
+)
+KINDS = (
+    "a folder, an image, a table (CSV, text, .xlsx, JSON or JSON lines), Parquet, .npz, .zip, tar "
+    "shards or a pack"
+)
+
+
+def read_grid(path: str, finder: Finder) -> Grid:
+    """`finder` helps to tell the cells that name files from titles and headings."""
+    stem, suffix = os.path.splitext(path.lower())
+    if suffix in (".xls", ".ods", ".numbers"):
+        raise UserError(f"{path} is a kind of workbook that is not read. Save it as .xlsx or CSV.")
+    if suffix in _WORKBOOKS:
+        return grid_of_sheets(path, _sheets(path), finder)
+    if suffix == ".parquet":
+        return parquet_grid(path)
+    if suffix in _UNPACKERS:
+        data, suffix = _unpacked(path, _UNPACKERS[suffix]), os.path.splitext(stem)[1]
+        _refuse_unknown(path, suffix, data[:4096])
+        text = decode_text(data, path)
+    else:
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                _refuse_unknown(path, suffix, file.read(4096))
+        text = read_text(path, TABLE_LIMIT_BYTES)
+    if not text.strip():
+        raise UserError(f"{path} is empty.")
+    return _from_json(path, text, finder) if suffix in _JSON else grid_of_text(path, text, finder)
+
+
+def _refuse_unknown(path: str, suffix: str, start: bytes) -> None:
+    """Text in any encoding lacks the first control codes, but for the zeros of UTF-16."""
+    is_wide = start.startswith((b"\xff\xfe", b"\xfe\xff"))
+    if is_wide or (suffix in (*_TEXT, *_JSON) and not start.startswith((b"PK\x03", b"\x1f\x8b"))):
+        return
+    if remedy := missing_decoder(suffix):
+        raise UserError(f"{path} cannot be read: {remedy}")
+    if not start or (start.strip(b"\0") and set(start).isdisjoint(range(1, 9))):
+        return
+    raise UserError(f"{path} is a file of an unknown kind, or has the wrong ending. Give {KINDS}.")
+
+
+def _unpacked(path: str, unpacker: Callable[..., Any]) -> bytes:
+    try:
+        with unpacker(path, "rb") as file:
+            data = file.read(TABLE_LIMIT_BYTES + 1)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(f"cannot unpack {path}: {error}. Copy it again.") from None
+    if len(data) > TABLE_LIMIT_BYTES:
+        raise UserError(
+            f"{path} unpacks to over {TABLE_LIMIT_BYTES:,} bytes, too much for a table."
+        )
+    return data
+
+
+def _sheets(path: str) -> dict[str, Rows]:
+    openpyxl, sheets = library("openpyxl", path), {}
+    try:
+        with open(path, "rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of styles and extensions, which are not data.
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # Some programs state them wrongly.
+                rows = enumerate(sheet.iter_rows(values_only=True), 1)
+                sheets[sheet.title] = [(n, list(map(as_cell, row))) for n, row in rows]
+    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, SyntaxError) as error:
+        raise UserError(
+            f"{path} is damaged, locked or no workbook ({error}). Save it again as .xlsx or CSV."
+        ) from None
+    return sheets
+
+
+def _from_json(path: str, text: str, finder: Finder) -> Grid:
+    try:
+        records = list(enumerate(_records(path, json.loads(text)), 1))
+    except (ValueError, RecursionError) as whole:
+        records = []
+        for number, line in enumerate(text.split("\n"), 1):
+            try:
+                records += [(number, json.loads(line))] if line.strip() else []
+            except (ValueError, RecursionError) as error:
+                fault = f"line {number}: {getattr(error, 'msg', error)}" if records else whole
+                raise UserError(f"{path} is not valid JSON: {fault}. Correct it.") from None
+    if all(isinstance(record, dict) for _, record in records):
+        return grid_of_records(path, records)
+    rows = [(n, [as_cell(x) for x in (r if isinstance(r, list) else [r])]) for n, r in records]
+    return grid_of_sheets(path, {"": rows}, finder)
+
+
+def _records(path: str, document: Any) -> Iterator[Any]:
+    """Of a list; of lists under keys; or of a map from each file to its label or its fields."""
+    if not isinstance(document, dict):
+        yield from document if isinstance(document, list) else [document]
+        return
+    lists = {
+        key: value
+        for key, value in document.items()
+        if isinstance(value, list) and value and isinstance(value[0], (dict, list))
+    }
+    if {"images", "annotations", "categories"} <= lists.keys():
+        yield from _coco(path, lists)
+    elif lists and all(key.lower() in SPLIT_NAMES for key in lists):
+        for key, items in lists.items():
+            for item in items:
+                fields = item if isinstance(item, dict) else dict(enumerate(item, 1))
+                yield {**fields, "split": key}
+    elif lists:
+        key = max(lists, key=lambda key: len(lists[key]))
+        if len(lists) > 1:
+            log.warning("Of the lists in %s, only the longest is read: %r.", path, key)
+        yield from lists[key]
+    elif path.lower().endswith(".json"):
+        for key, value in document.items():
+            yield {"path": key, **(value if isinstance(value, dict) else {"label": value})}
+    else:
+        yield document
+
+
+def _coco(path: str, lists: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    try:
+        names = {category["id"]: category["name"] for category in lists["categories"]}
+        labels: dict[Any, dict[str, None]] = {}
+        for note in lists["annotations"]:
+            labels.setdefault(note["image_id"], {})[names[note["category_id"]]] = None
+        for image in lists["images"]:
+            yield {**image, "label": list(labels.get(image["id"], ())) or None}
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} is like a COCO file, but lacks {error}. Correct it.") from None

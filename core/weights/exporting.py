@@ -57,6 +57,10 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
             spec.bands,
             spec.nodata,
         )
+    if spec.pages_as_bands:
+        log.warning(
+            "Other tools read one page of a TIFF: stack the pages before their preprocessing."
+        )
     return call.replace("FOLDER", repr(str(folder)))
 
 

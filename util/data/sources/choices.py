@@ -33,7 +33,7 @@ class Choices(ReadingSettings):
     first_edition: bool = False
 
     @classmethod
-    def of(cls, settings: ReadingSettings, **more: bool) -> Choices:
+    def of(cls, settings: ReadingSettings, **more: Any) -> Choices:
         flags: dict[str, Any] = {n: getattr(settings, n) for n in fields_of(ReadingSettings)}
         return cls(**flags, **more)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-import re
+import unicodedata
 from typing import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -23,8 +23,10 @@ _BLANK = 2
 
 def truth_of(cell: str) -> int | None:
     """1 for yes, 0 for no or nothing, -1 for unsure, and None for any other text."""
-    if match := re.fullmatch(r"\+?(-1|0|1)([.,]0+)?", cell):
-        return int(match[1])
+    number = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
+    if is_number(number):
+        value = float(number.replace(",", "."))
+        return int(value) if value in (-1, 0, 1) else None
     return 0 if NO_VALUE.fullmatch(cell) else _WORDS.get(cell.lower())
 
 

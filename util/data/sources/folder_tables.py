@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import logging
 import os
@@ -16,8 +15,10 @@ from ...errors import UserError
 from .choices import TABLE_FLAGS, Choices, flag
 from .image_table import ImageTable, merge_repeats, open_table, read_rows
 from .listing import OUTSIDE, SPLIT_NAMES, TRAIN, Layout, split_named
+from .locating import Finder
 from .strings import Column, some
 from .table_files import TABLE_SUFFIXES
+from .tables import HEADINGS
 from .walk import Found
 
 log = logging.getLogger("ipumae")
@@ -46,10 +47,10 @@ def with_tables(path: str, found: Found, layout: Layout, choices: Choices) -> La
     names = candidates(found)
     # A folder for each class may hold a note each. Only a few are worth opening.
     names = names if len(names) <= 3 * _MOST_OF_A_KIND else [n for n in names if "/" not in n]
-    tables, faults = {}, []
+    tables, faults, whole = {}, [], Finder(path, choices, found)
     for name in names:
         try:
-            if table := _naming_images(path, name, choices):
+            if table := _naming_images(path, name, whole, choices):
                 tables[name] = table
         except UserError as error:
             faults.append(str(error))
@@ -63,6 +64,10 @@ def with_tables(path: str, found: Found, layout: Layout, choices: Choices) -> La
     has_classes = len(classes) > 1 and not layout.label_problem
     if has_classes and all(split_named(name) is not None for name in classes):
         has_classes = False  # As in train_images/ test_images/.
+    if not (asked or choices.labelled):
+        has_splits = (table.grid.headed(HEADINGS["split"]) for table in tables.values())
+        if (layout.splits != TRAIN).any() or not (any(has_splits) or any(map(split_named, tables))):
+            return layout  # The tables could add only labels.
     if not asked and (has_classes or not choices.labelled):
         read = f"Its {len(classes):,} folders are taken as the classes. " * choices.labelled
         log.warning(
@@ -89,16 +94,15 @@ def with_tables(path: str, found: Found, layout: Layout, choices: Choices) -> La
         return dataclasses.replace(layout, label_problem=str(error))
 
 
-def _naming_images(path: str, name: str, choices: Choices) -> ImageTable | None:
+def _naming_images(path: str, name: str, whole: Finder, choices: Choices) -> ImageTable | None:
     """The table, if it lists images: beside it, or else anywhere in the folder."""
-    file = os.path.join(path, name)
-    if "/" in name:
-        with contextlib.suppress(UserError):
-            if _finds_any(table := open_table(file, choices.but(image_root=None))):
-                return table
-        if split_named(os.path.dirname(name)) is not None:
-            return table if _finds_any(table := open_table(file, choices)) else None
-    return table if _finds_any(table := open_table(file, choices.but(image_root=path))) else None
+    file, folder = os.path.join(path, name), os.path.dirname(name)
+    finders = [Finder(os.path.join(path, folder), choices)] if folder else []
+    if not folder or split_named(folder) is None:
+        finders.append(whole)
+    table = open_table(file, finders, choices)
+    is_prediction = list(table.grid.columns)[:3] == ["path", "label", "probability"]
+    return table if _finds_any(table) and not is_prediction else None
 
 
 def _finds_any(table: ImageTable) -> bool:

@@ -24,6 +24,7 @@ log = logging.getLogger("ipumae")
 Rows = List[Tuple[int, List[str]]]
 _SAMPLE_ROWS = 120
 _DELIMITERS = "\t,;| "  # In order of preference.
+_HEADING = re.compile(r"id$|name|image|img|file|path|photo|picture|label|class|categor")
 _RULE = re.compile(r":?-{3,}:?|```\w*|")  # Markdown's lines, around a table that was pasted.
 
 
@@ -118,13 +119,15 @@ def _top(rows: Rows, place: int, finder: Finder, ragged: bool) -> tuple[int, lis
     shapes = {_shape(cell) for cell in cells[first:] if re.search(r"\d", cell)}
     lengths = set(map(len, cells[first:]))
 
-    def is_data(cell: str) -> bool:  # Of a file that is missing.
-        numbered = re.search(r"\d", cell) and (_shape(cell) in shapes or len(cell) in lengths - {1})
-        return is_image_name(cell) or bool(numbered)
+    below = [set(column) - {""} for column in _columns(data)]
 
-    while first and is_data(cells[first - 1]):
+    def is_data(row: list[str], cell: str) -> bool:  # Of a file that is missing.
+        numbered = re.search(r"\d", cell) and (_shape(cell) in shapes or len(cell) in lengths - {1})
+        recurs = any(x in values for x, values in zip(row, below))
+        return is_image_name(cell) or bool(numbered) or (recurs and not _headings([cell]))
+
+    while first and cells[first - 1] and is_data(rows[first - 1][1], cells[first - 1]):
         first -= 1
-    known = {heading for headings in HEADINGS.values() for heading in headings}
     least = min(2, *(sum(map(bool, row)) for _, row in data[:1]))
     above = [(n, row) for n, row in rows[:first] if sum(map(bool, row)) >= least]
     # With one column of names beside pandas' index, the header has one heading.
@@ -133,11 +136,17 @@ def _top(rows: Rows, place: int, finder: Finder, ragged: bool) -> tuple[int, lis
         return rows[first][0], []
     line, header = max(
         reversed(above),
-        key=lambda row: (sum(map(bool, row[1])), len(known.intersection(map(plain, row[1])))),
+        key=lambda row: (sum(map(bool, row[1])), _headings(row[1])),
     )
+    if line > rows[0][0]:
+        log.info("Line %d is taken as the header, and the lines above it as titles.", line)
     if ragged and len(header) > 1 and all(len(row) == len(header) + 1 for _, row in data):
         header = ["", *header]
     return line + 1, [header[0].lstrip("# "), *header[1:]]
+
+
+def _headings(row: list[str]) -> int:
+    return sum(bool(_HEADING.search(plain(cell))) for cell in row)
 
 
 def _shape(cell: str) -> str:

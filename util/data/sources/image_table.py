@@ -36,7 +36,7 @@ class ImageTable(NamedTuple):
 
 def list_tables(path: str, files: Sequence[str], choices: Choices) -> Listing:
     """One table; or several, each named after its split."""
-    tables = [open_table(file, choices) for file in files]
+    tables = [open_table(file, _finders(file, choices), choices) for file in files]
     splits = [split_named(name) for name in under_one_folder(files)[1]]
     if len(files) > 1 and None in splits and set(splits) != {None}:
         raise UserError(
@@ -52,7 +52,7 @@ def list_tables(path: str, files: Sequence[str], choices: Choices) -> Listing:
     return Listing(path, "table", FileSamples(root, Names.of(names), sizes), layout)
 
 
-def open_table(path: str, choices: Choices) -> ImageTable:
+def _finders(path: str, choices: Choices) -> list[Finder]:
     roots = [os.path.dirname(path)]
     if choices.image_root:
         root = os.path.expanduser(choices.image_root)
@@ -60,21 +60,26 @@ def open_table(path: str, choices: Choices) -> ImageTable:
             choices.refuse(["image_root"], "it is not a folder")
         else:
             roots = [root, *roots] if choices.shared else [root]
-    for root in roots:
-        finder = Finder(root, choices)
-        if choices.first_edition:
-            table = read_table(path, HEADINGS)
-            return ImageTable(Grid(path, table.columns, table.lines), "path", finder)
+    return [Finder(root, choices) for root in roots]
+
+
+def open_table(path: str, finders: Sequence[Finder], choices: Choices) -> ImageTable:
+    """With the first of `finders` that has any of its images."""
+    if choices.first_edition:
+        table = read_table(path, HEADINGS)
+        return ImageTable(Grid(path, table.columns, table.lines), "path", finders[0])
+    for finder in finders:
         grid = read_grid(path, finder)
         column, is_found = _path_column(grid, finder, choices)
         if is_found:
             break
     if column is None:
+        root = os.path.abspath(finder.root)
         first = ", ".join(cells[0][:40] for cells in grid.columns.values())
         raise UserError(
-            f"{path} has no path column: no cell names an image under {os.path.abspath(root)}. "
-            f"Its columns are {some(map(repr, grid.columns), 10)}, and its first row is "
-            f"{first[:200]!r}. Pass the images' folder as --image_root."
+            f"{path} has no path column: no cell names an image under {root}. Its columns are "
+            f"{some(map(repr, grid.columns), 10)}, and its first row is {first[:200]!r}. Pass the "
+            "images' folder as --image_root."
         )
     return ImageTable(grid, column, finder)
 

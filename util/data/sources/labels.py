@@ -300,7 +300,7 @@ def _warn_of_odd_classes(dataset: DataSet) -> None:
     classes = dataset.classes
     spellings: dict[str, str] = {}
     for name in classes:
-        other = spellings.setdefault(re.sub(r"(?<=\d)\.0+$", "", name.casefold()), name)
+        other = spellings.setdefault(re.sub(r"(?<=\d)\.0+$|\.$", "", name.casefold()), name)
         if other != name:
             log.warning(
                 "%r and %r are two classes. If they are one, spell them alike.", other, name

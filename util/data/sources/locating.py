@@ -23,8 +23,9 @@ from .walk import Found, is_image_name, walk
 class Finder:
     """A cell is a path from `root`; or the end of one, with or without its extension."""
 
-    def __init__(self, root: str, choices: Choices) -> None:
-        self.root, self.choices = root, choices
+    def __init__(self, root: str, choices: Choices, listed: Found | None = None) -> None:
+        """`listed` is what `root` holds, if that is known."""
+        self.root, self.choices, self._listed = root, choices, listed
         self._tails: dict[int, dict[str, list[int]]] = {}
 
     def exact(self, cell: str) -> tuple[str, int]:
@@ -67,7 +68,7 @@ class Finder:
 
     @functools.cached_property
     def _found(self) -> Found:
-        return walk(self.root or ".").without(self.choices)
+        return self._listed or walk(self.root or ".").without(self.choices)
 
     def _ending_in(self, parts: Sequence[str]) -> list[int]:
         """The files whose last folders and stem are these. Each depth is indexed once."""

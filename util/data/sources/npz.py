@@ -44,7 +44,7 @@ class _Array(NamedTuple):
         return "_".join(w for w in re.split(r"[\W_]+", self.key.lower()) if w not in SPLIT_NAMES)
 
     @property
-    def bytes(self) -> int:
+    def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def load(self) -> np.ndarray:
@@ -67,13 +67,13 @@ class NpzSamples(Samples):
 
     def __init__(self, root: str, names: Names, arrays: Sequence[_Array]) -> None:
         counts = [array.shape[0] for array in arrays]
-        sizes = [array.bytes // array.shape[0] for array in arrays]
+        sizes = [array.nbytes // array.shape[0] for array in arrays]
         super().__init__(root, names, np.repeat(sizes, counts).astype(np.int64))
         rows = np.concatenate([np.arange(count) for count in counts])
         self.places = np.column_stack([np.repeat(range(len(arrays)), counts), rows])
         self._arrays, self._streams = arrays, Streams()
         apart = [n for n, a in enumerate(arrays) if a.stored_at is None or a.fortran]
-        if sum(arrays[n].bytes for n in apart) > HELD_BYTES:
+        if sum(arrays[n].nbytes for n in apart) > HELD_BYTES:
             self.in_order_only = "is compressed, and too large to hold in memory"
             apart = [n for n in apart if arrays[n].fortran]
         self._held = {n: arrays[n].load() for n in apart}
@@ -106,7 +106,8 @@ def list_npz(path: str, root: str, files: Sequence[str], choices: Choices) -> Li
 
 
 def _list(path: str, root: str, files: Sequence[str], choices: Choices) -> Listing:
-    images, names, splits, labels, problem, classes = [], [], [], [], "", ()
+    images, names, splits, labels, problem = [], [], [], [], ""
+    classes: tuple[str, ...] = ()
     for file in files:
         arrays = _arrays(os.path.abspath(os.path.join(root, file)))
         used = [array for array in arrays if array.key in _CLASS_KEYS]
@@ -153,7 +154,7 @@ def _arrays(path: str) -> list[_Array]:
 
 def _stacks(path: str, arrays: list[_Array], choices: Choices) -> list[_Array]:
     """The arrays of images: one for each split."""
-    stacks = [a for a in arrays if len(a.shape) in (3, 4) and a.dtype.kind in "buif" and a.bytes]
+    stacks = [a for a in arrays if len(a.shape) in (3, 4) and a.dtype.kind in "buif" and a.nbytes]
     if not stacks:
         raise UserError(
             f"{path} has no array of numbers shaped [images, height, width] or [images, height, "

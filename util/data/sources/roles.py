@@ -57,9 +57,14 @@ def table_layout(
             roles[role], label_problem = [], problem
     used = {taken, *(name for names in roles.values() for name in names)}
     spare = [name for name, cells in grid.columns.items() if name not in used and any(cells)]
-    hints = [*_split_hints(grid, spare, paths, taken, roles, splits), *_groups(grid, spare, roles)]
+    # Among class columns, "train" is a vehicle.
+    marked = [name for name in spare if is_marks(set(grid.columns[name]))]
+    nouns = [name for name in marked if len(marked) > 2 and _words(name).isalpha()]
+    rest = [name for name in spare if name not in nouns or _SPLIT.search(_words(name))]
+    hints = [*_split_hints(grid, rest, paths, taken, roles, splits), *_groups(grid, rest, roles)]
     if not roles["label"] and not label_problem and choices.labelled:
-        others = [n for n in spare if not _is_split(grid, n) and not _GROUP.search(_words(n))]
+        aside = [n for n in rest if _is_split(grid, n) or _GROUP.search(_words(n))]
+        others = [name for name in spare if name not in aside]
         roles["label"], label_problem = _guess_labels(grid, others)
     unused = [name for name in spare if name not in roles["label"]]
     if unused:
@@ -186,7 +191,9 @@ def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
 
     def could_be(name: str) -> bool:
         count, rows = len(values[name]), sum(map(bool, grid.columns[name]))
-        if _ASIDE.search(_words(name)) or values[name] == set(map(str, range(max(3, rows)))):
+        counts_rows = rows > 2 and all(x == str(n) for n, x in enumerate(grid.columns[name]))
+        is_index = name == next(iter(grid.columns)) and (counts_rows or grid.unnamed == {name})
+        if _ASIDE.search(_words(name)) or is_index:
             return False
         if len(spare) == 1:
             words = {word for cell in values[name] for word in separated(cell)}
@@ -194,7 +201,16 @@ def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
         return count > 1 and (count < rows or rows < 20 or all(map(is_number, values[name])))
 
     singles = [n for n in spare if n not in marks and (n in likely or could_be(n))]
-    if marks and not likely and (not singles or len(marks) > 2):
+    if marks and likely in ([], marks) and (not singles or len(marks) > 2):
+        for name in singles:
+            cells = grid.columns[name]
+            odd = [row for row, cell in enumerate(cells) if truth_of(cell) is None]
+            if 0 < 2 * len(odd) < sum(map(bool, cells)):
+                log.warning(
+                    "%s: %s is %r, so that column is not read as a class. If it is one, correct "
+                    "the cell.",
+                    *(grid.where(odd[0]), name, cells[odd[0]]),
+                )
         log.info("The labels are the columns %s: one for each class.", some(map(repr, marks), 20))
         return marks, ""
     if len(singles) == 1 and not marks:

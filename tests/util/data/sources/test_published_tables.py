@@ -97,6 +97,11 @@ def test_a_missing_first_file_is_no_header(tmp_path, caplog):
     assert len(data.train) == 4 and "1 of the 4 files" in caplog.text
 
 
+def test_a_first_row_that_names_nothing_is_still_a_row(tmp_path, caplog):
+    data = read(tmp_path, FORMS["ids"].replace("IMG_0000", "lost"), *NAMES)
+    assert len(data.train) == 4 and "Line 2 has 'lost'" in caplog.text
+
+
 def test_files_are_found_under_another_root_unless_two_fit(tmp_path):
     root = make_tree(tmp_path / "far", "x/a1b2-cat.jpg", "y/c3d4-dog.jpg")
     text = "image,label\n/data/upload/3/a1b2-cat.jpg,cat\n/data/upload/3/c3d4-dog.jpg,dog\n"
@@ -169,6 +174,13 @@ def test_class_columns_with_blanks_and_doubts_are_multi_label_in_a_pack_too(tmp_
     assert read(tmp_path, text, label_column=["c", "no_finding"]).classes == ("c", "No Finding")
     with pytest.raises(UserError, match="line 2: Sex is 'F'"):
         read(tmp_path, text, label_column=["Sex", "c"])
+
+
+def test_a_class_column_may_be_named_like_a_split_and_a_dirty_one_is_named(tmp_path, caplog):
+    text = "path,bus,car,train,van\n1.png,1,0,0,0\n2.png,0,1E+00,0,0\n3.png,0,0,１,O\n"
+    data = read(tmp_path, text, "1.png", "2.png", "3.png")
+    assert (data.classes, data.train.labels.tolist()) == (("bus", "car", "train"), [0, 1, 2])
+    assert "line 4: van is 'O'" in caplog.text
 
 
 def test_minus_one_means_no_where_nothing_else_does(tmp_path):

@@ -68,7 +68,7 @@ def test_what_is_left_out_is_named_and_rows_keep_their_places(model, tmp_path):
     given = [tmp_path / "absent.png", RGB, picture(bands=5), closed, b"text", 255 - RGB]
     result = model.predict(given)
     assert result.indices.tolist() == [1, 5] and result.paths == ["images[1]", "images[5]"]
-    reasons = ("absent.png: No such", "[2]: expected 3 bands", "[3]: Pillow", "[4]: it is not")
+    reasons = ("absent.png: No such", "[2]: expected 3 bands", "[3]: Pillow", "[4]: it is a file")
     assert [reason in text for reason, text in zip(reasons, result.unreadable)] == [True] * 4
     close(torch.from_numpy(result.probabilities[1:]), model.predict(255 - RGB).probabilities, 1e-6)
     with pytest.raises(UserError, match=r"absent\.png"):

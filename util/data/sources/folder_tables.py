@@ -68,6 +68,8 @@ def with_tables(path: str, found: Found, layout: Layout, choices: Choices) -> La
         has_splits = (table.grid.headed(HEADINGS["split"]) for table in tables.values())
         if (layout.splits != TRAIN).any() or not (any(has_splits) or any(map(split_named, tables))):
             return layout  # The tables could add only labels.
+    if not asked and has_classes and all(name.split("/")[-2:][0] in classes for name in tables):
+        return layout  # Each describes one class.
     if not asked and (has_classes or not choices.labelled):
         read = f"Its {len(classes):,} folders are taken as the classes. " * choices.labelled
         log.warning(

@@ -37,7 +37,7 @@ def grid_of_text(path: str, text: str, finder: Finder) -> Grid:
         best, place = _best(samples, finder)
         if best is not None:
             delimiter = best
-            start, header = _top(samples[best], place, finder, ragged=best in "\t ")
+            start, header = _top(samples[best], place, finder, delimiter)
             above = start - 1
         elif not known:
             delimiter = max(samples, key=lambda d: _evenness(samples[d]))
@@ -66,7 +66,7 @@ def grid_of_sheets(path: str, sheets: Mapping[str, Rows], finder: Finder) -> Gri
         )
     start, header = rows[0][0] + 1, rows[0][1]
     if best is not None:
-        start, header = _top(rows[:_SAMPLE_ROWS], place, finder, ragged=False)
+        start, header = _top(rows[:_SAMPLE_ROWS], place, finder, "")
     width = max(len(cells) for _, cells in rows) if header else 0
     body = (row for row in rows if row[0] >= start)
     return _grid(path, body, header + [""] * (width - len(header)), "")
@@ -106,11 +106,8 @@ def _best(samples: Mapping[str, Rows], finder: Finder) -> tuple[str | None, int]
     return None, 0
 
 
-def _top(rows: Rows, place: int, finder: Finder, ragged: bool) -> tuple[int, list[str]]:
-    """The line where the data starts, and the header above it, which is empty if there is none.
-
-    With `ragged` the header may lack a first heading, as R writes it.
-    """
+def _top(rows: Rows, place: int, finder: Finder, delimiter: str) -> tuple[int, list[str]]:
+    """The line where the data starts, and the header above it, which is empty if there is none."""
     cells = _columns(rows)[place]
     search = not finder.evidence(cells, False)
     found = [bool(finder.evidence([cell], search)) for cell in cells]
@@ -132,6 +129,9 @@ def _top(rows: Rows, place: int, finder: Finder, ragged: bool) -> tuple[int, lis
     above = [(n, row) for n, row in rows[:first] if sum(map(bool, row)) >= least]
     # With one column of names beside pandas' index, the header has one heading.
     above = above or [(n, row) for n, row in rows[:first][-1:] if len(row) > 1 and not row[0]]
+    if delimiter == " ":  # A sentence is no header.
+        above = [(n, row) for n, row in above if len(row) <= max(len(x) for _, x in data) + 1]
+        above = [] if sum(row[0].startswith("#") for _, row in rows[:first]) > 1 else above
     if not above:
         return rows[first][0], []
     line, header = max(
@@ -140,7 +140,9 @@ def _top(rows: Rows, place: int, finder: Finder, ragged: bool) -> tuple[int, lis
     )
     if line > rows[0][0]:
         log.info("Line %d is taken as the header, and the lines above it as titles.", line)
-    if ragged and len(header) > 1 and all(len(row) == len(header) + 1 for _, row in data):
+    # R gives its row names no heading.
+    is_spaced = delimiter in ("\t", " ")
+    if is_spaced and len(header) > 1 and all(len(row) == len(header) + 1 for _, row in data):
         header = ["", *header]
     return line + 1, [header[0].lstrip("# "), *header[1:]]
 

@@ -70,6 +70,12 @@ class Finder:
     def _found(self) -> Found:
         return self._listed or walk(self.root or ".").without(self.choices)
 
+    @functools.cached_property
+    def _suffixes(self) -> set[str]:
+        return {
+            name[name.rfind(".") :].lower() for name in self._found.images if is_image_name(name)
+        }
+
     def _ending_in(self, parts: Sequence[str]) -> list[int]:
         """The files whose last folders and stem are these. Each depth is indexed once."""
         depth = len(parts)
@@ -91,8 +97,8 @@ class Finder:
             name, depth, files = parts[-1], 0, []
             while depth < len(parts) and (more := self._ending_in(parts[-depth - 1 :])):
                 depth, files = depth + 1, more
-            if is_image_name(name):
-                suffix = name[name.rfind(".") :].lower()
+            # Where no file ends as the cell does, the images were converted.
+            if (suffix := os.path.splitext(name)[1].lower()) in self._suffixes:
                 files = [file for file in files if images[file].lower().endswith(suffix)]
             if len(files) > 1:
                 files = [f for f in files if _stem(images[f]) == _stem(name)] or files

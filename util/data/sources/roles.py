@@ -66,6 +66,10 @@ def table_layout(
         aside = [n for n in rest if _is_split(grid, n) or _GROUP.search(_words(n))]
         others = [name for name in spare if name not in aside]
         roles["label"], label_problem = _guess_labels(grid, others)
+        if label_problem and taken and len(_parents(paths).values) > 1:
+            label_problem += (
+                f"\n  {flag('label_column', taken)}  # the folder that holds each image"
+            )
     unused = [name for name in spare if name not in roles["label"]]
     if unused:
         log.info("Unused columns of %s: %s.", grid.path, some(map(repr, unused), 20))
@@ -75,6 +79,8 @@ def table_layout(
     if len(roles["label"]) > 1:
         marks, classes = class_columns(grid, {n: _column(grid, n) for n in roles["label"]})
         columns.update(marks)
+    elif roles["label"] == [taken]:
+        columns["label"] = _parents(paths)
     elif roles["label"] and not choices.first_edition:
         columns["label"] = spread_vectors(columns["label"])
     split_problem = ""
@@ -118,6 +124,10 @@ def _splits(grid: Grid, name: str) -> np.ndarray:
         other = SPLIT_NAMES["test"] if named == TRAIN else TRAIN
         codes = [named if truth else other for truth in truths]
     return np.array(codes, np.int8)[column.codes]
+
+
+def _parents(paths: Sequence[str]) -> Column:
+    return Column.of([os.path.basename(os.path.dirname(path)) for path in paths])
 
 
 def _folder_splits(paths: Sequence[str]) -> np.ndarray:
@@ -198,7 +208,8 @@ def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
         if len(spare) == 1:
             words = {word for cell in values[name] for word in separated(cell)}
             return min(count, len(words)) <= max(20, 0.9 * rows)
-        return count > 1 and (count < rows or rows < 20 or all(map(is_number, values[name])))
+        varies = count > 1 or name in grid.unnamed
+        return varies and (count < rows or rows < 20 or all(map(is_number, values[name])))
 
     singles = [n for n in spare if n not in marks and (n in likely or could_be(n))]
     if marks and likely in ([], marks) and (not singles or len(marks) > 2):

@@ -53,6 +53,8 @@ FORMS = {
     "another machine": "path,label\n" + rows("C:\\Users\\me\\{name},{label}"),
     "addresses": "image,choice,id\n" + rows("/data/local-files/?d=x%20y/{name},{label},1{n}"),
     "uploads": "image,choice\n" + rows("/data/upload/3/a1b2c3d{n}-{name},{label}"),
+    "comments": "# Image and kind\n# kind: cat or dog\n" + rows("{id} {label}"),
+    "converted": "path,label\n" + rows("{id}.tif,{label}"),
     "a total": "kind,photo\n" + rows("{label},{id}") + "Total,4\n",
 }
 
@@ -153,6 +155,12 @@ def test_the_paths_may_give_the_splits(tmp_path, caplog):
     table = make_table(tmp_path, "path,label\ntrain/1.png,a\ntest/2.png,a\n")
     assert open_data(table, labelled=True).test is None and "--split_column path" in caplog.text
     assert len(open_data(table, labelled=True, split_column="path").test) == 1
+
+
+def test_the_paths_may_give_the_labels(tmp_path):
+    with pytest.raises(UserError, match="--label_column 1  # the folder"):
+        read(tmp_path, "pie/1\ncake/2\n", "im/pie/1.jpg", "im/cake/2.jpg")
+    assert read(tmp_path, "pie/1\ncake/2\n", label_column="1").classes == ("cake", "pie")
 
 
 def test_a_column_for_each_class(tmp_path):

@@ -191,6 +191,17 @@ def _groups(grid: Grid, spare: Sequence[str], roles: dict[str, list[str]]) -> li
     return [min(hints)[1]] if hints else []
 
 
+def _warn_if_nearly_marks(grid: Grid, name: str) -> None:
+    column = Column.of(grid.columns[name])
+    odd = np.array([truth_of(value) is None for value in column.values])[column.codes]
+    if 0 < 2 * odd.sum() < column.filled().sum():
+        row = int(odd.argmax())
+        log.warning(
+            "%s: %s is %r, so that column is not read as a class. If it is one, correct the cell.",
+            *(grid.where(row), name, grid.columns[name][row]),
+        )
+
+
 def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
     """The only sensible label columns; or none, and the choices that there are."""
     values = {name: set(grid.columns[name]) - {""} for name in spare}
@@ -212,16 +223,9 @@ def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
         return varies and (count < rows or rows < 20 or all(map(is_number, values[name])))
 
     singles = [n for n in spare if n not in marks and (n in likely or could_be(n))]
+    for name in singles if marks else ():
+        _warn_if_nearly_marks(grid, name)
     if marks and likely in ([], marks) and (not singles or len(marks) > 2):
-        for name in singles:
-            cells = grid.columns[name]
-            odd = [row for row, cell in enumerate(cells) if truth_of(cell) is None]
-            if 0 < 2 * len(odd) < sum(map(bool, cells)):
-                log.warning(
-                    "%s: %s is %r, so that column is not read as a class. If it is one, correct "
-                    "the cell.",
-                    *(grid.where(odd[0]), name, cells[odd[0]]),
-                )
         log.info("The labels are the columns %s: one for each class.", some(map(repr, marks), 20))
         return marks, ""
     if len(singles) == 1 and not marks:

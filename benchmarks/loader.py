@@ -68,9 +68,8 @@ def ours(task: str, path: Path, args: argparse.Namespace, ring: bool = True) -> 
         stock = torch.utils.data.DataLoader(
             keys, None, collate_fn=collater, num_workers=args.num_workers
         )
-        with (
-            backend.loader(collater, sampler) if ring else contextlib.nullcontext(stock)
-        ) as batches:
+        loader: Any = backend.loader(collater, sampler) if ring else contextlib.nullcontext(stock)
+        with loader as batches:
             yield (batch["images"] for batch in batches)
 
     yield partial(one_round, open_batches, args), peak_memory_mb

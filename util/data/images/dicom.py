@@ -141,7 +141,7 @@ def _grey(file: Any, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
         lowest = -levels // 2 if file.PixelRepresentation else 0
         ends += lowest, lowest + levels - 1
         # Unused high bits may hold anything, and most codecs know nothing of signs.
-        wide = stored.astype(np.int32 if levels <= 2**16 else np.int64)
+        wide: Any = stored.astype(np.int32 if levels <= 2**16 else np.int64)
         stored = ((wide - lowest) & (levels - 1)) + lowest
     values, ends = _in_units(file, stored), _in_units(file, ends)
     if file.PhotometricInterpretation == "MONOCHROME1":

@@ -65,10 +65,10 @@ def ours(task: str, path: Path, args: argparse.Namespace, ring: bool = True) -> 
     @contextlib.contextmanager
     def open_batches() -> Iterator[Iterator[torch.Tensor]]:
         keys: Any = list(sampler.batches())
-        stock = torch.utils.data.DataLoader(
+        stock: Any = torch.utils.data.DataLoader(
             keys, None, collate_fn=collater, num_workers=args.num_workers
         )
-        loader: Any = backend.loader(collater, sampler) if ring else contextlib.nullcontext(stock)
+        loader = backend.loader(collater, sampler) if ring else contextlib.nullcontext(stock)
         with loader as batches:
             yield (batch["images"] for batch in batches)
 

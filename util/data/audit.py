@@ -17,7 +17,7 @@ from .audit_advice import Reading, suggest
 from .images import band_statistics, decode, read_header
 from .sources import Choices, class_counts, list_source
 from .sources.dataset import SPLITS
-from .sources.doubts import pages_warning
+from .sources.doubts import warn_of_unread
 from .sources.labels import (
     build_dataset,
     check_val_classes,
@@ -42,6 +42,7 @@ class _Image(NamedTuple):
     has_nan: bool
     nodata: float | None
     pages: int
+    frames: int
 
 
 @dataclass
@@ -53,6 +54,7 @@ class _Census:
     unreadable: list[dict[str, str]] = field(default_factory=list)
     with_nan: int = 0
     paged: dict[int, int] = field(default_factory=dict)  # The pages of each file that has several.
+    framed: dict[int, int] = field(default_factory=dict)  # Likewise its frames.
 
 
 @contextlib.contextmanager
@@ -93,9 +95,9 @@ def audit(
         labels = _labels(listing, multi_label, ignore_labels)
         workers = 0 if listing.samples.in_order_only else workers
         census = _take_census(listing, max_pixels, workers, pages)
-        if census.paged and pages_as_bands is None:
-            row, count = next(iter(census.paged.items()))
-            log.warning(pages_warning(f"{len(census.paged):,}", listing.samples.name(row), count))
+        if pages_as_bands is None:
+            warn_of_unread("pages", listing.samples, census.paged)
+        warn_of_unread("frames", listing.samples, census.framed)
     readable = census.shapes[:, 0] > 0
     if not readable.any():
         reasons = (f"{bad['path']}: {bad['reason']}" for bad in census.unreadable)
@@ -172,8 +174,9 @@ def _take_census(listing: Listing, max_pixels: int, workers: int | None, pages: 
         digest.update(pixels.data)
         has_nan = pixels.dtype.kind == "f" and bool(np.isnan(pixels.min()))
         kind = (header.format, header.mode, pixels.dtype.name)
+        parts = header.pages, header.frames
         return _Image(
-            pixels.shape, kind, digest.digest()[:16], has_nan, usual_nodata(pixels), header.pages
+            pixels.shape, kind, digest.digest()[:16], has_nan, usual_nodata(pixels), *parts
         )
 
     census = _Census(np.zeros((len(samples), 3), np.int64), np.zeros(len(samples), "S16"))
@@ -186,6 +189,8 @@ def _take_census(listing: Listing, max_pixels: int, workers: int | None, pages: 
         census.with_nan += image.has_nan
         if image.pages > 1:
             census.paged[row] = image.pages
+        if image.frames > 1:
+            census.framed[row] = image.frames
         if image.nodata is not None:
             census.nodata[image.nodata] += 1
     return census

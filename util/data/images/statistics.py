@@ -53,14 +53,7 @@ def survey(
     pages_as_bands: bool = False,
 ) -> Survey:
     """Reads headers only, so `nodata` plays no part: it never changes a size, count or depth."""
-    headers = _headers(samples, max_pixels, pages_as_bands)
-    several = sum(header.frames > 1 for header in headers)
-    if several:
-        log.warning(
-            f"{several} of {len(headers)} sampled files are DICOM with several frames, of which "
-            "only the first is read. To use them all, save each frame as a file of its own."
-        )
-    return _summary(headers, bands)
+    return _summary(_headers(samples, max_pixels, pages_as_bands), bands)
 
 
 def _headers(samples: Files, max_pixels: int, pages_as_bands: bool) -> list[Header]:

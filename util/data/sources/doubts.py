@@ -24,6 +24,10 @@ _MASK_END = re.compile(rf"[-_. ]({_MASK_WORDS})([-_]?\d+)?$", re.IGNORECASE)
 _MASK_START = re.compile(rf"({_MASK_WORDS})[-_. ]", re.IGNORECASE)
 _MASK_FOLDER = re.compile(rf"(\w+[-_ ])?({_MASK_WORDS}|ground_?truth)", re.IGNORECASE)
 _LOOKED_AT = 16
+_REMEDIES = {
+    "pages": ("equal pages", "If they are stains or bands, pass --pages_as_bands."),
+    "frames": ("frames", "To use them all, save each frame as a file of its own."),
+}
 
 
 def unread_formats(ignored: Mapping[str, int]) -> dict[str, str]:
@@ -71,21 +75,21 @@ def mask_hints(path: str, names: Iterable[str]) -> tuple[Hint, ...]:
 def warn_of_pages(samples: Samples, max_pixels: int) -> None:
     """From the headers of a few images."""
     places = np.unique(np.linspace(0, len(samples) - 1, _LOOKED_AT).astype(int)).tolist()
-    pages = {}
+    headers = {}
     for index in () if samples.decoded or samples.in_order_only else places:
         with contextlib.suppress(OSError, BadImage):
-            pages[index] = read_header(samples.read(index), max_pixels).pages
-    paged = [index for index, count in pages.items() if count > 1]
-    if paged:
+            headers[index] = read_header(samples.read(index), max_pixels)
+    for kind in _REMEDIES:
+        counts = {index: getattr(header, kind) for index, header in headers.items()}
+        warn_of_unread(kind, samples, counts, f" of {len(places)} sampled")
+
+
+def warn_of_unread(kind: str, samples: Samples, counts: Mapping[int, int], of: str = "") -> None:
+    """`counts` are the "pages" or "frames" of some images, by index."""
+    several = [index for index, count in counts.items() if count > 1]
+    if several:
+        what, remedy = _REMEDIES[kind]
         log.warning(
-            pages_warning(
-                f"{len(paged)} of {len(places)} sampled", samples.name(paged[0]), pages[paged[0]]
-            )
+            f"{len(several):,}{of} images have several {what}, and only the first is read: "
+            f"{samples.name(several[0])} has {counts[several[0]]}. {remedy}"
         )
-
-
-def pages_warning(count: str, example: str, pages: int) -> str:
-    return (
-        f"{count} images have several equal pages, and only the first is read: {example} has "
-        f"{pages}. If they are stains or bands, pass --pages_as_bands."
-    )

@@ -7,9 +7,10 @@ import io
 import imagecodecs
 import numpy as np
 import pytest
-from support.images import GREY, RGB, Files, decoded, gap, opened, pillow, saved, tiff
+from support import ipumae
+from support.images import GREY, RGB, decoded, gap, opened, pillow, saved, tiff
 
-from ipumae.util.data.images import BadImage, decode, looks_like_image, read_header, survey
+from ipumae.util.data.images import BadImage, decode, looks_like_image, read_header
 
 pydicom = pytest.importorskip("pydicom")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -73,11 +74,14 @@ def test_real_units_of_the_first_frame_in_every_syntax(syntax):
         decode(data, max_pixels=1000)
 
 
-def test_frames_that_are_left_out_are_reported(caplog):
-    survey(Files([dicom(STORED)]))
-    assert "frames" not in caplog.text
-    survey(Files([dicom(STORED), dicom(STORED[:20], NumberOfFrames=2, PixelData=STORED.tobytes())]))
-    assert "1 of 2 sampled files are DICOM with several frames" in caplog.text
+@pytest.mark.parametrize("command", ["check", "pack --decoded --output {}/pack"])
+def test_frames_that_are_left_out_are_reported(command, tmp_path, capsys):
+    (tmp_path / "still.dcm").write_bytes(dicom(STORED))
+    cine = dicom(STORED[:20], NumberOfFrames=2, PixelData=STORED.tobytes())
+    (tmp_path / "cine.dcm").write_bytes(cine)
+    assert ipumae(*command.format(tmp_path).split(), "--data_path", tmp_path) == 0
+    said = "".join(capsys.readouterr())
+    assert "several frames, and only the first is read" in said and "cine.dcm has 2" in said
 
 
 def test_signs_inversion_and_other_ways_to_state_units():

@@ -9,6 +9,8 @@ from .scores import probabilities
 #: An image is of no known class if its squared distance to the labelled images is this many times
 #: that of all but a few of them to each other.
 _FAR, _FEW = 2.0, 0.95
+#: A pool may lack a class, which must not then be conjured from the others' images.
+_MOST_LEANING = 4.0
 _TINY = 1e-6
 
 
@@ -54,7 +56,7 @@ def choose(
     p = probabilities(logits, several)
     if several:  # Each class is a choice between two.
         p, shares = np.stack([1 - p, p], axis=-1), np.stack([1 - shares, shares], axis=-1)
-    p = p * shares / (p.mean(0) + _TINY)
+    p = p * np.minimum(shares / (p.mean(0) + _TINY), _MOST_LEANING)
     p /= p.sum(-1, keepdims=True)
     least = threshold or (2 + 1 / p.shape[-1]) / 3
     return np.where(p.max(-1) >= least, p.argmax(-1), -1)

@@ -52,6 +52,13 @@ def test_the_loss_adds_the_pools_cross_entropy_over_all_its_rows(skipping):
     close(objective(batch), torch.stack([own + 0.5 * pool, own, pool]), 1e-5)
 
 
+def test_a_class_that_the_pool_lacks_gets_no_images():
+    p = np.array([[0.98, 0.015, 0.005]] * 5 + [[0.015, 0.984, 0.001]] * 5)
+    assert (
+        pseudo_labels.choose(np.log(p), np.ones(3) / 3, None, False).tolist() == [0] * 5 + [1] * 5
+    )
+
+
 def test_pseudo_labels_lean_to_the_labels_own_shares():
     p = np.array([[0.6, 0.4]] * 8 + [[0.02, 0.98]] * 2)
     uneven, even = (

@@ -68,6 +68,9 @@ def synchronise_batch_norms(network: nn.Module, group: Any) -> None:
 class Passes:
     """Accumulates the gradient of the global batch's mean loss."""
 
+    #: The calls after which DDP's buckets have settled.
+    warm_ups = 2
+
     def __init__(self, program: Trainable, plan: Plan, runtime: Runtime, mesh: Mesh) -> None:
         self.program, self.plan, self.runtime, self.mesh = program, plan, runtime, mesh
         if plan.settings.grad_checkpointing:

@@ -40,6 +40,10 @@ class _Stage(nn.Module):
 class PipelinedPasses(Passes):
     """Every rank of a pipeline loads the same batch, so only activations travel."""
 
+    # The first call goes round DDP: the schedule's search for shapes would leave its hooks armed.
+    warm_ups = 3
+    knows_shapes = False
+
     def __init__(self, program: Trainable, plan: Plan, runtime: Runtime, mesh: Mesh) -> None:
         super().__init__(program, plan, runtime, mesh)
         by_name = {segment.name: segment for segment in program.chain}
@@ -88,10 +92,11 @@ class PipelinedPasses(Passes):
             # A stage under DDP exchanges gradients as each flight ends, so only the last has it.
             is_last = start + self.rows >= count
             for stage, bare, wrapped in zip(self.stages, self.modules.values(), self.wrapped):
-                stage.submod = wrapped if is_last else bare
+                stage.submod = wrapped if is_last and self.knows_shapes else bare
             part = {name: values[start : start + self.rows] for name, values in batch.items()}
             first = [part["images"]] if self.mesh.place == 0 else []
             outputs = self.schedule.step(*first, target=part["images"], batch=part)
             if outputs is not None:
                 results.append(outputs.detach().view(self.flight, -1))
+        self.knows_shapes = True
         return torch.cat(results).sum(0) * weight if results else None

@@ -63,12 +63,12 @@ class NativeTrainer(Trainer):
     def compile(self) -> None:
         """DDP lays its buckets out anew in its second pass, which changes the order of its sums.
 
-        Both passes are made here, so a resumed run sums as an unbroken one does.
+        Those passes are made here, so a resumed run sums as an unbroken one does.
         """
         if not self.settings.compile and self.mesh.everyone is None:
             return
         batch, before = self._inputs(blank_batch(self.layout, self.passes.rows)), self._copies()
-        for _ in range(2 if self.mesh.replicas > 1 else 1):
+        for _ in range(self.passes.warm_ups if self.mesh.replicas > 1 else 1):
             outputs = self.passes(batch, self.scale.base, 0)
             self._clear_gradients()
         self._restore(before, torch.zeros_like(self.scale.base, dtype=torch.bool))

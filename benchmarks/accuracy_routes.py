@@ -24,10 +24,10 @@ ROUTES = {
 #: The routes for each data set and number of labels. More epochs give labels alone equal time.
 SUITE = {
     ("fashion", 500): (
-        *("cnn --epochs 250", "cnn_self", "vit_self"),
+        *("cnn --epochs 225", "cnn_self", "vit_self"),
         *(f"{start}_probe" for start in PRETRAININGS),
     ),
-    ("fashion", 100): ("cnn --epochs 250", "cnn_self"),
+    ("fashion", 100): ("cnn --epochs 225", "cnn_self"),
     ("uneven", 500): ("cnn --epochs 125", "cnn_self --epochs 50"),
     ("elpv", 200): ("probe", "lora"),
 }

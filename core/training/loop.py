@@ -66,7 +66,9 @@ def _updates(run: Run, monitor: Monitor) -> None:
                 )
                 step = tally.step
                 scoring = schedule.ends_epochs(before, step, s.eval_freq)
-                saving = schedule.ends_epochs(before, step, s.saveckp_freq)
+                saving = schedule.ends_epochs(
+                    before, step, 1 if s.saveckp_freq is None else s.saveckp_freq
+                )
                 saving = saving or overdue or passes(before, step, s.save_steps)
                 if scoring or saving or run.consensus.exit_code or step >= run.last_step:
                     outcomes += trainer.drain()

@@ -104,7 +104,10 @@ def _continuing(request: Request, record: Record) -> Request:
 def _check_same_run(plan: Plan, data: dict[str, Any], record: Record) -> None:
     """Refuse a change to the run's maths, and log any other."""
     fields, now = fields_of(Settings), as_plain(plan.settings, record.task)
-    before = {**as_plain(Settings(pages_as_bands=False), record.task), **record.settings}
+    before = {
+        **as_plain(Settings(pages_as_bands=False, regression=False), record.task),
+        **record.settings,
+    }
     changes = {
         name: f"{name}: {show(before[name])} -> {show(value)}"
         for name, value in now.items()

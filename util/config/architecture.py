@@ -85,7 +85,7 @@ def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | Non
     values["classes"] = _classes(s, source, data) if labelled else ()
     if not (labelled or is_mae):  # A student of features is a bare encoder.
         values.update(global_pool=False, pool=None)
-    values["multi_label"] = bool(s.multi_label)
+    values.update(multi_label=bool(s.multi_label), regression=bool(s.regression), thresholds=None)
     return ModelSpec.of("mae" if is_mae else "classifier", **values)
 
 

@@ -184,7 +184,7 @@ def _for_ipu(request: Request) -> Request:
     s = request.settings
     half = s.precision == "fp16" or (s.precision == "auto" and bool(s.half))
     if not half:
-        names = "loss_scale use_als stochastic_rounding half_partials"
+        names = "loss_scale use_als stochastic_rounding half_partials float32_accumulators"
         request = request.without(names, "it needs --half")
     if s.ipu_model:
         request = request.without("cache_dir", "the IPU Model has no executable cache")

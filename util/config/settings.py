@@ -12,7 +12,18 @@ from .fields import setting
 MAX_PIXELS = 1_000_000_000
 DEVICES = ("auto", "ipu", "cuda", "cpu")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
-METRICS = ("acc1", "acc5", "balanced_acc", "macro_f1", "auroc", "map", "parent_acc", "loss", "ece")
+METRICS: Tuple[str, ...] = (
+    "acc1",
+    "acc5",
+    "balanced_acc",
+    "macro_f1",
+    "auroc",
+    "map",
+    "parent_acc",
+    "loss",
+    "ece",
+)
+METRICS += ("rmse", "mae", "r2", "spearman")
 
 SOURCES = "a folder, a table, Parquet, .npz, .zip, tar shards or a pack"
 PAGES = "take a TIFF's equal pages as the bands of one image"
@@ -113,6 +124,7 @@ class DataSettings:
     multi_label: Optional[bool] = finetuning(
         None, "an image may have several labels; else if the data has lists or class columns"
     )
+    regression: Optional[bool] = finetuning(None, "the label is a number, of any scale")
     ignore_labels: Tuple[str, ...] = finetuning((), "labels that add nothing to loss or scores")
     bands: Ints = setting(None, "bands to read from each file, counted from 0", within=NOT_NEGATIVE)
     pages_as_bands: Optional[bool] = setting(None, PAGES)
@@ -159,6 +171,9 @@ class ReadingSettings:
     )
     ignore_files: Tuple[str, ...] = setting(
         (), "images or folders to leave out, by name or pattern: '*_mask.png'"
+    )
+    retry_seconds: float = movable(
+        60.0, "how long a read is retried while storage is away", within=NOT_NEGATIVE
     )
 
 
@@ -276,6 +291,9 @@ class OptimizerSettings:
     """Optimizer and schedule."""
 
     epochs: Optional[int] = setting(None, "passes over the data; else by its size", within=POSITIVE)
+    time_limit: Optional[str] = movable(
+        None, "choose the length so that the run ends in this time: 90s, 15m or 2h"
+    )
     start_epoch: int = setting(0, "start a new run at this epoch's schedule", within=NOT_NEGATIVE)
     epoch_fraction: float = setting(1.0, "share of the data that an epoch visits", within="(0, 1]")
     opt: str = setting(
@@ -349,7 +367,7 @@ class DeviceSettings:
         "zen is our float32 CPU code for training; auto takes it where it is faster than torch's",
         choices=("auto", "torch", "zen"),
     )
-    compile: bool = movable(False, "compile the blocks with torch.compile")
+    compile: Optional[bool] = movable(None, "use torch.compile; else in long CUDA runs")
     compile_only: bool = movable(False, "fill the compilation cache and exit; needs no data")
     cache_dir: Optional[str] = movable(None, "the compilation cache; else under ~/.cache/ipumae")
     timeout: float = movable(
@@ -366,6 +384,7 @@ class IpuSettings:
     use_als: bool = movable(False, "automatic loss scaling")
     stochastic_rounding: bool = movable(True, "round half-precision training stochastically")
     half_partials: bool = movable(True, "sum half-precision matmuls in half precision")
+    float32_accumulators: bool = movable(False, "accumulate fp16 gradients in float32")
     offload_optimizer: bool = movable(False, "keep the optimizer's state in streaming memory")
     memory_proportion: Tuple[float, ...] = movable(
         (0.15,), "temporary memory share: one value, or one for each IPU", within="(0, 1]"
@@ -418,7 +437,15 @@ class RunSettings:
         None, "stop after this update; a later call goes on", within=POSITIVE
     )
     dry_run: bool = movable(False, "check the settings, print the plan and exit")
-    saveckp_freq: int = movable(1, "epochs between checkpoints; 0 is never", within=NOT_NEGATIVE)
+    accept_changed_data: bool = movable(
+        False, "resume at the same step although some of the data's files have changed"
+    )
+    saveckp_freq: Optional[int] = movable(
+        None,
+        "epochs between checkpoints, 0 for never; else each epoch that keeps saving under 5% of "
+        "the time",
+        within=NOT_NEGATIVE,
+    )
     save_steps: Optional[int] = movable(None, "updates between checkpoints", within=POSITIVE)
     save_minutes: float = movable(30.0, "most minutes between checkpoints", within=POSITIVE)
     keep_checkpoints: int = movable(3, "checkpoints to keep", within=POSITIVE)

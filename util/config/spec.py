@@ -35,6 +35,7 @@ GRID_SIDE = 3
 VERSION_2_FIELDS = (
     *("layer_scale", "registers", "gated_mlp", "position_resizing", "pool"),
     *("timm_model", "timm_args", "cnn_widths", "pages_as_bands"),
+    *("regression", "thresholds"),
 )
 
 
@@ -153,6 +154,11 @@ class ClassifierSpec:
     pool: str | None = None
     classes: tuple[str, ...] = ()
     multi_label: bool = False
+    #: The one output is a number in the labels' own units, and `classes` holds its name.
+    regression: bool = False
+    #: The least probability at which a label is given: each class's with several labels, and the
+    #: second class's alone with two classes.
+    thresholds: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -241,6 +247,10 @@ class ModelSpec:
     @property
     def multi_label(self) -> bool:
         return self.flat.multi_label
+
+    @property
+    def regression(self) -> bool:
+        return self.flat.regression
 
 
 _HEADS = {"mae": DecoderSpec, "classifier": ClassifierSpec}

@@ -33,7 +33,7 @@ class NativeTrainer(Trainer):
     ) -> None:
         s = self.settings = plan.settings
         self.program, self.layout, self.runtime, self.mesh = program.train(), layout, runtime, mesh
-        runtime.training_kernels(static=s.compile).apply(program)
+        runtime.training_kernels(static=bool(s.compile)).apply(program)
         program.gather = mesh.gather if mesh.replicas > 1 else None
         if runtime.trains_with_zen:
             zen.install(program)

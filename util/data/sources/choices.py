@@ -43,6 +43,7 @@ class Choices(ReadingSettings):
     def given(self) -> dict[str, tuple[str, ...]]:
         """The values of each flag that is set."""
         values = {name: getattr(self, name) for name in fields_of(ReadingSettings)}
+        del values["retry_seconds"]  # It changes nothing that is read.
         return {n: (x,) if isinstance(x, str) else tuple(x) for n, x in values.items() if x}
 
     def typed(self) -> str:

@@ -18,7 +18,7 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contest import machine
-from ipumae.core.backends.native.runtime import keep_freed_memory
+from ipumae.core.backends.native.allocator import keep_freed_memory
 from ipumae.core.backends.native.zen import library
 
 CONTENDERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

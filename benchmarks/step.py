@@ -25,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contest import Contender, compete, machine, peak_memory_mb
 from ipumae.core.backends.choice import choose_device, make_backend
+from ipumae.core.backends.native.allocator import keep_freed_memory
 from ipumae.core.backends.protocol import Backend
 from ipumae.core.planning.costs import training_flops
 from ipumae.core.planning.plan import make_plan
@@ -56,6 +57,7 @@ def one_round(step: Callable[[], object], args: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def ours(task: str, args: argparse.Namespace, compiled: bool) -> Iterator[Any]:
+    keep_freed_memory()  # As the commands do.
     backend = our_backend(task, args, compiled)
     splits = generated_splits(backend.plan)
     splits = dataclasses.replace(splits, data=dataclasses.replace(splits.data, val=None))

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import logging
-import sys
 from dataclasses import dataclass, replace
 from typing import Any, ContextManager, Iterator
 
@@ -22,7 +20,6 @@ from .processor import processor
 
 log = logging.getLogger("ipumae")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # In a smaller first block, packing costs the Zen kernels more than they save.
 _LEAST_ZEN_WIDTH, _LEAST_ZEN_FLOPS = 192, 400_000_000
 
@@ -54,8 +51,6 @@ class Runtime:
                 raise UserError(f"local rank {local_rank} has no GPU: this host has {count}.")
             device = torch.device("cuda", local_rank % count)  # srun may show each task one GPU.
             torch.cuda.set_device(device)
-        else:
-            keep_freed_memory()
         return cls(device, _precision(request, device))
 
     @property
@@ -132,12 +127,3 @@ def _uses_zen(plan: Plan, device: torch.device, precision: str) -> bool:
     if reason:
         log.info(f"Using torch's kernels, not the faster Zen ones: {reason}.")
     return not reason
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel, only to fault it in again."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError, AttributeError):
-            libc = ctypes.CDLL("libc.so.6")
-            libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
-            libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)

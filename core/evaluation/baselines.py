@@ -1,7 +1,10 @@
-"""The simplest classifiers, which any model should beat."""
+"""The simplest predictors, which any model should beat."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from ...util.data.fields import are_known, are_numbers
 from typing import Any
 
 import numpy as np
@@ -26,40 +29,41 @@ def baseline_scores(
     seed: int,
     **options: Any,
 ) -> dict[str, dict[str, Any]]:
-    """The "majority" class, and logistic regression on "pixels". `options` are `score`'s."""
-    size = (min(_SIDE, fed.input_size[0]), min(_SIDE, fed.input_size[1]))
-    small = Preprocessing(
-        size,
-        fed.in_chans,
-        fed.mean,
-        fed.std,
-        fed.bands,
-        fed.file_bands,
-        fed.nodata,
-        1.0,
-        pages_as_bands=fed.pages_as_bands,
-    )
-    reader = Reader(small, "float32")
-    known, train = _pixels(train.subset(take_labels(train, FEW_LABELS, seed)), reader)
-    unseen, scored = _pixels(scored, reader)
+    """The "majority" class or the mean, and a linear model of the "pixels".
+
+    `options` are `score`'s.
+    """
+    train = train.subset(are_known(np.asarray(train.labels)))
+    known, train = pixel_features(train.subset(take_labels(train, FEW_LABELS, seed)), fed)
+    unseen, scored = pixel_features(scored, fed)
     labels = np.asarray(train.labels)
-    shares = class_shares(labels, len(classes))
-    prior = np.log(shares) - (np.log1p(-shares) if labels.ndim == 2 else 0)
     # Pixels share one scale, and standardising each would magnify the empty corners.
     found = solve(known, labels, train.groups, len(classes), seed, rescale=False)
-    logits = {
-        "majority": np.tile(prior, (len(unseen), 1)),
+    outputs = {
+        "majority": np.tile(constant_outputs(labels, len(classes)), (len(unseen), 1)),
         "pixels": unseen @ found.weight.T + found.bias,
     }
     truth, options["excluded"] = np.asarray(scored.labels), scored.excluded
-    return {
-        n: score(x.astype(np.float32), truth, classes, **options).summary for n, x in logits.items()
-    }
+    return {name: score(x, truth, classes, **options).summary for name, x in outputs.items()}
 
 
-def _pixels(samples: Samples, reader: Reader) -> tuple[np.ndarray, Samples]:
-    """Of the readable images, in units of four standard deviations: about 0 to 1 for photos."""
-    batch = EvaluationCollater(samples, reader, {})(range(len(samples)))
+def constant_outputs(labels: np.ndarray, classes: int) -> np.ndarray:
+    """[classes]: the best answer that ignores the image: the classes' shares, or the mean."""
+    if are_numbers(labels):
+        return np.nanmean(labels, keepdims=True)
+    shares = class_shares(labels, classes)
+    return np.log(shares) - (np.log1p(-shares) if labels.ndim == 2 else 0)
+
+
+def pixel_features(samples: Samples, fed: Preprocessing) -> tuple[np.ndarray, Samples]:
+    """The readable images, at most 32 pixels a side and flattened, and which those are.
+
+    The unit is four standard deviations, which makes photos span about 0 to 1. Give them to
+    `solve` with `rescale=False`.
+    """
+    size = (min(_SIDE, fed.input_size[0]), min(_SIDE, fed.input_size[1]))
+    small = dataclasses.replace(fed, input_size=size, crop_pct=1.0, interpolation="bicubic")
+    batch = EvaluationCollater(samples, Reader(small, "float32"), {})(range(len(samples)))
     read = batch["sample"].numpy() >= 0
-    pixels = batch["images"].numpy()[read] / np.float32(4) / np.array(reader.spec.std, np.float32)
-    return pixels.reshape(len(pixels), -1), samples.subset(read)
+    pixels = batch["images"].numpy()[read] / np.float32(4) / np.array(fed.std, np.float32)
+    return pixels.reshape(len(pixels), math.prod(small.image_shape)), samples.subset(read)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .regression_scores import METRICS
 import logging
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,10 @@ class ClassifierValidation(Validation):
             "parent_acc": not s.class_parents and "--class_parents",
             "map": not spec.multi_label and "--multi_label",
             "ece": spec.multi_label and "one label an image",
+            **dict.fromkeys(METRICS, not spec.regression and "--regression"),
         }.get(self.metric)
+        if spec.regression and self.metric not in (*METRICS, "loss"):
+            lacking = f"classes. With --regression it takes {', '.join(METRICS)} or loss"
         if lacking:
             raise UserError(f"--best_metric {self.metric} needs {lacking}.")
         data, typed = self.context.data, self.plan.request.typed

@@ -1,17 +1,25 @@
-"""Logistic regression on frozen features, with its penalty chosen by cross-validation."""
+"""Logistic or ridge regression on frozen features, with a penalty chosen by cross-validation."""
 
 from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, List, Tuple
 
 import numpy as np
+
+from ...util.data.fields import are_numbers
+
+#: The indices to fit on, and those to predict, of each fold.
+Folds = List[Tuple[np.ndarray, np.ndarray]]
 
 FOLDS = 5
 #: scikit-learn's C, on standardised features: the inverse of the penalty.
 STRENGTHS = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 10.0)
 _UNTRIED_STRENGTH = 0.1
+#: For ridge regression, the inverse of scikit-learn's alpha.
+RIDGE_STRENGTHS = tuple(np.logspace(-6, 2, 25).tolist())
+_MOST_RANGES = 10
 _NEVER = -20.0  # The logit of a class that the labels lack.
 
 
@@ -20,7 +28,7 @@ class Solution:
     weight: np.ndarray
     bias: np.ndarray
     strength: float
-    #: Each image's logits from the fold that left it out; None if there are too few to split.
+    #: Each image's logits or value from the fold that left it out; None if there are too few to split.
     held_out: np.ndarray | None
 
 
@@ -32,22 +40,62 @@ def solve(
     seed: int,
     rescale: bool = True,
 ) -> Solution:
-    """`labels` holds class indices, or rows of 0, 1 and -1 for unknown.
+    """`labels` holds class indices, rows of 0, 1 and -1 for unknown, or a regression's floats.
 
-    The lowest held-out log loss wins. Features are centred, and with `rescale` standardised.
+    The lowest held-out log loss or squared error wins. A regression's solution is in the labels'
+    own units, as float64. Features are centred, and with `rescale` standardised.
     """
-    features, folds = features.astype(np.float64), _folds(labels, groups, seed)
+    features, parts = features.astype(np.float64), folds(labels, groups, seed)
+    if are_numbers(labels):
+        return _solve_ridge(features, labels, parts, rescale)
     strength, best, least = _UNTRIED_STRENGTH, None, np.inf
-    fits = [_Fit(features[known], labels[known], classes, rescale) for known, _ in folds]
-    for candidate in STRENGTHS if folds else ():
+    fits = [_Fit(features[known], labels[known], classes, rescale) for known, _ in parts]
+    for candidate in STRENGTHS if parts else ():
         logits = np.zeros((len(labels), classes))
-        for fit, (_, unseen) in zip(fits, folds):
+        for fit, (_, unseen) in zip(fits, parts):
             weight, bias = fit.at(candidate)
             logits[unseen] = features[unseen] @ weight.T + bias
         if (loss := _log_loss(logits, labels)) >= least:
             break  # Past its one minimum, a weaker penalty only takes longer to fit.
         strength, best, least = candidate, logits.astype(np.float32), loss
     return Solution(*_Fit(features, labels, classes, rescale).at(strength), strength, best)
+
+
+def _scaler(features: np.ndarray, rescale: bool) -> Any:
+    from sklearn.preprocessing import StandardScaler
+
+    scaler = StandardScaler().fit(features)
+    # A feature that hardly varies here would get a weight that new images blow up.
+    scale = scaler.scale_.clip(0.05 * np.median(scaler.scale_))
+    scaler.scale_ = scale if rescale else np.ones(features.shape[1])
+    return scaler
+
+
+def _solve_ridge(features: np.ndarray, labels: np.ndarray, parts: Folds, rescale: bool) -> Solution:
+    mean = labels.mean()
+    unit = np.abs(labels - mean).max() or 1.0
+    y, best, held_out = (labels - mean) / unit, len(RIDGE_STRENGTHS) // 2, None
+    if parts:
+        predicted = np.zeros((len(y), len(RIDGE_STRENGTHS)))
+        for known, unseen in parts:
+            weights, biases = _ridges(features[known], y[known], rescale)
+            predicted[unseen] = features[unseen] @ weights.T + biases
+        best = int(np.square(predicted - y[:, None]).mean(0).argmin())
+        held_out = predicted[:, [best]] * unit + mean
+    weights, biases = _ridges(features, y, rescale)
+    weight, bias = weights[[best]] * unit, biases[[best]] * unit + mean
+    return Solution(weight, bias, RIDGE_STRENGTHS[best], held_out)
+
+
+def _ridges(features: np.ndarray, y: np.ndarray, rescale: bool) -> tuple[np.ndarray, np.ndarray]:
+    """A weight vector and a bias for each strength, from one decomposition of the smaller side."""
+    scaler = _scaler(features, rescale)
+    x, centred, is_wide = scaler.transform(features), y - y.mean(), len(y) < features.shape[1]
+    values, vectors = np.linalg.eigh(x @ x.T if is_wide else x.T @ x)
+    along = (centred if is_wide else centred @ x) @ vectors
+    solved = along / (values + 1 / np.array(RIDGE_STRENGTHS)[:, None]) @ vectors.T
+    weights = (solved @ x if is_wide else solved) / scaler.scale_
+    return weights, y.mean() - weights @ scaler.mean_
 
 
 class _Fit:
@@ -57,12 +105,8 @@ class _Fit:
         self, features: np.ndarray, labels: np.ndarray, classes: int, rescale: bool
     ) -> None:
         from sklearn.linear_model import LogisticRegression
-        from sklearn.preprocessing import StandardScaler
 
-        self.scaler = StandardScaler().fit(features)
-        # A feature that hardly varies here would get a weight that new images blow up.
-        self.scaler.scale_ = self.scaler.scale_.clip(0.05 * np.median(self.scaler.scale_))
-        self.scaler.scale_ = self.scaler.scale_ if rescale else np.ones(features.shape[1])
+        self.scaler = _scaler(features, rescale)
         self.features, self.labels, self.classes = features, labels, classes
         count = 1 if labels.ndim == 1 else classes
         self.models = [LogisticRegression(max_iter=1000, warm_start=True) for _ in range(count)]
@@ -94,21 +138,24 @@ def _rows(model: Any, strength: float, x: np.ndarray, y: np.ndarray, classes: in
     return rows
 
 
-def _folds(
+def folds(
     labels: np.ndarray, groups: np.ndarray | None, seed: int
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Classes keep their shares, and groups stay whole."""
+) -> Folds:
+    """Shuffled. Groups stay whole, and classes, or ranges of a number, keep their shares."""
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
     strata = labels if labels.ndim == 1 else np.zeros(len(labels), int)
+    if are_numbers(labels):
+        ranges = min(_MOST_RANGES, max(1, len(labels) // FOLDS))
+        strata = labels.argsort(kind="stable").argsort() * ranges // len(labels)
     count = min(FOLDS, np.bincount(strata).max(), FOLDS if groups is None else len(set(groups)))
     if count < 2:
         return []
     splitter = StratifiedKFold if groups is None else StratifiedGroupKFold
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of a class with fewer images than there are folds.
-        folds = splitter(count, shuffle=True, random_state=seed).split(strata, strata, groups)
-        return [(known, unseen) for known, unseen in folds if len(known) and len(unseen)]
+        parts = splitter(count, shuffle=True, random_state=seed).split(strata, strata, groups)
+        return [(known, unseen) for known, unseen in parts if len(known) and len(unseen)]
 
 
 def _log_loss(logits: np.ndarray, labels: np.ndarray) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from .regression_scores import METRICS
 from typing import Any, Mapping
 
 from ...util.config.settings import Settings
@@ -31,7 +33,8 @@ class Scorer:
             raise UserError(f"{s.class_parents} gives no parent for {', '.join(orphans[:5])}.")
 
     def __call__(self, samples: Samples, weights: Tensors) -> Scored:
-        return self.of_logits(samples, self.runner.collect(samples, weights))
+        rows, spec = self.runner.collect(samples, weights), self.runner.program.network.spec
+        return self.of_logits(samples, replace(rows, outputs=spec.in_label_units(rows.outputs)))
 
     def of_logits(self, samples: Samples, rows: Rows) -> Scored:
         scored = samples.subset(rows.indices)
@@ -64,6 +67,7 @@ class Scored:
             "per_class": self.scores.per_class,
             "confusion": self.scores.confusion,
             "mistakes": [self._shown(mistake) for mistake in self.scores.mistakes],
+            "points": self.scores.points,
             "unreadable": self.unreadable,
         }
 
@@ -79,6 +83,8 @@ class Scored:
     def __str__(self) -> str:
         s = self.summary
         parts = [f"{name} {s[name]:.2f}%" for name in _SHOWN if s.get(name) is not None]
-        if s["loss"] is not None:
+        if "rmse" in s:
+            parts = [f"{name} {s[name]:.4g}" for name in METRICS if s[name] is not None]
+        elif s["loss"] is not None:
             parts.append(f"loss {s['loss']:.4f}")
         return f"{', '.join(parts)} on {s['n']:,} images"

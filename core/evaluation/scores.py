@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-LOWER_IS_BETTER = frozenset({"loss", "ece"})
+from ...util.data.fields import are_known, are_numbers
+from .regression_scores import regression_scores
+
+LOWER_IS_BETTER = frozenset({"loss", "ece", "rmse", "mae"})
 
 _CALIBRATION_BINS = 15
 _MOST_MISTAKES = 24
@@ -28,7 +31,10 @@ class Scores:
     #: {index, label, predicted, probability}, most confident first. `index` is a given row; `label`
     #: and `predicted` are class indices. With several labels a mistake is one class: `label` is
     #: None if it was wrongly given, and `predicted` is None if it was missed.
+    #: In a regression they are the largest errors, and `label` and `predicted` are values.
     mistakes: list[dict[str, Any]]
+    #: [label, predicted] of up to 500 samples of a regression.
+    points: list[list[float]] = field(default_factory=list)
 
 
 def score(
@@ -42,6 +48,7 @@ def score(
 ) -> Scores:
     """Score logits [N, C] against class indices [N], or against 0/1 labels [N, C].
 
+    Float labels [N] with one output are a regression, in which a label of NaN is ignored.
     A label of -1 is ignored. A class that `excluded` [N, C] marks cannot be predicted for that
     row. A row with any other logit that is not finite counts as wrong.
     """
@@ -49,7 +56,10 @@ def score(
         raise ValueError(
             f"logits of shape {logits.shape} for {len(labels)} labels and {len(classes)} classes"
         )
-    rows = np.flatnonzero(labels >= 0 if labels.ndim == 1 else (labels >= 0).any(1))
+    rows = np.flatnonzero(are_known(labels))
+    if are_numbers(labels) and len(classes) == 1:
+        summary, mistakes, points = regression_scores(logits[rows, 0], labels[rows], rows)
+        return Scores(summary, [], [], mistakes, points)
     logits, labels = logits[rows], labels[rows]  # Copies, which are ours to change.
     barred = np.zeros((1, 1), bool) if excluded is None else excluded[rows]
     broken = ~(np.isfinite(logits) | barred).all(1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...util.data.fields import are_known
 import dataclasses
 import logging
 
@@ -35,7 +36,7 @@ class SolvedHead:
         self.features, self.scorer = FeatureCache(runner, start), Scorer(runner, spec.classes, s)
 
         assert samples.labels is not None
-        samples = samples.subset(samples.labels.reshape(len(samples), -1).max(1) >= 0)
+        samples = samples.subset(are_known(samples.labels))
         rows = self.features(samples)
         self.unreadable = len(rows.unreadable)
         if self.unreadable > s.max_bad_fraction * len(samples):
@@ -50,7 +51,8 @@ class SolvedHead:
         )
         #: The starting tensors, with the new head.
         self.tensors = dict(start)
-        for name, values in (("weight", found.weight), ("bias", found.bias)):
+        mean, std = spec.flat.target_scale
+        for name, values in (("weight", found.weight / std), ("bias", (found.bias - mean) / std)):
             name = f"{network.head_name}.{name}"
             self.tensors[name] = torch.from_numpy(values).float().reshape(start[name].shape)
 
@@ -65,5 +67,5 @@ class SolvedHead:
 
     def score(self, samples: Samples) -> Scored:
         rows = self.features(samples)
-        logits = (rows.outputs @ self.solution.weight.T + self.solution.bias).astype(np.float32)
+        logits = rows.outputs @ self.solution.weight.T + self.solution.bias
         return self.scorer.of_logits(samples, Rows(rows.indices, logits, rows.unreadable))

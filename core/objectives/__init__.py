@@ -8,10 +8,13 @@ from .feature_distillation import FeatureDistillation
 from .linear_probing import LinearProbing
 from .masked_autoencoding import MaskedAutoencoding
 from .objective import Objective
+from .regression import Regression, RegressionProbing
 from .self_training import SelfTraining
 
 #: A run has the first that applies.
 OBJECTIVES: list[type[Objective]] = [
+    RegressionProbing,
+    Regression,
     LinearProbing,
     SelfTraining,
     Classification,

@@ -16,7 +16,7 @@ from ..evaluation.classifier_validation import ClassifierValidation
 from ..evaluation.validation import Context, Validation
 from ..models.backbone import Backbone
 from ..models.losses import Criterion, class_weights
-from ..models.program import Segment, ending_in
+from ..models.program import Link, Segment, ending_in
 from ..planning.plan import Plan
 from ..weights import load_teacher
 from .objective import Objective
@@ -29,18 +29,21 @@ class Classification(Objective):
 
     def __init__(self, network: Backbone, plan: Plan, data: DataSet) -> None:
         super().__init__(network, plan, data)
-        s, spec = plan.settings, plan.spec
+        self.learn_from(data.train)
+        self.run(self.to_loss(["target", "allowed"]))
+
+    def learn_from(self, samples: Samples) -> None:
+        """Set the criterion, its terms and the fields that it reads."""
+        s, spec = self.plan.settings, self.plan.spec
         if s.teacher:
             self.teacher = load_teacher(s.teacher, spec)
             self.beside = self.teacher.segments
-        self.criterion = Criterion(
-            s, self._class_weights(data.train), spec.multi_label, bool(s.teacher)
-        )
-        self.terms = self.criterion.terms
-        self.fields["target"] = Target(data.train, len(spec.classes))
-        if data.train.excluded is not None or s.loss == "bce":
-            self.fields["allowed"] = Allowed(data.train, len(spec.classes))
-        self.run(self.to_loss(["target", "allowed"]))
+        criterion = Criterion(s, self._class_weights(samples), spec.multi_label, bool(s.teacher))
+        self.criterion: Link = criterion
+        self.terms = criterion.terms
+        self.fields["target"] = Target(samples, len(spec.classes))
+        if samples.excluded is not None or s.loss == "bce":
+            self.fields["allowed"] = Allowed(samples, len(spec.classes))
 
     def to_loss(self, reads: Sequence[str]) -> list[Segment]:
         return ending_in(self.network.logits().chain, self.criterion, reads=reads)

@@ -31,6 +31,8 @@ def load_teacher(reference: str, student: ModelSpec) -> Teacher:
     names = weights.spec.classes
     if not names:
         raise UserError(f"the teacher {reference} has no classes. Fine-tune it first.")
+    if weights.spec.regression:
+        raise UserError(f"the teacher {reference} predicts a number, and has no classes to teach.")
     columns = classes.match_classes(names, student.classes, f"the teacher {reference}")
     teacher = _fed(weights, weights.spec, student, reference)
     log.info(f"The data has {len(columns)} of its {len(names)} classes.")

@@ -138,10 +138,18 @@ def _adapt_channels(tensors: dict[str, Tensor], links: Tensor, layers: Sequence[
 def _head_rows(old: FlatSpec, new: FlatSpec) -> list[int] | None:
     """The old head's row for each class, or None if that head means something else."""
     count = len(new.classes)
-    if len(old.classes) != count:
+    if old.regression != new.regression:
+        reason = f"it predicts {'a number' if old.regression else 'classes'}"
+    elif old.target_scale != new.target_scale:
+        reason = "it predicts numbers of another size than the data's"
+    elif len(old.classes) != count:
         reason = f"it has {len(old.classes)} classes and the data has {count}"
     elif (old.global_pool, old.pool) != (new.global_pool, new.pool):
         reason = "it was trained with the other pooling"
+    elif new.regression:
+        if old.classes == new.classes:
+            return [0]
+        reason = f"it predicts {old.classes[0]}, and the data has {new.classes[0]}"
     else:
         rows = [row for row in classes.find(old.classes, new.classes) if row is not None]
         if len(set(rows)) == count:

@@ -71,9 +71,9 @@ def _as_asked(request: Request, weights: Weights) -> Weights:
             f"{s.resume} has no classifier head to score. Train one with --finetune {s.resume}."
         )
     typed = {n: getattr(s, n) for n in request.typed & {*SPEC_SETTINGS, "model", "cls_token"}}
-    asked = choose_spec(
-        Request("finetune", Settings(**{"multi_label": spec.multi_label, **typed})), spec, None
-    )
+    task = {"multi_label": spec.multi_label, "regression": spec.regression}
+    asked = choose_spec(Request("finetune", Settings(**{**task, **typed})), spec, None)
+    asked = asked.changed(thresholds=spec.flat.thresholds)
     fixed = [name for name in SPEC_SETTINGS if name not in (*_RESHAPING, *weights.guessed)]
     differing = [name for name in fixed if getattr(asked.flat, name) != getattr(spec.flat, name)]
     if s.nb_classes not in (None, len(spec.classes)) and "nb_classes" in request.typed:
@@ -113,6 +113,7 @@ def _images(request: Request, spec: ModelSpec) -> Samples:
             s.data_path or "",
             labelled=True,
             multi_label=spec.multi_label,
+            regression=spec.regression,
             ignore_labels=s.ignore_labels,
             nodata=spec.preprocessing.nodata,
             choices=choices.but(first_edition=first_edition),
@@ -139,6 +140,8 @@ def _images(request: Request, spec: ModelSpec) -> Samples:
     if data.val is None:
         which = "test split" if data.test else "whole data set"
         log.info(f"There is no validation split, so the {which} is scored.")
+    if spec.regression:
+        return samples
     known, wanted = spec.classes, data.classes
     if not set(wanted) <= set(known):
         try:

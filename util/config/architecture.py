@@ -32,8 +32,10 @@ class DataFacts:
     file_bands: int
     channels: int
     deep: bool
-    #: The mean and deviation for a number of channels, a band selection and a no-data value.
+    #: The mean and standard deviation for a number of channels, a band selection and a no-data value.
     measure: Measure
+    #: The mean and standard deviation of the labels, if they are numbers.
+    target_scale: tuple[float, float] | None = None
 
 
 def named_model(request: Request, name: str) -> dict[str, Any]:
@@ -86,6 +88,7 @@ def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | Non
     if not (labelled or is_mae):  # A student of features is a bare encoder.
         values.update(global_pool=False, pool=None)
     values.update(multi_label=bool(s.multi_label), regression=bool(s.regression), thresholds=None)
+    values["target_scale"] = _target_scale(source, data) if s.regression else FlatSpec.target_scale
     return ModelSpec.of("mae" if is_mae else "classifier", **values)
 
 
@@ -164,7 +167,22 @@ def _settle_channels(
     values.update(mean=given.get("mean", mean), std=given.get("std", std))
 
 
+def _target_scale(source: FlatSpec | None, data: DataFacts | None) -> tuple[float, float]:
+    """The starting weights' scale stands while it suits the labels, so that their head does too."""
+    had = source.target_scale if source and source.regression else None
+    found = data.target_scale if data else None
+    if had and found and (abs(found[0] - had[0]) > 2 * had[1] or not 0.25 < found[1] / had[1] < 4):
+        return found
+    return had or found or FlatSpec.target_scale
+
+
 def _classes(s: Settings, source: FlatSpec | None, data: DataFacts | None) -> tuple[str, ...]:
+    if s.regression:
+        if s.nb_classes not in (None, 1):
+            raise UserError(f"--nb_classes is {s.nb_classes}, but --regression predicts one number.")
+        return data.classes if data else source.classes if source and source.regression else ("value",)
+    if source and source.regression:
+        source = None
     if data is None:
         if source and source.classes and s.nb_classes in (None, len(source.classes)):
             return source.classes

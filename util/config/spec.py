@@ -35,7 +35,7 @@ GRID_SIDE = 3
 VERSION_2_FIELDS = (
     *("layer_scale", "registers", "gated_mlp", "position_resizing", "pool"),
     *("timm_model", "timm_args", "cnn_widths", "pages_as_bands"),
-    *("regression", "thresholds"),
+    *("regression", "target_scale", "thresholds"),
 )
 
 
@@ -154,8 +154,11 @@ class ClassifierSpec:
     pool: str | None = None
     classes: tuple[str, ...] = ()
     multi_label: bool = False
-    #: The one output is a number in the labels' own units, and `classes` holds its name.
+    #: The one output is a number, and `classes` holds its name.
     regression: bool = False
+    #: The mean and standard deviation by which that output is standardised. They stay outside the
+    #: network, since fp16 cannot hold 1e-6, nor float32 tell 1e9 from 1e9 + 1.
+    target_scale: tuple[float, float] = (0.0, 1.0)
     #: The least probability at which a label is given: each class's with several labels, and the
     #: second class's alone with two classes.
     thresholds: tuple[float, ...] | None = None
@@ -251,6 +254,11 @@ class ModelSpec:
     @property
     def regression(self) -> bool:
         return self.flat.regression
+
+    def in_label_units(self, outputs: Any) -> Any:
+        """A regression's NumPy outputs as float64 values. A classifier's logits stay as they are."""
+        mean, std = self.flat.target_scale
+        return outputs.astype("float64") * std + mean if self.regression else outputs
 
 
 _HEADS = {"mae": DecoderSpec, "classifier": ClassifierSpec}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..errors import UserError
 import math
 from typing import Dict, Mapping, Sequence, Tuple
 
@@ -81,6 +82,45 @@ class Target(Allowed):
         super().fill(rows, keys, samples)
         labels = self.labels[samples]
         rows *= labels[:, None] == np.arange(rows.shape[1]) if labels.ndim == 1 else labels > 0
+
+
+class Number(Field):
+    """[1]: one given number for each sample, with 0 in place of NaN."""
+
+    mixed = True
+
+    def __init__(self, values: np.ndarray) -> None:
+        super().__init__(1)
+        self.values = np.nan_to_num(values).astype(np.float32)
+
+    def fill(self, rows: np.ndarray, keys: Sequence[Key], samples: np.ndarray) -> None:
+        rows[:, 0] = self.values[samples]
+
+
+def are_numbers(labels: np.ndarray) -> bool:
+    """Whether the labels are a regression's."""
+    return labels.ndim == 1 and labels.dtype.kind == "f"
+
+
+def are_known(labels: np.ndarray) -> np.ndarray:
+    """Which samples have a label, of any kind."""
+    if are_numbers(labels):
+        return np.isfinite(labels)
+    return labels >= 0 if labels.ndim == 1 else (labels >= 0).any(1)
+
+
+def target_scale(labels: np.ndarray | None) -> tuple[float, float] | None:
+    """The mean and standard deviation of a regression's labels; None for other labels."""
+    if labels is None or not are_numbers(labels):
+        return None
+    known = labels[are_known(labels)]
+    if len(np.unique(known)) < 2:
+        raise UserError(
+            "--regression needs two different values or more among the training labels, and "
+            + (f"all are {known[0]:g}." if len(known) else "none is known.")
+        )
+    unit = np.abs(known).max()  # Squares of very large or small labels would leave float64.
+    return float((known / unit).mean() * unit), float((known / unit).std() * unit)
 
 
 def row_bytes(layout: Layout) -> int:

@@ -28,7 +28,7 @@ class Ranks:
     def __init__(self, launch: Launch | None = None) -> None:
         launch = launch or Launch()
         self.rank, self.size, self.local_rank = launch.rank, launch.size, launch.local_rank
-        self.is_first = launch.rank == 0
+        self.local_size, self.is_first = launch.local_size, launch.rank == 0
 
     def largest(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, "MAX")

@@ -22,6 +22,8 @@ from ipumae.util.process.meeting import fresh_store
 BATCH_SHELL = {"SLURM_JOB_NODELIST": "a", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
 SRUN = {**BATCH_SHELL, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"}
 SRUN.update(SLURM_PROCID="3", SLURM_LOCALID="1")
+BIG_SRUN = {**SRUN, "SLURM_STEP_NUM_TASKS": "28", "SLURM_STEP_TASKS_PER_NODE": "8(x3),4"}
+TORCHRUN = {"RANK": "9", "WORLD_SIZE": "16", "LOCAL_RANK": "2"}
 MPIRUN = {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "6"}
 
 
@@ -30,10 +32,13 @@ MPIRUN = {"OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_SIZE": "6"}
     [
         ({}, Launch()),
         (BATCH_SHELL, Launch()),
-        (SRUN, Launch(3, 4, 1)),
-        ({**SRUN, "RANK": "9", "WORLD_SIZE": "16", "LOCAL_RANK": "2"}, Launch(9, 16, 2)),
-        ({**SRUN, **MPIRUN, "OMPI_COMM_WORLD_LOCAL_RANK": "2"}, Launch(5, 6, 2)),
-        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1"}, Launch(1, 2, 1)),
+        ({**SRUN, "SLURM_STEP_TASKS_PER_NODE": "2(x2)"}, Launch(3, 4, 1, 2)),
+        ({**BIG_SRUN, "SLURM_NODEID": "2"}, Launch(3, 28, 1, 8)),
+        ({**BIG_SRUN, "SLURM_NODEID": "3"}, Launch(3, 28, 1, 4)),
+        ({**SRUN, **TORCHRUN, "LOCAL_WORLD_SIZE": "8"}, Launch(9, 16, 2, 8)),
+        (TORCHRUN, Launch(9, 16, 2, 3)),
+        ({**SRUN, **MPIRUN, "OMPI_COMM_WORLD_LOCAL_SIZE": "3"}, Launch(5, 6, 1, 3)),
+        ({"PMI_RANK": "1", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2"}, Launch(1, 4, 0, 2)),
         ({"RANK": "captain", "WORLD_SIZE": "2"}, Launch()),
     ],
 )

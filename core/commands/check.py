@@ -28,6 +28,7 @@ class CheckSettings(ReadingSettings):
 
     data_path: str = setting(None, SOURCES, required=True)
     multi_label: Optional[bool] = setting(None, "a cell holds several labels; else by their look")
+    regression: bool = setting(False, "the label is a number")
     ignore_labels: Tuple[str, ...] = setting((), "labels that are not classes")
     bands: Optional[Tuple[int, ...]] = setting(
         None, "bands to give statistics for, counted from 0", within=NOT_NEGATIVE
@@ -56,7 +57,7 @@ def main(argv: list[str]) -> int:
     with quietly() if settings.json == "-" else contextlib.nullcontext():
         report = audit(
             settings.data_path,
-            choices=Choices.of(settings),
+            choices=Choices.of(settings, regression=settings.regression),
             pages_as_bands=settings.pages_as_bands,
             multi_label=settings.multi_label,
             ignore_labels=settings.ignore_labels,

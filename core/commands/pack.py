@@ -28,6 +28,7 @@ class PackSettings(ReadingSettings):
 
     data_path: str = setting(None, SOURCES, required=True)
     output: str = setting(None, "the pack's folder: new or empty", required=True)
+    regression: bool = setting(False, "the label is a number: look for a column of numbers")
     decoded: Optional[bool] = setting(None, "store pixels in place of the files' own bytes")
     size: Optional[int] = setting(
         None, "store pixels, shrunk so that the shorter side is at most this", within=POSITIVE
@@ -61,7 +62,7 @@ def main(argv: list[str]) -> int:
 
     from ...util.data.sources import Choices, list_source, write_pack
 
-    listing = list_source(settings.data_path, Choices.of(settings))
+    listing = list_source(settings.data_path, Choices.of(settings, regression=settings.regression))
     if listing.layout.label_problem:
         log.warning(f"The pack will have no labels: {listing.layout.label_problem}")
     if listing.samples.decoded and settings.decoded is False:

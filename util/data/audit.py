@@ -26,6 +26,7 @@ from .sources.labels import (
     looks_multi_label,
 )
 from .sources.listing import OUTSIDE, TRAIN, Listing
+from .sources.numbers import with_numbers
 from .sources.pack_format import check_nodata
 from .sources.shrink import usual_nodata
 from .sources.strings import some
@@ -92,7 +93,11 @@ def audit(
         if listing.layout.split_problem:
             raise UserError(listing.layout.split_problem)
         check_nodata(listing.samples, nodata)
-        labels = _labels(listing, multi_label, ignore_labels)
+        if choices.regression:
+            labels = _numbers(listing, multi_label, ignore_labels)
+            listing = with_numbers(listing, ignore_labels)
+        else:
+            labels = {**_labels(listing, multi_label, ignore_labels), "numbers": None}
         workers = 0 if listing.samples.in_order_only else workers
         census = _take_census(listing, max_pixels, workers, pages)
         if pages_as_bands is None:
@@ -160,6 +165,18 @@ def _labels(listing: Listing, multi: bool | None, ignore_labels: Sequence[str]) 
         for index, name in enumerate(classes)
     }
     return {"classes": table, "multi_label": multi, "label_problem": problem}
+
+
+def _numbers(listing: Listing, multi: bool | None, ignore_labels: Sequence[str]) -> dict[str, Any]:
+    dataset = build_dataset(listing, True, multi, ignore_labels, regression=True)
+    measures = {"min": np.min, "median": np.median, "max": np.max, "mean": np.mean, "std": np.std}
+    numbers = {}
+    for split, part in dataset.splits.items():
+        assert part.labels is not None
+        if len(known := part.labels[np.isfinite(part.labels)]):
+            found = {name: float(measure(known)) for name, measure in measures.items()}
+            numbers[split] = {"count": len(known), **found}
+    return {"classes": {}, "multi_label": False, "label_problem": None, "numbers": numbers}
 
 
 def _take_census(listing: Listing, max_pixels: int, workers: int | None, pages: bool) -> _Census:

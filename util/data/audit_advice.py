@@ -8,6 +8,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from ..config.settings import MAX_PIXELS
+from .sources.cells import look_measured
 from .sources.choices import Choices, flag_words
 from .sources.listing import Hint
 
@@ -115,6 +116,10 @@ def _for_size(report: Mapping[str, Any]) -> Iterator[_Advice]:
 def _for_labels(report: Mapping[str, Any], ignore_labels: Sequence[str]) -> Iterator[_Advice]:
     if ignore_labels:
         yield _Advice(flag_words("ignore_labels", *ignore_labels), "as given", True)
+    if report["numbers"] or look_measured(list(report["classes"])):
+        reason = "as given" if report["numbers"] else "the labels look like measurements"
+        yield _Advice(flag_words("regression"), reason, True)
+        return
     if report["multi_label"]:
         yield _Advice(flag_words("multi_label"), "an image may have several labels", True)
         return

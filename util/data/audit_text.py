@@ -49,6 +49,11 @@ def _counts(report: Report) -> Iterator[str]:
     yield from _table([["class" if classes else "", *splits], *rows, total])
     if len(names) < len(classes):
         yield f"  These are the largest and smallest of {len(classes):,} classes; --json has all."
+    if numbers := report["numbers"]:
+        keys = [key for key in next(iter(numbers.values())) if key != "count"]
+        rows = [[key, *(f"{found[key]:.6g}" for found in numbers.values())] for key in keys]
+        counts = ["labelled", *(f"{found['count']:,}" for found in numbers.values())]
+        yield from _table([["label", *numbers], counts, *rows])
     if report["label_problem"]:
         first, *options = report["label_problem"].split("\n")
         yield f"  Not ready to fine-tune on: {first}"

@@ -18,7 +18,9 @@ class _Generated(Samples):
         names = Names.of(f"{split}-{index}" for index in range(count))
         super().__init__("generated", names, np.zeros(count, np.int64))
         self.shape, self.split = spec.preprocessing.image_shape, split
-        if spec.classes:
+        if spec.regression:
+            self.labels = np.sin(np.arange(count, dtype=np.float64))
+        elif spec.classes:
             self.labels = (np.arange(count) % len(spec.classes)).astype(np.int32)
 
     def read(self, index: int) -> Payload:

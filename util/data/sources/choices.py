@@ -27,6 +27,8 @@ TABLE_FLAGS = (*COLUMN_FLAGS, "image_root")
 class Choices(ReadingSettings):
     #: Whether the labels will be used.
     labelled: bool = True
+    #: Whether they are numbers.
+    regression: bool = False
     #: The flags serve several sources, so one that does not fit this source is no error.
     shared: bool = False
     #: Read as the first release did, which is how its stored runs know their data.

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from dataclasses import dataclass
 from typing import Mapping, Sequence
 
 import numpy as np
 
 from ...errors import UserError, did_you_mean
+from .numbers import UNNAMED
 from .samples import ArraySamples, Samples
 from .strings import some
 
@@ -22,6 +24,7 @@ class DataSet:
     train: Samples
     val: Samples | None
     test: Samples | None
+    #: Where the labels are numbers, the one name of what they measure.
     classes: tuple[str, ...]
     #: Further images with no labels, for self-training.
     pool: Samples | None = None
@@ -37,6 +40,8 @@ class DataSet:
         names = tuple(names)
         if names == self.classes:
             return self
+        if self.train.has_numbers:  # The name is only a heading.
+            return dataclasses.replace(self, classes=names)
         position = {name: index for index, name in reversed(list(enumerate(names)))}
         lacking = [name for name in self.classes if name not in position]
         if lacking:
@@ -70,11 +75,26 @@ def _reindexed(samples: Samples, target: np.ndarray, classes: int) -> Samples:
 
 
 def dataset_from_arrays(
-    splits: Mapping[str, tuple[np.ndarray, np.ndarray]], classes: Sequence[str] | np.ndarray
+    splits: Mapping[str, tuple[np.ndarray, np.ndarray]], classes: Sequence[str] | np.ndarray = ()
 ) -> DataSet:
-    """A data set in memory, from the (images, labels) of `train`, `val` and `test`, or of some."""
+    """A data set in memory, from the (images, labels) of `train`, `val` and `test`, or of some.
+
+    Labels index `classes`. With one name or none they are numbers, for regression.
+    """
     if not splits or not set(splits) <= set(SPLITS):
         raise ValueError(f"the splits must be among {SPLITS}, not {tuple(splits)}")
+    names = tuple(map(str, classes))
     parts = {name: ArraySamples(*arrays, prefix=f"{name}/") for name, arrays in splits.items()}
+    flat = {n: np.asarray(labels) for n, (_, labels) in splits.items() if np.ndim(labels) == 1}
+    is_one_class = len(names) == 1 and all(np.isin(x, (0, -1)).all() for x in flat.values())
+    are_numbers = bool(flat) and len(names) <= 1 and not is_one_class
+    for name, labels in flat.items():
+        if not are_numbers and labels.dtype.kind == "f" and (labels != labels.round()).any():
+            raise ValueError(
+                f"the labels of {name} are not whole numbers, so they cannot index {len(names)} "
+                "classes. For regression, give one name in place of the classes."
+            )
+        parts[name].labels = labels.astype(np.float64 if are_numbers else np.int32)
     train = parts.get("train", next(iter(parts.values())).subset([]))
-    return DataSet(train, parts.get("val"), parts.get("test"), tuple(map(str, classes)))
+    names = names or ((UNNAMED,) if are_numbers else ())
+    return DataSet(train, parts.get("val"), parts.get("test"), names)

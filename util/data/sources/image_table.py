@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 import os
 import re
@@ -24,6 +25,8 @@ from .tables import HEADINGS, read_table
 
 log = logging.getLogger("ipumae")
 
+#: Starts the name of the table of images to label next, where blank never means "no class".
+TO_FILL_IN = "label_next"
 _SAMPLE_ROWS = 200
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
@@ -38,7 +41,9 @@ def list_tables(path: str, files: Sequence[str], choices: Choices) -> Listing:
     """One table; or several, each named after its split."""
     tables = [open_table(file, _finders(file, choices), choices) for file in files]
     splits = [split_named(name) for name in under_one_folder(files)[1]]
-    if len(files) > 1 and None in splits and set(splits) != {None}:
+    if set(splits) != {None}:
+        splits = [TRAIN if _is_to_fill_in(f) else split for f, split in zip(files, splits)]
+    if None in splits and set(splits) != {None}:
         raise UserError(
             f"some tables of {path} are named after a split, and {files[splits.index(None)]} is "
             "not. Pass a pattern that leaves it out."
@@ -50,6 +55,10 @@ def list_tables(path: str, files: Sequence[str], choices: Choices) -> Listing:
     if all(map(os.path.isabs, names)):  # Relative names survive a move of the data.
         root, names = under_one_folder(names)
     return Listing(path, "table", FileSamples(root, Names.of(names), sizes), layout)
+
+
+def _is_to_fill_in(path: str) -> bool:
+    return os.path.basename(path).lower().startswith(TO_FILL_IN)
 
 
 def _finders(path: str, choices: Choices) -> list[Finder]:
@@ -128,9 +137,35 @@ def read_rows(
         codes.append(np.full(len(found), split if split and len(tables) > 1 else TRAIN, np.int8))
         if table.column != column:
             table.grid.columns[column] = table.grid.columns.pop(table.column)
+    new = [_is_to_fill_in(table.grid.path) for table in tables]
+    if any(new) and not all(new) and choices.labelled:
+        for table in itertools.compress(tables, new):
+            _head_alike(table.grid, tables[new.index(False)]._replace(column=column), choices)
     grid = joined(path, [table.grid for table in tables])
     layout = table_layout(grid, names, column, np.concatenate(codes), choices)
+    if any(new):
+        pending = Column(np.repeat(new, list(map(len, codes))).astype(np.int32), ("", "yes"))
+        layout = dataclasses.replace(layout, columns={**layout.columns, "pending": pending})
     return root, names, np.concatenate(sizes), layout
+
+
+def _head_alike(grid: Grid, old: ImageTable, choices: Choices) -> None:
+    """Let new labels join the training rows of an earlier table, whatever its headings."""
+    theirs = old.grid
+    labels, split, group = (
+        theirs.named(choices, f"{role}_column") or theirs.headed(HEADINGS[role])
+        for role in ("label", "split", "group")
+    )
+    labels = labels or [name for name in theirs.columns if name not in (old.column, *split, *group)]
+    if len(labels) != 1:
+        raise UserError(
+            f"to join {grid.path} to {theirs.path}, name the latter's one column of labels with "
+            "--label_column."
+        )
+    if "label" in grid.columns:
+        grid.columns[labels[0]] = grid.columns.pop("label")
+    if split and any(theirs.columns[split[0]]):
+        grid.columns.setdefault(split[0], ["train"] * len(grid.lines))
 
 
 def _drop_total(table: ImageTable) -> None:

@@ -26,6 +26,7 @@ from .cells import (
 )
 from .dataset import SPLITS, DataSet
 from .listing import IGNORED, OUTSIDE, TRAIN, VAL, Layout, Listing
+from .numbers import UNNAMED, mostly_numbers, with_numbers
 from .samples import Samples
 from .strings import Column, Names, some
 
@@ -73,8 +74,13 @@ def build_dataset(
     ignore_labels: Sequence[str] = (),
     has_pool: bool = False,
     first_edition: bool = False,
+    regression: bool = False,
 ) -> DataSet:
     """With `has_pool`, training images that have no label belong to the pool."""
+    if regression := regression and labelled:
+        if multi_label:
+            raise UserError("--regression takes one number for each image. Drop --multi_label.")
+        listing, multi_label = with_numbers(listing, ignore_labels), False
     layout = listing.layout
     if layout.split_problem:
         raise UserError(layout.split_problem)
@@ -86,20 +92,23 @@ def build_dataset(
         log.warning("Left out as outside the split folders: %s.", _files(listing, ~keep))
     if labelled:
         keep &= _has_label(listing, bool(multi_label), has_pool)
-        keep &= multi_label or _agreed(listing, keep)
+        keep &= multi_label or _agreed(listing, keep, regression)
     rows = np.flatnonzero(keep)
     samples, kept = listing.samples.subset(rows), layout.take(rows)
     if "group" in kept.columns:
         samples.groups = _group_numbers(kept.columns["group"])
     classes: tuple[str, ...] = ()
-    if labelled:
+    if regression:
+        classes, samples.labels = (layout.label_name or UNNAMED,), _numbers(kept.columns["label"])
+    elif labelled:
         ignored = [composed(name) for name in ignore_labels]
         classes, samples.labels = _labels(kept, bool(multi_label), ignored, first_edition)
         if "exclude" in kept.columns:
             samples.excluded = _exclusions(samples, kept.columns["exclude"], classes, ignored)
     train, val, test = (samples.subset(kept.splits == code) for code in range(len(SPLITS)))
     dataset = DataSet(train, val or None, test or None, classes)
-    _warn_of_odd_classes(dataset)
+    if not regression:
+        _warn_of_odd_classes(dataset)
     return dataset
 
 
@@ -122,6 +131,8 @@ def class_counts(samples: Samples, classes: int) -> np.ndarray:
     labels = samples.labels
     if labels is None:
         return np.zeros(classes, np.int64)
+    if samples.has_numbers:
+        return np.full(classes, np.isfinite(labels).sum())
     if labels.ndim == 2:
         return (labels > 0).sum(axis=0)
     return np.bincount(labels[labels >= 0], minlength=classes)
@@ -139,7 +150,7 @@ def _has_label(listing: Listing, multi_label: bool, has_pool: bool = False) -> n
     inside = layout.splits != OUTSIDE
     has = layout.columns["label"].filled() & inside
     if not has.any():
-        raise UserError(f"no image in {listing.path} has a label. Give each one its class.")
+        raise UserError(f"no image in {listing.path} has a label. Fill in at least a few.")
     for code in (TRAIN, VAL):
         member = layout.splits == code
         if member.any() and not has[member].any():
@@ -152,6 +163,8 @@ def _has_label(listing: Listing, multi_label: bool, has_pool: bool = False) -> n
     if multi_label and not layout.whole_labels:
         # A split with no label at all is still to be labelled, not a split of negatives.
         negative = ~has & inside & np.isin(layout.splits, np.unique(layout.splits[has]))
+        if "pending" in layout.columns:
+            negative &= ~layout.columns["pending"].filled()
         if negative.any():
             log.info("An empty label means that no class applies: %s.", _files(listing, negative))
         has |= negative
@@ -160,14 +173,16 @@ def _has_label(listing: Listing, multi_label: bool, has_pool: bool = False) -> n
     return has
 
 
-def _agreed(listing: Listing, keep: np.ndarray) -> np.ndarray:
+def _agreed(listing: Listing, keep: np.ndarray, regression: bool) -> np.ndarray:
     """bool [N]: which images are not in conflict."""
     agreed = np.ones(len(keep), bool)
     agreed[list(conflicts(listing.layout))] = False
     if not agreed.all():
-        message = (
-            f"listed with different labels, which conflict: {_files(listing, ~agreed)}. If an "
-            "image may have several, pass --multi_label; else correct the table."
+        remedy = "If an image may have several, pass --multi_label; else correct the table."
+        message = f"listed with different labels, which conflict: {_files(listing, ~agreed)}. " + (
+            "Give each image one row, with their mean if they are all right."
+            if regression
+            else remedy
         )
         if not (agreed & keep).any():
             raise UserError(f"every image is {message}")
@@ -261,6 +276,13 @@ def _labels(
     return classes, labels
 
 
+def _numbers(column: Column) -> np.ndarray:
+    values = np.array([np.nan if cell == IGNORED else float(cell) for cell in column.values])
+    if np.isnan(values).all():
+        raise UserError("every label is ignored, so there is nothing to learn. Ignore fewer.")
+    return values[column.codes]
+
+
 def _exclusions(
     samples: Samples, column: Column, classes: tuple[str, ...], ignored: list[str]
 ) -> np.ndarray | None:
@@ -308,7 +330,7 @@ def _warn_of_odd_classes(dataset: DataSet) -> None:
     if look_measured(classes):
         log.warning(
             "The labels %s look like measurements. They are taken as %d classes with no order, so "
-            "a near miss counts as any other mistake.",
+            "a near miss counts as any other mistake. To predict the number, pass --regression.",
             *(some(classes), len(classes)),
         )
     if len(dataset.train):
@@ -317,9 +339,10 @@ def _warn_of_odd_classes(dataset: DataSet) -> None:
             unseen = itertools.compress(classes, counts == 0)
             log.warning("These classes have no training image: %s.", some(map(repr, unseen)))
         if len(classes) > max(20, 0.9 * len(dataset.train)):
-            log.warning(
-                "Nearly every image has a class of its own. Are the labels captions or ids?"
-            )
+            doubt = "Are the labels captions or ids?"
+            if mostly_numbers(classes):
+                doubt = "If the labels are measurements, pass --regression."
+            log.warning("Nearly every image has a class of its own. %s", doubt)
 
 
 class _Joined(Samples):
@@ -346,6 +369,8 @@ def listing_of(dataset: DataSet) -> Listing:
         raise UserError("the data set has no images.")
 
     def cell(value: np.ndarray) -> str:
+        if value.dtype.kind == "f":
+            return IGNORED if np.isnan(value) else repr(float(value))
         if value.ndim == 0:
             return classes[int(value)] if value >= 0 else IGNORED
         if value.max() < 0:
@@ -359,7 +384,7 @@ def listing_of(dataset: DataSet) -> Listing:
         if all(array is not None for array in arrays):
             values, codes = np.unique(np.concatenate(arrays), axis=0, return_inverse=True)
             texts = map(str, values) if name == "group" else map(cell, values)
-            columns[name] = Column(codes.reshape(-1).astype(np.int32), tuple(texts))
+            columns[name] = Column(codes.reshape(-1), ()).reworded(list(texts))
     if all(part.labels is not None and part.labels.ndim == 2 for part in parts.values()):
         unsure = np.concatenate([np.asarray(part.labels) < 0 for part in parts.values()])
         unsure[unsure.all(axis=1)] = False
@@ -369,4 +394,6 @@ def listing_of(dataset: DataSet) -> Listing:
     labels = dataset.train.labels
     single = labels is not None and labels.ndim == 1
     layout = Layout(splits.astype(np.int8), columns, classes, whole_labels=single)
+    if any(part.has_numbers for part in parts.values()):
+        layout = Layout(layout.splits, columns, whole_labels=True, label_name=classes[0])
     return Listing("the data set", "data set", _Joined(list(parts.values())), layout)

@@ -41,12 +41,14 @@ class Layout:
     """The split, label, group and exclusions of each image."""
 
     splits: np.ndarray  # int8 [N]
-    columns: dict[str, Column] = field(default_factory=dict)  # label, group, exclude, unknown.
+    #: label, group, exclude, unknown; and pending, filled where a label is still to be given.
+    columns: dict[str, Column] = field(default_factory=dict)
     classes: tuple[str, ...] = ()  # Where the source fixes their order.
     whole_labels: bool = False  # A folder's name is one label, whatever it holds.
     label_problem: str = ""  # Why the labels cannot be used, with the remedy.
     split_problem: str = ""  # Likewise for the splits.
     hints: tuple[Hint, ...] = ()
+    label_name: str = ""  # The heading of the labels, where they have one.
 
     def take(self, rows: np.ndarray) -> Layout:
         columns = {name: column.take(rows) for name, column in self.columns.items()}

@@ -27,6 +27,7 @@ log = logging.getLogger("ipumae")
 #: Compressed arrays allow no random access. Up to this size in all, they are held in memory.
 HELD_BYTES = 256 << 20
 _CLASS_KEYS = ("classes", "class_names", "label_names")
+_USUAL_LABELS = ("labels", "label", "y", "targets", "target")
 
 
 class _Array(NamedTuple):
@@ -108,10 +109,11 @@ def list_npz(path: str, root: str, files: Sequence[str], choices: Choices) -> Li
 def _list(path: str, root: str, files: Sequence[str], choices: Choices) -> Listing:
     images, names, splits, labels, problem = [], [], [], [], ""
     classes: tuple[str, ...] = ()
+    name = ""
     for file in files:
         arrays = _arrays(os.path.abspath(os.path.join(root, file)))
         used = [array for array in arrays if array.key in _CLASS_KEYS]
-        classes = tuple(_texts(used[0].load())) if used else classes
+        classes = tuple(_texts(used[0].load())) if used and not choices.regression else classes
         for stack in _stacks(path, arrays, choices):
             count, split = stack.shape[0], split_named(stack.key)
             beside = [
@@ -123,19 +125,24 @@ def _list(path: str, root: str, files: Sequence[str], choices: Choices) -> Listi
             label, doubt = _label_array(path, beside, choices)
             used += [stack, *([label] if label else [])]
             problem = problem or doubt
+            if label and choices.regression and math.prod(label.shape) > count:
+                problem = f"{label.key} in {path} has several numbers for each image. Save one."
+            name = label.role if label and label.role not in _USUAL_LABELS else name
             if split is None:
                 split = (split_named(file) if len(files) > 1 else None) or TRAIN
             images.append(stack)
             splits.append(np.full(count, split, np.int8))
             names += [f"{file}/{SPLITS[split]}/{row:05d}" for row in range(count)]
-            labels.append(label.load() if label else None)
+            labels.append(label.load() if label and not (choices.regression and problem) else None)
         if unused := [array.key for array in arrays if array not in used]:
             log.info("Unused arrays of %s: %s.", os.path.join(root, file), some(unused, 20))
-    if all(label is None for label in labels):
+    if all(label is None for label in labels) and not (choices.regression and problem):
         choices.refuse(["label_column"], f"{path} has no such array with a label for each image")
         problem = problem or f"{path} has no labels. Add an array such as train_labels."
     columns, classes = _columns(path, labels, [len(part) for part in splits], classes)
-    layout = Layout(np.concatenate(splits), columns, classes, label_problem=problem)
+    layout = Layout(
+        np.concatenate(splits), columns, classes, label_problem=problem, label_name=name
+    )
     return Listing(path, "NumPy arrays", NpzSamples(root, Names.of(names), images), layout)
 
 
@@ -177,10 +184,9 @@ def _stacks(path: str, arrays: list[_Array], choices: Choices) -> list[_Array]:
 
 
 def _label_array(path: str, arrays: list[_Array], choices: Choices) -> tuple[_Array | None, str]:
-    usual = ("labels", "label", "y", "targets", "target")
     found = [a for a in arrays if not {a.role, a.key}.isdisjoint(choices.label_column)]
     if not found and (choices.shared or not choices.label_column):
-        found = [array for array in arrays if array.role in usual] or arrays
+        found = [array for array in arrays if array.role in _USUAL_LABELS] or arrays
     if len(found) > 1:
         options = " or ".join(flag("label_column", array.role) for array in found)
         return None, f"{path} has several arrays that could be the labels. Choose with {options}."

@@ -49,25 +49,28 @@ def open_data(
     *,
     labelled: bool,
     multi_label: bool | None = None,
+    regression: bool | None = None,
     ignore_labels: Sequence[str] = (),
     nodata: float | None = None,
     has_pool: bool = False,
     choices: Choices | None = None,
     **flags: Any,
 ) -> DataSet:
-    """The splits of any source. Unless `labelled`, it has no labels.
+    """The splits of any source. Unless `labelled`, it has no labels; with `regression`, numbers.
 
     `flags` are `label_column`, `image_root` and the like. `nodata` is the run's, so that a pack
     which was shrunk without it is refused. With `has_pool`, training images that have no label
     are left for the pool.
     """
     choices = (choices or Choices.of(check(ReadingSettings, **flags))).but(labelled=labelled)
-    listing = list_for_training(path, choices, nodata)
+    regression = labelled and (choices.regression if regression is None else regression)
+    listing = list_for_training(path, choices.but(regression=regression), nodata)
     dataset = build_dataset(
-        listing, labelled, multi_label, ignore_labels, has_pool, choices.first_edition
+        listing, labelled, multi_label, ignore_labels, has_pool, choices.first_edition, regression
     )
     counts = ", ".join(f"{len(part):,} {name}" for name, part in dataset.splits.items())
-    log.info("Splits: %s%s.", counts, f"; {len(dataset.classes):,} classes" if labelled else "")
+    labels = "; the labels are numbers" if regression else f"; {len(dataset.classes):,} classes"
+    log.info("Splits: %s%s.", counts, labels if labelled else "")
     return dataset
 
 
@@ -239,7 +242,7 @@ def _list_containers(path: str, root: str, names: list[str], choices: Choices) -
     if names[0].lower().endswith(".npz"):
         return list_npz(path, root, names, choices)
     choices.refuse(TABLE_FLAGS, f"{path} is no table. For one inside an archive, unpack that")
-    return list_shards(path, root, names, choices.first_edition)
+    return list_shards(path, root, names, choices)
 
 
 def _list_files(path: str, files: list[str], choices: Choices) -> Listing:

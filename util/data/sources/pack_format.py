@@ -126,6 +126,7 @@ def list_pack(path: str) -> Listing:
         tuple(texts["classes"]),
         texts["whole_labels"],
         texts["label_problem"],
+        label_name=texts.get("label_name", ""),
     )
     form = "decoded pack" if manifest["decoded"] else "pack"
     return Listing(

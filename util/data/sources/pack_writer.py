@@ -252,6 +252,7 @@ def _index(listing: Listing, rows: np.ndarray, **per_image: np.ndarray) -> bytes
         "classes": layout.classes,
         "whole_labels": layout.whole_labels,
         "label_problem": layout.label_problem,
+        "label_name": layout.label_name,
     }
     arrays: dict[str, Any] = {
         "names": np.frombuffer(names.blob, np.uint8),

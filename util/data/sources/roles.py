@@ -16,6 +16,7 @@ from .choices import Choices, flag
 from .class_columns import class_columns, is_marks, spread_vectors, truth_of
 from .grid import Grid
 from .listing import SPLIT_NAMES, TRAIN, Hint, Layout, split_named
+from .numbers import mostly_numbers
 from .strings import Column, some
 from .tables import HEADINGS, NO_VALUE
 
@@ -33,6 +34,7 @@ _ASIDE = re.compile(
     r"\b(id|uid|uuid|index|idx|unnamed|width|height|url|notes?|comments?|annotator|date|time|"
     r"timestamp|at|license|[xy] ?(min|max)|bbox)\b"
 )
+_ID = re.compile(r"\b(id|uid|uuid|index|idx|unnamed)\b")
 _MOST_OFFERED = 40
 
 
@@ -65,7 +67,8 @@ def table_layout(
     if not roles["label"] and not label_problem and choices.labelled:
         aside = [n for n in rest if _is_split(grid, n) or _GROUP.search(_words(n))]
         others = [name for name in spare if name not in aside]
-        roles["label"], label_problem = _guess_labels(grid, others)
+        guess = _guess_numbers if choices.regression else _guess_labels
+        roles["label"], label_problem = guess(grid, others)
         if label_problem and taken and len(_parents(paths).values) > 1:
             label_problem += (
                 f"\n  {flag('label_column', taken)}  # the folder that holds each image"
@@ -76,12 +79,14 @@ def table_layout(
 
     columns = {r: _column(grid, roles[r][0]) for r in ("label", "group", "exclude") if roles[r]}
     classes = grid.classes.get(roles["label"][0], ()) if roles["label"] else ()
+    if len(roles["label"]) > 1 and choices.regression:
+        raise UserError(f"{flag('label_column', *roles['label'])}: --regression takes one column.")
     if len(roles["label"]) > 1:
         marks, classes = class_columns(grid, {n: _column(grid, n) for n in roles["label"]})
         columns.update(marks)
     elif roles["label"] == [taken]:
         columns["label"] = _parents(paths)
-    elif roles["label"] and not choices.first_edition:
+    elif roles["label"] and not (choices.first_edition or choices.regression):
         columns["label"] = spread_vectors(columns["label"])
     split_problem = ""
     for name in (name for name in roles["split"] if any(grid.columns[name])):
@@ -91,7 +96,9 @@ def table_layout(
             cell = grid.columns[name][row]
             found = repr(cell) if cell else "empty"
             split_problem = f"{grid.where(row)}: the split is {found}. Use train, val or test."
-    return Layout(splits, columns, classes, False, label_problem, split_problem, tuple(hints))
+    headed = [name for name in roles["label"] if name not in (taken, *grid.unnamed)]
+    name = headed[0] if len(headed) == 1 else ""
+    return Layout(splits, columns, classes, False, label_problem, split_problem, tuple(hints), name)
 
 
 def _words(heading: str) -> str:
@@ -202,6 +209,37 @@ def _warn_if_nearly_marks(grid: Grid, name: str) -> None:
         )
 
 
+def _is_index(grid: Grid, name: str) -> bool:
+    cells = grid.columns[name]
+    counts_rows = sum(map(bool, cells)) > 2 and all(x == str(n) for n, x in enumerate(cells))
+    return name == next(iter(grid.columns)) and (counts_rows or grid.unnamed == {name})
+
+
+def _offer(grid: Grid, name: str) -> str:
+    values = set(grid.columns[name]) - {""}
+    return f"\n  {flag('label_column', name)}  # {len(values):,} values: " + some(
+        sorted(value[:30] for value in values), 4
+    )
+
+
+def _guess_numbers(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
+    """The only sensible column of numbers; or none, and the choices that there are."""
+    numeric = [n for n in spare if not _is_index(grid, n) and mostly_numbers(grid.columns[n])]
+    numeric = [name for name in numeric if not _ID.search(_words(name))]
+    named = [name for name in numeric if _words(name) in ("target", "value", "y")]
+    likely = named or [name for name in numeric if not _ASIDE.search(_words(name))] or numeric
+    if len(likely) == 1:
+        log.info("The labels are the numbers in the column %r.", likely[0])
+        return likely, ""
+    if numeric:
+        problem = f"{grid.path} has several columns of numbers that could be the label. Add one of:"
+        return [], problem + "".join(_offer(grid, name) for name in numeric[:_MOST_OFFERED])
+    return [], (
+        f"{grid.path} has no column of numbers for --regression, only "
+        f"{some(map(repr, grid.columns), 10)}. Add one, or name it with --label_column."
+    )
+
+
 def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
     """The only sensible label columns; or none, and the choices that there are."""
     values = {name: set(grid.columns[name]) - {""} for name in spare}
@@ -212,9 +250,7 @@ def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
 
     def could_be(name: str) -> bool:
         count, rows = len(values[name]), sum(map(bool, grid.columns[name]))
-        counts_rows = rows > 2 and all(x == str(n) for n, x in enumerate(grid.columns[name]))
-        is_index = name == next(iter(grid.columns)) and (counts_rows or grid.unnamed == {name})
-        if _ASIDE.search(_words(name)) or is_index:
+        if _ASIDE.search(_words(name)) or _is_index(grid, name):
             return False
         if len(spare) == 1:
             words = {word for cell in values[name] for word in separated(cell)}
@@ -231,17 +267,14 @@ def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
     if len(singles) == 1 and not marks:
         log.info("The labels are the column %r: no other could hold them.", singles[0])
         return singles, ""
-    options = [
-        f"\n  {flag('label_column', name)}  # {len(values[name]):,} values: "
-        + some(sorted(value[:30] for value in values[name]), 4)
-        for name in dict.fromkeys([*likely, *singles])
-    ][:_MOST_OFFERED]
+    options = [_offer(grid, name) for name in list(dict.fromkeys(likely + singles))[:_MOST_OFFERED]]
     if marks:
         options.append(f"\n  {flag('label_column', *marks)}  # one column for each class")
     if options:
         problem = f"{grid.path} has several columns that could be the label. Add one of:"
         return [], problem + "".join(options)
+    has_numbers = any(not _ID.search(_words(n)) and mostly_numbers(values[n]) for n in spare)
     return [], (
         f"{grid.path} has no label column, only {some(map(repr, grid.columns), 10)}. Add one, or "
-        "name it with --label_column."
+        "name it with --label_column." + " To predict a number, pass --regression." * has_numbers
     )

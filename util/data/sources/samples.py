@@ -32,7 +32,9 @@ def read_file(path: str) -> Payload:
 class Samples(abc.ABC):
     """Images by index. It holds a few flat arrays, so it pickles quickly and forks for free."""
 
-    labels: np.ndarray | None = None  # int32 [N], or int8 [N, classes]; -1 is ignored.
+    #: Classes as int32 [N] or int8 [N, classes], where -1 is ignored; or numbers as float64 [N],
+    #: where NaN is.
+    labels: np.ndarray | None = None
     excluded: np.ndarray | None = None  # bool [N, classes]: the classes that cannot apply.
     groups: np.ndarray | None = None  # int32 [N]
 
@@ -49,6 +51,11 @@ class Samples(abc.ABC):
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether the labels are numbers, for regression."""
+        return self.labels is not None and self.labels.dtype.kind == "f"
 
     def name(self, index: int) -> str:
         """The path that people see."""
@@ -111,7 +118,8 @@ class ArraySamples(Samples):
         super().__init__("", names, np.full(len(images), images[:1].nbytes, np.int64))
         self.images = images if images.ndim == 4 else images[..., None]
         if labels is not None:
-            self.labels = np.array(labels, np.int32 if np.ndim(labels) == 1 else np.int8)
+            one = np.float64 if np.asarray(labels).dtype.kind == "f" else np.int32
+            self.labels = np.array(labels, one if np.ndim(labels) == 1 else np.int8)
 
     def read(self, index: int) -> Payload:
         return self.images[index]

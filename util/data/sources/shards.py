@@ -15,6 +15,7 @@ import numpy as np
 
 from ..images import Payload
 from .archives import ARCHIVE_SUFFIXES, STREAM_SUFFIXES, Streams, members, read_member
+from .choices import Choices
 from .folders import folder_layout
 from .listing import SPLIT_NAMES, Layout, Listing, splits_of_files
 from .samples import MAP_ABOVE_BYTES, Samples
@@ -52,7 +53,7 @@ class ShardSamples(Samples):
         return read_member(self._shards[shard], offset, size, self._streams, MAP_ABOVE_BYTES)
 
 
-def list_shards(path: str, root: str, shards: Sequence[str], first_edition: bool) -> Listing:
+def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -> Listing:
     """The images of `shards`, which are relative to `root`."""
     from tqdm import tqdm
 
@@ -61,7 +62,7 @@ def list_shards(path: str, root: str, shards: Sequence[str], first_edition: bool
     others: list[str] = []
     places = array("q")
     for number, shard in enumerate(tqdm(shards, "list", leave=False, disable=None, delay=2)):
-        images = _read_shard(os.path.join(root, shard), others, first_edition)
+        images = _read_shard(os.path.join(root, shard), others, choices)
         for name, label, offset, size in images:
             inner.append(name)
             labels.append(label)
@@ -74,7 +75,7 @@ def list_shards(path: str, root: str, shards: Sequence[str], first_edition: bool
     splits, problem = splits_of_files(path, shards)
     layout = Layout(table[:, 0])
     if inner:
-        layout = _inner_layout(path, inner, table[:, 0], splits is None, first_edition)
+        layout = _inner_layout(path, inner, table[:, 0], splits is None, choices.first_edition)
     if splits is not None:
         layout = dataclasses.replace(layout, splits=splits[table[:, 0]], split_problem=problem)
     classes = _shard_classes(shards)
@@ -129,19 +130,18 @@ def _shard_classes(shards: Sequence[str]) -> list[str]:
     return stems if len(set(stems)) > 1 and not all(map(_SERIES.fullmatch, stems)) else []
 
 
-def _read_shard(
-    path: str, others: list[str], first_edition: bool
-) -> list[tuple[str, str, int, int]]:
+def _read_shard(path: str, others: list[str], choices: Choices) -> list[tuple[str, str, int, int]]:
     """(name, label, offset, size) of each image. Files of no use are added to `others`."""
     images, siblings, streams = [], {}, Streams()
     # A zip is a folder, whose text files are more often captions or boxes.
     suffixes = _LABEL_SUFFIXES[:1] if path.lower().endswith(".zip") else _LABEL_SUFFIXES
+    keys = (*_LABEL_KEYS, "value", "target") if choices.regression else _LABEL_KEYS
     for name, offset, size in members(path):
         stem, dot, suffix = name.rpartition(".")
         suffix = dot + suffix.lower()
         if any(map(is_litter, name.split("/"))):
             others.append(name)
-        elif is_image_name(name, first_edition):
+        elif is_image_name(name, choices.first_edition):
             images.append((name, stem, offset, size))
         elif suffix in suffixes and offset >= 0 and size <= _LABEL_LIMIT_BYTES:
             siblings[stem + suffix] = (offset, size)
@@ -150,7 +150,7 @@ def _read_shard(
 
     def label_at(name: str) -> str:
         data = read_member(path, *siblings[name], streams, _LABEL_LIMIT_BYTES)
-        return _label(bytes(data), name[name.rfind(".") :])
+        return _label(bytes(data), name[name.rfind(".") :], keys)
 
     # A compressed file is read in its own order.
     ahead = {name: label_at(name) for name in siblings if path.lower().endswith(STREAM_SUFFIXES)}
@@ -166,7 +166,7 @@ def _read_shard(
     return [(name, label_of(stem), offset, size) for name, stem, offset, size in images]
 
 
-def _label(data: bytes, suffix: str) -> str:
+def _label(data: bytes, suffix: str, keys: Sequence[str]) -> str:
     text = data.decode("utf-8", "replace").strip("\ufeff\0 \t\r\n")
     if suffix != ".json":
         return ";".join(text.splitlines())
@@ -175,6 +175,6 @@ def _label(data: bytes, suffix: str) -> str:
     except (ValueError, RecursionError):
         return ""
     if isinstance(value, dict):
-        value = next((value[key] for key in _LABEL_KEYS if key in value), None)
+        value = next((value[key] for key in keys if key in value), None)
     items = value if isinstance(value, list) else [value]
     return ";".join(str(item).strip() for item in items if isinstance(item, (str, int, float)))

@@ -9,6 +9,7 @@ from .samples import Samples
 
 # Each choice has its own stream of the run's seed.
 _HOLD_OUT, _TAKE_LABELS = 0x5A11, 0x5A12
+_QUANTILES = 10
 
 
 def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -19,7 +20,7 @@ def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[np.ndarray, 
     held = np.zeros(len(samples), bool)
     if fraction > 0:
         rng = np.random.default_rng([seed, _HOLD_OUT])
-        strata = _strata(samples)
+        strata = _strata(samples, fraction)
         if samples.groups is None:
             held = _hold_samples(strata, fraction, rng)
         else:
@@ -46,11 +47,22 @@ def take_labels(samples: Samples, count: int, seed: int) -> np.ndarray:
     return np.sort(order[strata[order] > 0][:count])
 
 
-def _strata(samples: Samples) -> np.ndarray:
-    """A number for each sample: 0 if it is ignored, else by its label, or by its rarest one."""
+def _strata(samples: Samples, fraction: float = 0.5) -> np.ndarray:
+    """A number for each sample: 0 if it is ignored, else by its label, or by its rarest one.
+
+    Numbers go by quantile, in so few bands that `fraction` of each is at least one sample.
+    """
     labels = samples.labels
     if labels is None:
         return np.ones(len(samples), np.int64)
+    if samples.has_numbers:
+        known = np.flatnonzero(np.isfinite(labels))
+        bands = int(np.clip(len(known) * min(fraction, 1 - fraction), 1, _QUANTILES))
+        strata = np.zeros(len(labels), np.int64)
+        strata[known[np.argsort(labels[known], kind="stable")]] = 1 + np.arange(
+            len(known)
+        ) * bands // max(1, len(known))
+        return strata
     if labels.ndim == 1:
         return labels.astype(np.int64) + 1
     positive = labels > 0

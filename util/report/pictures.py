@@ -1,4 +1,4 @@
-"""Pictures of what a masked autoencoder rebuilds, and thumbnails of a model's input."""
+"""Pictures of a model's input: thumbnails, heat maps, and what an MAE rebuilds."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ _LEAST_TILE = 128
 _THUMBNAIL_SIDE = 112
 _STRETCH_PERCENTILES = (0.5, 99.5)
 _MASK_GREY = 128
+_LEAST_HEATMAP_SIDE = 224
+# From no evidence to the most. Brightness rises throughout, so the order survives colour blindness.
+_HEAT = np.array([(0, 0, 30), (90, 15, 110), (200, 50, 70), (250, 140, 10), (255, 250, 160)])
+_HEAT_OPACITY = 0.65
 
 
 def rebuild(
@@ -59,8 +63,8 @@ def provenance(norm_pix_loss: bool) -> str:
         return f"{text} The masked ones are the model's prediction alone."
     return (
         f"{text} The model predicts normalised patches, so true patch statistics (each masked "
-        "patch's mean and deviation) were used to draw them: brightness and contrast come from "
-        "the original, not from the model."
+        "patch's mean and standard deviation) were used to draw them: brightness and contrast come "
+        "from the original, not from the model."
     )
 
 
@@ -86,13 +90,30 @@ def reconstruction_picture(
     return _sheet(triplets, spec.input_size, " ".join(notes))
 
 
-def thumbnail(pixels: np.ndarray) -> str:
-    """A small PNG of one [H, W, C] image, in base64."""
-    picture = Image.fromarray(_shown(pixels, *_display_range(pixels)))
+def heatmap_picture(pixels: np.ndarray, heat: np.ndarray) -> Image.Image:
+    """One [H, W, C] image, and beside it the same under its [H, W] map."""
+    shown = _shown(pixels, *_display_range(pixels))
+    both = np.concatenate([shown, _under(shown, heat)], axis=1)
+    zoom = math.ceil(_LEAST_HEATMAP_SIDE / max(heat.shape))
+    return Image.fromarray(both.repeat(zoom, 0).repeat(zoom, 1))
+
+
+def thumbnail(pixels: np.ndarray, heat: np.ndarray | None = None) -> str:
+    """A small PNG of one [H, W, C] image, in base64; with `heat`, under that [H, W] map."""
+    shown = _shown(pixels, *_display_range(pixels))
+    picture = Image.fromarray(shown if heat is None else _under(shown, heat))
     picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     file = io.BytesIO()
     picture.save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode("ascii")
+
+
+def _under(shown: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    """The image turns grey, so that all colour is the map's."""
+    stops = np.linspace(0, 1, len(_HEAT))
+    colour = np.stack([np.interp(heat, stops, band) for band in _HEAT.T], axis=-1)
+    grey = shown.mean(-1, keepdims=True)
+    return np.rint(_HEAT_OPACITY * colour + (1 - _HEAT_OPACITY) * grey).astype(np.uint8)
 
 
 def _cut(spec: FlatSpec, images: np.ndarray) -> np.ndarray:

@@ -61,6 +61,15 @@ default_cnn:
   tone: 0.4
   cutout: 0.4
 
+# A tight crop, a change of tone or a cutout would change a count, an area or a brightness.
+default_regression:
+  task: finetune
+  crop_scale: [1.0, 1.0]
+  crop_ratio: [1.0, 1.0]
+  aa: none
+  tone: 0.0
+  cutout: 0.0
+
 # Smoke tests: seconds on a CPU.
 tiny_pretrain:
   task: pretrain

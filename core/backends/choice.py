@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ...util.config.request import Request
 from ...util.errors import UserError
 from ...util.process.launch import Launch
+from .gpus import unusable_gpu
 from .installed import NO_POPTORCH, has_poptorch
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def choose_device(request: Request) -> tuple[Request, Launch]:
 
         if device == "ipu" or sdk.is_usable(request.settings.compile_only):
             return sdk.start(request.changed(device="ipu"))
+    if device != "cpu" and (problem := unusable_gpu()):
+        raise UserError(f"{problem} Or pass --device cpu.")
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     elif device == "cuda" and not torch.cuda.is_available():

@@ -116,6 +116,14 @@ class Evaluator(abc.ABC):
     def __call__(self, batch: Batch) -> Tensor:
         """One float32 row on the CPU for each of the batch's."""
 
+    def start(self, batch: Batch) -> Callable[[], Tensor]:
+        """Begin a call, and return what waits for its result. The batch may be reused at once.
+
+        Starting the next batch before waiting keeps a GPU busy.
+        """
+        outputs = self(batch)
+        return lambda: outputs
+
 
 class Backend(abc.ABC):
     #: "fp32", "bf16" or "fp16".
@@ -123,6 +131,11 @@ class Backend(abc.ABC):
 
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
         self.plan, self.ranks = plan, ranks
+
+    @property
+    def will_compile(self) -> bool:
+        """Whether `Trainer.compile` runs a compiler, which takes from half a minute upwards."""
+        return self.plan.settings.device == "ipu"
 
     @abc.abstractmethod
     def loader(self, collater: Collater, sampler: Sampler) -> ContextManager[Iterator[Batch]]:

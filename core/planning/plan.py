@@ -131,8 +131,9 @@ def _with_model(request: Request, spec: ModelSpec, data: DataFacts | None) -> Re
     if spec.classes:
         values["cls_token"] = not spec.flat.global_pool
         values["nb_classes"] = len(spec.classes)
-        values["loss"] = s.loss or ("bce" if spec.multi_label else "ce")
-        values["best_metric"] = s.best_metric or ("map" if spec.multi_label else "acc1")
+        loss, metric = ("bce", "map") if spec.multi_label else ("ce", "acc1")
+        loss, metric = ("mse", "rmse") if spec.regression else (loss, metric)
+        values.update(loss=s.loss or loss, best_metric=s.best_metric or metric)
     if not spec.is_vit:
         values.update(dict.fromkeys(rules.VIT_SETTINGS.split()))
     return request.changed(**values)

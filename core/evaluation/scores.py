@@ -1,27 +1,32 @@
-"""A classifier's scores, from its logits. docs/scores.md defines each of them."""
+"""A model's scores, from its outputs. docs/scores.md defines each of them."""
 
 from __future__ import annotations
 
 import math
 import statistics
 from dataclasses import dataclass, field
-from typing import Any, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Sequence, Tuple
 
 import numpy as np
 
 from ...util.data.fields import are_known, are_numbers
+from .ranking import Gather, rank_scores
 from .regression_scores import regression_scores
 
 LOWER_IS_BETTER = frozenset({"loss", "ece", "rmse", "mae"})
 
 _CALIBRATION_BINS = 15
 _MOST_MISTAKES = 24
-_BLOCK_VALUES = 1 << 21  # Float64 work is done in blocks, so memory stays near the logits' size.
+_BLOCK_VALUES = 1 << 21  # The outputs are worked on in blocks of about this size.
+
+#: Starts a pass over the outputs, which come as (indices of samples, their outputs).
+Batches = Callable[[], Iterable[Tuple[np.ndarray, np.ndarray]]]
+_Facts = Dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Ready for JSON. Scores are percentages, and None where they are undefined."""
+    """Ready for JSON. A classifier's scores are percentages, and any is None where it is undefined."""
 
     summary: dict[str, Any]
     #: {name, support, precision, recall, f1} of each class.
@@ -45,29 +50,59 @@ def score(
     top_k: Sequence[int] = (1, 5),
     parents: Mapping[str, str] | None = None,
     excluded: np.ndarray | None = None,
+    thresholds: Sequence[float] | None = None,
 ) -> Scores:
     """Score logits [N, C] against class indices [N], or against 0/1 labels [N, C].
 
-    Float labels [N] with one output are a regression, in which a label of NaN is ignored.
     A label of -1 is ignored. A class that `excluded` [N, C] marks cannot be predicted for that
-    row. A row with any other logit that is not finite counts as wrong.
+    sample. A sample with any other logit that is not finite counts as wrong. `thresholds` are the
+    least probabilities at which labels are given: each class's, or the second of two classes'.
+
+    Float labels [N] with outputs [N, 1] are a regression, in which a label of NaN is ignored.
     """
     if logits.shape != (len(labels), len(classes)):
         raise ValueError(
             f"logits of shape {logits.shape} for {len(labels)} labels and {len(classes)} classes"
         )
-    rows = np.flatnonzero(are_known(labels))
-    if are_numbers(labels) and len(classes) == 1:
-        summary, mistakes, points = regression_scores(logits[rows, 0], labels[rows], rows)
+    if are_numbers(labels) and len(classes) != 1:  # Class indices that were read as floats.
+        labels = np.nan_to_num(labels, nan=-1).astype(np.int64)
+    task = Task(labels, classes, top_k, parents, excluded, thresholds)
+    return score_batches(lambda: [(np.arange(len(labels)), logits)], task)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What outputs are scored against. The fields are `score`'s arguments."""
+
+    labels: np.ndarray
+    classes: Sequence[str]
+    top_k: Sequence[int] = (1, 5)
+    parents: Mapping[str, str] | None = None
+    excluded: np.ndarray | None = None
+    thresholds: Sequence[float] | None = None
+
+
+def score_batches(batches: Batches, task: Task, gather: Gather = lambda own: [own]) -> Scores:
+    """`score`, with a few numbers kept for each sample and none of the logits.
+
+    A classifier's `batches` are gone through twice. Each rank gives its own, and all get the scores.
+    """
+    if are_numbers(task.labels):
+        parts = [{"row": rows, "value": x[:, 0]} for rows, x in _blocks(batches, task)]
+        facts = _joined(parts, gather)
+        rows = facts["row"]
+        summary, mistakes, points = regression_scores(facts["value"], task.labels[rows], rows)
         return Scores(summary, [], [], mistakes, points)
-    logits, labels = logits[rows], labels[rows]  # Copies, which are ours to change.
-    barred = np.zeros((1, 1), bool) if excluded is None else excluded[rows]
-    broken = ~(np.isfinite(logits) | barred).all(1)
-    np.copyto(logits, -np.inf, where=barred)
-    if labels.ndim == 2:
-        return _several_labels(logits, labels, broken, rows, classes)
-    broken |= barred.all(1)
-    return _one_label(logits, labels.astype(np.int64), broken, rows, classes, top_k, parents)
+    return (_one_label if task.labels.ndim == 1 else _several_labels)(batches, task, gather)
+
+
+def linear_batches(
+    features: np.ndarray, weight: np.ndarray, bias: np.ndarray, indices: np.ndarray | None = None
+) -> Batches:
+    """A linear head's outputs. `indices` are the samples that the features belong to."""
+    rows = np.arange(len(features)) if indices is None else indices
+    parts = list(_slices(len(rows), len(bias)))
+    return lambda: ((rows[part], features[part] @ weight.T + bias) for part in parts)
 
 
 def probabilities(logits: np.ndarray, multi_label: bool = False) -> np.ndarray:
@@ -88,56 +123,36 @@ def mean_interval(values: Iterable[float]) -> tuple[float, float | None]:
     return mean, _student_t(len(sample) - 1) * float(sample.std(ddof=1)) / math.sqrt(len(sample))
 
 
-def _one_label(
-    logits: np.ndarray,
-    labels: np.ndarray,
-    broken: np.ndarray,
-    rows: np.ndarray,
-    classes: Sequence[str],
-    top_k: Sequence[int],
-    parents: Mapping[str, str] | None,
-) -> Scores:
-    n, count = logits.shape
-    logits[broken] = 0
-    predicted = logits.argmax(1)
-    peak = logits.max(1).astype(np.float64)
-    own = logits[np.arange(n), labels]
-    log_sum, place = np.empty(n), np.empty(n)  # `place` counts the classes ranked above the label.
-    for part in _blocks(n, count):
-        block, mark = logits[part], own[part, None]
-        log_sum[part] = np.log(np.exp(block - peak[part, None]).sum(1))
-        earlier = np.arange(count) < labels[part, None]  # A tie goes to the first, as in argmax.
-        place[part] = np.count_nonzero((block > mark) | ((block == mark) & earlier), axis=1)
-    place[broken | np.isneginf(own)] = count
-    right = place == 0
-    confidence = np.where(broken, 1.0, np.exp(-log_sum))
+def _one_label(batches: Batches, task: Task, gather: Gather) -> Scores:
+    classes, count = task.classes, len(task.classes)
+    facts = _joined([_one_label_facts(*block, task) for block in _blocks(batches, task)], gather)
+    rows, broken, predicted, place = (facts[x] for x in ("row", "broken", "predicted", "place"))
+    labels, n, right = task.labels[rows].astype(np.int64), len(rows), place == 0
+    confidence = np.where(broken, 1.0, np.exp(facts["said"]))
 
-    areas = []
-    for part in _blocks(count, n):
-        log_chances = np.ascontiguousarray(logits[:, part].T) - peak - log_sum
-        for index, column in enumerate(log_chances, part.start):
-            positive = labels == index
-            column[broken] = np.where(positive[broken], -np.inf, np.inf)
-            areas.append(_auroc(column, positive))
+    def negatives() -> Iterator[np.ndarray]:
+        for part, logits in _blocks(batches, task):
+            log_chances, is_broken = _log_chances(part, logits, task)
+            log_chances[is_broken] = np.inf
+            log_chances[np.arange(len(part)), task.labels[part]] = np.nan
+            yield log_chances
 
+    areas, _ = rank_scores(labels, facts["own"], negatives(), count, gather)
     per_class = _per_class(
         classes,
         support=np.bincount(labels, minlength=count),
         given=np.bincount(predicted[~broken], minlength=count),
         hits=np.bincount(labels[right], minlength=count),
     )
-    summary: dict[str, Any] = {
-        "n": n,
-        "loss": None if broken.any() else _mean(log_sum - (own - peak)),
-    }
-    for k in sorted({1, *(k for k in top_k if k < count)}):
+    summary: dict[str, Any] = {"n": n, "loss": _mean(-facts["own"])}
+    for k in sorted({1, *(k for k in task.top_k if k < count)}):
         summary[f"acc{k}"] = _percent((place < k).sum(), n)
     summary["acc1_low"], summary["acc1_high"] = _wilson(int(right.sum()), n)
     summary["balanced_acc"] = _macro(entry["recall"] for entry in per_class)
     summary["macro_f1"] = _macro(entry["f1"] for entry in per_class)
     summary["auroc"] = _macro(areas)
     summary["ece"] = _calibration_error(confidence, right)
-    if parents is not None:
+    if (parents := task.parents) is not None:
         # A class with no parent stands alone, even where a parent has the same name.
         families = [
             f"parent {parents[name]}" if name in parents else f"class {name}" for name in classes
@@ -149,61 +164,125 @@ def _one_label(
     confusion = np.stack([cells // count, cells % count, counts], axis=1).tolist()
     mistakes = [
         _mistake(rows[row], int(labels[row]), int(predicted[row]), float(confidence[row]))
-        for row in _most_confident(-log_sum, ~right & ~broken)
+        for row in _most_confident(facts["said"], ~right & ~broken)
     ]
     return Scores(summary, per_class, confusion, mistakes)
 
 
-def _several_labels(
-    logits: np.ndarray,
-    labels: np.ndarray,
-    broken: np.ndarray,
-    rows: np.ndarray,
-    classes: Sequence[str],
-) -> Scores:
-    n, count = logits.shape
-    known, truth = labels >= 0, labels == 1
-    logits[broken] = np.where(truth[broken], -np.inf, np.inf)
-    given = (logits > 0) & known
-    wrong = given != truth
+def _one_label_facts(rows: np.ndarray, logits: np.ndarray, task: Task) -> _Facts:
+    """`own` and `said` are log probabilities, and `place` counts the classes above the label."""
+    log_chances, broken = _log_chances(rows, logits, task)
+    labels, each, count = task.labels[rows], np.arange(len(rows)), len(task.classes)
+    own, mark = np.where(broken, -np.inf, log_chances[each, labels]), logits[each, labels, None]
+    if task.thresholds and count == 2:
+        predicted = (np.exp(log_chances[:, 1]) >= task.thresholds[0]).astype(np.int64)
+        place = (predicted != labels).astype(np.int64)
+    else:
+        predicted = logits.argmax(1)
+        earlier = np.arange(count) < labels[:, None]  # A tie goes to the first, as in argmax.
+        place = np.count_nonzero((logits > mark) | ((logits == mark) & earlier), axis=1)
+    place[np.isneginf(own)] = count
+    said = log_chances[each, predicted]
+    return dict(row=rows, broken=broken, predicted=predicted, place=place, own=own, said=said)  # noqa: C408
 
-    total_loss, areas, precisions, balances = 0.0, [], [], []
-    for part in _blocks(count, n):
-        for column, label in zip(logits[:, part].T.copy(), labels[:, part].T.copy()):
-            values, positive = column[label >= 0], label[label >= 0] == 1
-            against = np.where(positive, -values, values).astype(np.float64)
-            total_loss += float(np.logaddexp(0, against).sum())
-            areas.append(_auroc(values, positive))
-            precisions.append(_average_precision(values, positive))
-            if positive.any() and not positive.all():
-                balances.append(
-                    50 * ((values[positive] > 0).mean() + (values[~positive] <= 0).mean())
-                )
 
-    per_class = _per_class(classes, truth.sum(0), given.sum(0), (given & truth).sum(0))
+def _log_chances(rows: np.ndarray, logits: np.ndarray, task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """The log softmax in float64, and which samples are broken. It changes `logits`."""
+    broken = _bar(rows, logits, task) | np.isneginf(logits).all(1)
+    logits[broken] = 0
+    shifted = logits - logits.max(1, keepdims=True).astype(np.float64)
+    shifted -= np.log(np.exp(shifted).sum(1, keepdims=True))
+    return shifted, broken
+
+
+def _several_labels(batches: Batches, task: Task, gather: Gather) -> Scores:
+    count, parts, positives = len(task.classes), [], []
+    tallies = np.zeros((4, count), np.int64)
+    with np.errstate(divide="ignore"):
+        least = np.array(task.thresholds or 0.5, np.float64)
+        cut = np.log(least) - np.log1p(-least)
+
+    def blocks() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
+        for rows, logits in _blocks(batches, task):
+            labels, broken = task.labels[rows], _bar(rows, logits, task)
+            logits[broken] = np.where(labels[broken] == 1, -np.inf, np.inf)
+            yield rows, logits, labels, broken
+
+    for rows, logits, labels, broken in blocks():
+        known, truth, each = labels >= 0, labels == 1, np.arange(len(rows))
+        given = (logits >= cut if task.thresholds else logits > 0) & known
+        against, wrong = np.where(truth, -logits, logits).astype(np.float64), given != truth
+        worst = np.where(wrong, against, -np.inf).argmax(1)
+        tallies += np.stack([x.sum(0) for x in (truth, given, given & truth, known)])
+        positives.append((np.nonzero(truth)[1], logits[truth]))
+        loss = np.where(known, np.logaddexp(0, against), 0).sum(1)
+        parts.append({"row": rows, "broken": broken, "wrong": wrong.any(1), "loss": loss})
+        parts[-1].update(worst=worst, margin=against[each, worst])
+
+    facts, (support, said, hits, labelled) = _joined(parts, gather), sum(gather(tallies))
+    columns, values = map(np.concatenate, zip(*(x for share in gather(positives) for x in share)))
+    negatives = (np.where(labels == 0, logits, np.nan) for _, logits, labels, _ in blocks())
+    areas, precisions = rank_scores(columns, values, negatives, count, gather)
+    others, total_loss, n = labelled - support, float(facts["loss"].sum()), len(facts["row"])
+    both = (support > 0) & (others > 0)
+    per_class = _per_class(task.classes, support, said, hits)
     summary = {
         "n": n,
-        "loss": total_loss / int(known.sum()) if n and math.isfinite(total_loss) else None,
-        "acc1": _percent((~wrong.any(1)).sum(), n),
+        "loss": total_loss / int(labelled.sum()) if n and math.isfinite(total_loss) else None,
+        "acc1": _percent((~facts["wrong"]).sum(), n),
         "map": _macro(precisions),
-        "balanced_acc": _macro(balances),
+        "balanced_acc": _mean(50 * (hits[both] / support[both] + 1 - (said - hits)[both] / others[both])),
         "macro_f1": _macro(entry["f1"] for entry in per_class),
         "auroc": _macro(areas),
     }
-    margins = np.abs(logits, out=logits)
-    margins[~wrong] = -1
-    mistakes = []
-    for row in _most_confident(margins.max(1), wrong.any(1) & ~broken):
-        worst = int(margins[row].argmax())
-        label, predicted = (worst, None) if truth[row, worst] else (None, worst)
-        confidence = 1 / (1 + math.exp(-margins[row, worst]))
-        mistakes.append(_mistake(rows[row], label, predicted, confidence))
+    mistakes, chances = [], probabilities(facts["margin"], multi_label=True)
+    for at in _most_confident(facts["margin"], facts["wrong"] & ~facts["broken"]):
+        row, column = facts["row"][at], int(facts["worst"][at])
+        label, predicted = (column, None) if task.labels[row, column] == 1 else (None, column)
+        mistakes.append(_mistake(row, label, predicted, float(chances[at])))
     return Scores(summary, per_class, [], mistakes)
 
 
-def _blocks(length: int, width: int) -> Iterator[slice]:
+def _bar(rows: np.ndarray, logits: np.ndarray, task: Task) -> np.ndarray:
+    """Give excluded classes minus infinity. Returns which samples have another such logit."""
+    barred = np.zeros((1, 1), bool) if task.excluded is None else task.excluded[rows]
+    broken = ~(np.isfinite(logits) | barred).all(1)
+    np.copyto(logits, -np.inf, where=barred)
+    return broken
+
+
+def _blocks(batches: Batches, task: Task) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The labelled samples and copies of their outputs. There is always one block, if empty."""
+    count = len(task.classes)
+    empty = (np.zeros(0, np.int64), np.zeros((0, count), np.float32))
+    held, values = [empty], 0
+    for rows, outputs in batches():
+        for part in _slices(len(rows), count):
+            known = are_known(task.labels[rows[part]])
+            held.append((rows[part][known], outputs[part][known]))
+            values += held[-1][1].size
+            if 2 * values >= _BLOCK_VALUES:
+                yield _stacked(held)
+                held, values = [empty], 0
+    yield _stacked(held)
+
+
+def _stacked(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    rows, outputs = zip(*parts)
+    return np.concatenate(rows), np.concatenate(outputs)
+
+
+def _slices(length: int, width: int) -> Iterator[slice]:
     size = max(1, _BLOCK_VALUES // max(1, width))
     return (slice(start, start + size) for start in range(0, length, size))
+
+
+def _joined(parts: list[_Facts], gather: Gather) -> _Facts:
+    """Of all ranks, in the samples' order, so that no sum depends on the batches or the ranks."""
+    parts = [part for share in gather(parts) for part in share]
+    facts = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    order = np.argsort(facts["row"], kind="stable")
+    return {name: values[order] for name, values in facts.items()}
 
 
 def _percent(part: float, whole: float) -> float | None:
@@ -231,23 +310,6 @@ def _per_class(
         }
         for name, true, said, hit in zip(classes, support.tolist(), given.tolist(), hits.tolist())
     ]
-
-
-def _auroc(values: np.ndarray, positive: np.ndarray) -> float | None:
-    """The chance that a positive outranks a negative, with a tie as half."""
-    ours = np.sort(values[positive])
-    if len(ours) in (0, len(values)):
-        return None
-    others = np.sort(values[~positive])
-    below = others.searchsorted(ours, "left").sum() + others.searchsorted(ours, "right").sum()
-    return _percent(below / 2, len(ours) * len(others))
-
-
-def _average_precision(values: np.ndarray, positive: np.ndarray) -> float | None:
-    """The mean, over the positives, of the precision at a threshold that just admits each."""
-    ours = np.sort(values[positive])
-    admitted = len(values) - np.sort(values).searchsorted(ours)
-    return _percent(((len(ours) - ours.searchsorted(ours)) / admitted).sum(), len(ours))
 
 
 def _calibration_error(confidence: np.ndarray, right: np.ndarray) -> float | None:

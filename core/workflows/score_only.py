@@ -71,9 +71,8 @@ def _as_asked(request: Request, weights: Weights) -> Weights:
             f"{s.resume} has no classifier head to score. Train one with --finetune {s.resume}."
         )
     typed = {n: getattr(s, n) for n in request.typed & {*SPEC_SETTINGS, "model", "cls_token"}}
-    task = {"multi_label": spec.multi_label, "regression": spec.regression}
+    task = {"eval": True, "multi_label": spec.multi_label}
     asked = choose_spec(Request("finetune", Settings(**{**task, **typed})), spec, None)
-    asked = asked.changed(thresholds=spec.flat.thresholds)
     fixed = [name for name in SPEC_SETTINGS if name not in (*_RESHAPING, *weights.guessed)]
     differing = [name for name in fixed if getattr(asked.flat, name) != getattr(spec.flat, name)]
     if s.nb_classes not in (None, len(spec.classes)) and "nb_classes" in request.typed:

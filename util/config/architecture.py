@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, Callable, Optional, Tuple
 
@@ -59,6 +60,8 @@ def named_model(request: Request, name: str) -> dict[str, Any]:
 
 def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | None) -> ModelSpec:
     s, labelled = request.settings, request.task == "finetune"
+    if s.eval and start:  # Weights that are only run keep their task.
+        s = dataclasses.replace(s, regression=start.regression)
     is_mae = not (labelled or s.teacher)
     source = start.flat if start else None
     given = {name: getattr(s, name) for name in SPEC_SETTINGS if getattr(s, name) is not None}
@@ -87,7 +90,8 @@ def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | Non
     values["classes"] = _classes(s, source, data) if labelled else ()
     if not (labelled or is_mae):  # A student of features is a bare encoder.
         values.update(global_pool=False, pool=None)
-    values.update(multi_label=bool(s.multi_label), regression=bool(s.regression), thresholds=None)
+    values.update(multi_label=bool(s.multi_label), regression=bool(s.regression))
+    values["thresholds"] = source.thresholds if source and s.eval else None
     values["target_scale"] = _target_scale(source, data) if s.regression else FlatSpec.target_scale
     return ModelSpec.of("mae" if is_mae else "classifier", **values)
 

@@ -8,6 +8,7 @@ import os
 import sys
 from typing import Sequence
 
+from ipumae.core.backends.native.allocator import keep_freed_memory
 from ipumae.util.errors import UserError, did_you_mean
 from ipumae.util.process.exits import exit_code_of
 from ipumae.util.process.signals import exiting_at_once
@@ -45,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
     arguments = sys.argv[1:] if argv is None else argv
     start_console()
+    keep_freed_memory()
     with exiting_at_once():
         code = exit_code_of(lambda: _dispatch(arguments))
     if any_is_stuck():  # W&B's own exit hook would wait for its server without end.

@@ -31,6 +31,19 @@ from .state import Consensus, Run
 log = logging.getLogger("ipumae")
 
 
+def scanned(
+    request: Request, source: ModelSpec | None, published: bool, first_edition: bool = False
+) -> tuple[Request, Splits | None]:
+    """The request with the defaults that follow its data, and that data unless it is generated."""
+    s = request.settings
+    if s.generated_data or not s.data_path:
+        return following(request, source, published, labels=0), None
+    data = open_whole(request, first_edition)
+    labels = s.max_labels or len(data.train)
+    settled = following(as_labelled(request, data), source, published, labels)
+    return settled, open_splits(settled, data, source, first_edition)
+
+
 def planned(
     request: Request,
     ranks: Ranks,
@@ -41,15 +54,7 @@ def planned(
     """Scan the data once for the whole job, and make the plan."""
     s = request.settings
 
-    def scan() -> tuple[Request, Splits | None]:
-        if s.generated_data or not s.data_path:
-            return following(request, source, published, labels=0), None
-        data = open_whole(request, first_edition)
-        labels = s.max_labels or len(data.train)
-        settled = following(as_labelled(request, data), source, published, labels)
-        return settled, open_splits(settled, data, source, first_edition)
-
-    settled, splits = ranks.by_first(scan)
+    settled, splits = ranks.by_first(lambda: scanned(request, source, published, first_edition))
     teacher = ranks.by_first(lambda: planned_teacher(settled)) if s.teacher else None
     plan = make_plan(
         settled, s.device, ranks.size, source, splits.facts if splits else None, teacher

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ...util.config.architecture import DataFacts, Statistics
 from ...util.config.request import Request
 from ...util.config.rules import consistent
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
+from ...util.data.fields import are_known, target_scale
 from ...util.data.generated import generated_data
 from ...util.data.images import band_statistics, survey
 from ...util.data.sources import Choices, DataSet, Samples, hold_out, open_data, take_labels
@@ -21,6 +24,7 @@ from ...util.data.sources.doubts import warn_of_pages
 from ...util.data.sources.labels import check_val_classes
 from ...util.data.sources.pool import open_pool
 from ...util.errors import UserError
+from ..evaluation.logistic import folds
 from ..planning.plan import GENERATED_BATCHES, Plan
 
 DEFAULT_VAL_SPLIT = 0.1
@@ -52,6 +56,7 @@ def open_whole(request: Request, first_edition: bool = False) -> DataSet:
         s.data_path,
         labelled=request.task == "finetune",
         multi_label=s.multi_label,
+        regression=bool(s.regression),
         ignore_labels=s.ignore_labels,
         nodata=s.nodata,
         has_pool=_pool_is_in_data(s),
@@ -90,14 +95,14 @@ def open_splits(
     """`source` is the model that the run starts from."""
     s, labelled, held_out = request.settings, request.task == "finetune", None
     data = data or open_whole(request)
-    if data.val is not None:
+    if data.val is not None or s.fold:
         if s.val_split:
             reason = f"{s.data_path} has a validation split of its own"
             request.without("val_split", reason)
             log.info(f"val_split is set aside: {reason}.")
     elif fraction := DEFAULT_VAL_SPLIT if s.val_split is None and labelled else s.val_split:
         data, held_out = with_held_out(data, fraction, split_seed(s))
-    if held_out is None and "split_seed" in request.typed:
+    if held_out is None and not s.fold and "split_seed" in request.typed:
         log.info("--split_seed is set aside: nothing is held out.")
     if s.max_labels:
         if s.max_labels > len(data.train):
@@ -105,6 +110,8 @@ def open_splits(
         chosen = take_labels(data.train, s.max_labels, s.seed)
         data = dataclasses.replace(data, train=data.train.subset(chosen))
 
+    if s.fold:
+        data, held_out = _with_fold(data, s.fold, split_seed(s))
     if s.unlabelled:
         data = dataclasses.replace(
             data,
@@ -113,6 +120,13 @@ def open_splits(
             ),
         )
 
+    if s.max_val and not data.val:
+        request.without("max_val", "there are no validation images")
+    elif s.max_val and data.val:
+        chosen = take_labels(data.val, s.max_val, split_seed(s))
+        data = dataclasses.replace(data, val=data.val.subset(chosen))
+    if not s.test:
+        data = dataclasses.replace(data, test=None)
     pages = s.pages_as_bands
     if pages is None:
         pages = bool(source and source.preprocessing.pages_as_bands)
@@ -128,6 +142,7 @@ def open_splits(
         file_bands=seen.file_bands,
         channels=seen.channels,
         deep=seen.deep,
+        target_scale=target_scale(data.train.labels),
         measure=partial(_measure, data.train, s.max_pixels, pages),
     )
     return Splits(data, facts, held_out)
@@ -157,6 +172,32 @@ def with_held_out(data: DataSet, fraction: float, seed: int) -> tuple[DataSet, d
     record = {"fingerprint": whole.fingerprint(), "fraction": fraction, "seed": seed}
     record["val"] = [whole.names[int(index)] for index in val]
     return dataclasses.replace(data, train=whole.subset(train), val=whole.subset(val)), record
+
+
+def fold_numbers(samples: Samples, seed: int) -> np.ndarray:
+    """Each image's fold, from 1, as a solved head splits them; 0 if it is in none."""
+    labels, numbers = np.asarray(samples.labels), np.zeros(len(samples), int)
+    known = np.flatnonzero(are_known(labels))
+    groups = None if samples.groups is None else samples.groups[known]
+    for number, (_, unseen) in enumerate(folds(labels[known], groups, seed), 1):
+        numbers[known[unseen]] = number
+    return numbers
+
+
+def _with_fold(data: DataSet, fold: int, seed: int) -> tuple[DataSet, dict[str, Any]]:
+    whole = data.train
+    numbers = fold_numbers(whole, seed)
+    if fold > numbers.max():
+        raise UserError(f"--fold {fold}: these images or groups make only {numbers.max()} folds.")
+    train, val = whole.subset(numbers != fold), whole.subset(numbers == fold)
+    log.info(f"Fold {fold} of {numbers.max()} is held out: {len(val)} of {len(whole)} images.")
+    record = {
+        "fingerprint": whole.fingerprint(),
+        "fold": fold,
+        "seed": seed,
+        "val": list(val.names),
+    }
+    return dataclasses.replace(data, train=train, val=val), record
 
 
 def generated_splits(plan: Plan) -> Splits:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
-from pathlib import Path
 
+from ...util.config.paths import is_here
 from ...util.config.request import Request
 from ...util.process.ranks import Ranks
 from ...util.tracking.recorder import Recorder
@@ -19,7 +19,7 @@ def compile_only(request: Request, ranks: Ranks) -> int:
     s = request.settings
     if s.device != "ipu":
         request = request.changed(compile=True)
-    if s.data_path and not _is_here(s.data_path):
+    if s.data_path and not is_here(s.data_path):
         log.info(f"{s.data_path} is not on this host, so the shapes come from the settings.")
         request = request.changed(data_path=None)
     source = starting_weights(request, ranks)
@@ -38,9 +38,3 @@ def compile_only(request: Request, ranks: Ranks) -> int:
     where = "The IPU Model keeps no cache." if s.ipu_model else f"Cache: {backend.plan.cache_dir}"
     log.info(f"Compiled in {time.monotonic() - began:.1f} s. {where}")
     return 0
-
-
-def _is_here(data_path: str) -> bool:
-    """For a pattern of shards, whether their folder is."""
-    path = Path(data_path).expanduser()
-    return (path.parent if any(mark in path.name for mark in "*?{[") else path).exists()

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import os
+import math
+import time
 from typing import Sequence
 
 from ...util.config import rules
 from ...util.config.architecture import SPEC_SETTINGS, named_model
-from ...util.config.auto_defaults import FEW_LABELS, following
 from ...util.config.fields import fields_of
-from ...util.config.recipes import named_recipes
+from ...util.config.paths import check_exists
 from ...util.config.request import Request, read_request
 from ...util.config.settings import ReadingSettings
 from ...util.errors import UserError
-from ...util.io.files import write_json
 from ...util.io.run_folder import checkpoints_in, holds_training
 from ...util.process.launch import Launch
 from ..backends.choice import asked_device
 from ..backends.installed import NO_POPTORCH, has_poptorch
-from ..planning.explain import explain, plan_record
-from ..planning.plan import Plan, make_plan
+from ..planning.plan import make_plan
+from .dry_run import dry_run
 
 # What --eval reads, beside the model's own settings.
 _SCORING = (
@@ -38,19 +37,24 @@ log = logging.getLogger("ipumae")
 
 
 def main(task: str, argv: Sequence[str]) -> int:
-    request = rules.consistent(read_request(task, argv))
+    return run(read_request(task, argv))
+
+
+def run(request: Request, deadline: float = math.inf) -> int:
+    """Returns the exit code. At `deadline`, by `time.monotonic`, training saves and stops."""
+    began, request = time.monotonic(), rules.consistent(request)
     s = request.settings
     if s.model:
         named_model(request, s.model)
     if s.eval:
         request = _for_scoring(request)
     if s.dry_run:
-        return _dry_run(request)
+        return dry_run(request, began)
     _check_early(request)
 
     from .training_job import run_job
 
-    return run_job(request)
+    return run_job(request, began, deadline)
 
 
 def _for_scoring(request: Request) -> Request:
@@ -81,71 +85,5 @@ def _check_early(request: Request) -> None:
         return
     if not s.data_path:
         raise UserError("there is no data: pass --data_path, or --generated_data for a test.")
-    _check_exists("data_path", s.data_path)
-    _check_exists("unlabelled", s.unlabelled)
-
-
-def _check_exists(name: str, path: str | None) -> None:
-    is_pattern = any(mark in (path or "") for mark in "*?{[")
-    if path and not is_pattern and not os.path.exists(os.path.expanduser(path)):
-        raise UserError(f"--{name} {path} does not exist.")
-
-
-def _dry_run(request: Request) -> int:
-    s, launch = request.settings, Launch.detect()
-    device = asked_device(request)
-    if device == "auto":
-        device = "ipu" if s.ipus or has_poptorch() else "cpu"
-        log.info(f"Planning for --device {device}, since a dry run looks for no device.")
-    _check_exists("class_parents", s.class_parents)
-    if not s.eval and s.resume != s.output:
-        _check_exists("resume", s.resume)
-    source = None
-    if reference := s.resume if s.eval else s.finetune:
-        from ..weights import load_weights
-
-        source = load_weights(reference)
-    elif not s.model:
-        log.info("A dry run reads no data. The real run sizes the model and the batch to yours.")
-    request = following(
-        request, source.spec if source else None, bool(source and source.published), 0
-    )
-    if s.linear_probe and request.settings.solve_head:
-        log.info(f"On up to {FEW_LABELS:,} images the probe is solved, and makes no updates.")
-    teacher = None
-    if s.teacher and not s.eval and device == "ipu":
-        from ..weights.teachers import planned_teacher
-
-        teacher = planned_teacher(request)
-    ranks = max(launch.size, s.pipeline_ranks)
-    plan = make_plan(request, device, ranks, source.spec if source else None, None, teacher)
-    if source and not s.eval:
-        from ..weights import adapt
-
-        adapt(source, plan.spec, s.seed)
-    if not s.eval:
-        _check_with_torch(plan)
-    explain(plan)
-    if checkpoints_in(request.output):
-        log.info(
-            f"{request.output} holds a run, so its plan.json stays. The real command resumes that "
-            "run if the settings and the data match."
-        )
-    elif launch.rank == 0:
-        write_json(request.output / "plan.json", plan_record(plan))
-        log.info(f"The plan is in {request.output / 'plan.json'}.")
-    return 0
-
-
-def _check_with_torch(plan: Plan) -> None:
-    """These cost seconds to import, so a dry run checks them only where they are the user's own."""
-    s = plan.settings
-    if s.freeze or not plan.spec.is_vit:
-        from ..models import outline
-        from ..models.freezing import freeze
-
-        freeze(outline(plan.spec), dataclasses.replace(s, lora_rank=None))
-    if s.aa not in ("none", *(recipe.get("aa") for recipe in named_recipes().values())):
-        from ...util.data.images import Augmenter, Reader
-
-        Augmenter(Reader(plan.spec.preprocessing, s.pixel_type or "uint8"), s)
+    check_exists("data_path", s.data_path)
+    check_exists("unlabelled", s.unlabelled)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import math
+import time
 
+from ...util.config.durations import seconds_in
 from ...util.config.request import Request, as_plain
 from ...util.io.run_folder import claimed, read_document, write_config
 from ...util.process.ranks import Ranks, joined
@@ -18,6 +21,15 @@ from ..training import resume
 from ..training.assembly import assemble, backend_for, planned, starting_weights
 from ..training.checkpoint import Checkpoint
 from ..training.loop import train
+from ..training.pace import (
+    Watch,
+    forecast,
+    is_slow_to_start,
+    keeping_length,
+    measure,
+    trial_seconds,
+    within,
+)
 from ..training.resume_checks import prepare_resume
 from ..training.splits import Splits
 from ..training.state import Run
@@ -29,7 +41,8 @@ from .solved_probe import solve_head, solved_probe
 log = logging.getLogger("ipumae")
 
 
-def run_job(request: Request) -> int:
+def run_job(request: Request, began: float, deadline: float = math.inf) -> int:
+    """`began` and `deadline` are by `time.monotonic`. At the deadline the run saves and stops."""
     request, launch = choose_device(request)
     s = request.settings
     if s.local_rank is not None:
@@ -41,18 +54,26 @@ def run_job(request: Request) -> int:
             return compile_only(request, ranks)
         ranks.by_first(lambda: stack.enter_context(claimed(request.output)))
         # In a function of its own, so that the starting tensors are freed before training.
-        run = _start(request, ranks, stack)
-        return train(run) if run else 0
+        started = _start(request, ranks, stack, began)
+        if started is None:
+            return 0
+        run, watch = started
+        watch.deadline = deadline
+        return train(run, watch)
 
 
-def _start(request: Request, ranks: Ranks, stack: contextlib.ExitStack) -> Run | None:
+def _start(
+    request: Request, ranks: Ranks, stack: contextlib.ExitStack, began: float
+) -> tuple[Run, Watch] | None:
     """The run, ready to train; or None if it has finished already."""
     found = resume.find_checkpoint(request, ranks)
     if found is None:
-        return _begin(request, ranks, stack)
+        return _begin(request, ranks, stack, began)
 
     (path, checkpoint), folder = found, request.output
-    backend, splits = prepare_resume(request, ranks, checkpoint)
+    backend, splits = prepare_resume(
+        keeping_length(request, checkpoint.record.settings), ranks, checkpoint
+    )
     step = checkpoint.record.tally.step
     summary = ranks.by_first(lambda: read_document(folder / "summary.json"))
     if (summary.get("status"), summary.get("steps")) == ("finished", step):
@@ -60,10 +81,12 @@ def _start(request: Request, ranks: Ranks, stack: contextlib.ExitStack) -> Run |
         return None
     log.info(f"Resuming from {path}, after step {step}.")
     origin = ranks.by_first(lambda: resume.rewind(request, path, checkpoint))
-    return _open(backend, splits, stack, checkpoint, origin)
+    return _open(backend, splits, stack, checkpoint, origin), Watch(splits.data)
 
 
-def _begin(request: Request, ranks: Ranks, stack: contextlib.ExitStack) -> Run | None:
+def _begin(
+    request: Request, ranks: Ranks, stack: contextlib.ExitStack, began: float
+) -> tuple[Run, Watch] | None:
     source = starting_weights(request, ranks)
     plan, splits = planned(
         request, ranks, source.spec if source else None, bool(source and source.published)
@@ -75,12 +98,20 @@ def _begin(request: Request, ranks: Ranks, stack: contextlib.ExitStack) -> Run |
     backend = backend_for(plan, ranks)
     tensors = adapt(source, plan.spec, s.seed) if source and not s.reinitialise else None
     ranks.by_first(lambda: resume.clear_false_start(request))
+    data, limit = splits.data, seconds_in(s.time_limit) if s.time_limit else 0
+    pace = None
+    if limit or is_slow_to_start(plan, data):
+        pace = measure(backend.plan, splits, tensors, ranks, trial_seconds(limit))
+        forecast(plan, data, pace, time.monotonic() - began)
     if s.solve_head:
         tensors, scores = solve_head(plan, splits, tensors, ranks)
+    if limit and pace:
+        left = limit - ranks.largest([time.monotonic() - began])[0]
+        backend.plan = within(backend.plan, data, pace, left)
     run = _open(backend, splits, stack, tensors)
     if scores:
         run.tally.results["probe"] = {"step_0": scores}
-    return run
+    return run, Watch(data, announced=pace is not None)
 
 
 def _open(

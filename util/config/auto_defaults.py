@@ -14,7 +14,7 @@ from .spec import ModelSpec
 FEW_LABELS = 10_000
 #: Of fewer, a held-out tenth is too small to score or to choose weights, so all are trained on.
 _TOO_FEW_TO_HOLD_OUT = 500
-_RECIPES = ("default_published", "default_lora", "default_cnn")
+_RECIPES = ("default_published", "default_lora", "default_cnn", "default_regression")
 # Asking for any of these asks for a probe that is trained by updates.
 _UPDATING = {
     *(
@@ -57,7 +57,7 @@ def following(request: Request, start: ModelSpec | None, published: bool, labels
         request = request if solved else request.changed(auto_defaults=False)
     elif request.task == "finetune" and s.auto_defaults:
         adapting = published and not s.reinitialise and labels <= FEW_LABELS
-        for recipe, applies in zip(_RECIPES, (adapting, s.lora_rank, is_cnn)):
+        for recipe, applies in zip(_RECIPES, (adapting, s.lora_rank, is_cnn, s.regression)):
             values.update(*layers_of(recipe, "finetune").values() if applies else ())
         if s.rts or s.fsdp:  # Muon's state cannot be split.
             values.pop("opt", None)

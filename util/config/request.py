@@ -37,8 +37,9 @@ _REPLACES = {
     "in_chans": ("mean", "std"),
     "data_path": ("generated_data",),
     "multi_label": ("loss", "best_metric"),
+    "regression": ("loss", "best_metric"),
 }
-_DETAILED = ("model", "ipus", "pipeline", "in_chans", "bands", "multi_label")
+_DETAILED = ("model", "ipus", "pipeline", "in_chans", "bands", "multi_label", "regression")
 # The default probe's rate is LARS's. These suit other optimizers on standardised features.
 _PROBE_RATES = {"sgd": 0.05, "adamw": 1e-2}
 
@@ -94,7 +95,6 @@ class Request:
 
 def read_request(task: str, argv: Sequence[str]) -> Request:
     fields = fields_of(Settings).values()
-    defaults = list(layers_of(f"default_{task}", task).values())
     elsewhere = {
         name: f"belongs to {field.rule.only}, not {task}."
         for field in fields
@@ -106,10 +106,18 @@ def read_request(task: str, argv: Sequence[str]) -> Request:
         argv,
         task,
         _DESCRIPTIONS[task],
-        shown_defaults=defaults[0],
+        shown_defaults=layers_of(f"default_{task}", task)[f"default_{task}"],
         foreign={**FOREIGN, **elsewhere},
     )
+    return request_from(task, typed)
+
+
+def request_from(task: str, typed: Mapping[str, Any]) -> Request:
+    """`typed` holds the settings that were given as flags, as their fields read them."""
+    defaults = list(layers_of(f"default_{task}", task).values())
     recipes = layers_of(typed["config"], task) if typed.get("config") else {}
+    for layer in filter(is_stored_config, recipes.values()):  # It holds the length that was chosen.
+        layer.pop("time_limit", None)
     asked = merged([*recipes.values(), typed])
     if asked.get("linear_probe") and not recipes.keys() & named_recipes().keys():
         defaults += layers_of("default_linprobe", task).values()

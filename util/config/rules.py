@@ -7,10 +7,11 @@ import os
 
 from ..errors import UserError
 from .auto_defaults import solves_probe
+from .durations import seconds_in
 from .fields import fields_of
 from .optimizers import OPTIONS, SEPARABLE, beta_count, options_of
 from .request import Request
-from .settings import IpuSettings, ReadingSettings, SelfTrainingSettings
+from .settings import IpuSettings, ReadingSettings, SelfTrainingSettings, Settings
 from .spec import ModelSpec
 
 log = logging.getLogger("ipumae")
@@ -65,6 +66,9 @@ def consistent(request: Request) -> Request:
     if s.output == "":
         raise UserError("--output cannot be empty: a run is always saved.")
 
+    if s.time_limit is not None:
+        seconds_in(s.time_limit)
+    _check_regression(s)
     solves_probe(request)
     options, betas = options_of(s.opt), beta_count(s.opt)
     cutmix = bool(s.cutmix or s.cutmix_minmax)
@@ -101,6 +105,11 @@ def consistent(request: Request) -> Request:
         (s.generated_data, "bands nodata ignore_labels multi_label", "it needs real data"),
         (s.generated_data, " ".join(fields_of(ReadingSettings)), "it needs real data"),
         (s.generated_data, "pages_as_bands", "it needs real data"),
+        (bool(s.regression), "smoothing loss_weight top_k class_parents", "it needs classes"),
+        (bool(s.fold and s.val_split), "val_split", "--fold chooses the validation images"),
+        (bool(s.start_epoch), "time_limit", "--start_epoch continues a schedule of known length"),
+        (s.compile_only, "time_limit", "--compile_only trains nothing"),
+        (s.generated_data, "fold max_val test", "it needs real data"),
         (s.generated_data, "val_split max_labels", "generated data is made to fit the batch"),
         (True, " ".join(x for x in OPTIONS if x not in options), f"{s.opt} has no such option"),
         (len(s.betas or ()) != betas, "betas", f"{s.opt} takes {betas} of them"),
@@ -109,6 +118,23 @@ def consistent(request: Request) -> Request:
         if applies:
             request = request.without(names, reason)
     return request
+
+
+def _check_regression(s: Settings) -> None:
+    if s.loss and (s.loss == "mse") != bool(s.regression) and not s.eval:
+        raise UserError(
+            f"--loss {s.loss} is refused: --regression takes mse, and nothing else does."
+        )
+    for name, reason in (
+        ("multi_label", "it takes one number an image"),
+        ("teacher", "a teacher gives class probabilities"),
+        (
+            "unlabelled",
+            "a number has no confidence to select by; pre-train on those images instead",
+        ),
+    ):
+        if s.regression and getattr(s, name):
+            raise UserError(f"--{name} is refused with --regression: {reason}.")
 
 
 def for_backbone(request: Request, spec: ModelSpec, device: str) -> Request:

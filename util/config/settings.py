@@ -118,6 +118,12 @@ class DataSettings:
     split_seed: Optional[int] = setting(
         None, "seed of the held-out split alone; else --seed", within=SEEDS
     )
+    fold: Optional[int] = finetuning(
+        None, "validate on this one of five folds of the training images", within="[1, 5]"
+    )
+    max_val: Optional[int] = finetuning(
+        None, "validate on only this many images, drawn evenly by class share", within=POSITIVE
+    )
     max_labels: Optional[int] = finetuning(
         None, "train on only this many images, drawn evenly by class share", within=POSITIVE
     )
@@ -223,7 +229,9 @@ class LossSettings:
     """Loss."""
 
     loss: Optional[str] = finetuning(
-        None, "the criterion; else ce, or bce with --multi_label", choices=("ce", "baikal", "bce")
+        None,
+        "the criterion; else ce, bce with --multi_label, or mse with --regression",
+        choices=("ce", "baikal", "bce", "mse"),
     )
     smoothing: float = finetuning(0.1, "label smoothing", within=FRACTION)
     loss_weight: str = finetuning(
@@ -400,6 +408,7 @@ class ScoreSettings:
     """Evaluation."""
 
     eval: bool = finetuning(False, "only score --resume WEIGHTS on the validation split")
+    test: bool = finetuning(True, "score the test split when training ends", movable=True)
     dist_eval: bool = movable(True, "always so: ranks share the evaluation, which is exact")
     eval_freq: int = movable(1, "epochs between evaluations", within=POSITIVE)
     best_metric: Optional[str] = finetuning(

@@ -59,7 +59,7 @@ def run_job(request: Request, began: float, deadline: float = math.inf) -> int:
             return 0
         run, watch = started
         watch.deadline = deadline
-        return train(run, watch)
+        return train(run)
 
 
 def _start(

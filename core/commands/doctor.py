@@ -1,26 +1,35 @@
-"""`ipumae doctor`: what this machine can run, and whether each device agrees with the CPU."""
+"""`ipumae doctor`: the acceptance test of a machine."""
 
-from __future__ import annotations
-
+import contextlib
 import os
 import platform
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, List, Optional, Sequence, Tuple
 
 from ...util.config.batch import usable_cores
 from ...util.config.fields import setting
 from ...util.config.flags import parse
-from ...util.errors import Failure, UserError
+from ...util.config.recipes import named_recipes
+from ...util.config.request import Request
+from ...util.config.settings import Settings
+from ...util.errors import UserError, did_you_mean
 from ...util.process.launch import Launch
+from ..backends.choice import choose_device
+from ..backends.gpus import unusable_gpu
 from ..backends.installed import NO_POPTORCH, has_poptorch, is_installed
+from ..workflows.bug_report import BugReport
 
 if TYPE_CHECKING:
-    from ..workflows.selfcheck import Reference
+    from ...util.process.ranks import Ranks
+    from ..workflows.acceptance import Target
 
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "safetensors")
+_CHECKS = ("agreement", "resume", "cache", "launcher", "speed")
+_DEFAULT_OUTPUT = Path("runs", "doctor.txt")
 
 
 @dataclass(frozen=True)
@@ -32,154 +41,183 @@ class DoctorSettings:
         "check only this device; auto is every one that is found",
         choices=("auto", "ipu", "ipu_model", "cuda", "cpu"),
     )
+    checks: Tuple[str, ...] = setting(
+        (), "make only these checks; else all, but the cache only on IPUs and GPUs", choices=_CHECKS
+    )
+    recipe: Optional[str] = setting(
+        None, "also compile this named recipe, such as vit_base_pod16, and time it; slow"
+    )
+    data_path: Optional[str] = setting(None, "time the loader on these images; else generated ones")
+    output: Optional[str] = setting(None, f"the file for a bug report; else {_DEFAULT_OUTPUT}")
 
 
-@dataclass(frozen=True)
-class Trial:
-    device: str
-    name: str
-    bits: int
-    #: None is the textbook loop.
-    flags: str | None
+def main(argv: List[str]) -> int:
+    job = "Test this machine: train, resume, compile and time a small model on each device."
+    s = parse(DoctorSettings, argv, "doctor", job)
+    if s.recipe and s.recipe not in named_recipes():
+        raise UserError(f"there is no recipe {s.recipe}.{did_you_mean(s.recipe, named_recipes())}")
+    if s.recipe and s.device == "ipu_model":
+        raise UserError("--recipe is refused: the simulator is too slow. Use --device ipu.")
+    if s.data_path and "speed" not in (s.checks or _CHECKS):
+        raise UserError("--data_path is refused: only the speed check reads it.")
+    if s.data_path and not (
+        set(s.data_path) & set("*?{[") or Path(s.data_path).expanduser().exists()
+    ):
+        raise UserError(f"--data_path {s.data_path} does not exist.")
+    if s.output and Path(s.output).expanduser().is_dir():
+        raise UserError(f"--output {s.output} is a folder. Name a file, such as doctor.txt.")
 
+    from ...util.process.ranks import joined
 
-def main(argv: list[str]) -> int:
-    job = "Report the software and the devices, and train a small model on each, beside the CPU."
-    asked = parse(DoctorSettings, argv, "doctor", job).device
-    if Launch.detect().size > 1:
-        raise UserError("doctor checks one process's devices. Start it without a launcher.")
-    _report_host()
-    trials = [*_cpu_trials(), *_cuda_trials()]
-    ipu_trials, sdk_is_sound = _ipu_trials()
-    trials = [trial for trial in trials + ipu_trials if asked in ("auto", trial.device)]
-    if not trials:
-        lacking = asked != "cuda" and not has_poptorch()
-        raise UserError(NO_POPTORCH if lacking else f"--device {asked}: none was found; see above.")
-    failures = _run(trials) + (asked == "auto" and not sdk_is_sound)
-    print(f"\n{failures} of the checks FAILED." if failures else "\nAll checks passed.")
+    launch = Launch.detect()
+    path = Path(s.output or _DEFAULT_OUTPUT).expanduser()
+    if not (s.output or launch.size > 1 or os.access(".", os.W_OK)):
+        path = Path(tempfile.mkdtemp(prefix="ipumae-")) / path.name
+    report = BugReport(None if launch.rank else path)
+    _describe_host(report)
+    targets = [_cpu(report), *_gpus(report, s.device), *_ipus(report, s.device)]
+    targets = [target for target in targets if s.device in ("auto", target.device)]
+    if not targets and not report.failures:
+        lacking = s.device != "cuda" and not has_poptorch()
+        raise UserError(NO_POPTORCH if lacking else f"--device {s.device}: none was found.")
+    launched = launch.size > 1 or any(name.startswith("POPDIST_") for name in os.environ)
+    if launched and targets:
+        launch, targets = _as_launched(s.device, targets)
+    with joined(launch, path.parent, Settings().timeout) as ranks, contextlib.ExitStack() as stack:
+        # Beside the report, since that is the folder that all hosts share.
+        scratch = tempfile.TemporaryDirectory
+        folder = ranks.by_first(lambda: stack.enter_context(scratch("", ".doctor-", path.parent)))
+        _run(s, targets, report, Path(folder).resolve(), ranks, launched)
+        failures = int(ranks.largest([report.failures])[0])
+        report.say(f"\n{failures} of the checks FAILED." if failures else "\nAll checks passed.")
+        report.say(f"To report a problem, attach {path}.")
     return 1 if failures else 0
 
 
-def _line(label: str, text: str) -> None:
-    print(f"{label:<12}{text}", flush=True)
+def _run(
+    s: DoctorSettings,
+    targets: Sequence["Target"],
+    report: BugReport,
+    folder: Path,
+    ranks: "Ranks",
+    launched: bool,
+) -> None:
+    from ..workflows.acceptance import Acceptance
+    from ..workflows.selfcheck import STEPS, TOLERANCES
+
+    report.say(f"\nA small model trains for {STEPS} updates, and is compared with the CPU in fp32.")
+    for bits, limit in TOLERANCES.items():
+        report.say(
+            f"In {bits} bits, losses may differ by {limit.loss:.1%}, and weights by "
+            f"{limit.weights:.0%} of the distance that training moved them."
+        )
+    if any(target.device != "cpu" for target in targets):
+        report.say("Some checks compile, which may take minutes.")
+    checks = Acceptance(report, folder, ranks)
+    for target in targets:
+        usual = [name for name in _CHECKS if (name, target.device) != ("cache", "cpu")]
+        is_fastest = target is targets[-1] and target.device != "ipu_model"
+        if s.recipe and is_fastest:
+            checks.recipe(target, s.recipe)
+        for name in dict.fromkeys(s.checks or usual):
+            obstacle = ""
+            if target.device == "ipu_model" and name not in ("agreement", "resume"):
+                obstacle = "it does not apply to the simulator"
+            elif launched and name in ("cache", "launcher"):
+                obstacle = "it needs doctor to be started without a launcher"
+            if obstacle:
+                if s.checks:
+                    report.fact(target.device, f"{name} is not tried: {obstacle}")
+            elif name == "speed":
+                checks.speed(target, s.recipe if is_fastest else None, s.data_path)
+            else:
+                getattr(checks, name)(target)
 
 
-def _report_host() -> None:
-    from importlib import metadata
-
+def _describe_host(report: BugReport) -> None:
     def version(name: str) -> str:
         try:
             return metadata.version(name)
         except metadata.PackageNotFoundError:
             return "missing"
 
-    _line("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    _line("Packages", ", ".join(f"{name} {version(name)}" for name in _PACKAGES))
+    report.fact("Python", f"{platform.python_version()} on {platform.platform()}")
+    report.fact("Packages", ", ".join(f"{name} {version(name)}" for name in _PACKAGES))
     launchers = [name for name in ("poprun", "mpirun", "srun") if shutil.which(name)]
-    _line("Launchers", ", ".join(launchers) or "none of poprun, mpirun and srun is on the PATH")
+    report.fact("Launchers", ", ".join(["torchrun", *launchers]))
     if os.path.isdir("/dev/shm"):
-        _line("/dev/shm", f"{shutil.disk_usage('/dev/shm').free / 1e9:.1f} GB free")
+        report.fact("/dev/shm", f"{shutil.disk_usage('/dev/shm').free / 1e9:.1f} GB free")
 
 
-def _cpu_trials() -> list[Trial]:
-    from ...util.config.request import Request
-    from ...util.config.settings import Settings
+def _cpu(report: BugReport) -> "Target":
     from ..backends.native.runtime import Runtime
+    from ..workflows.acceptance import Target
 
     best = Runtime.of(Request("pretrain", Settings(device="cpu")), 0).precision
-    _line("CPU", f"{usable_cores()} cores; computes in {best} by default")
-    split = "--device cpu --batch_size 7 --num_workers 1 --precision"
-    trials = [
-        Trial("cpu", "a textbook loop, fp32", 32, None),
-        Trial("cpu", "accumulation and a worker, fp32", 32, f"{split} fp32"),
-    ]
-    return trials + [Trial("cpu", best, 16, f"{split} {best}")] * (best != "fp32")
+    report.fact("CPU", f"{usable_cores()} cores; computes in {best} by default")
+    flags = "--device cpu --batch_size 7 --num_workers 1 --precision fp32"
+    return Target("cpu", flags, f"--precision {best}" * (best != "fp32"))
 
 
-def _cuda_trials() -> list[Trial]:
+def _gpus(report: BugReport, asked: str) -> List["Target"]:
     import torch
 
-    if not torch.cuda.is_available():
-        _line("CUDA", "no GPU found" if torch.version.cuda else "this torch is built without it")
+    from ..workflows.acceptance import Target
+
+    if problem := unusable_gpu():
+        (report.fault if asked in ("auto", "cuda") else report.fact)("CUDA", problem)
         return []
-    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    _line("CUDA", f"{torch.version.cuda}: {', '.join(names)}")
-    flags = "--device cuda --batch_size 7 --num_workers 1"
-    return [
-        Trial("cuda", "fp32", 32, f"{flags} --precision fp32"),
-        Trial("cuda", "half", 16, f"{flags} --half"),
-    ]
+    if not torch.cuda.is_available():
+        report.fact("CUDA", "no GPU found" if torch.version.cuda else "torch is built without it")
+        return []
+    cards = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
+    names = [f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards]
+    report.fact("CUDA", f"{torch.version.cuda}: {', '.join(names)}")
+    flags = "--device cuda --batch_size 7 --num_workers 1 --no_half"
+    return [Target("cuda", flags, "--half", len(cards))]
 
 
-def _ipu_trials() -> tuple[list[Trial], bool]:
-    """Also whether all is well with the SDK, which it is when there is none."""
+def _ipus(report: BugReport, asked: str) -> List["Target"]:
     from ..backends.ipu import sdk
+    from ..workflows.acceptance import Target
 
     enabled = os.environ.get("POPLAR_SDK_ENABLED")
-    _line("Poplar SDK", enabled or "not enabled in this shell")
+    complain = report.fault if asked == "auto" else report.fact
+    report.fact("Poplar SDK", enabled or "not enabled in this shell")
     if not has_poptorch():
-        missing = "FAILED: the SDK is enabled, but its wheel is not installed. Use ./run."
-        _line("PopTorch", missing if enabled else "not installed, so no IPU can be used")
-        return [], not enabled
+        if enabled:
+            complain("PopTorch", "the SDK is enabled, but its wheel is not installed. Use ./run.")
+        else:
+            report.fact("PopTorch", "not installed, so no IPU can be used")
+        return []
     try:
         version = sdk.poptorch_module().__version__
     except UserError as error:
-        _line("PopTorch", f"FAILED: {error}")
-        return [], False
-    _line("PopTorch", f"{version}, {'with' if is_installed('popdist') else 'without'} popdist")
+        complain("PopTorch", str(error))
+        return []
+    report.fact(
+        "PopTorch", f"{version}, {'with' if is_installed('popdist') else 'without'} popdist"
+    )
     present = sdk.ipus_present()
-    _line(
-        "IPU", f"{present} for one process; other jobs may hold them" if present else "none found"
+    report.fact(
+        "IPU", f"{present} for one process; other jobs may hold them" if present else "none"
     )
 
     flags = "--device ipu --batch_size 2 --num_workers 1"
-    simulated = f"{flags} --ipu_model --ipus 2"
-    trials = [Trial("ipu_model", "2 IPUs, fp32", 32, simulated)]
-    if present:
-        ipus, replicas = min(present, 2), 2 if present >= 4 else 1
-        flags += f" --ipus {ipus} --replica {replicas}" + " --rts" * (replicas > 1)
-        name = f"{replicas} x {ipus} IPUs"
-        trials.append(Trial("ipu", f"{name}, fp32", 32, flags))
-        trials.append(Trial("ipu", f"{name}, half", 16, f"{flags} --half"))
-    return trials, True
+    simulator = Target("ipu_model", f"{flags} --ipu_model --ipus 2")
+    if not (present or sdk.popdist_module()):
+        return [simulator]
+    flags += " --ipus 2 --replica 2 --rts" if present >= 4 else f" --ipus {present or 1}"
+    return [simulator, Target("ipu", flags, "--half", present)]
 
 
-def _run(trials: list[Trial]) -> int:
-    """Returns the number of failures."""
-    from ..workflows.selfcheck import STEPS, TOLERANCES, Reference
-
-    print(f"\nEach check trains for {STEPS} updates, and is compared with the CPU in float32.")
-    for bits, limit in TOLERANCES.items():
-        print(
-            f"In {bits} bits, losses may differ by {limit.loss:.1%}, and weights by "
-            f"{limit.weights:.0%} of the distance that training moved them."
-        )
-    if any(trial.device.startswith("ipu") for trial in trials):
-        print("Each IPU check compiles two programs, which may take minutes.")
-    failures = 0
-    with tempfile.TemporaryDirectory(prefix="ipumae-doctor-") as folder:
-        for task in ("pretrain", "finetune"):
-            reference = Reference(task, Path(folder))
-            for trial in trials:
-                passed, text = _verdict(trial, reference, Path(folder))
-                failures += not passed
-                title = f"{task}, {trial.name}"
-                _line(trial.device, f"{title:<44}{'ok' if passed else 'FAILED':<8}{text}")
-    return failures
-
-
-def _verdict(trial: Trial, reference: Reference, folder: Path) -> tuple[bool, str]:
-    from ..workflows.selfcheck import TOLERANCES, plain_trace
-
-    cache = ["--cache_dir", str(folder / "cache")] if trial.device == "ipu" else []
-    try:
-        if trial.flags is None:
-            trace = plain_trace(reference.plan)
-        else:
-            trace = reference.train([*trial.flags.split(), *cache])
-    except Exception as error:  # One device's fault must not hide the others' results.
-        return False, str(error) if isinstance(error, Failure) else repr(error)
-    gap = reference.gap(trace)
-    return gap.is_within(
-        TOLERANCES[trial.bits]
-    ), f"losses {gap.loss:.1e}, weights {gap.weights:.1e}"
+def _as_launched(asked: str, targets: Sequence["Target"]) -> Tuple[Launch, List["Target"]]:
+    """The one device that a training command would take, in the launcher's layout."""
+    simulated = asked == "ipu_model"
+    settings = Settings(device="ipu" if simulated else asked, ipu_model=simulated)
+    request, launch = choose_device(Request("pretrain", settings))
+    s = request.settings
+    (target,) = (target for target in targets if target.device == s.device)
+    flags = f"{target.flags} --ipus {s.ipus} --replica {s.replica}" if s.ipus else target.flags
+    replicas = s.replica or launch.size
+    return launch, [replace(target, flags=flags, replicas=replicas, ipus=s.ipus or 1)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ...util.errors import Failure
+from ...util.process.ranks import Ranks
 import json
 import math
 from dataclasses import dataclass
@@ -25,12 +27,11 @@ from ..weights import load_weights
 from . import preflight
 
 STEPS = 4
-GLOBAL_BATCH = 28  # Two replicas of micro-batch 2 then have the 7 that four stages need.
-# The rate falls at every update, and the epsilon keeps Adam from magnifying rounding noise.
+# The learning rate falls at every update, and the epsilon keeps Adam from magnifying rounding.
 _RECIPE = (
-    f"--generated_data --depth 2 --global_batch_size {GLOBAL_BATCH} --epochs 1 --epoch_fraction "
-    f"{STEPS / GENERATED_BATCHES} --lr 3e-3 --sched linear --warmup_steps 0 --opt_eps 1e-6 "
-    "--layer_decay 0.75 --clip_grad 1 --drop_path 0.1 --print_freq 1"
+    f"--generated_data --epochs 1 --epoch_fraction {STEPS / GENERATED_BATCHES} --lr 3e-3 "
+    "--sched linear --warmup_steps 0 --opt_eps 1e-6 --layer_decay 0.75 --clip_grad 1 "
+    "--drop_path 0.1 --print_freq 1"
 )
 _TASKS = {"pretrain": "", "finetune": "--nb_classes 4 --mixup 0.8"}
 
@@ -40,6 +41,8 @@ class Trace:
     losses: list[float]
     weights: Tensors
     validation_loss: float | None = None
+    #: Each update's. They tell a record that was kept from one that was made again.
+    speeds: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -58,36 +61,39 @@ TOLERANCES = {32: Gap(loss=1e-3, weights=0.02), 16: Gap(loss=3e-2, weights=0.3)}
 
 
 class Reference:
-    """A task trained by the CPU backend in float32, with a whole batch in each pass."""
+    """A task trained on the CPU in float32, with a whole batch in each pass."""
 
-    def __init__(self, task: str, folder: Path) -> None:
-        self.task, self.folder, self.runs = task, folder, 0
-        self.argv = ["--config", f"tiny_{task}", *f"{_RECIPE} {_TASKS[task]}".split()]
-        flags = f"--device cpu --precision fp32 --batch_size {GLOBAL_BATCH} --num_workers 0".split()
+    def __init__(self, task: str, folder: Path, ranks: Ranks, replicas: int, ipus: int) -> None:
+        """The model and the batch are the least that `replicas` pipelines of `ipus` can run."""
+        self.task, self.folder, self.ranks, self.runs = task, folder, ranks, 0
+        # Each replica's share divides into micro-batches of 7 or of 2. A pipeline of n stages
+        # needs 2n - 1 of the latter.
+        rows = 14 * max(2, replicas) * math.ceil((2 * ipus - 1) / 7)
+        sizes = f"--depth {max(2, ipus)} --global_batch_size {rows}"
+        self.argv = f"--config tiny_{task} {_RECIPE} {_TASKS[task]} {sizes}".split()
+        flags = f"--device cpu --precision fp32 --batch_size {rows} --num_workers 0".split()
         self.plan = make_plan(read_request(task, [*self.argv, *flags]), "cpu", 1)
         self.start = build(self.plan.spec, seed=self.plan.settings.seed).state_dict()
-        self.trace = self.train(flags)
+        # Under a launcher, the command would use every rank.
+        self.trace = self.train(flags) if ranks.size == 1 else plain_trace(self.plan)
 
-    def train(self, flags: Sequence[str]) -> Trace:
-        """The whole command, so that the loader, the validation and the saving are checked too."""
+    def new_output(self) -> Path:
         self.runs += 1
-        output = self.folder / f"{self.task}-{self.runs}"
-        with quietly():
-            code = preflight.main(self.task, [*self.argv, *flags, "--output", str(output)])
-        if code:  # A stop signal.
-            raise SystemExit(code)
-        records = list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
-        losses = {
-            event: [
-                math.nan if r["loss"] is None else r["loss"] for r in records if r["event"] == event
-            ]
-            for event in ("train", "eval")
-        }
-        weights = load_weights(str(output / "model.safetensors")).tensors
-        return Trace(losses["train"], weights, losses["eval"][-1])
+        return self.folder / f"{self.task}-{self.runs}"
+
+    def arguments(self, flags: Sequence[str], output: Path) -> list[str]:
+        return [*self.argv, *flags, "--output", str(output)]
+
+    def train(self, flags: Sequence[str], output: Path | None = None) -> Trace:
+        """The whole command, so that the loader, the validation and the saving are checked too."""
+        output = output or self.new_output()
+        run_quietly(self.task, self.arguments(flags, output))
+        return self.ranks.by_first(lambda: read_trace(output))
 
     def gap(self, other: Trace) -> Gap:
         ours = self.trace
+        if len(other.losses) != STEPS:
+            raise Failure(f"the run recorded {len(other.losses)} updates, not {STEPS}.")
         pairs = list(zip(ours.losses, other.losses))
         if ours.validation_loss is not None and other.validation_loss is not None:
             pairs.append((ours.validation_loss, other.validation_loss))
@@ -97,6 +103,23 @@ class Reference:
             loss=float((found / wanted - 1).abs().max()),
             weights=_distance(other.weights, ours.weights) / moved if moved else math.inf,
         )
+
+
+def run_quietly(task: str, argv: Sequence[str]) -> None:
+    with quietly():
+        code = preflight.main(task, argv)
+    if code:  # A stop signal.
+        raise SystemExit(code)
+
+
+def read_trace(output: Path) -> Trace:
+    records = list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
+    updates, scores = ([r for r in records if r["event"] == kind] for kind in ("train", "eval"))
+    *losses, validation = (
+        math.nan if r["loss"] is None else r["loss"] for r in (*updates, scores[-1])
+    )
+    weights = load_weights(str(output / "model.safetensors")).tensors
+    return Trace(losses, weights, validation, [r["images_per_s"] for r in updates])
 
 
 def plain_trace(plan: Plan) -> Trace:

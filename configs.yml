@@ -253,6 +253,7 @@ vit_base_pod16:
   rts: true
   num_workers: 48
   saveckp_freq: 4
+  eval_freq: 20 # Each validation swaps the IPUs' programs twice.
 
 vit_base_pod64:
   base: vit_base_pod16
@@ -271,11 +272,13 @@ vit_base_finetune:
   pipeline: [3, 3, 3, 3]
   half: true
   loss_scale: 1024
+  float32_accumulators: true
   rts: true
   memory_proportion: 0.12
   num_workers: 64
   rebatched_worker_size: 256
   saveckp_freq: 4
+  eval_freq: 4
 
 # Planned from the memory estimate, and not run. The planner chooses their stages.
 vit_large_pod64:
@@ -301,6 +304,7 @@ vit_large_finetune:
     half: true
     rts: true
     num_workers: 64
+    eval_freq: 2
   batch_size: 4
   gradient_accumulation_count: 32
   replica: 8

@@ -12,7 +12,8 @@
 #   IPUS, INSTANCES              IPUs in a replica (4), and processes (4)
 #   IPUOF_VIPU_API_HOST          the V-IPU server
 #   IPUOF_VIPU_API_PARTITION_ID  the partition
-#   POPRUN_FLAGS                 more for poprun, such as --vipu-allocation=NAME
+#   POPRUN_FLAGS                 more for poprun, quoted as in a shell:
+#                                '--vipu-allocation=NAME --mpi-global-args="--mca KEY VALUE"'
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
@@ -52,10 +53,12 @@ engine='{"opt.enableMultiAccessCopies":"false","target.hostSyncTimeout":"3000"}'
 export POPLAR_ENGINE_OPTIONS=${POPLAR_ENGINE_OPTIONS:-$engine}
 passed=
 for name in PATH LD_LIBRARY_PATH PYTHONPATH CPATH OPAL_PREFIX POPLAR_SDK_ENABLED \
-  POPLAR_ENGINE_OPTIONS POPTORCH_CACHE_DIR GLOO_SOCKET_IFNAME; do
+  POPLAR_ENGINE_OPTIONS POPTORCH_CACHE_DIR POPTORCH_WAIT_FOR_IPU GLOO_SOCKET_IFNAME; do
   [ -z "${!name:-}" ] || passed+="${passed:+ }-x $name"
 done
-read -ra more <<<"${POPRUN_FLAGS:-}"
+# xargs splits at spaces outside quotes, and expands nothing.
+xargs true <<<"${POPRUN_FLAGS:-}" 2>/dev/null || fail "POPRUN_FLAGS has an unmatched quote."
+mapfile -t more < <(xargs -r printf '%s\n' <<<"${POPRUN_FLAGS:-}")
 
 python=$("$root/run" setup)
 exec poprun "${launch[@]}" --mpi-local-args="$passed" "${more[@]}" \

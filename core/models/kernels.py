@@ -20,6 +20,8 @@ class Kernels:
     integer_lookup: bool = False
     #: Project a position's mask token once, not once a row. Shapes then depend on the data.
     shared_mask_tokens: bool = False
+    #: Copy the mask token by a matmul. PopART would keep plain copies on the token's few tiles.
+    spread_mask_tokens: bool = False
 
     def apply(self, root: nn.Module) -> None:
         for module in root.modules():

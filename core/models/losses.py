@@ -11,7 +11,6 @@ from typing import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ...util.config.settings import LossSettings
 from .program import Batch
@@ -82,11 +81,11 @@ class Criterion(nn.Module):
     def _binary(self, logits: Tensor, target: Tensor, allowed: Tensor) -> Tensor:
         smoothing, outcomes = self.settings.smoothing, 2 if self.multi_label else logits.shape[-1]
         target = target * (1 - smoothing) + allowed * (smoothing / outcomes)
-        positive = self.weights * target * F.logsigmoid(logits)
-        return -(positive + (allowed - target) * F.logsigmoid(-logits)).mean(-1)
+        positive = self.weights * target * _log_sigmoid(logits)
+        return -(positive + (allowed - target) * _log_sigmoid(-logits)).mean(-1)
 
     def _distilled(self, logits: Tensor, teacher: Tensor, batch: Batch) -> Tensor:
-        """The teacher needs no label, so it also speaks for rows whose label is ignored."""
+        """The teacher needs no label, so samples whose label is ignored count here too."""
         allowed = batch.get("allowed")
         if allowed is not None:
             allowed = allowed + (allowed.sum(-1, keepdim=True) == 0)
@@ -99,6 +98,12 @@ class Criterion(nn.Module):
         heat = self.settings.distill_temperature
         log_q = (teacher / heat).log_softmax(-1)
         return heat**2 * (log_q.exp() * (log_q - (logits / heat).log_softmax(-1))).sum(-1)
+
+
+def _log_sigmoid(x: Tensor) -> Tensor:
+    """PopTorch lowers torch's own to log(sigmoid(x)), which is infinite below about -88."""
+    size = x.abs()
+    return (x - size) / 2 - (-size).exp().log1p()
 
 
 def _masked(logits: Tensor, allowed: Tensor | None) -> Tensor:

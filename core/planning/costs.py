@@ -74,6 +74,11 @@ def input_bytes(model: ModelSpec, s: Settings) -> dict[str, int]:
     return {name: size * views_in_a_row(s) for name, size in sizes.items()}
 
 
+def rebuilt_values(model: ModelSpec) -> int:
+    """How many pixel values an MAE predicts for one image."""
+    return (model.flat.patches - model.flat.visible_patches) * model.flat.patch_values
+
+
 def views_in_a_row(s: Settings) -> int:
     return 1 + (s.unlabelled_ratio if s.unlabelled else bool(s.contrast_weight))
 

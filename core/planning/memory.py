@@ -38,6 +38,7 @@ def estimate(
 ) -> list[IpuMemory]:
     costs = {cost.name: cost for cost in segment_costs(spec)}
     size = 2 if s.precision == "fp16" else 4
+    gradient_size = 4 if s.float32_accumulators else size
     moment_bytes = 0.0 if s.offload_optimizer else 4.0 if s.opt == "sgd" else 8.0
     moment_bytes /= local_replicas if s.rts else 1
     count, frozen = forward_stages(stages), _frozen(spec, s)
@@ -75,7 +76,7 @@ def estimate(
         found.append(
             IpuMemory(
                 ipu,
-                weights_mb=(parameters + trained) * size / 1e6,
+                weights_mb=(parameters * size + trained * gradient_size) / 1e6,
                 optimizer_mb=trained * moment_bytes / 1e6,
                 activations_mb=micro * (stashed + live) / 1e6,
                 other_mb=_CODE_MB + share * IPU_MB,

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from ....util.config.settings import Settings
 from ....util.errors import UserError
+from ...planning.costs import rebuilt_values
 from ...planning.plan import Plan
 from ..optimizers import optimizer_options
 from .sdk import popdist_module, poptorch_module
 
-DEFAULT_LOSS_SCALE = 1024.0
+_USUAL_LOSS_SCALE, _LARGEST_LOSS_SCALE = 2**10, 2**18
+_OVERLAP_MEMORY_OPTIMIZED = 3  # Of popart.AccumulateOuterFragmentSchedule.
 _CLASSES = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD", "rmsprop": "RMSprop", "lamb": "LAMB"}
 
 
@@ -23,7 +24,7 @@ def training_options(plan: Plan, constants: str = "") -> Any:
     options.Training.gradientAccumulation(batch.accumulation)
     options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Mean)
     options.Training.setMeanAccumulationAndReplicationReductionStrategy(
-        poptorch.MeanReductionStrategy.Running  # A sum of hundreds of halves could overflow.
+        poptorch.MeanReductionStrategy.Running  # A sum of hundreds of fp16 values could overflow.
     )
     # The default returns only the last micro-batch. A sum is enough for one update a call.
     options.outputMode(
@@ -38,6 +39,13 @@ def training_options(plan: Plan, constants: str = "") -> Any:
         location = poptorch.TensorLocationSettings().useOnChipStorage(not s.offload_optimizer)
         location.useReplicatedTensorSharding(s.rts and batch.local_replicas > 1)
         options.TensorLocations.setOptimizerLocation(location)
+    # By default the IPUs update their weights one after another, and reduce each gradient on its
+    # own. With clipping, PopTorch chooses the schedule.
+    if plan.devices > 1 and not s.clip_grad:
+        options._Popart.set("accumulateOuterFragmentSettings.schedule", _OVERLAP_MEMORY_OPTIMIZED)
+    if batch.replicas > 1:
+        for name in ("prepareScheduleForMergingCollectives", "mergeAllReduceCollectives"):
+            options._Popart.set(f"replicatedCollectivesSettings.{name}", True)
     return options
 
 
@@ -51,12 +59,13 @@ def evaluation_options(plan: Plan, iterations: int, constants: str) -> Any:
 
 def _shared_options(plan: Plan, constants: str) -> Any:
     poptorch, popdist, s = poptorch_module(), popdist_module(), plan.settings
-    if popdist:
+    if popdist and not s.compile_only:  # These name a device, which an offline target refuses.
         options = popdist.poptorch.Options(ipus_per_replica=plan.devices)
     else:
         options = poptorch.Options()
-        options.Distributed.disable()
-        options.replicationFactor(plan.batch.replicas)
+        instance = popdist.getInstanceIndex() if popdist else 0
+        options.Distributed.configureProcessId(instance, plan.batch.loaders)
+        options.replicationFactor(plan.batch.local_replicas)
     with torch.random.fork_rng(devices=[]):  # This also seeds torch.
         options.randomSeed(s.seed)
     options.autoRoundNumIPUs(True)
@@ -80,22 +89,33 @@ def _shared_options(plan: Plan, constants: str) -> Any:
     return options
 
 
-def loss_scale(s: Settings) -> float:
+def loss_scale(plan: Plan) -> float:
     """With automatic scaling, its starting value."""
-    return (s.loss_scale or DEFAULT_LOSS_SCALE) if s.precision == "fp16" else 1.0
+    s = plan.settings
+    if s.precision != "fp16":
+        return 1.0
+    if s.loss_scale:
+        return s.loss_scale
+    if not plan.spec.has_decoder or s.use_als or s.contrast_weight or s.adversarial_weight:
+        return float(_USUAL_LOSS_SCALE)
+    # The pixel loss is a mean, so its gradients shrink as the values grow in number. No one scale
+    # suits both ViT-B, which would underflow, and a small model, which would overflow.
+    scale = 2 << rebuilt_values(plan.spec).bit_length()
+    return float(min(max(scale, _USUAL_LOSS_SCALE), _LARGEST_LOSS_SCALE))
 
 
-def make_optimizer(groups: list[dict[str, Any]], s: Settings) -> Any:
+def make_optimizer(groups: list[dict[str, Any]], plan: Plan) -> Any:
     """Only what is passed to the constructor stays variable in the compiled graph.
 
     PopTorch would also update a trainable parameter that is in no group, so none is left out.
     """
+    s = plan.settings
     options = optimizer_options(s)
     if s.clip_grad:
         options["max_grad_norm"] = s.clip_grad
     if s.precision == "fp16":
-        options["loss_scaling"] = loss_scale(s)
-        options["accum_type"] = torch.float16
+        options["loss_scaling"] = loss_scale(plan)
+        options["accum_type"] = torch.float32 if s.float32_accumulators else torch.float16
     if s.opt == "lamb":
         options.setdefault("eps", 1e-6)  # The default of the LAMB that the CPU uses.
         options["max_weight_norm"] = 65500.0

@@ -6,6 +6,7 @@ import functools
 import importlib
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
 from ....util.config.request import Request
@@ -92,7 +93,7 @@ def start(request: Request) -> tuple[Request, Launch]:
         )
     if s.replica not in (None, replicas):
         log.info(f"poprun's {replicas} replicas replace the {s.replica} of the settings.")
-    launch = Launch(popdist.getInstanceIndex(), popdist.getNumInstances(), launch.local_rank)
+    launch = replace(launch, rank=popdist.getInstanceIndex(), size=popdist.getNumInstances())
     return request.changed(replica=replicas, ipus=ipus), launch
 
 

@@ -56,7 +56,7 @@ class Staged(nn.Module):
     def __init__(self, program: Program, plan: Plan, training: bool) -> None:
         super().__init__()
         self.program = program
-        Kernels(composed_gelu=True).apply(program)
+        Kernels(composed_gelu=True, spread_mask_tokens=True).apply(program)
         if plan.settings.precision == "fp16":  # Buffers, such as pixel statistics, stay float32.
             for module in (x for x in program.modules() if not hasattr(x, "keeps_float32")):
                 for parameter in module.parameters(recurse=False):

@@ -18,6 +18,7 @@ from .average import Average
 from .gather import gather
 from .options import loss_scale, make_optimizer, training_options
 from .sdk import poptorch_module
+from .spikes import SpikeWatch
 from .staged import Staged
 from .turns import Turns
 
@@ -70,18 +71,19 @@ class IpuTrainer(Trainer):
         for group in (group for group in groups if group["owner"]):
             betas = self.specs[group["owner"]].settings.betas
             group.update({"betas": betas} if betas else {})
-        self.optimizer = make_optimizer(groups, plan.settings)
+        self.optimizer = make_optimizer(groups, plan)
         self.executor = turns.add(
             poptorch_module().trainingModel(
                 self.model, training_options(plan, self.model.constants), self.optimizer
             )
         )
         self.snapshot: _Snapshot | None = None
-        #: The first step and the rate of each call since the snapshot.
+        #: The first step and the learning rate of each call since the snapshot.
         self.journal: list[tuple[int, float]] = []
         self.undone: list[int] = []
         #: Until a call has left finite weights, each one's are read back and checked at once.
         self.wary = True
+        self.spikes = SpikeWatch(loss_scale(plan))
 
     def compile(self) -> None:
         batch = blank_batch(self.layout, self.plan.batch.share * self.plan.batch.iterations)
@@ -106,6 +108,9 @@ class IpuTrainer(Trainer):
             self.wary = not applied
             if not applied:
                 self._replay()
+        if applied and self.plan.settings.precision == "fp16":
+            for update, loss in enumerate(outputs[:, 0].tolist(), step):
+                self.spikes.see(update, loss)
         if self.average:
             self.average.age += self.plan.batch.iterations
             if self.average.age >= self.average.interval:
@@ -191,7 +196,7 @@ class IpuTrainer(Trainer):
     def _facts(self) -> dict[str, Any]:
         """What the moments depend on. PopTorch keeps SGD's velocity times the loss scale."""
         s = self.plan.settings
-        scale = loss_scale(s) if s.opt == "sgd" else 1.0
+        scale = loss_scale(self.plan) if s.opt == "sgd" else 1.0
         return {"backend": "ipu", "precision": s.precision, "moment_scale": scale}
 
     def state_dict(self) -> TrainerState:
@@ -207,7 +212,8 @@ class IpuTrainer(Trainer):
         The state has whole shapes however it was sharded, and is named by parameter. So it fits
         any replica count, instance count and pipeline.
         """
-        if state.facts != self._facts():
+        facts = self._facts()
+        if any(state.facts.get(name) != facts[name] for name in ("backend", "precision")):
             return False
         fresh = self._good_state()
         if self.average:
@@ -215,6 +221,8 @@ class IpuTrainer(Trainer):
         saved = {
             n.partition("/")[2]: x for n, x in state.tensors.items() if n.startswith("optimizer/")
         }
+        if (factor := facts["moment_scale"] / state.facts["moment_scale"]) != 1:
+            saved = {n: x * factor if n.startswith("Accl") else x for n, x in saved.items()}
         pairs = [(saved[name], tensor) for name, tensor in fresh.moments.items() if name in saved]
         renamed = saved and fresh.moments and not pairs
         if renamed or any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import contextlib
+import os
+from typing import Any, Iterator, Sequence
 
 from torch import Tensor
+
+_WAIT = "POPTORCH_WAIT_FOR_IPU"
 
 
 class Turns:
@@ -19,18 +23,31 @@ class Turns:
 
     def compile(self, executor: Any, inputs: Sequence[Tensor]) -> None:
         if not executor.isCompiled():
-            self._detach_all_but(executor)  # Compiling attaches.
-            executor.compile(*inputs)
+            with self._handing_over(executor):  # Compiling attaches.
+                executor.compile(*inputs)
 
     def give(self, executor: Any) -> None:
         if not executor.isAttachedToDevice():
-            self._detach_all_but(executor)
-            executor.attachToDevice()
+            with self._handing_over(executor):
+                executor.attachToDevice()
 
-    def _detach_all_but(self, keep: Any) -> None:
-        for executor in self.executors:
-            if executor is not keep and executor.isAttachedToDevice():
-                executor.detachFromDevice()
+    @contextlib.contextmanager
+    def _handing_over(self, taker: Any) -> Iterator[None]:
+        """Another job may take the IPUs between two turns, and then we wait for them.
+
+        PopTorch must do the waiting, since an executor cannot try again after a failed attach.
+        """
+        holders = [x for x in self.executors if x is not taker and x.isAttachedToDevice()]
+        for holder in holders:
+            holder.detachFromDevice()
+        waits = holders and _WAIT not in os.environ
+        if waits:
+            os.environ[_WAIT] = "1"
+        try:
+            yield
+        finally:
+            if waits:
+                del os.environ[_WAIT]
 
     def destroy(self) -> None:
         while self.executors:

@@ -71,8 +71,11 @@ class MaskedAutoencoder(Encoder):
         if self.prefix > 1:  # The decoder has no use for registers.
             x = torch.cat([x[:, :1], x[:, self.prefix :]], dim=1)
         x, mae, table = self.decoder_embed(self.norm(x)), self.spec.flat, self.decoder_pos_embed
-        rows, masked = x.shape[0], mae.patches - mae.visible_patches
-        tokens = torch.cat([x.to(table.dtype), self.mask_token.expand(rows, masked, -1)], dim=1)
+        rows, spread = x.shape[0], self.kernels.spread_mask_tokens
+        copies = 1 if spread else mae.patches - mae.visible_patches
+        tokens = torch.cat([x.to(table.dtype), self.mask_token.expand(rows, copies, -1)], dim=1)
+        if spread:
+            tokens = _last_repeated(tokens, 1 + mae.patches)
         places = [table[:, :1].expand(rows, -1, -1), _positions(table, batch["order"])]
         return tokens + torch.cat(places, dim=1)
 
@@ -108,6 +111,13 @@ class PatchErrors(nn.Module):
         centred = target - target.mean(-1, keepdim=True)
         variance = centred.square().sum(-1, keepdim=True) / max(1, target.shape[-1] - 1)
         return centred * torch.rsqrt(variance + TARGET_EPS)
+
+
+def _last_repeated(tokens: Tensor, length: int) -> Tensor:
+    """[rows, count, width] to [rows, length, width], as a product with a matrix of 0 and 1."""
+    count, places = tokens.shape[1], torch.arange(length, device=tokens.device)
+    choice = places[:count, None] == places.clamp(max=count - 1)
+    return (tokens.transpose(1, 2) @ choice.to(tokens.dtype)).transpose(1, 2)
 
 
 def _positions(table: Tensor, patches: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ from ipumae.core.weights.formats.transformers_names import to_ours
 KERNELS = {
     "plain": Kernels(),
     "fused": Kernels(fused_attention=True),
-    "composed": Kernels(composed_gelu=True),
+    "composed": Kernels(composed_gelu=True, spread_mask_tokens=True),
     "skipping": Kernels(skip_dropped=True, shared_mask_tokens=True),
 }
 

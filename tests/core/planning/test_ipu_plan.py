@@ -221,3 +221,12 @@ def test_the_pod64_script_keeps_the_recipes_batch(script, dry_run, tmp_path, tas
     assert dry_run(task, f"{flags} --replica 16")["global_batch_size"] == batch
     assert script("pod64.sh", task)[0] == 2
     assert "--offline-mode=yes" in script("pod64.sh", task, "--compile_only")[1]
+
+
+def test_the_pod64_script_keeps_quoted_flags_whole_and_runs_none_of_them(script):
+    flags = """--mpi-global-args="--mca btl_tcp_if_include eno1" -v '$(echo ran) *'"""
+    _, words = script("pod64.sh", "pretrain", "--compile_only", POPRUN_FLAGS=flags)
+    at = words.index("--mpi-global-args=--mca btl_tcp_if_include eno1")
+    assert words[at + 1 : at + 3] == ["-v", "$(echo ran) *"]
+    assert "" not in script("pod64.sh", "pretrain", "--compile_only")[1]
+    assert script("pod64.sh", "pretrain", "--compile_only", POPRUN_FLAGS='"open')[0] == 2

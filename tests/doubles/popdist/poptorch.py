@@ -26,6 +26,7 @@ class Options(poptorch.Options):
                 f"The program has {ipus_per_replica} IPUs per replica, "
                 f"and poprun was given {popdist.getNumIpusPerReplica()}"
             )
+        super().useIpuId(0)  # poprun gives each instance its device.
         super().replicationFactor(popdist.getNumLocalReplicas())
         self.Distributed.configureProcessId(popdist.getInstanceIndex(), popdist.getNumInstances())
         self.Distributed.__class__ = _Distributed

@@ -18,6 +18,8 @@ _OPTIONS = {
     "outlineThreshold": float,
     "partialsTypeMatMuls": str,
     "rearrangeAnchorsOnHost": bool,
+    "replicatedCollectivesSettings.mergeAllReduceCollectives": bool,
+    "replicatedCollectivesSettings.prepareScheduleForMergingCollectives": bool,
     "subgraphCopyingStrategy": int,
     "use_model": bool,
     "convolutionOptions": dict,

@@ -4,6 +4,7 @@ As on an IPU, the model's Python runs only while it is compiled. It sees its tru
 replay computes in float32.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,6 +23,8 @@ _LOSSES = {
 }
 _NEED_VALUES = {"_local_scalar_dense", "equal", "masked_select", "nonzero"}
 _SLOW_IN_HALF = {"addmm", "bmm", "convolution", "mm"}
+#: Operators that PopTorch lowers to a form with other numbers.
+_LOWERED = {"log_sigmoid_forward": lambda x: (x.sigmoid().log(), x)}
 
 
 @dataclass(frozen=True)
@@ -199,7 +202,8 @@ class Graph:
 
         for node in self.nodes:
             with torch.set_grad_enabled(node.tracks_gradient):
-                result = node.op(*_map(fetch, node.args), **_map(fetch, node.kwargs))
+                op = _LOWERED.get(node.name, node.op)
+                result = op(*_map(fetch, node.args), **_map(fetch, node.kwargs))
                 if gathered and self.gather[0] in node.writes:
                     result = gathered(values[self.gather[1]])
             values.update(zip(node.writes, _listed(result)))
@@ -210,6 +214,17 @@ class Graph:
         outputs = iter(outputs)
         leaves = [next(outputs) if isinstance(x, Slot) else x for x in self._results]
         return tree_unflatten(leaves, self._layout)
+
+    def most_copies(self):
+        """Of one tensor in a concatenation. PopART keeps them all on the tiles of the original."""
+        size = lambda slot: math.prod(self.types[slot][0])  # noqa: E731
+        copies = {
+            node.writes[0]: size(node.writes[0]) // size(node.reads[0])
+            for node in self.nodes
+            if node.name in ("expand", "repeat")
+        }
+        joined = (slot for node in self.nodes if node.name == "cat" for slot in node.reads)
+        return max((copies.get(slot, 1) for slot in joined), default=1)
 
     def text(self):
         """What PopART's cache knows of the graph: not its weights' values, nor its constants'."""

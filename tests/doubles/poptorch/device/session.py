@@ -49,6 +49,8 @@ class Compilation:
     cache_hit: bool
     #: Frozen variables that live on IPU 0, and are copied to another with every micro-batch.
     travelling: set
+    #: The most copies of one tensor that a concatenation piles onto the same tiles.
+    copies: int
     #: Each program that the device has run: Load, Step, WeightsToHost and so on.
     programs: list = field(default_factory=list)
 
@@ -100,6 +102,7 @@ class Session:
             graph.checkpoints,
             hit,
             travelling,
+            graph.most_copies(),
         )
         compiled.append(self.record)
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 import weakref
 
 from .errors import Error
@@ -31,6 +32,7 @@ class Target:
         self.ipus = ipus_per_replica * options["replication_factor"]
         self.offline = options["connection_type"] == _NEVER
         self.simulated = options.get("use_model", _simulated())
+        self._lost = False
         self.version = options.get("ipu_version", 2)
         if self.ipus > 64:
             raise Error(f"Too many IPUs requested ({self.ipus}) for one process")
@@ -55,9 +57,14 @@ class Target:
     def acquire(self):
         if self.offline or self.simulated or self in _holders:
             return
+        assert not self._lost, "After a failed attach, PopTorch follows a null pointer"
         if self._free() < self.ipus:
             gc.collect()  # So that a failure does not depend on when the collector last ran.
+        waits = os.environ.get("POPTORCH_WAIT_FOR_IPU", "0") != "0"
+        while waits and self._free() < self.ipus <= _installed():
+            time.sleep(0.01)
         if self._free() < self.ipus:
+            self._lost = True
             # The product can tell the causes apart only by these words, so they are PopTorch's.
             message = f"Failed to acquire {self.ipus} IPU(s)"
             if not _installed():

@@ -25,6 +25,10 @@ class UserError(Failure):
     exit_code = 2
 
 
+class Outage(UserError):
+    """The data's storage stayed away for longer than --retry_seconds."""
+
+
 class Diverged(Failure):
     """Too many updates in a row were not finite."""
 
@@ -33,5 +37,19 @@ class Diverged(Failure):
 
 def did_you_mean(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence, with a leading space, that offers the nearest known name; or nothing."""
-    near = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
-    return f" Did you mean {prefix}{near[0]}?" if near else ""
+    typed, names = word.lower(), {name.lower(): name for name in known}
+    for name in difflib.get_close_matches(typed, names, n=3, cutoff=0.5):
+        if _is_close(typed, name):
+            return f" Did you mean {prefix}{names[name]}?"
+    return ""
+
+
+def _is_close(word: str, name: str) -> bool:
+    """A slip of the fingers, or a name with its start or its end left off."""
+    short, long = sorted((word, name), key=len)
+    if len(short) >= 4 and (long.startswith(short) or long.endswith(short)):
+        return True
+    is_swap = sorted(word) == sorted(name) and sum(a != b for a, b in zip(word, name)) == 2
+    blocks = difflib.SequenceMatcher(None, word, name).get_opcodes()
+    slips = sum(max(b - a, d - c) for kind, a, b, c, d in blocks if kind != "equal")
+    return is_swap or slips <= min(3, max(1, (len(long) + 2) // 4))

@@ -14,6 +14,7 @@ from ...util.config.settings import (
     NOT_NEGATIVE,
     PAGES,
     POSITIVE,
+    PROBABILITY,
     SOURCES,
     ReadingSettings,
 )
@@ -37,6 +38,11 @@ class PackSettings(ReadingSettings):
     keep_alpha: bool = setting(False, "store alpha as a band, where it is data such as infrared")
     pages_as_bands: bool = setting(False, PAGES)
     overwrite: bool = setting(False, "replace an earlier pack at --output")
+    max_bad_fraction: float = setting(
+        0.1,
+        "keep an earlier pack if more than this share of files is unreadable",
+        within=PROBABILITY,
+    )
     max_pixels: int = setting(MAX_PIXELS, "leave out an image larger than this", within=POSITIVE)
     num_workers: Optional[int] = setting(
         None, "files read at a time; else one for each core", within=NOT_NEGATIVE
@@ -80,5 +86,6 @@ def main(argv: list[str]) -> int:
         max_pixels=settings.max_pixels,
         workers=settings.num_workers,
         overwrite=settings.overwrite,
+        max_bad_fraction=settings.max_bad_fraction,
     )
     return 0

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..config.settings import Settings
+from ..errors import UserError
 from .fields import HOST_ONLY, Fields, Layout
 from .images import Augmenter, BadImage, Reader
 from .mixup import Mixer
@@ -38,6 +39,11 @@ class Collater(abc.ABC):
         self.samples, self.reader, self.fields = samples, reader, fields
         self.layout = layout_of(reader, fields)
 
+    @property
+    def retry_seconds(self) -> float:
+        """How long one read may wait for storage."""
+        return self.samples.retry_seconds
+
     def __call__(self, keys: Sequence[Any]) -> dict[str, torch.Tensor]:
         arrays = {
             name: np.empty((len(keys), *shape), kind) for name, (shape, kind) in self.layout.items()
@@ -57,8 +63,8 @@ class Collater(abc.ABC):
         """The name of a file that could not be read, and why."""
         reason = "it failed once, and is readable now"
         try:
-            self.reader.evaluation(self.samples.read(sample))
-        except BadImage as error:
+            self.reader.evaluation(self.samples.without_retry().read(sample))
+        except (BadImage, UserError) as error:
             reason = str(error)
         except OSError as error:
             reason = error.strerror or str(error)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import io
 import logging
 import math
 import os
 import re
+from typing import IO
 
 from charset_normalizer import from_bytes
 
@@ -23,7 +25,7 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
     try:
         with open(path, "rb") as file:
             too_large = os.fstat(file.fileno()).st_size > limit_bytes
-            data = b"" if too_large else file.read(limit_bytes + 1)  # A pipe has no size.
+            data = b"" if too_large else read_up_to(file, limit_bytes + 1)  # A pipe has no size.
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Check the path.") from None
     except OSError as error:
@@ -34,6 +36,14 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
             "Check that it is the file you meant."
         )
     return decode_text(data, path)
+
+
+def read_up_to(file: IO[bytes], most: int) -> bytes:
+    """In pieces, since `file.read(most)` would reserve all that memory first."""
+    whole = io.BytesIO()
+    while piece := file.read(min(1 << 20, most - whole.tell())):
+        whole.write(piece)
+    return whole.getvalue()
 
 
 def decode_text(data: bytes, path: str | os.PathLike[str]) -> str:

@@ -219,3 +219,73 @@ def test_a_newer_pack_is_refused(tmp_path):
 def test_a_flag_that_would_do_nothing_is_refused(tmp_path, flags):
     with pytest.raises(UserError, match=flags.split()[0]):
         pack(make_tree(tmp_path / "data", "a.png"), tmp_path / "pack", *flags.split())
+
+
+MANY = [f"{label}/{n}.png" for label in "ab" for n in range(10)]
+
+
+def killed_at(row, source, output, *flags):
+    """Pack in a process that dies, with nothing flushed, as it comes to that image."""
+
+    def work():
+        real = pack_writer._Packer.__call__
+        pack_writer._Packer.__call__ = lambda self, n: os._exit(9) if n == row else real(self, n)
+        pack(source, output, "--num_workers", "0", *flags)
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    assert child.exitcode == 9
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"), [("none", 15), ("edit", 7), ("mend", 2), ("damage", 0), ("flags", 0)]
+)
+def test_a_killed_pack_goes_on_and_equals_a_calm_one(tmp_path, monkeypatch, change, kept):
+    source = make_tree(tmp_path / "data", *MANY, shape=(300, 300, 3))
+    bad, good = tmp_path / "data" / MANY[2], png_of(MANY[2], (300, 300, 3))
+    bad.write_bytes(bytes(len(good)))
+    killed_at(15, source, tmp_path / "pack")
+    assert not (tmp_path / "pack").exists()
+    if change == "edit":
+        os.utime(tmp_path / "data" / MANY[7], (0, 0))
+    elif change == "mend":
+        bad.write_bytes(good)
+    elif change == "damage":
+        with open(tmp_path / ".pack.partial/data.bin", "r+b") as file:
+            file.write(b"x")
+    flags = ["--size", "8"] if change == "flags" else []
+    pack(source, tmp_path / "calm", *flags)
+    real, done = pack_writer._Packer.__call__, set()
+    monkeypatch.setattr(pack_writer._Packer, "__call__", lambda s, n: done.add(n) or real(s, n))
+    pack(source, tmp_path / "pack", *flags)
+    assert done == {2, *range(kept, 20)}
+    assert sorted(os.listdir(tmp_path)) == ["calm", "data", "pack"]
+    files = [
+        {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()}
+        for name in ("calm", "pack")
+    ]
+    assert files[0] == files[1]
+
+
+@pytest.mark.parametrize("harm", ["unreadable", "gone"])
+def test_a_good_pack_is_not_replaced_by_a_much_worse_one(tmp_path, harm):
+    source, output = make_tree(tmp_path / "data", *MANY), tmp_path / "pack"
+    pack(source, output)
+    for file in (tmp_path / "data" / name for name in MANY[5:]):
+        file.unlink() if harm == "gone" else file.write_bytes(b"")
+    with pytest.raises(UserError, match=r"is kept, since it has 20 images.*--max_bad_fraction 1"):
+        pack(source, output, "--overwrite")
+    assert len(open_images(str(output))) == 20
+    assert len(open_images(pack(source, output, "--overwrite", "--max_bad_fraction", "1"))) == 5
+
+
+def test_a_pack_that_was_set_aside_by_a_killed_process_comes_back(tmp_path):
+    source, output = make_tree(tmp_path / "data", "a.png"), tmp_path / "pack"
+    pack(source, output)
+    output.rename(tmp_path / ".pack.old")
+    with pytest.raises(UserError, match="already a pack"):
+        pack(source, output)
+    with pack_writer.scratch_for(output), pytest.raises(UserError, match="another process"):
+        pack(source, output, "--overwrite")
+    assert len(open_images(str(output))) == 1

@@ -16,7 +16,7 @@ from support.results import command, embed, predict, weights_file
 from ipumae.api import load
 from ipumae.core.models.vit.patches import Patches
 from ipumae.util.data.images import read_header
-from ipumae.util.data.sources.samples import FileSamples
+from ipumae.util.data.sources.storage import FileSamples
 from ipumae.util.data.sources.strings import Names
 
 BRIEF = ("--max_steps", 2, "--batch_size", 4)

@@ -15,6 +15,7 @@ from .fits import open_fits
 from .formats import START_BYTES, format_of, missing_library
 from .heif import open_avif, open_heif
 from .jpeg import open_jpeg
+from .memory import blame, check_bytes
 from .other_codecs import open_hdr, open_jpeg_2000, open_jpeg_xl, open_jpeg_xr, open_qoi
 from .picture import BadImage, Encoded, Header, Payload, Picture, mode_of
 from .pillow import open_by_trial, open_with_pillow
@@ -76,6 +77,8 @@ class OpenImage:
             if pages_as_bands and self._picture.pages:
                 self._picture = _stacked(self._picture.pages())
             _check_size(self._picture.header, max_pixels)
+            if not isinstance(payload, np.ndarray) and self._picture.header.format != "NPY":
+                check_bytes(self._picture.header.nbytes, "its decoded pixels")
         except BadImage:
             raise
         except Exception as error:  # Codecs raise all kinds of errors on damaged files.
@@ -110,6 +113,8 @@ class OpenImage:
                 pixels = _over_white(pixels)
         except BadImage:
             raise
+        except MemoryError as error:
+            raise blame(stored.nbytes, error) from None
         except Exception as error:
             raise BadImage(f"the {stored.format} cannot be decoded: {_reason(error)}") from None
         return pixels if orientation == 1 else _upright(pixels, orientation)

@@ -42,6 +42,10 @@ class Header:
     def alpha(self) -> bool:
         return self.mode.endswith("+alpha")
 
+    @property
+    def nbytes(self) -> int:
+        return self.height * self.width * (self.bands + self.alpha) * self.dtype.itemsize
+
 
 @dataclass
 class Picture:

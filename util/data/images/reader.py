@@ -10,6 +10,7 @@ import numpy as np
 from ...config.settings import MAX_PIXELS
 from ...config.spec import Preprocessing
 from .decoding import OpenImage
+from .memory import blame
 from .picture import UINT8, BadImage, Payload
 from .pixels import (
     compact,
@@ -110,6 +111,14 @@ class Reader:
         self, image: OpenImage, regions: Sequence[Region], stop_early: bool = False
     ) -> list[np.ndarray]:
         """Each region as a new array, from one decode for each distinct `shrink`."""
+        try:
+            return self._regions(image, regions, stop_early)
+        except MemoryError as error:
+            raise blame(image.header.nbytes, error) from None
+
+    def _regions(
+        self, image: OpenImage, regions: Sequence[Region], stop_early: bool
+    ) -> list[np.ndarray]:
         spec = self.spec
         rows = 0
         if stop_early and spec.nodata is None:

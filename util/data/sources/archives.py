@@ -16,8 +16,9 @@ from typing import IO, Any, Callable
 
 from ...errors import UserError
 from ..images import Payload
+from ..images.memory import check_bytes
+from .tar import link_target, relative, with_links
 from .tar import members as tar_members
-from .tar import relative
 
 _UNPACKERS: dict[str, Callable[..., Any]] = {
     ".tar.gz": gzip.open,
@@ -59,6 +60,9 @@ class Streams:
                 data = self._file.read(size)
             except DAMAGE as error:
                 raise OSError(f"its archive is damaged: {error}") from None
+            except OSError:
+                self._key = None  # A handle that has gone stale must be opened again.
+                raise
         if len(data) < size:
             raise OSError("its archive is cut short")
         return data
@@ -72,11 +76,14 @@ def members(path: str) -> list[tuple[str, int, int]]:
         if not path.lower().endswith(STREAM_SUFFIXES):
             return tar_members(path)
         with _unpacker(path)(path) as file, tarfile.open(fileobj=file, mode="r|") as archive:
-            return [
-                (relative(m.name), m.offset_data if m.isreg() else -1, m.size)
-                for m in archive
-                if not m.isdir()
-            ]
+            places, links = {}, {}
+            for member in archive:
+                name = relative(member.name)
+                if member.isreg():
+                    places[name] = (member.offset_data, member.size)
+                elif member.islnk() or member.issym():
+                    links[name] = link_target(name, member)
+            return with_links(places, links)
     except (*DAMAGE, gzip.BadGzipFile) as error:
         raise UserError(f"{path} is cut, damaged or misnamed ({error}). Copy it again.") from None
 
@@ -84,6 +91,8 @@ def members(path: str) -> list[tuple[str, int, int]]:
 def read_member(path: str, offset: int, size: int, streams: Streams, map_above: int) -> Payload:
     if offset < 0:
         raise OSError("it is a link to a file outside its shard")
+    if not path.lower().endswith(".tar"):
+        check_bytes(size, "unpacking it")
     if path.lower().endswith(STREAM_SUFFIXES):
         return streams.read(path, lambda: _unpacker(path)(path), offset, size)
     with open(path, "rb", buffering=0) as file:

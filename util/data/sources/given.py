@@ -15,7 +15,8 @@ from ..images.arrays import image_layout
 from .choices import Choices
 from .opening import open_images
 from .pack_format import check_nodata
-from .samples import MISSING, Samples, read_file
+from .samples import MISSING, Samples
+from .storage import FileSamples, file_size, read_file
 from .strings import Names
 
 One = Union[str, "os.PathLike[str]", bytes, Image.Image, np.ndarray]
@@ -23,9 +24,12 @@ Images = Union[One, Iterable[One], Samples]
 
 
 def given_images(
-    images: Images, nodata: float | None = None, choices: Choices | None = None
+    images: Images, nodata: float | None = None, choices: Choices | None = None, start: int = 0
 ) -> Samples:
-    """A lone path names any data set. Each item of a list, or of a 4-axis array, is one image."""
+    """A lone path names any data set. Each item of a list, or of a 4-axis array, is one image.
+
+    One with no path is named by its place, counted from `start`.
+    """
     if isinstance(images, Samples):
         check_nodata(images, nodata)
         return images
@@ -35,7 +39,12 @@ def given_images(
     items = list(images) if isinstance(images, Iterable) and not is_one else [images]
     if not items:
         raise UserError("there are no images: the list is empty.")
-    return _GivenSamples([_checked(item) for item in items])
+    items = [_checked(item) for item in items]
+    if not all(isinstance(item, str) for item in items):
+        return _GivenSamples(items, start)
+    files = FileSamples("", Names.of(items), np.array(list(map(file_size, items)), np.int64))
+    files.retry_seconds = (choices or Choices()).retry_seconds
+    return files
 
 
 def _checked(item: Any) -> Any:
@@ -60,8 +69,8 @@ def _checked(item: Any) -> Any:
 class _GivenSamples(Samples):
     _per_sample = (*Samples._per_sample, "items")
 
-    def __init__(self, items: list[Any]) -> None:
-        names = (x if isinstance(x, str) else f"images[{n}]" for n, x in enumerate(items))
+    def __init__(self, items: list[Any], start: int) -> None:
+        names = (x if isinstance(x, str) else f"images[{n}]" for n, x in enumerate(items, start))
         super().__init__("", Names.of(names), np.full(len(items), MISSING, np.int64))
         self.items = np.fromiter(items, object, len(items))
 

@@ -18,7 +18,8 @@ from .grid import Grid, joined
 from .listing import TRAIN, Layout, Listing, split_named
 from .locating import Finder
 from .roles import table_layout
-from .samples import MISSING, FileSamples
+from .samples import MISSING
+from .storage import FileSamples
 from .strings import Column, Names, some, under_one_folder
 from .table_files import read_grid
 from .tables import HEADINGS, read_table

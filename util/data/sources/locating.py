@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import re
-import stat
 import statistics
 import unicodedata
 from typing import Iterable, Iterator, Sequence
@@ -17,6 +16,7 @@ from ...errors import UserError
 from .choices import Choices
 from .listing import split_named
 from .samples import MISSING
+from .storage import file_size
 from .walk import Found, is_image_name, walk
 
 
@@ -32,7 +32,7 @@ class Finder:
         """The spelling of a cell under which its file exists, and that file's size."""
         for spelling in _spellings(cell):
             name = os.fsdecode(spelling.encode())  # Names on disk are UTF-8, whatever the locale.
-            size = _size(os.path.join(self.root, name))
+            size = file_size(os.path.join(self.root, name))
             if size != MISSING:
                 return name, size
         return os.fsdecode(next(_spellings(cell)).encode()), MISSING
@@ -149,11 +149,3 @@ def _loose_spellings(cell: str) -> Iterator[str]:
     original = re.sub(r"(?<=/)[0-9a-f]{4,8}-(?=[^/]+$)", "", address)
     if original != address:
         yield original
-
-
-def _size(path: str) -> int:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return MISSING
-    return status.st_size if stat.S_ISREG(status.st_mode) else MISSING

@@ -19,7 +19,7 @@ from .choices import Choices, flag
 from .class_columns import columns_of_marks
 from .dataset import SPLITS
 from .listing import SPLIT_NAMES, TRAIN, Layout, Listing, split_named
-from .samples import Samples
+from .storage import ContainedSamples
 from .strings import Column, Names, some
 
 log = logging.getLogger("ipumae")
@@ -62,16 +62,16 @@ class _Array(NamedTuple):
             return archive.open(f"{self.key}.npy")
 
 
-class NpzSamples(Samples):
+class NpzSamples(ContainedSamples):
     decoded = True
-    _per_sample = (*Samples._per_sample, "places")
 
     def __init__(self, root: str, names: Names, arrays: Sequence[_Array]) -> None:
         counts = [array.shape[0] for array in arrays]
         sizes = [array.nbytes // array.shape[0] for array in arrays]
-        super().__init__(root, names, np.repeat(sizes, counts).astype(np.int64))
         rows = np.concatenate([np.arange(count) for count in counts])
-        self.places = np.column_stack([np.repeat(range(len(arrays)), counts), rows])
+        places = np.column_stack([np.repeat(range(len(arrays)), counts), rows])
+        files = [array.file for array in arrays]
+        super().__init__(root, names, np.repeat(sizes, counts).astype(np.int64), files, places)
         self._arrays, self._streams = arrays, Streams()
         apart = [n for n, a in enumerate(arrays) if a.stored_at is None or a.fortran]
         if sum(arrays[n].nbytes for n in apart) > HELD_BYTES:
@@ -79,7 +79,11 @@ class NpzSamples(Samples):
             apart = [n for n in apart if arrays[n].fortran]
         self._held = {n: arrays[n].load() for n in apart}
 
-    def read(self, index: int) -> Payload:
+    def _read(self, index: int) -> Payload:
+        is_held = self.places[index, 0] in self._held
+        return self._extract(index) if is_held else super()._read(index)
+
+    def _extract(self, index: int) -> Payload:
         (number, row), size = self.places[index].tolist(), int(self.sizes[index])
         array = self._arrays[number]
         offset = array.start + row * size

@@ -7,6 +7,8 @@ import glob
 import logging
 import os
 import re
+import stat
+import time
 from collections import Counter
 from typing import Any, Mapping, Sequence
 
@@ -28,12 +30,13 @@ from .listing import Listing
 from .npz import list_npz
 from .pack_format import DATA, INDEX, MANIFEST, check_nodata, is_pack, list_pack
 from .parquet import image_columns, list_parquet
-from .samples import FileSamples, Samples
+from .samples import MISSING, Samples
 from .shards import list_shards
+from .storage import PASSING, FileSamples, outage, pauses
 from .strings import Names, some, under_one_folder
 from .table_files import KINDS, TABLE_SUFFIXES
 from .tar import compressed_error
-from .walk import Found, ending, has_image_signature, is_image_name, walk
+from .walk import Found, ending, has_image_signature, is_image_name, is_special, walk
 
 log = logging.getLogger("ipumae")
 
@@ -97,7 +100,9 @@ def list_source(path: str, choices: Choices | None = None) -> Listing:
     """Every image that `path` names, with what the source says about each."""
     path, choices = os.path.expanduser(path), choices or Choices()
     try:
-        listing = _list(path, choices)
+        listing = _list_patiently(path, choices)
+    except MemoryError:
+        raise UserError(f"listing {path} needs more memory than this job has.") from None
     except OSError as error:
         raise UserError(
             f"cannot read {error.filename or path}: {error.strerror or error}. "
@@ -162,6 +167,45 @@ def _with_separator(listing: Listing, choices: Choices) -> Listing:
     column = column.reworded([ROWS.join(map(as_items, x.split(ROWS))) for x in column.values])
     layout = dataclasses.replace(layout, columns={**layout.columns, "label": column})
     return dataclasses.replace(listing, layout=layout)
+
+
+def _list_patiently(path: str, choices: Choices) -> Listing:
+    """Again from the start if the storage blinked. A path that was never seen gets no wait."""
+    waits, since, seen = pauses(), None, _moved_at(path)
+    while True:
+        before = _moved_at(path)
+        try:
+            listing = _list(path, choices)
+            if not _came_back(listing.samples) and (seen is None or os.path.exists(path)):
+                listing.samples.retry_seconds = choices.retry_seconds
+                return listing
+            error: Exception = OSError("its files come and go")
+        except (OSError, UserError) as failure:
+            causes = (failure, failure.__cause__ or failure.__context__)
+            is_passing = any(getattr(cause, "errno", None) in PASSING for cause in causes)
+            has_moved = seen is not None and (before is None or _moved_at(path) != before)
+            if not (is_passing or has_moved):
+                raise
+            error = failure
+        since = since or time.monotonic()
+        if time.monotonic() - since >= choices.retry_seconds:
+            raise outage(path, error, choices.retry_seconds)
+        time.sleep(next(waits))
+
+
+def _moved_at(path: str) -> int | None:
+    """A time that renaming it changes, if it is a folder or a file. None if it is not there."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return 0 if stat.S_ISFIFO(status.st_mode) else status.st_ctime_ns
+
+
+def _came_back(samples: Samples) -> bool:
+    """Whether a file that was listed as missing is there now."""
+    missing = np.flatnonzero(samples.sizes == MISSING).tolist()
+    return any(os.path.isfile(samples.name(row)) for row in missing)
 
 
 def _list(path: str, choices: Choices) -> Listing:
@@ -231,6 +275,9 @@ def _containers(root: str, files: list[str]) -> list[str]:
         found = [file for file in files if file.lower().endswith(suffixes)]
         if found and os.path.basename(found[0]) == INDEX:
             continue
+        for file in (os.path.join(root, name) for name in found):
+            if is_special(file):
+                raise UserError(f"{file} is a pipe or a device. Save its content as a file.")
         if found and (suffixes != (".parquet",) or image_columns(os.path.join(root, found[0]))):
             return found if suffixes == (".tar",) else sorted(found)
     return []

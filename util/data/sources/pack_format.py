@@ -10,6 +10,7 @@ import io
 import json
 import mmap
 import os
+import weakref
 import zlib
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from ...io.text import read_text
 from ..images import Payload
 from .listing import Layout, Listing
 from .samples import Samples
+from .storage import StoredSamples, replaced, stamp
 from .strings import Column, Names
 
 FORMAT = "ipumae-pack"
@@ -30,8 +32,26 @@ MANIFEST, INDEX, DATA = "pack.json", "index.npz", "data.bin"
 MANIFEST_LIMIT_BYTES = 1 << 20
 
 
-class PackSamples(Samples):
-    """Views into a pack's data file, which each process maps when it first reads."""
+class _Mapping:
+    """A pack's data file, mapped. It outlives the pack's replacement, also in a forked worker."""
+
+    def __init__(self, folder: str, checksum: str, size: int) -> None:
+        # Both files come through one handle, so that they belong to one pack.
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            self.file = os.open(DATA, os.O_RDONLY, dir_fd=handle)
+            weakref.finalize(self, os.close, self.file)
+            with open(os.open(MANIFEST, os.O_RDONLY, dir_fd=handle), "rb") as manifest:
+                is_same = checksum.encode() in manifest.read(MANIFEST_LIMIT_BYTES)
+        finally:
+            os.close(handle)
+        if not is_same or stamp(self.file)[0] != size:
+            raise replaced(folder)
+        self.view = memoryview(mmap.mmap(self.file, 0, access=mmap.ACCESS_READ))
+
+
+class PackSamples(StoredSamples):
+    """Views into a pack's data file."""
 
     _per_sample = (*Samples._per_sample, "records", "checksums")
 
@@ -43,30 +63,43 @@ class PackSamples(Samples):
         self.shrunk: bool = manifest["shrunk"]
         self.nodata: float | None = manifest["nodata"]
         self._dtypes = [np.dtype(name) for name in manifest["dtypes"]]
-        self._file = os.path.join(os.getcwd(), root, DATA)
-        self._data_bytes = manifest["data_bytes"]
-        self._view: memoryview | None = None
+        self._identity = (self._folder, manifest["checksum"], manifest["data_bytes"])
+        self._mapping: _Mapping | None = _Mapping(*self._identity)
+        self._stamp = stamp(self._mapping.file)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_view": None}
+        return {**self.__dict__, "_mapping": None}
 
-    def read(self, index: int) -> Payload:
-        view = self._view or self._map()
+    def __copy__(self) -> PackSamples:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)  # With the mapping, which pickling leaves out.
+        return twin
+
+    def file_of(self, index: int) -> str:
+        return os.path.join(self._folder, DATA)
+
+    def _read(self, index: int) -> Payload:
+        mapping = self._mapping = self._mapping or _Mapping(*self._identity)
+        try:
+            now = stamp(mapping.file)
+        except OSError:
+            self._mapping = None  # Touching a stale mapping would kill the process.
+            raise
         offset, height, width, bands, dtype = self.records[index].tolist()
+        view = mapping.view[offset : offset + int(self.sizes[index])]
+        # Writing over the file in place, as cp does, shows through the mapping.
+        if now != self._stamp and (now[0] != self._stamp[0] or not self._is_intact(index, view)):
+            raise replaced(self._folder)
         if self.decoded:
-            return np.ndarray((height, width, bands), self._dtypes[dtype], view, offset)
-        return view[offset : offset + int(self.sizes[index])]
+            return np.ndarray((height, width, bands), self._dtypes[dtype], view)
+        return view
 
     def verify(self, index: int) -> None:
-        if zlib.crc32(memoryview(self.read(index))) != self.checksums[index]:  # type: ignore[arg-type]
+        if not self._is_intact(index, self.read(index)):
             raise OSError("its bytes in the pack are damaged")
 
-    def _map(self) -> memoryview:
-        with open(self._file, "rb") as file:
-            if os.fstat(file.fileno()).st_size != self._data_bytes:
-                raise OSError(f"{self._file} changed after the pack was opened")
-            self._view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        return self._view
+    def _is_intact(self, index: int, content: Any) -> bool:
+        return bool(zlib.crc32(content) == self.checksums[index])
 
 
 def is_pack(folder: str | Path) -> bool:

@@ -1,14 +1,14 @@
-"""Writing a pack, which appears whole or not at all."""
+"""Writing a pack, which appears whole or not at all, and goes on where it was stopped."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import json
 import logging
 import os
 import shutil
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator
@@ -16,8 +16,8 @@ from typing import Any, Iterator
 import numpy as np
 
 from ...config.settings import MAX_PIXELS
-from ...errors import UserError
-from ...io.files import PARTIAL_SUFFIX, sync, writing
+from ...errors import Outage, UserError
+from ...io.files import sync, writing
 from ..images import BadImage
 from ..images.decoding import OpenImage
 from ..images.pixels import no_data, to_float
@@ -34,19 +34,24 @@ from .pack_format import (
     PackSamples,
     check_nodata,
     is_pack,
+    list_pack,
     seal,
 )
+from .pack_progress import ALIGNMENT, JOURNAL, Entry, Journal, recover, replace, scratch_for
 from .samples import Samples
 from .shrink import shrink, shrunk_shape, usual_nodata
+from .storage import StoredSamples, stamp
 from .strings import some
 from .visit import Unreadable, visit
 
 log = logging.getLogger("ipumae")
 
-ALIGNMENT = 64
 ESTIMATE_FROM_FILES = 256
 INDEX_BYTES_PER_IMAGE = 80
 BAD_FILES = "unreadable.txt"
+MAX_BAD_FRACTION = 0.1
+#: So few unreadable files never stop a pack from replacing another.
+FEW_BAD_FILES = 3
 
 
 @dataclass(frozen=True)
@@ -61,15 +66,40 @@ class _Packer:
     max_pixels: int
     pages_as_bands: bool
 
-    def __call__(self, index: int) -> tuple[np.ndarray, bool]:
-        """The array to store, and whether it was shrunk."""
+    def key(self) -> list[object]:
+        """What the stored bytes depend on. Images in memory have nothing to be known again by."""
+        samples = self.samples
+        is_stored = isinstance(samples, StoredSamples)
+        where = os.path.realpath(samples.root) if is_stored else os.urandom(8).hex()
+        options = [getattr(self, field.name) for field in dataclasses.fields(self)[1:]]
+        return [where, samples.fingerprint(), *options]
+
+    def source(self, index: int) -> list[int]:
+        if isinstance(self.samples, StoredSamples):
+            with contextlib.suppress(OSError, ValueError):
+                return list(stamp(self.samples.file_of(index)))
+        return []
+
+    def holds(self, index: int, entry: Entry | str) -> bool:
+        """Whether packing this image again would give what an earlier attempt got."""
+        if isinstance(entry, Entry):
+            return entry.source == self.source(index)
+        try:
+            self(index)
+        except (OSError, BadImage):
+            return True
+        return False
+
+    def __call__(self, index: int) -> tuple[np.ndarray, bool, list[int]]:
+        """The array to store, whether it was shrunk, and its source's stamp."""
+        source = self.source(index)
         self.samples.verify(index)
         payload = self.samples.read(index)
         # Bytes are decoded too, so that a pack holds no bad file.
         image = OpenImage(payload, self.max_pixels, self.pages_as_bands)
         pixels = image.pixels(keep_alpha=self.keep_alpha)
         if not self.decoded:
-            return np.frombuffer(payload, np.uint8), False
+            return np.frombuffer(payload, np.uint8), False, source
         if image.header.nodata is not None and (pixels == image.header.nodata).any():
             # A pack has no place for each file's own marker, and NaN needs none.
             missing = no_data(pixels, self.nodata, image.header.nodata)
@@ -83,7 +113,7 @@ class _Packer:
                 f"--size would blend it into real values. Pass --nodata={marker!r}."
             )
         little_endian = stored.dtype.newbyteorder("<")
-        return np.ascontiguousarray(stored, little_endian), shrunk
+        return np.ascontiguousarray(stored, little_endian), shrunk, source
 
     def expected_bytes(self) -> int:
         """The pack's size: from every file's size, or from a spread of headers when decoding."""
@@ -115,17 +145,20 @@ def write_pack(
     max_pixels: int = MAX_PIXELS,
     workers: int | None = 0,
     overwrite: bool = True,
+    max_bad_fraction: float = MAX_BAD_FRACTION,
 ) -> dict[str, Any]:
     """Write a pack and return its manifest. Unreadable files are left out and listed.
 
     It holds the files' bytes, or with `decoded` their pixels, or with `size` pixels whose shorter
-    side is at most that. `overwrite` lets it replace an earlier pack, and never anything else.
+    side is at most that. `overwrite` lets it replace an earlier pack, and never anything else;
+    but not with one that has lost more than `max_bad_fraction` of the images.
     """
     listing = listing_of(dataset) if isinstance(dataset, DataSet) else dataset
     if listing.layout.split_problem:
         raise UserError(listing.layout.split_problem)
     target = Path(os.path.realpath(folder))
     with writing(Path(folder)):
+        recover(target)
         _check_target(target, overwrite)
     decoded = decoded or listing.samples.decoded or size is not None
     if isinstance(listing.samples, PackSamples) and listing.samples.shrunk:
@@ -140,14 +173,20 @@ def write_pack(
     log.info("Packing %s images as %s: about %s.", f"{len(listing.samples):,}", kind, _mb(needed))
     with writing(Path(folder)):
         target.parent.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(target.parent).free
-        if needed > free:
-            raise UserError(
-                f"the pack needs about {_mb(needed)}, and {target.parent} has {_mb(free)} free. "
-                "Free some space, choose another --output, or shrink the images with --size."
-            )
-        with _replacing(target, overwrite) as scratch:
-            manifest = _write(scratch, listing, packer, workers)
+        with scratch_for(target) as scratch:
+            try:
+                _check_space(scratch, needed)
+                manifest = _write(scratch, listing, packer, workers)
+                _check_target(target, overwrite)  # Packing can take hours.
+                if isinstance(listing.samples, StoredSamples):
+                    _check_no_worse(target, scratch, manifest, max_bad_fraction)
+                for name in set(os.listdir(scratch)) - {JOURNAL}:
+                    sync(scratch / name)
+                (scratch / JOURNAL).unlink()
+                replace(target, scratch)
+            except BaseException as error:
+                _keep_or_drop(scratch, packer, error)
+                raise
     log.info("Wrote %s images to %s.", f"{sum(manifest['images'].values()):,}", folder)
     return manifest
 
@@ -168,32 +207,67 @@ def _check_target(target: Path, overwrite: bool) -> None:
         raise UserError(f"{target} is already a pack. Pass --overwrite, or another --output.")
 
 
-@contextlib.contextmanager
-def _replacing(target: Path, overwrite: bool) -> Iterator[Path]:
-    """Yield a scratch folder that becomes `target` if the block ends well."""
-    prefix = f".{target.name}."
-    for name in os.listdir(target.parent):
-        if name.startswith(prefix) and name.endswith(PARTIAL_SUFFIX):
-            log.warning("%s is an unfinished pack. Delete it unless it is still growing.", name)
-    stem = prefix + os.urandom(4).hex()
-    scratch, old = target.with_name(stem + PARTIAL_SUFFIX), target.with_name(stem + ".old")
-    scratch.mkdir()
+class _TryAgain(UserError):
+    """A refusal after which the work that was done is still of use."""
+
+
+def _check_space(scratch: Path, needed: int) -> None:
+    free = shutil.disk_usage(scratch).free + sum(f.stat().st_size for f in scratch.iterdir())
+    if needed > free:
+        raise _TryAgain(
+            f"the pack needs about {_mb(needed)}, and {scratch.parent} has {_mb(free)} free. "
+            "Free some space, choose another --output, or shrink the images with --size."
+        )
+
+
+def _check_no_worse(target: Path, scratch: Path, manifest: dict[str, Any], most: float) -> None:
+    """Refuse to replace a pack with one whose source has turned unreadable, or is mostly gone."""
     try:
-        yield scratch
-        for file in scratch.iterdir():
-            sync(file)
-        _check_target(target, overwrite)  # Packing can take hours.
-        if is_pack(target):
-            target.rename(old)
-        try:
-            scratch.replace(target)
-        except BaseException:
-            if old.exists():
-                old.rename(target)
-            raise
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
+        old = list_pack(str(target))
+    except UserError:
+        return  # There is none, or it is damaged.
+    count, bad = sum(manifest["images"].values()), manifest["unreadable"]
+    lost = len(old.samples) - count
+    reason = ""
+    if bad > max(FEW_BAD_FILES, most * (count + bad)) and lost > 0:
+        reason = f"{bad:,} of {count + bad:,} files are unreadable; see {scratch / BAD_FILES}"
+    elif lost > max(count, most * len(old.samples)):
+        new = list_pack(str(scratch))
+        if new.flags == old.flags and set(new.samples.names) <= set(old.samples.names):
+            reason = f"the data has only {count:,} of them now"
+    if reason and lost > FEW_BAD_FILES:
+        raise _TryAgain(
+            f"{target} is kept, since it has {len(old.samples):,} images and {reason}. Bring the "
+            "files back and run the same command, or pass --max_bad_fraction 1 to replace it."
+        )
+
+
+def _keep_or_drop(scratch: Path, packer: _Packer, error: BaseException) -> None:
+    is_final = isinstance(error, UserError) and not isinstance(error, (Outage, _TryAgain))
+    if (
+        is_final
+        or not (scratch / JOURNAL).exists()
+        or not isinstance(packer.samples, StoredSamples)
+    ):
         shutil.rmtree(scratch, ignore_errors=True)
+    else:
+        log.info("The same command goes on from what is packed so far, in %s.", scratch)
+
+
+def _entries(journal: Journal, packer: _Packer, workers: int | None) -> Iterator[Entry | str]:
+    """Each image's place in the data file, or why it has none."""
+    done = 0
+    for entry in journal.earlier(packer.holds):
+        done += 1
+        yield entry
+    if done:
+        log.info("Going on after the %s images that were packed before.", f"{done:,}")
+    for result in visit(lambda n: packer(done + n), len(packer.samples) - done, workers, "pack"):
+        if isinstance(result, Unreadable):
+            journal.note(result.reason)
+            yield result.reason
+        else:
+            yield journal.add(*result)
 
 
 def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None) -> dict[str, Any]:
@@ -202,19 +276,17 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
     sizes = np.zeros(len(samples), np.int64)
     checksums = np.zeros(len(samples), np.uint32)
     dtypes: dict[str, int] = {}
-    bad, shrunk, end = [], False, 0
-    with open(folder / DATA, "wb") as file:
-        for row, result in enumerate(visit(packer, len(samples), workers, "pack")):
-            if isinstance(result, Unreadable):
-                bad.append(f"{samples.name(row)}: {result.reason}")
+    bad, shrunk = [], False
+    (folder / BAD_FILES).unlink(missing_ok=True)
+    with contextlib.closing(Journal(folder, packer.key())) as journal:
+        for row, entry in enumerate(_entries(journal, packer, workers)):
+            if isinstance(entry, str):
+                bad.append(f"{samples.name(row)}: {entry}")
                 continue
-            array, was_shrunk = result
-            shrunk |= was_shrunk
-            end += file.write(bytes(-end % ALIGNMENT))
-            records[row, 0], sizes[row], checksums[row] = end, array.nbytes, zlib.crc32(array.data)
+            shrunk |= entry.shrunk
+            records[row, 0], sizes[row], checksums[row] = entry.offset, entry.size, entry.checksum
             if packer.decoded:
-                records[row, 1:] = (*array.shape, dtypes.setdefault(array.dtype.str, len(dtypes)))
-            end += file.write(array.data)
+                records[row, 1:] = (*entry.shape, dtypes.setdefault(entry.dtype, len(dtypes)))
     if len(bad) == len(samples):
         raise UserError(f"none of the files is a readable image: {some(bad, 3)}")
     if bad:
@@ -236,7 +308,7 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
         "pages_as_bands": packer.pages_as_bands,
         "read_with": dict(listing.flags),
         "dtypes": list(dtypes),
-        "data_bytes": end,
+        "data_bytes": journal.end,
     }
     manifest["checksum"] = seal(manifest, index)
     (folder / INDEX).write_bytes(index)

@@ -18,7 +18,7 @@ from .choices import Choices, flag, library, pack_command
 from .grid import Grid, grid_of_records, joined
 from .listing import TRAIN, Listing, splits_of_files
 from .roles import table_layout
-from .samples import Samples
+from .storage import ContainedSamples
 from .strings import Names
 
 log = logging.getLogger("ipumae")
@@ -57,21 +57,18 @@ class _Groups:
             return self.kept[key]
 
 
-class ParquetSamples(Samples):
-    _per_sample = (*Samples._per_sample, "places")
-
+class ParquetSamples(ContainedSamples):
     def __init__(
         self, root: str, files: Sequence[str], column: str, names: Names, places: np.ndarray
     ) -> None:
-        super().__init__(root, names, places[:, 4].copy())
-        self.places = places[:, :4].astype(np.int32)  # File, group, batch, row.
-        self._files = [os.path.join(os.getcwd(), root, file) for file in files]
+        """`places` is int64 [N, 5]: file, group, batch, row, size."""
+        super().__init__(root, names, places[:, 4].copy(), files, places[:, :4].astype(np.int32))
         self._column, self._groups = column, _Groups()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_groups": None}
 
-    def read(self, index: int) -> Payload:
+    def _extract(self, index: int) -> Payload:
         if self._groups is None or self._groups.process != os.getpid():
             self._groups = _Groups()
         file, group, batch, row = self.places[index].tolist()
@@ -91,6 +88,8 @@ def _opened(path: str) -> Iterator[Any]:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             yield file
     except (arrow.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # The storage's fault, not the file's.
+            raise
         raise UserError(
             f"{path} is not a Parquet file, or is cut or damaged ({error}). Copy it again; in a "
             "Git clone, run `git lfs pull`."

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import copy
 import hashlib
-import mmap
 import os
 from typing import Sequence, TypeVar
 
@@ -14,19 +13,10 @@ import numpy as np
 from ..images import Payload
 from .strings import Names
 
-#: A larger file is mapped, so that looking at its header does not read the rest.
-MAP_ABOVE_BYTES = 16 << 20
 #: The size of a listed file that does not exist.
 MISSING = -1
 
 S = TypeVar("S", bound="Samples")
-
-
-def read_file(path: str) -> Payload:
-    with open(path, "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size > MAP_ABOVE_BYTES:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return file.readall()
 
 
 class Samples(abc.ABC):
@@ -40,6 +30,7 @@ class Samples(abc.ABC):
 
     decoded = False  # Whether `read` gives pixels.
     in_order_only = ""  # Why reading at random would take too long, if it would.
+    retry_seconds = 0.0  # How long `read` waits for storage that is away.
 
     #: The attributes that have a row for each sample.
     _per_sample: tuple[str, ...] = ("sizes", "labels", "excluded", "groups")
@@ -61,9 +52,22 @@ class Samples(abc.ABC):
         """The path that people see."""
         return os.path.join(self.root, self.names[index])
 
+    def file_of(self, index: int) -> str | None:
+        """The file that holds a sample: its own, or a shard or the like. None if in memory."""
+        return None
+
     @abc.abstractmethod
     def read(self, index: int) -> Payload:
-        """A file's bytes, or decoded [H, W, bands] pixels. Raises OSError."""
+        """A file's bytes, or decoded [H, W, bands] pixels.
+
+        Raises OSError for a bad file, and UserError if the data set as a whole cannot be read.
+        """
+
+    def without_retry(self: S) -> S:
+        """The same samples, for a picture or a message that is not worth a wait."""
+        hasty = copy.copy(self)
+        hasty.retry_seconds = 0
+        return hasty
 
     def verify(self, index: int) -> None:  # noqa: B027
         """Raise OSError if a sample differs from its checksum, where one is kept."""
@@ -90,17 +94,6 @@ class Samples(abc.ABC):
             _, first, group = np.unique(self.groups, return_index=True, return_inverse=True)
             digest.update(first[group].astype(np.int64).tobytes())
         return digest.hexdigest()[:32]
-
-
-class FileSamples(Samples):
-    """A file for each image."""
-
-    def __init__(self, root: str, names: Names, sizes: np.ndarray) -> None:
-        super().__init__(root, names, sizes)
-        self._folder = os.path.join(os.getcwd(), root)
-
-    def read(self, index: int) -> Payload:
-        return read_file(os.path.join(self._folder, self.names[index]))
 
 
 class ArraySamples(Samples):

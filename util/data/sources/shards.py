@@ -18,7 +18,7 @@ from .archives import ARCHIVE_SUFFIXES, STREAM_SUFFIXES, Streams, members, read_
 from .choices import Choices
 from .folders import folder_layout
 from .listing import SPLIT_NAMES, Layout, Listing, splits_of_files
-from .samples import MAP_ABOVE_BYTES, Samples
+from .storage import MAP_ABOVE_BYTES, ContainedSamples
 from .strings import Column, Names, some, under_one_folder
 from .walk import ending, is_image_name, is_litter
 
@@ -35,22 +35,19 @@ _SERIES = re.compile(
 )
 
 
-class ShardSamples(Samples):
+class ShardSamples(ContainedSamples):
     """Members of archives. No file stays open, so there may be any number of shards."""
 
-    _per_sample = (*Samples._per_sample, "places")
-
     def __init__(self, root: str, shards: Sequence[str], names: Names, places: np.ndarray) -> None:
-        super().__init__(root, names, places[:, 2].copy())
-        self.places = places[:, :2].copy()  # int64 [N, 2]: shard, offset.
-        self._shards = [os.path.join(os.getcwd(), root, shard) for shard in shards]
+        """`places` is int64 [N, 3]: shard, offset, size."""
+        super().__init__(root, names, places[:, 2].copy(), shards, places[:, :2].copy())
         self._streams = Streams()
         if any(shard.lower().endswith(STREAM_SUFFIXES) for shard in shards):
             self.in_order_only = "is compressed as a whole (gunzip makes a plain .tar of a .tar.gz)"
 
-    def read(self, index: int) -> Payload:
+    def _extract(self, index: int) -> Payload:
         (shard, offset), size = self.places[index].tolist(), int(self.sizes[index])
-        return read_member(self._shards[shard], offset, size, self._streams, MAP_ABOVE_BYTES)
+        return read_member(self._files[shard], offset, size, self._streams, MAP_ABOVE_BYTES)
 
 
 def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -> Listing:

@@ -14,8 +14,9 @@ import zlib
 from typing import Any, Callable, Iterator
 
 from ...errors import UserError
-from ...io.text import decode_text, read_text
+from ...io.text import decode_text, read_text, read_up_to
 from ..images.formats import missing_decoder
+from ..images.memory import memory_limit
 from .choices import library
 from .grid import Grid, as_cell, grid_of_records
 from .headers import Rows, grid_of_sheets, grid_of_text
@@ -27,6 +28,7 @@ from .tables import TABLE_LIMIT_BYTES
 log = logging.getLogger("ipumae")
 
 _UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_GROWTH = 8  # A table in memory is at least this many times the size of its text.
 _TEXT = (".csv", ".tsv", ".txt", ".tab", ".lst")
 _JSON = (".json", ".jsonl", ".ndjson")
 _WORKBOOKS = (".xlsx", ".xlsm")
@@ -77,15 +79,14 @@ def _refuse_unknown(path: str, suffix: str, start: bytes) -> None:
 
 
 def _unpacked(path: str, unpacker: Callable[..., Any]) -> bytes:
+    most = min(TABLE_LIMIT_BYTES, memory_limit() // _GROWTH)
     try:
         with unpacker(path, "rb") as file:
-            data = file.read(TABLE_LIMIT_BYTES + 1)
+            data = read_up_to(file, most + 1)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"cannot unpack {path}: {error}. Copy it again.") from None
-    if len(data) > TABLE_LIMIT_BYTES:
-        raise UserError(
-            f"{path} unpacks to over {TABLE_LIMIT_BYTES:,} bytes, too much for a table."
-        )
+    if len(data) > most:
+        raise UserError(f"{path} unpacks to over {most:,} bytes, too much for a table.")
     return data
 
 

@@ -16,7 +16,8 @@ from pathlib import Path
 from ...errors import UserError
 from ...io.files import atomic, cache_folder
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
+_MOST_LINKS = 40  # As Linux follows. It also ends a circle.
 _CLOCK_TICK_S = 2  # A file younger than this may change again and keep its time.
 _NO_CACHE = (OSError, KeyError, RuntimeError)  # The last two: the user has no home.
 _BLOCK = tarfile.BLOCKSIZE
@@ -59,7 +60,7 @@ class _Headers(io.FileIO):
 
 def _scan(path: str, length: int) -> list[tuple[str, int, int]]:
     places: dict[str, tuple[int, int]] = {}
-    links: list[tuple[str, str]] = []
+    links: dict[str, str] = {}
     position = 0
     with _Headers(path) as file:
         try:
@@ -80,11 +81,8 @@ def _scan(path: str, length: int) -> list[tuple[str, int, int]]:
                     name = relative(member.name.partition("/")[2])
                 if member.isreg() and not member.pax_headers.get("path", name).endswith("/"):
                     places[name] = (member.offset_data, member.size)
-                elif member.islnk():
-                    links.append((name, relative(member.linkname)))
-                elif member.issym():
-                    beside = os.path.join(os.path.dirname(name), member.linkname)
-                    links.append((name, os.path.normpath(beside)))
+                elif member.islnk() or member.issym():
+                    links[name] = link_target(name, member)
                 position = archive.offset
         except (tarfile.TarError, ValueError, IndexError, RecursionError):
             if position == 0 and os.pread(file.fileno(), _BLOCK, 0).startswith(_COMPRESSED):
@@ -93,9 +91,25 @@ def _scan(path: str, length: int) -> list[tuple[str, int, int]]:
                 f"{path} is not a tar file, or is cut or damaged at byte {position:,}. "
                 "Copy it again, or remove it."
             ) from None
-    for name, target in links:
-        places[name] = places.get(target, (-1, 0))
-    return [(name, offset, size) for name, (offset, size) in places.items()]
+    return with_links(places, links)
+
+
+def link_target(name: str, member: tarfile.TarInfo) -> str:
+    if member.islnk():
+        return relative(member.linkname)
+    return os.path.normpath(os.path.join(os.path.dirname(name), member.linkname))
+
+
+def with_links(
+    places: dict[str, tuple[int, int]], links: dict[str, str]
+) -> list[tuple[str, int, int]]:
+    """(name, offset, size) of each file, and of each link by the file that its chain ends in."""
+    found = dict(places)
+    for name, target in links.items():
+        for _ in range(_MOST_LINKS):
+            target = target if target in places else links.get(target, target)
+        found[name] = places.get(target, (-1, 0))
+    return [(name, offset, size) for name, (offset, size) in found.items()]
 
 
 def relative(name: str) -> str:

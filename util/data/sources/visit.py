@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Callable, Iterator, TypeVar
 
 from ..images import BadImage
@@ -41,14 +43,32 @@ def visit(
 
 def _threaded(work: Callable[[int], T], count: int, workers: int) -> Iterator[T]:
     # Reading, decoding and resizing release the GIL, and threads hand back pixels uncopied.
-    with ThreadPoolExecutor(workers) as pool:
-        pending: deque[Future[T]] = deque()
+    # These are daemons, unlike an executor's: one that waits for storage must not delay an exit.
+    tasks: SimpleQueue[tuple[int, Future[T]] | None] = SimpleQueue()
+
+    def serve() -> None:
+        for index, future in iter(tasks.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work(index))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    pending: deque[Future[T]] = deque()
+    try:
         for index in range(count):
-            pending.append(pool.submit(work, index))
+            if index < workers:
+                threading.Thread(target=serve, daemon=True).start()
+            pending.append(Future())
+            tasks.put((index, pending[-1]))
             if len(pending) >= 2 * workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        for _ in range(workers):
+            tasks.put(None)
+        wait([future for future in pending if not future.cancel()], timeout=1)
 
 
 def _cores() -> int:

@@ -13,6 +13,7 @@ from pathlib import Path
 from ..images.formats import START_BYTES, image_suffixes, looks_like_image
 from .choices import Choices
 from .samples import MISSING
+from .storage import PASSING
 
 log = logging.getLogger("ipumae")
 
@@ -78,11 +79,18 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name in _LITTER
 
 
+def is_special(path: str) -> bool:
+    """Whether it is a pipe, a socket or a device, whose reading might never end."""
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
 def has_image_signature(path: str, first_edition: bool = False) -> bool:
     try:
         with open(path, "rb") as file:
             start = file.read(START_BYTES)
-    except OSError:
+    except OSError as error:
+        if error.errno in PASSING:
+            raise
         return False
     return bool(_FIRST_SIGNATURE.match(start)) or (not first_edition and looks_like_image(start))
 
@@ -133,10 +141,15 @@ def _list(folder: str, prefix: str, found: Found, first_edition: bool) -> list[s
                     if entry.is_file():  # Reading a pipe would never end.
                         images[name] = size
                         continue
-            except OSError:
+            except OSError as error:
+                if error.errno in PASSING:
+                    raise
                 if named_as_image:  # A broken link is a bad file, to be reported when it is read.
                     images[name] = MISSING
                     continue
+            if not entry.is_file(follow_symlinks=False) and is_special(entry.path):
+                found.ignored[ending(name)] += 1
+                continue
             if lower.endswith(".tar"):
                 shards.append(prefix + name)
                 continue

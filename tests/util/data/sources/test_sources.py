@@ -12,9 +12,8 @@ import pytest
 from support import ROOT
 from support.source_files import contents, make_table, make_tree, png_of
 
-from ipumae.util.data.sources import dataset_from_arrays, open_data, open_images
-from ipumae.util.data.sources import samples as samples_module
-from ipumae.util.data.sources.samples import FileSamples
+from ipumae.util.data.sources import dataset_from_arrays, open_data, open_images, storage
+from ipumae.util.data.sources.storage import FileSamples
 from ipumae.util.data.sources.strings import Names, under_one_folder
 from ipumae.util.errors import UserError
 
@@ -137,7 +136,7 @@ def test_a_relative_file_or_pattern_survives_a_change_of_folder(tmp_path, monkey
 
 
 def test_a_large_file_is_mapped(tmp_path, monkeypatch):
-    monkeypatch.setattr(samples_module, "MAP_ABOVE_BYTES", 10)
+    monkeypatch.setattr(storage, "MAP_ABOVE_BYTES", 10)
     payload = open_images(make_tree(tmp_path, "a.png")).read(0)
     assert isinstance(payload, mmap.mmap) and payload[:] == png_of("a.png")
 

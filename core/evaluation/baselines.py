@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from ...util.data.fields import are_known, are_numbers
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,12 @@ import numpy as np
 from ...util.config.auto_defaults import FEW_LABELS
 from ...util.config.spec import Preprocessing
 from ...util.data.collate import EvaluationCollater
+from ...util.data.fields import are_known, are_numbers
 from ...util.data.images import Reader
 from ...util.data.sources import Samples, take_labels
 from .logistic import solve
 from .pseudo_labels import class_shares
-from .scores import score
+from .scores import Task, linear_batches, score_batches
 
 _SIDE = 32
 
@@ -39,12 +39,13 @@ def baseline_scores(
     labels = np.asarray(train.labels)
     # Pixels share one scale, and standardising each would magnify the empty corners.
     found = solve(known, labels, train.groups, len(classes), seed, rescale=False)
+    constant = constant_outputs(labels, len(classes))
     outputs = {
-        "majority": np.tile(constant_outputs(labels, len(classes)), (len(unseen), 1)),
-        "pixels": unseen @ found.weight.T + found.bias,
+        "majority": linear_batches(unseen[:, :0], np.zeros((len(classes), 0)), constant),
+        "pixels": linear_batches(unseen, found.weight, found.bias),
     }
-    truth, options["excluded"] = np.asarray(scored.labels), scored.excluded
-    return {name: score(x, truth, classes, **options).summary for name, x in outputs.items()}
+    task = Task(np.asarray(scored.labels), classes, excluded=scored.excluded, **options)
+    return {name: score_batches(batches, task).summary for name, batches in outputs.items()}
 
 
 def constant_outputs(labels: np.ndarray, classes: int) -> np.ndarray:

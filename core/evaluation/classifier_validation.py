@@ -1,8 +1,7 @@
-"""Scoring a classifier as it trains: its best weights, early stopping and its test score."""
+"""Scoring a model as it trains: its best weights, early stopping and its test score."""
 
 from __future__ import annotations
 
-from .regression_scores import METRICS
 import logging
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,21 @@ from ...util.io.tensorfile import DamagedFile, read_header
 from ..backends.protocol import Tensors
 from ..models import build
 from ..weights import Weights, load_weights, save_weights
+from .regression_scores import METRICS
 from .scorer import Scored, Scorer
 from .scores import LOWER_IS_BETTER
 from .validation import Context, Validation
 
+#: Among fewer images, the epoch with the best score is mostly the luckiest one.
+LEAST_TO_CHOOSE = 50
+_NAMED = 10
 log = logging.getLogger("ipumae")
+
+
+def _same_images(scores: dict[str, Any], other: dict[str, Any]) -> bool:
+    """The first releases recorded only how many."""
+    key = "measured_on" if "measured_on" in other else "n"
+    return bool(scores[key] == other.get(key))
 
 
 def _beats(scores: dict[str, Any], best: dict[str, Any], metric: str) -> bool:
@@ -33,6 +42,9 @@ class ClassifierValidation(Validation):
         s, spec = self.plan.settings, self.plan.spec
         self.metric = s.best_metric or "acc1"
         self._check_metric()
+        #: The scores of the best weights, if this process has made them.
+        self.best_scored: Scored | None = None
+        self.said: set[str] = set()
         if context.data.val or context.data.test:
             self.scorer = Scorer(self.runner(build(spec).logits()), spec.classes, s)
         # The best files themselves remember their scores, so the two cannot fall out of step.
@@ -68,30 +80,88 @@ class ClassifierValidation(Validation):
             return
         everything = {suffix: self.scorer(c.data.val, w) for suffix, w in weights.items()}
         for suffix, scored in everything.items():
-            epoch = self.plan.schedule.epoch_of(step)
-            c.recorder.record(f"eval{suffix}", step, {"epoch": epoch, **scored.summary})
-            c.results[f"eval{suffix}"] = scored.summary
-            best = c.results.get(f"best{suffix}")
-            improved = best is None or _beats(scored.summary, best, self.metric)
+            best, now = c.results.get(f"best{suffix}"), scored.summary
+            if best and not _same_images(now, best):
+                best = None if interim else self._on_these_images(suffix, scored)
+                if best is None:
+                    self._record(step, suffix, scored, " (on other images, so not compared)", True)
+                    continue
+            unfit = self._why_it_cannot_choose(now)
+            improved = best is None or bool(unfit) or _beats(now, best, self.metric)
             # A small validation set ties often. Its loss then decides, but buys no patience.
-            tied = best is not None and scored.summary[self.metric] == best[self.metric]
-            is_best = improved or (tied and best and _beats(scored.summary, best, "loss"))
-            note = " (best so far)" if is_best and best else ""
-            if note and interim:
+            tied = best is not None and now[self.metric] == best[self.metric]
+            is_best = improved or (tied and best and _beats(now, best, "loss"))
+            note = " (best so far)" if is_best and best and not unfit else ""
+            if is_best and best and interim:
                 is_best, note = False, " (between evaluations, so only in the latest weights)"
-            log.info(
-                f"Step {step}, validation{suffix.replace('_ema', ' of the EMA')}: {scored}{note}"
-            )
+            self._record(step, suffix, scored, note, set_aside=False)
+            if unfit and unfit not in self.said:
+                self.said.add(unfit)
+                log.warning(
+                    f"The validation set does not choose the weights: {unfit}. The latest are kept."
+                )
             if is_best:
                 since = best["improved_at"] if best and not improved else step
                 record = {"step": step, "metric": self.metric, "improved_at": since}
-                c.results[f"best{suffix}"] = {**record, **scored.summary}
-                self._keep(suffix, weights[suffix], scored, interim)
+                record.update({"not_chosen": unfit} if unfit else {})
+                self._keep(suffix, weights[suffix], scored, record, interim)
 
-    def _keep(self, suffix: str, weights: Tensors, scored: Scored, interim: bool) -> None:
+    def _why_it_cannot_choose(self, scores: dict[str, Any]) -> str | None:
+        if not scores["labels_vary"]:
+            return "its images are all of one class, or have the same label"
+        if scores["n"] < LEAST_TO_CHOOSE and not self.plan.settings.early_stopping:
+            return f"{scores['n']} images are too few to choose by, which takes {LEAST_TO_CHOOSE}"
+        return None
+
+    def _on_these_images(self, suffix: str, scored: Scored) -> dict[str, Any] | None:
+        """The best record, scored again on the images that there are now; None if too few are.
+
+        Images that have come back, or a changed set, count at once. A few that have gone count
+        from their second absence, so that one lost file does not freeze the best weights.
+        """
+        c, now = self.context, scored.summary
+        best, previous = c.results[f"best{suffix}"], c.results.get(f"eval{suffix}", {})
+        if now["unreadable"] > best.get("unreadable", 0):
+            few = now["unreadable"] <= self.plan.settings.max_bad_fraction * len(scored.split)
+            if not (few and _same_images(now, previous)):
+                return None
+        tensors = self._best_tensors(suffix)
+        again = self.scorer(scored.split, tensors)
+        if not _same_images(now, again.summary):
+            return None
+        log.info(f"The validation images have changed. The weights of step {best['step']}: {again}")
+        record = {key: best[key] for key in ("step", "metric", "improved_at")}
+        self._keep(suffix, tensors, again, record, interim=False)
+        return dict(c.results[f"best{suffix}"])
+
+    def _record(self, step: int, suffix: str, scored: Scored, note: str, set_aside: bool) -> None:
+        c, epoch = self.context, self.plan.schedule.epoch_of(step)
+        c.recorder.record(f"eval{suffix}", step, {"epoch": epoch, **scored.summary})
+        c.results[f"eval{suffix}"] = scored.summary
+        log.info(f"Step {step}, validation{suffix.replace('_ema', ' of the EMA')}: {scored}{note}")
+        if set_aside:
+            c.results["not_compared"] = sorted({*c.results.get("not_compared", ()), step})
+        self._note_missing("validation", step, scored)
+
+    def _note_missing(self, split: str, step: int, scored: Scored) -> None:
+        """One entry in summary.json for each set of files that an evaluation lacked."""
+        if not scored.unreadable:
+            return
+        entries = self.context.results.setdefault("missing", [])
+        facts = {key: scored.summary[key] for key in ("n", "unreadable", "measured_on")}
+        entry = next((x for x in entries if facts.items() <= x.items()), None)
+        if entry is None:
+            entry = {"split": split, **facts, "files": scored.unreadable[:_NAMED], "steps": []}
+            entries.append(entry)
+        entry["steps"] = sorted({*entry["steps"], step})
+
+    def _keep(
+        self, suffix: str, weights: Tensors, scored: Scored, record: dict[str, Any], interim: bool
+    ) -> None:
         """An interim best only holds the place until the first scheduled evaluation."""
         c = self.context
-        best = c.results[f"best{suffix}"]
+        best = c.results[f"best{suffix}"] = {**record, **scored.summary}
+        self.best_scored = self.best_scored if suffix else scored
 
         def write() -> None:
             header = {} if interim else {"best": best}
@@ -100,6 +170,9 @@ class ClassifierValidation(Validation):
                 c.recorder.document("scores.json", scored.details("val", best["step"]))
 
         c.backend.ranks.by_first(write)
+
+    def _best_tensors(self, suffix: str) -> Tensors:
+        return load_weights(str(self._best_path(suffix))).tensors
 
     def _best_path(self, suffix: str) -> Path:
         return self.plan.request.output / f"best{suffix}.safetensors"
@@ -119,7 +192,8 @@ class ClassifierValidation(Validation):
             return False
         improved_at = max(best["improved_at"] for best in bests)
         between = self.plan.schedule.steps_per_epoch * s.eval_freq
-        return bool(step // between - improved_at // between >= s.early_stopping)
+        blind = sum(improved_at < at <= step for at in results.get("not_compared", ()))
+        return bool(step // between - improved_at // between - blind >= s.early_stopping)
 
     def finish(self, step: int, weights: dict[str, Tensors]) -> None:
         c = self.context
@@ -127,14 +201,32 @@ class ClassifierValidation(Validation):
             last = Weights(self.plan.spec, weights[""])
             c.backend.ranks.by_first(lambda: save_weights(self._best_path(""), last))
         if not c.data.test:
+            self._finish_without_test()
             return
         for suffix, tensors in weights.items():
             best = c.results.get(f"best{suffix}")
             if best:
-                tensors = load_weights(str(self._best_path(suffix))).tensors
+                tensors = self._best_tensors(suffix)
             scored, at = self.scorer(c.data.test, tensors), best["step"] if best else step
             c.recorder.record(f"test{suffix}", step, {"weights_step": at, **scored.summary})
             c.results[f"test{suffix}"] = scored.summary
             log.info(f"Test{suffix.replace('_ema', ' of the EMA')}, weights of step {at}: {scored}")
-            if not suffix and c.backend.ranks.is_first:
-                c.recorder.document("scores.json", scored.details("test", at))
+            self._note_missing("test", step, scored)
+            if not suffix:
+                self._conclude(scored, "test", at, tensors)
+
+    def _finish_without_test(self) -> None:
+        c, best = self.context, self.context.results.get("best")
+        if c.data.val and best:
+            tensors = self._best_tensors("")
+            scored = self.best_scored or self.scorer(c.data.val, tensors)
+            if _same_images(scored.summary, best):
+                self._conclude(scored, "val", best["step"], tensors)
+
+    def _conclude(self, scored: Scored, split: str, step: int, weights: Tensors) -> None:
+        """Heat maps cost several passes on the host, so only the final weights get them."""
+        c = self.context
+        scored.warn_of_doubts("Test" if split == "test" else "Validation")
+        c.backend.ranks.by_first(
+            lambda: c.recorder.document("scores.json", scored.details(split, step, weights))
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, List, Tuple
+from typing import Any, List, Sequence, Tuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class Solution:
     weight: np.ndarray
     bias: np.ndarray
     strength: float
-    #: Each image's logits or value from the fold that left it out; None if there are too few to split.
+    #: Each image's logits or value from the fold that left it out; None if there are too few.
     held_out: np.ndarray | None
 
 
@@ -61,6 +61,16 @@ def solve(
     return Solution(*_Fit(features, labels, classes, rescale).at(strength), strength, best)
 
 
+def fitted(
+    features: np.ndarray, labels: np.ndarray, classes: int, strength: float, rescale: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """The weight and the bias at one strength, such as `solve` chose."""
+    features = features.astype(np.float64)
+    if are_numbers(labels):
+        return _ridges(features, labels, [strength], rescale)
+    return _Fit(features, labels, classes, rescale).at(strength)
+
+
 def _scaler(features: np.ndarray, rescale: bool) -> Any:
     from sklearn.preprocessing import StandardScaler
 
@@ -72,28 +82,28 @@ def _scaler(features: np.ndarray, rescale: bool) -> Any:
 
 
 def _solve_ridge(features: np.ndarray, labels: np.ndarray, parts: Folds, rescale: bool) -> Solution:
-    mean = labels.mean()
-    unit = np.abs(labels - mean).max() or 1.0
-    y, best, held_out = (labels - mean) / unit, len(RIDGE_STRENGTHS) // 2, None
+    best, held_out = len(RIDGE_STRENGTHS) // 2, None
     if parts:
-        predicted = np.zeros((len(y), len(RIDGE_STRENGTHS)))
+        predicted = np.zeros((len(labels), len(RIDGE_STRENGTHS)))
         for known, unseen in parts:
-            weights, biases = _ridges(features[known], y[known], rescale)
+            weights, biases = _ridges(features[known], labels[known], RIDGE_STRENGTHS, rescale)
             predicted[unseen] = features[unseen] @ weights.T + biases
-        best = int(np.square(predicted - y[:, None]).mean(0).argmin())
-        held_out = predicted[:, [best]] * unit + mean
-    weights, biases = _ridges(features, y, rescale)
-    weight, bias = weights[[best]] * unit, biases[[best]] * unit + mean
-    return Solution(weight, bias, RIDGE_STRENGTHS[best], held_out)
+        errors = (predicted - labels[:, None]) / (np.ptp(labels) or 1)
+        best = int(np.square(errors).mean(0).argmin())
+        held_out = predicted[:, [best]]
+    strength = RIDGE_STRENGTHS[best]
+    return Solution(*_ridges(features, labels, [strength], rescale), strength, held_out)
 
 
-def _ridges(features: np.ndarray, y: np.ndarray, rescale: bool) -> tuple[np.ndarray, np.ndarray]:
+def _ridges(
+    features: np.ndarray, y: np.ndarray, strengths: Sequence[float], rescale: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """A weight vector and a bias for each strength, from one decomposition of the smaller side."""
     scaler = _scaler(features, rescale)
     x, centred, is_wide = scaler.transform(features), y - y.mean(), len(y) < features.shape[1]
     values, vectors = np.linalg.eigh(x @ x.T if is_wide else x.T @ x)
     along = (centred if is_wide else centred @ x) @ vectors
-    solved = along / (values + 1 / np.array(RIDGE_STRENGTHS)[:, None]) @ vectors.T
+    solved = along / (values + 1 / np.array(strengths)[:, None]) @ vectors.T
     weights = (solved @ x if is_wide else solved) / scaler.scale_
     return weights, y.mean() - weights @ scaler.mean_
 
@@ -138,9 +148,7 @@ def _rows(model: Any, strength: float, x: np.ndarray, y: np.ndarray, classes: in
     return rows
 
 
-def folds(
-    labels: np.ndarray, groups: np.ndarray | None, seed: int
-) -> Folds:
+def folds(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> Folds:
     """Shuffled. Groups stay whole, and classes, or ranges of a number, keep their shares."""
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 

@@ -37,27 +37,29 @@ class PretrainingValidation(Validation):
         scored = {}
         if self.held_out and c.data.val:
             for suffix, tensors in weights.items():
-                losses = self.held_out.collect(c.data.val, tensors).outputs
+                rows = self.held_out.collect(c.data.val, tensors)
                 scored[f"eval{suffix}"] = {
-                    "n": len(losses),
-                    "loss": float(losses.mean(dtype=float)),
+                    "n": len(rows.outputs),
+                    "loss": float(rows.outputs.mean(dtype=float)),
+                    "unreadable": len(rows.unreadable),
                 }
         if self.probe:
             scored["probe"] = self.probe.score(weights[""])
 
         for event, scores in scored.items():
             c.recorder.record(event, step, {"epoch": epoch, **scores})
+            where = f"on {scores['n']:,} images"
             if event == "probe":
                 probes = c.results.setdefault("probe", {})
                 probes["step_0" if step == 0 else "latest"] = scores
-                start = f", from {probes['step_0']['acc1']:.1f}%" if "step_0" in probes else ""
-                log.info(
-                    f"Step {step}: probe accuracy {scores['acc1']:.1f}%{start if step else ''}"
-                )
+                first = probes.get("step_0", {})
+                is_like = step and first.get("n") == scores["n"]
+                start = f", from {first['acc1']:.1f}%" if is_like else ""
+                log.info(f"Step {step}: probe accuracy {scores['acc1']:.1f}%{start}, {where}")
             else:
                 c.results[event] = scores
                 whose = " of the averaged weights" if event == "eval_ema" else ""
-                log.info(f"Step {step}: held-out loss{whose} {scores['loss']:.4f}")
+                log.info(f"Step {step}: held-out loss{whose} {scores['loss']:.4f}, {where}")
         if c.backend.ranks.is_first and step and (interim or self._picture_is_due(epoch)):
             self._draw(step, weights[""])
 

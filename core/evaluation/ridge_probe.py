@@ -42,8 +42,8 @@ class Probe:
 def ridge_logits(
     known: np.ndarray, labels: np.ndarray, unseen: np.ndarray, classes: int
 ) -> np.ndarray:
-    mean, deviation = known.mean(0), known.std(0) + 1e-6
-    known, unseen = (known - mean) / deviation, (unseen - mean) / deviation
+    mean, std = known.mean(0), known.std(0) + 1e-6
+    known, unseen = (known - mean) / std, (unseen - mean) / std
     targets = (labels[:, None] == np.arange(classes)).astype(np.float64)
     gram = known.T @ known + _PENALTY * len(known) * np.eye(known.shape[1])
     weights = np.linalg.solve(gram, known.T @ targets)

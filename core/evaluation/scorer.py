@@ -1,27 +1,39 @@
-"""Scoring a classifier on one split."""
+"""Scoring a model on one split."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from .regression_scores import METRICS
-from typing import Any, Mapping
+import dataclasses
+import logging
+from typing import Any, Iterator, Mapping
+
+import numpy as np
 
 from ...util.config.settings import Settings
 from ...util.data.images import BadImage
 from ...util.data.sources import Samples, read_parents
 from ...util.errors import UserError
+from ...util.report.doubts import doubts, majority_name
 from ...util.report.pictures import thumbnail
 from ..backends.protocol import Tensors
-from .runner import Rows, Runner
-from .scores import Scores, score
+from ..models import build
+from .heatmaps import heatmaps
+from .regression_scores import METRICS
+from .runner import Rows, Runner, refuse_if_none_read
+from .scores import Batches, Scores, Task, score_batches
 
-_SHOWN = ("acc1", "acc5", "balanced_acc", "map", "parent_acc")
+#: Up to this many logits are kept for the scores' second pass. Beyond it the model runs again.
+MOST_KEPT_LOGITS = 1 << 26
+_MOST_HEATMAPS = 12
+_SHOWN = ("acc1", "acc5", "balanced_acc", "map", "parent_acc", *METRICS)
+#: A model that is judged by one of these may rightly give up accuracy for its rare classes.
+_OVER_CLASSES = ("balanced_acc", "macro_f1", "auroc")
+log = logging.getLogger("ipumae")
 
 
 class Scorer:
     def __init__(self, runner: Runner, classes: tuple[str, ...], s: Settings) -> None:
-        self.runner, self.classes = runner, classes
-        self.top_k = tuple(sorted({1, 5, *s.top_k}))
+        self.runner, self.classes, self.spec = runner, classes, runner.program.network.spec
+        self.metric, self.top_k = s.best_metric, tuple(sorted({1, 5, *s.top_k}))
         too_many = [k for k in s.top_k if k >= len(self.classes) and k not in (1, 5)]
         if too_many:
             raise UserError(
@@ -33,58 +45,124 @@ class Scorer:
             raise UserError(f"{s.class_parents} gives no parent for {', '.join(orphans[:5])}.")
 
     def __call__(self, samples: Samples, weights: Tensors) -> Scored:
-        rows, spec = self.runner.collect(samples, weights), self.runner.program.network.spec
-        return self.of_logits(samples, replace(rows, outputs=spec.in_label_units(rows.outputs)))
-
-    def of_logits(self, samples: Samples, rows: Rows) -> Scored:
-        scored = samples.subset(rows.indices)
-        assert scored.labels is not None
-        scores = score(
-            rows.outputs,
-            scored.labels,
-            self.classes,
-            top_k=self.top_k,
-            parents=self.parents,
-            excluded=scored.excluded,
+        """Each rank scores its share of the images, and all get the whole result."""
+        ranks, keeps = (
+            self.runner.backend.ranks,
+            len(samples) * len(self.classes) <= MOST_KEPT_LOGITS,
         )
-        return Scored(self, scored, scores, rows.unreadable)
+        seen: list[Rows] = []
+
+        def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            is_first = not seen
+            for rows in seen if seen and keeps else self.runner.stream(samples, weights):
+                if is_first:
+                    seen.append(rows if keeps else dataclasses.replace(rows, outputs=np.zeros(0)))
+                yield rows.indices, self.spec.in_label_units(rows.outputs)
+
+        scores = score_batches(batches, self._task(samples), ranks.gathered)
+        shares = ranks.gathered([(rows.indices, rows.unreadable) for rows in seen])
+        parts = [part for turn in zip(*shares) for part in turn]
+        unreadable = [complaint for _, complaints in parts for complaint in complaints]
+        self.runner.report(unreadable)
+        refuse_if_none_read(len(samples), unreadable)
+        return Scored(self, samples, np.concatenate([x for x, _ in parts]), scores, unreadable)
+
+    def of_logits(self, samples: Samples, rows: Rows, batches: Batches | None = None) -> Scored:
+        """Of outputs that every rank has, in the labels' units: `batches`, or those of `rows`."""
+        given = batches or (lambda: [(rows.indices, rows.outputs)])
+        scores = score_batches(given, self._task(samples))
+        return Scored(self, samples, rows.indices, scores, rows.unreadable)
+
+    def _task(self, samples: Samples) -> Task:
+        labels, thresholds = np.asarray(samples.labels), self.spec.flat.thresholds
+        return Task(labels, self.classes, self.top_k, self.parents, samples.excluded, thresholds)
 
 
 class Scored:
     def __init__(
-        self, scorer: Scorer, samples: Samples, scores: Scores, unreadable: list[str]
+        self,
+        scorer: Scorer,
+        split: Samples,
+        read: np.ndarray,
+        scores: Scores,
+        unreadable: list[str],
     ) -> None:
-        self.scorer, self.samples, self.scores = scorer, samples, scores
-        self.unreadable = unreadable
-        self.summary: dict[str, Any] = {**scores.summary, "unreadable": len(unreadable)}
+        self.scorer, self.split, self.scores, self.unreadable = scorer, split, scores, unreadable
+        #: Those that could be read.
+        self.samples = split.subset(read)
+        self.summary: dict[str, Any] = {
+            **scores.summary,
+            **_beside_the_majority(scores, scorer.metric),
+            "unreadable": len(unreadable),
+            "measured_on": self.samples.fingerprint()[:12],
+        }
 
-    def details(self, split: str, step: int) -> dict[str, Any]:
-        """The content of scores.json."""
+    def details(self, split: str, step: int, weights: Tensors | None = None) -> dict[str, Any]:
+        """The content of scores.json. With the weights, the first mistakes get heat maps."""
+        mistakes = self.scores.mistakes
+        images = [self._pixels(mistake["index"]) for mistake in mistakes]
+        shown = [self._shown(mistake, image) for mistake, image in zip(mistakes, images)]
+        if weights and mistakes:
+            network = build(self.scorer.spec, weights)
+            for mistake, image in zip(shown[:_MOST_HEATMAPS], images):
+                named = mistake["label" if mistake["predicted"] is None else "predicted"]
+                if image is not None:
+                    heat = heatmaps(network, image[None], [0 if network.spec.regression else named])
+                    mistake["heatmap"] = thumbnail(image, heat[0])
         return {
             "split": split,
             "step": step,
             "classes": self.scorer.classes,
             "per_class": self.scores.per_class,
             "confusion": self.scores.confusion,
-            "mistakes": [self._shown(mistake) for mistake in self.scores.mistakes],
-            "points": self.scores.points,
+            "mistakes": shown,
+            **({"points": self.scores.points} if self.scorer.spec.regression else {}),
             "unreadable": self.unreadable,
         }
 
-    def _shown(self, mistake: Mapping[str, Any]) -> dict[str, Any]:
-        shown = dict(mistake)
-        index = shown.pop("index")
+    def _pixels(self, index: int) -> np.ndarray | None:
         try:
-            picture = thumbnail(self.scorer.runner.reader.evaluation(self.samples.read(index)))
+            return np.array(self.scorer.runner.reader.evaluation(self.split.without_retry().read(index)))
         except (BadImage, OSError):
-            picture = None
-        return {"path": self.samples.name(index), **shown, "picture": picture}
+            return None
+
+    def _shown(self, mistake: Mapping[str, Any], image: np.ndarray | None) -> dict[str, Any]:
+        shown = dict(mistake)
+        path = self.split.name(shown.pop("index"))
+        return {"path": path, **shown, "picture": None if image is None else thumbnail(image)}
+
+    def warn_of_doubts(self, title: str) -> None:
+        for doubt in doubts(self.summary):
+            log.warning(f"{title}: {doubt}")
 
     def __str__(self) -> str:
         s = self.summary
-        parts = [f"{name} {s[name]:.2f}%" for name in _SHOWN if s.get(name) is not None]
-        if "rmse" in s:
-            parts = [f"{name} {s[name]:.4g}" for name in METRICS if s[name] is not None]
-        elif s["loss"] is not None:
-            parts.append(f"loss {s['loss']:.4f}")
-        return f"{', '.join(parts)} on {s['n']:,} images"
+        names = dict.fromkeys([*_SHOWN, self.scorer.metric or "loss", "loss"])
+        parts = [
+            f"{name} {s[name]:{'.4g' if name in METRICS else '.4f' if name == 'loss' else '.2f'}}"
+            + "%" * (name not in (*METRICS, "loss"))
+            for name in names
+            if s.get(name) is not None
+        ]
+        if self.scorer.metric and s.get(self.scorer.metric, 0) is None:
+            parts.append(f"{self.scorer.metric} undefined")
+        missing = f" ({len(self.unreadable):,} more were unreadable)" if self.unreadable else ""
+        idle = f"; no better than {majority_name(s)}" if s["beats_majority"] is False else ""
+        return f"{', '.join(parts)} on {s['n']:,} images{missing}{idle}"
+
+
+def _beside_the_majority(scores: Scores, metric: str | None) -> dict[str, Any]:
+    """Against the best answer that ignores the image. Labels that are all alike cannot tell."""
+    s, supports = scores.summary, [x["support"] for x in scores.per_class if x["support"]]
+    if "rmse" in s:
+        varied = s["r2"] is not None or s["rmse"] is None
+        return {"labels_vary": varied, "beats_majority": (s["r2"] or 0) > 0 if varied else None}
+    if "map" in s:
+        varied = s["balanced_acc"] is not None
+        return {"labels_vary": varied, "beats_majority": s["balanced_acc"] > 50 if varied else None}
+    if len(supports) < 2:
+        return {"balanced_acc": None, "labels_vary": False, "beats_majority": None}
+    majority = 100 * max(supports) / s["n"]
+    finds_rare = metric in _OVER_CLASSES and s["balanced_acc"] > 100 / len(supports) + 1e-9
+    beats = s["acc1"] > majority or finds_rare
+    return {"majority_acc1": majority, "labels_vary": True, "beats_majority": beats}

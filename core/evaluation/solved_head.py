@@ -1,8 +1,7 @@
-"""A classifier's head, solved on its backbone's frozen features."""
+"""A linear head, solved on its backbone's frozen features."""
 
 from __future__ import annotations
 
-from ...util.data.fields import are_known
 import dataclasses
 import logging
 
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 
 from ...util.config.settings import Settings
+from ...util.data.fields import are_known
 from ...util.data.images import Reader
 from ...util.data.sources import Samples
 from ...util.errors import UserError
@@ -17,8 +17,9 @@ from ..backends.protocol import Backend, Tensors
 from ..models import build
 from .feature_cache import FeatureCache
 from .logistic import solve
-from .runner import Rows, Runner
+from .runner import Runner
 from .scorer import Scored, Scorer
+from .scores import linear_batches
 
 log = logging.getLogger("ipumae")
 
@@ -41,8 +42,9 @@ class SolvedHead:
         self.unreadable = len(rows.unreadable)
         if self.unreadable > s.max_bad_fraction * len(samples):
             raise UserError(
-                f"{self.unreadable} of the {len(samples)} training images are unreadable, and "
-                f"--max_bad_fraction is {s.max_bad_fraction:g}. One is {rows.unreadable[0]}"
+                f"{self.unreadable} of the {len(samples)} training images are unreadable, "
+                f"more than --max_bad_fraction {s.max_bad_fraction:g} of them. "
+                f"One is {rows.unreadable[0]}"
             ).shared()
         read = samples.subset(rows.indices)
         labels = np.asarray(read.labels)
@@ -67,5 +69,6 @@ class SolvedHead:
 
     def score(self, samples: Samples) -> Scored:
         rows = self.features(samples)
-        logits = rows.outputs @ self.solution.weight.T + self.solution.bias
-        return self.scorer.of_logits(samples, Rows(rows.indices, logits, rows.unreadable))
+        found = self.solution
+        batches = linear_batches(rows.outputs, found.weight, found.bias, rows.indices)
+        return self.scorer.of_logits(samples, rows, batches)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import logging
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Sequence
 
 from ...util.config.architecture import SPEC_SETTINGS, choose_spec
 from ...util.config.recipes import layers_of
@@ -29,6 +29,7 @@ from ..training.splits import split_seed, with_held_out
 from ..weights import Weights, adapt, load_weights, match_classes
 
 _GENERATED_IMAGES = 256
+_TITLES = {"val": "Validation", "test": "Test", "all": "All images"}
 _RESHAPING = (
     "input_size",
     "crop_pct",
@@ -48,7 +49,9 @@ def score_only(request: Request, ranks: Ranks) -> int:
     weights = _as_asked(request, load_weights(s.resume or ""))
     backend = inference_backend(request, weights.spec, ranks)
     network = build(weights.spec, weights.tensors)
-    samples = None if s.compile_only else ranks.by_first(lambda: _images(request, weights.spec))
+    split, samples = "val", None
+    if not s.compile_only:
+        split, samples = ranks.by_first(lambda: _images(request, weights.spec))
     pixel_type = s.pixel_type or ranks.by_first(lambda: _pixel_type(samples, weights.spec, s))
     reader = Reader(weights.spec.preprocessing, pixel_type, s.max_pixels, s.fast_decode)
     with backend.in_use():
@@ -58,8 +61,12 @@ def score_only(request: Request, ranks: Ranks) -> int:
             log.info(f"Compiled. Cache: {backend.plan.cache_dir}")
             return 0
         scored = Scorer(runner, weights.spec.classes, s)(samples, weights.tensors)
-    log.info(f"Validation: {scored}")
-    ranks.by_first(lambda: _write(request, scored, backend.precision, backend.plan.batch.total))
+    log.info(f"{_TITLES[split]}: {scored}")
+    scored.warn_of_doubts(_TITLES[split])
+    facts = {"scored_split": split, "global_batch_size": backend.plan.batch.total}
+    ranks.by_first(
+        lambda: _write(request, scored, weights, {**facts, "precision": backend.precision})
+    )
     return 0
 
 
@@ -70,6 +77,8 @@ def _as_asked(request: Request, weights: Weights) -> Weights:
         raise UserError(
             f"{s.resume} has no classifier head to score. Train one with --finetune {s.resume}."
         )
+    if s.regression and not spec.regression:
+        raise UserError(f"{s.resume} predicts classes, so leave out --regression.")
     typed = {n: getattr(s, n) for n in request.typed & {*SPEC_SETTINGS, "model", "cls_token"}}
     task = {"eval": True, "multi_label": spec.multi_label}
     asked = choose_spec(Request("finetune", Settings(**{**task, **typed})), spec, None)
@@ -99,10 +108,11 @@ def _pixel_type(samples: Samples | None, spec: ModelSpec, s: Settings) -> str:
     return "float32" if seen.deep else "uint8"
 
 
-def _images(request: Request, spec: ModelSpec) -> Samples:
+def _images(request: Request, spec: ModelSpec) -> tuple[str, Samples]:
+    """The images to score, and which of `_TITLES` they are."""
     s = request.settings
     if s.generated_data:
-        return generated_data(spec, _GENERATED_IMAGES, 1).train
+        return "all", generated_data(spec, _GENERATED_IMAGES, 1).train
     weights = Path(s.resume or "").expanduser()
     folders = (weights, weights.parent, weights.parent.parent)
     choices = _choices(s, folders)
@@ -136,11 +146,12 @@ def _images(request: Request, spec: ModelSpec) -> Samples:
             log.info("Any other split would hold images that the run learnt from.")
         data = stored
     samples = data.val or data.test or data.train
+    split = "val" if data.val else "test" if data.test else "all"
     if data.val is None:
         which = "test split" if data.test else "whole data set"
         log.info(f"There is no validation split, so the {which} is scored.")
     if spec.regression:
-        return samples
+        return split, samples
     known, wanted = spec.classes, data.classes
     if not set(wanted) <= set(known):
         try:
@@ -148,7 +159,7 @@ def _images(request: Request, spec: ModelSpec) -> Samples:
         except UserError as error:
             raise UserError(f"{error} --ignore_labels leaves classes out.") from None
         wanted = tuple(known[place] for place in places)
-    return DataSet(samples, None, None, wanted).with_classes(known).train
+    return split, DataSet(samples, None, None, wanted).with_classes(known).train
 
 
 def _choices(s: Settings, folders: Sequence[Path]) -> Choices:
@@ -180,7 +191,7 @@ def _with_stored_split(data: DataSet, folders: Sequence[Path]) -> DataSet:
     return data
 
 
-def _write(request: Request, scored: Scored, precision: str, rows: int) -> None:
+def _write(request: Request, scored: Scored, weights: Weights, facts: dict[str, Any]) -> None:
     s, folder = request.settings, request.output
     config = as_plain(s, request.task)
     with contextlib.ExitStack() as stack:
@@ -189,9 +200,9 @@ def _write(request: Request, scored: Scored, precision: str, rows: int) -> None:
         recorder = stack.enter_context(recording(folder, s, config))
         write_config(folder, request.task, config)
         recorder.record("eval", 0, scored.summary)
-        recorder.document("scores.json", scored.details("val", 0))
+        recorder.document("scores.json", scored.details(facts["scored_split"], 0, weights.tensors))
         summary = {"task": request.task, "status": "evaluated", "steps": 0, "weights": s.resume}
-        summary.update(global_batch_size=rows, device=s.device, precision=precision)
+        summary.update(facts, device=s.device, bad_files=len(scored.unreadable))
         recorder.document("summary.json", {**summary, "eval": scored.summary})
         recorder.report()
         log.info(f"The scores are in {folder}.")

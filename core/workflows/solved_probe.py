@@ -50,8 +50,8 @@ def solved_probe(plan: Plan, splits: Splits, source: Weights | None, ranks: Rank
     backend = inference_backend(plan.request, plan.spec, ranks)
     with backend.in_use():
         head = SolvedHead(backend, plan.settings, start, data.train)
-        scored = {"cross_validation": head.cross_validated}
-        scored.update({n: head.score(x) for n, x in (("eval", data.val), ("test", data.test)) if x})
+        held = {n: head.score(x) for n, x in (("eval", data.val), ("test", data.test)) if x}
+        scored = {"cross_validation": head.cross_validated, **held}
     summary = {
         "task": plan.request.task,
         "status": "finished",
@@ -60,7 +60,7 @@ def solved_probe(plan: Plan, splits: Splits, source: Weights | None, ranks: Rank
         "train_images": len(data.train),
         "device": plan.settings.device,
         "precision": backend.precision,
-        "bad_files": head.unreadable,
+        "bad_files": head.unreadable + sum(len(x.unreadable) for x in held.values()),
         "parameters": sum(x.numel() for x in outline(plan.spec).parameters()),
         "trainable_parameters": head.solution.weight.size + head.solution.bias.size,
         "seconds": {"train": time.monotonic() - began},
@@ -106,9 +106,12 @@ def _write(
         for name, scores in scored.items():
             summary[name] = scores.summary
             recorder.record(name, 0, scores.summary)
-            recorder.document("scores.json", scores.details("val" if name == "eval" else name, 0))
             log.info(f"{_TITLES[name]}: {scores}")
         save_weights(folder / "model.safetensors", weights, {"step": 0})
+        for name, scores in [*scored.items()][-1:]:
+            scores.warn_of_doubts(_TITLES[name])
+            details = scores.details("val" if name == "eval" else name, 0, weights.tensors)
+            recorder.document("scores.json", details)
         if "eval" in summary:
             summary["best"] = {"step": 0, "metric": s.best_metric, **summary["eval"]}
         save_weights(folder / "best.safetensors", weights, {"step": 0})

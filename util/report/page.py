@@ -30,7 +30,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     template, views = (
         ("run.html", _one(found[0])) if len(found) == 1 else ("runs.html", _many(found))
     )
-    page = _templates().get_template(template)
+    page = templates().get_template(template)
     written = time.strftime("%Y-%m-%d %H:%M %Z")
     running = any(run.summary.get("status") in (None, "running") for run in found)
     text = page.render(charts=charts_of(found), written=written, running=running, **views)
@@ -38,7 +38,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

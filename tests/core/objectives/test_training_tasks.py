@@ -12,6 +12,7 @@ from support import PLAIN, events, ipumae, losses, summary, tensors, write_image
 from support.small_runs import config_of, refusal, small, small_argv, without_reports  # noqa: F401
 from torch.nn import functional as F
 
+from ipumae.core.evaluation import classifier_validation
 from ipumae.core.evaluation.ridge_probe import ridge_logits
 from ipumae.core.evaluation.scorer import Scorer
 from ipumae.core.models import build
@@ -230,6 +231,7 @@ def test_best_weights_early_stopping_and_one_test(
         return result
 
     monkeypatch.setattr(Scorer, "__call__", scripted)
+    monkeypatch.setattr(classifier_validation, "LEAST_TO_CHOOSE", 13)
     run = small("finetune", tmp_path / "data", tmp_path / "run", f"{flags} --max_steps 14")
     assert "test" not in summary(run)
     del given[-1]  # The stop was scored too, and must change nothing.

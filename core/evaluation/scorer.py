@@ -94,7 +94,7 @@ class Scored:
             **scores.summary,
             **_beside_the_majority(scores, scorer.metric),
             "unreadable": len(unreadable),
-            "measured_on": self.samples.fingerprint()[:12],
+            "measured_on": int(self.samples.fingerprint()[:12], 16),
         }
 
     def details(self, split: str, step: int, weights: Tensors | None = None) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class Scored:
 
     def _pixels(self, index: int) -> np.ndarray | None:
         try:
-            return np.array(self.scorer.runner.reader.evaluation(self.split.without_retry().read(index)))
+            return np.array(self.scorer.runner.reader.evaluation(self.split.read(index)))
         except (BadImage, OSError):
             return None
 

@@ -12,6 +12,7 @@ from ...util.errors import UserError
 from ...util.io.files import PARTIAL_SUFFIX, sync, writing
 from . import weights_file
 from .formats import mae_format, onnx_format, timm_format, transformers_format
+from .units import in_label_units
 from .weights_file import Weights
 
 log = logging.getLogger("ipumae")
@@ -31,6 +32,8 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
         raise UserError(
             f"{folder} is a run's folder. Export to one of its own: --output {folder / format}"
         )
+    if format != "onnx":
+        weights = in_label_units(weights)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", folder) as scratch:
@@ -60,6 +63,15 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
     if spec.pages_as_bands:
         log.warning(
             "Other tools read one page of a TIFF: stack the pages before their preprocessing."
+        )
+    if thresholds := weights.spec.flat.thresholds:
+        named = weights.spec.classes[-len(thresholds) :]
+        where = "model.json" if format in ("mae", "onnx") else 'config.json, under "ipumae"'
+        log.warning(
+            "Other tools do not apply this model's thresholds, so their labels may differ from "
+            "ours. Give a class where its probability is at least: %s. They are stored in %s.",
+            weights_file.some(f"{name} {least:.4g}" for name, least in zip(named, thresholds)),
+            where,
         )
     return call.replace("FOLDER", repr(str(folder)))
 

@@ -95,14 +95,24 @@ def config_of(files: Files, name: str = "config.json") -> dict:
 
 
 def tensors_of(files: Files, source: str) -> dict[str, Tensor]:
-    for name in _MODEL_FILES:
-        paths = [files(name)]
-        if paths[0] is None:
-            shards = config_of(files, f"{name}.index.json").get("weight_map", {}).values()
+    """Any one form of the tensors will do, so the hub's silence about another is no error."""
+    unanswered = []
+    for name in (f"{name}{index}" for name in _MODEL_FILES for index in ("", ".index.json")):
+        try:
+            shards = (
+                [name]
+                if name in _MODEL_FILES
+                else config_of(files, name).get("weight_map", {}).values()
+            )
             paths = [files(Path(shard).name) for shard in sorted(set(shards))]
+        except remote.Unanswered as error:
+            unanswered.append(error)
+            continue
         if paths and all(paths):
             states = [foreign.state_of(foreign.read_file(path), path) for path in paths if path]
             return {key: tensor for state in states for key, tensor in state.items()}
+    if unanswered:
+        raise unanswered[0]
     raise UserError(
         f"{source} has a config.json but no whole {' or '.join(_MODEL_FILES)}. Copy or download "
         "the model again."

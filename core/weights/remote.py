@@ -34,6 +34,10 @@ _PUBLISHERS = ("timm", "facebook", "google")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
+class Unanswered(UserError):
+    """Neither the hub nor its cache says whether a model has a file."""
+
+
 def is_address(reference: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.-]*://", reference) is not None
 
@@ -61,21 +65,36 @@ def hub_files(reference: str) -> Files:
             return Path(
                 hub.hf_hub_download(repository, name, revision=revision, local_files_only=offline)
             )
-        except (hub.utils.EntryNotFoundError, hub.utils.HFValidationError):
+        except hub.utils.HFValidationError:
             return None
         except Exception as error:  # The hub's HTTP library changes with its version.
-            raise UserError(
-                f"cannot download {name} of {reference}: {_brief(error)}. Try again, or give a "
-                "local copy of the model's folder."
+            cached = hub.try_to_load_from_cache(repository, name, revision=revision)
+            if _is_404(error) or not (cached is None or isinstance(cached, str)):
+                return None  # The hub says that there is no such file, or the cache that it did.
+            raise Unanswered(
+                f"cannot get {name} of {reference}: it is not in the cache, and the hub did not "
+                f"provide it ({problem or _brief(error)}). Try again, or give a local copy of the "
+                "model's folder."
             ) from error
 
-    if fetch("config.json") is None:
+    config = None
+    try:
+        config = fetch("config.json")
+    except Unanswered:
+        if problem is None:
+            raise
+    if config is None:
         raise UserError(
             f"{reference} is not a file or folder here, and the Hugging Face hub did not provide "
             f"a model of that name ({problem or 'no config.json'}). Check the spelling, the "
             "network, and HF_TOKEN for a private model."
         )
     return fetch
+
+
+def _is_404(error: BaseException | None) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return error is not None and (status == 404 or _is_404(error.__cause__))
 
 
 def _hub_problem(repository: str, revision: str | None) -> str | None:

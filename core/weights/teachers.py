@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...util.config.request import Request
 from ...util.config.settings import Settings
-from ...util.config.spec import ModelSpec, Preprocessing
+from ...util.config.spec import LUMA, ModelSpec, Preprocessing
 from ...util.errors import UserError
 from ...util.tracking.log import quietly
 from ..models import build
@@ -22,7 +22,6 @@ from .weights_file import Weights, encoder_of
 log = logging.getLogger("ipumae")
 
 _LEAST_SIDE = 112
-_LUMA = (0.299, 0.587, 0.114)
 
 
 def load_teacher(reference: str, student: ModelSpec) -> Teacher:
@@ -96,7 +95,7 @@ def _channels(teacher: Mapping[str, Any], student: Preprocessing, source: str) -
     if (student.in_chans, wanted) == (1, 3):
         return torch.ones(1, 3)
     if (student.in_chans, wanted) == (3, 1):
-        return torch.tensor(_LUMA)[:, None]
+        return torch.tensor(LUMA)[:, None]
     raise UserError(
         f"the teacher {source} takes {wanted} channels and the student {student.in_chans}. Only "
         "grey and colour convert into each other: use a teacher of the student's bands."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from ..errors import UserError
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+#: The shares of red, green and blue in grey.
+LUMA = (0.299, 0.587, 0.114)
 
 _SIZE_KEYS = (
     "patch_size",
@@ -230,6 +233,7 @@ class ModelSpec:
         if spec.has_decoder:
             _check_decoder(spec)
         spec.preprocessing.check_channels()
+        _check_head(flat)
         return spec
 
     def changed(self, **fields: Any) -> ModelSpec:
@@ -256,7 +260,7 @@ class ModelSpec:
         return self.flat.regression
 
     def in_label_units(self, outputs: Any) -> Any:
-        """A regression's NumPy outputs as float64 values. A classifier's logits stay as they are."""
+        """A regression's NumPy outputs as float64 values. Logits stay as they are."""
         mean, std = self.flat.target_scale
         return outputs.astype("float64") * std + mean if self.regression else outputs
 
@@ -277,6 +281,18 @@ def _check_decoder(model: ModelSpec) -> None:
         raise UserError(
             f"--mask_ratio {spec.mask_ratio} leaves {spec.visible_patches} of {spec.patches} "
             "patches visible. At least one must be visible and one masked."
+        )
+
+
+def _check_head(spec: FlatSpec) -> None:
+    """These come from files, never from flags."""
+    (mean, std), count = spec.target_scale, len(spec.classes)
+    if not (math.isfinite(mean) and 0 < std < math.inf) or (spec.regression and count > 1):
+        raise UserError("the weights do not describe one number with a finite, positive scale.")
+    wanted = count if spec.multi_label else int(count == 2)
+    if (least := spec.thresholds) and (len(least) != wanted or not all(0 <= x <= 1 for x in least)):
+        raise UserError(
+            f"the weights' thresholds must be {wanted} probabilities for their classes."
         )
 
 

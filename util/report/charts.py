@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -56,7 +56,7 @@ def draw(title: str, unit: str, series: Sequence[Series], last_step: float) -> C
     """None if there is nothing to draw.
 
     `unit` is "%" for a percentage, "share" for one drawn from 0 to 100, "amount" for an axis from
-    zero, or "magnitude" for one that turns logarithmic where the values spread widely.
+    zero, "magnitude" for one that turns logarithmic where the values spread widely, or else "".
     """
     values = np.concatenate([[], *(each.curve[:, 1] for each in series)])
     values = values[_usable(values)]
@@ -78,6 +78,21 @@ def draw(title: str, unit: str, series: Sequence[Series], last_step: float) -> C
     ]
     write = formats.percent if unit == "%" else formats.figure
     return Chart(title, logarithmic, x_ticks, y_ticks, [_line(s, end, down, write) for s in series])
+
+
+def scatter(points: np.ndarray) -> dict[str, Any] | None:
+    """[label, prediction] pairs on equal axes, which count from an offset for close values."""
+    if not len(points):
+        return None
+    low, high, offset = float(points.min()), float(points.max()), 0.0
+    if 0 < 20 * (spread := high - low) < abs(high):
+        stride = 10.0 ** math.ceil(math.log10(spread))
+        offset = round((low + high) / 2 / stride) * stride
+    down, ticks = _linear_axis(low - offset, high - offset, "")
+    places = down(points - offset).tolist()
+    texts = [[formats.label_value(x, spread) for x in pair] for pair in points.tolist()]
+    dots = [(100 - x, y, "Label {}, predicted {}".format(*t)) for (x, y), t in zip(places, texts)]
+    return {"ticks": ticks, "dots": dots, "offset": offset and formats.label_value(offset, spread)}
 
 
 def _usable(values: np.ndarray) -> np.ndarray:

@@ -6,12 +6,21 @@ import re
 from collections import Counter
 from typing import Any, Mapping
 
+import numpy as np
+
+from . import formats
+from .charts import scatter
 from .runs import items, number
 
-_SPLITS = {"test": "test", "cross_validation": "cross-validated training"}
+_SPLITS = {
+    "test": "the test split",
+    "cross_validation": "the cross-validated training split",
+    "all": "all the images",
+}
 _MOST_IN_MATRIX = 16
 _MOST_IN_TABLE = 100
 _MOST_PAIRS = 8
+_MOST_POINTS = 500
 _MOST_MISTAKES = 24
 _BASE64 = re.compile(r"[A-Za-z0-9+/=]{1,200000}")
 
@@ -23,13 +32,19 @@ def class_views(scores: Mapping[str, Any]) -> dict[str, Any]:
     table = per_class
     if len(table) > _MOST_IN_MATRIX:
         table = sorted(table, key=lambda row: 101 if number(row.get("f1")) is None else row["f1"])
+    pairs = [x for x in items(scores.get("points"), list) if len(x) == 2]
+    points = np.array([x for x in pairs if None not in map(number, x)], float)[:_MOST_POINTS]
+    spread = float(np.ptp(points)) if len(points) else None
+    mistakes = items(scores.get("mistakes"))[:_MOST_MISTAKES]
     return {
-        "split": _SPLITS.get(str(scores.get("split")), "validation"),
+        "target": names[0] if names else "",
+        "scatter": scatter(points),
+        "split": _SPLITS.get(str(scores.get("split")), "the validation split"),
         "step": scores.get("step"),
         "count": len(names) or len(per_class),
         "weakest_first": table is not per_class,
         "table": table[:_MOST_IN_TABLE],
-        "mistakes": [_mistake(m, names) for m in items(scores.get("mistakes"))[:_MOST_MISTAKES]],
+        "mistakes": [_mistake(mistake, names, spread) for mistake in mistakes],
         **_confusion(items(scores.get("confusion"), list), names),
     }
 
@@ -63,12 +78,20 @@ def _confusion(entries: list[list[Any]], names: list[str]) -> dict[str, Any]:
     }
 
 
-def _mistake(mistake: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
+def _mistake(mistake: Mapping[str, Any], names: list[str], spread: float | None) -> dict[str, Any]:
+    """`spread` is that of a regression's values."""
+
+    def picture(key: str) -> str | None:
+        text = mistake.get(key)
+        return text if isinstance(text, str) and _BASE64.fullmatch(text) else None
+
     def name(key: str) -> Any:
         value = mistake.get(key)
+        if spread is not None:
+            return formats.label_value(value, spread)
         return names[value] if isinstance(value, int) and 0 <= value < len(names) else value
 
-    picture, chance = mistake.get("picture"), number(mistake.get("probability"))
+    chance = number(mistake.get("probability"))
     path = str(mistake.get("path", ""))
     return {
         "path": path,
@@ -76,5 +99,6 @@ def _mistake(mistake: Mapping[str, Any], names: list[str]) -> dict[str, Any]:
         "label": name("label"),
         "predicted": name("predicted"),
         "confidence": None if chance is None else 100 * chance,
-        "picture": picture if isinstance(picture, str) and _BASE64.fullmatch(picture) else None,
+        "picture": picture("picture"),
+        "heatmap": picture("heatmap"),
     }

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ..io.files import atomic
-from .formats import score_title
+from .formats import PLAIN_SCORES, score_title
 from .runs import number
 
 _COLOURS = ("#3563e9", "#e8731a", "#12a182", "#c4429b", "#7b5bd6", "#b89500", "#1aa3cf", "#6f7a8c")
@@ -59,12 +59,11 @@ def _figure(rows: Sequence[Mapping[str, Any]], metric: str) -> Any:
     axes.set_xlim(budgets[0] / margin, budgets[-1] * margin)
     axes.set_xticks(budgets, [f"{budget:,}" for budget in budgets])
     axes.minorticks_off()
+    is_plain = metric in PLAIN_SCORES
     low, high = axes.get_ylim()  # An interval over few seeds can reach past what a score can be.
-    axes.set_ylim(max(low, 0), high if metric == "loss" else min(high, 100.5))
+    axes.set_ylim(*((low, high) if is_plain else (max(low, 0), min(high, 100.5))))
     axes.set_xlabel("Labelled training images", color=_SOFT)
-    axes.set_ylabel(
-        (score_title(metric) or metric) + ("" if metric == "loss" else " (%)"), color=_SOFT
-    )
+    axes.set_ylabel((score_title(metric) or metric) + ("" if is_plain else " (%)"), color=_SOFT)
     if any(_is_finite(row["interval"]) for row in rows):
         axes.set_title("Mean over seeds, with 95% intervals", loc="left", fontsize=10, color=_SOFT)
     axes.grid(axis="y", color=_RULE)

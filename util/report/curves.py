@@ -95,10 +95,12 @@ def _layout(names: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str, list[_
     yield "Loss", "magnitude", losses
     yield "Validation accuracy", "%", scores(*top_k, "parent_acc") + averaged
     yield "Mean over classes", "%", scores("map", "balanced_acc", "macro_f1", "auroc")
+    yield "Validation error", "amount", scores("rmse", "mae")
+    yield "Agreement with the labels", "", scores("r2", "spearman")
     yield "Calibration error", "%", [_Source("eval", "ece", "Validation")]
     yield "Probe of the features", "%", probes
     yield "Unlabelled pool", "share", pool
-    yield "Learning rate", "amount", [_Source("train", "lr", "Rate", "Learning rate")]
+    yield "Learning rate", "amount", [_Source("train", "lr", "Learning rate", "Learning rate")]
     yield "Throughput", "amount", [_Source("train", "images_per_s", "Images/s", "Images a second")]
     yield "Waiting for data", "share", [waiting]
     yield "Gradient norm", "magnitude", norms

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, Callable
 
 from ..config.flags import show
@@ -18,7 +19,13 @@ _SCORE_TITLES = {
     "map": "Mean average precision",
     "parent_acc": "Accuracy by parent",
     "ece": "Calibration error",
+    "rmse": "RMSE",
+    "mae": "Mean absolute error",
+    "r2": "R\N{SUPERSCRIPT TWO}",
+    "spearman": "Rank correlation",
 }
+#: The other scores are percentages.
+PLAIN_SCORES = ("loss", "rmse", "mae", "r2", "spearman")
 
 
 def _of_number(write: Callable[[float], str]) -> Callable[[Any], str]:
@@ -46,6 +53,15 @@ def figure(value: float) -> str:
         digits, exponent = f"{value:.2e}".split("e")
         return f"{float(digits):g}e{int(exponent)}"
     return count(value) if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def label_value(value: Any, spread: float) -> str:
+    """A regression's value, with the digits that tell it from others this far away."""
+    if number(value) is None:
+        return MISSING
+    extra = math.log10(abs(value)) - math.log10(spread) if value and spread else 0
+    digits = 3 + min(13, max(0, math.ceil(extra)))
+    return f"{value:,.{max(digits, len(f'{abs(value):.0f}')) if abs(value) < 1e12 else digits}g}"
 
 
 @_of_number
@@ -86,4 +102,4 @@ def score_title(key: str) -> str | None:
 
 
 def score(key: str, value: Any) -> str:
-    return figure(value) if key == "loss" else percent(value)
+    return figure(value) if key in PLAIN_SCORES else percent(value)

@@ -56,6 +56,7 @@ def _one(run: Run) -> dict[str, Any]:
         "run": run,
         "model": _model(run.config),
         "state": results.state(run),
+        "notices": results.notices(run),
         "tiles": results.tiles(run),
         "scores": results.score_table(run),
         "gallery": gallery(run, _MOST_PICTURES),

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 from . import formats
-from .runs import Run, mapping, number
+from .doubts import doubts
+from .runs import Run, items, mapping, number
 
-_LOWER_IS_BETTER = ("loss", "ece")
+_LOWER_IS_BETTER = ("loss", "ece", "rmse", "mae")
+_SPLIT_TITLES = {"test": "Test", "all": "Whole-set"}
 _MOST_CLASSES = 30
 _RECORD_TITLES = {
     "eval": "Latest validation",
@@ -36,6 +38,10 @@ def state(run: Run) -> dict[str, Any]:
     found = {"device": run.plan.get("device"), **train, **known, "steps": steps}
     if train and steps > (number(summary.get("steps")) or 0):
         found["loss"] = train.get("loss")
+    # Updates are logged only now and then, and their last record may be epochs old.
+    epochs = [number(run.latest(event).get("epoch")) or 0 for event in ("train", "epoch", "eval")]
+    ended = run.latest("epoch")
+    found["epoch"] = max(*epochs, epochs[1] + (steps > ended["step"]) if ended else 0)
     seconds = mapping(summary.get("seconds"))
     found["seconds"] = {key: value for key, value in seconds.items() if (number(value) or 0) > 0}
     found["progress"] = min(100, 100 * steps / total) if total else None
@@ -56,20 +62,58 @@ def records(run: Run) -> dict[str, dict[str, Any]]:
     return found
 
 
+def notices(run: Run) -> list[tuple[str, str]]:
+    """The tone and the text of what the headline scores should not be read without."""
+    scores, found = records(run), []
+    name = next((x for x in ("test", "best", "eval", "cross_validation") if x in scores), None)
+    for index, doubt in enumerate(doubts(scores[name]) if name else ()):
+        is_idle = index == 0 and scores[name or ""].get("beats_majority") in (False,)
+        found.append(("bad" * is_idle, f"{_titles(run)[name or '']}: {doubt}"))
+    if isinstance(reason := scores.get("best", {}).get("not_chosen"), str):
+        found.append(
+            ("", f"The validation set did not choose the weights: {reason}. The latest are kept.")
+        )
+    for entry in items(run.summary.get("missing")):
+        steps = [formats.count(step) for step in items(entry.get("steps"), int)]
+        when = f"steps {steps[0]} to {steps[-1]}" if len(steps) > 1 else f"step {''.join(steps)}"
+        text = (
+            f"At {when}, {formats.count(entry.get('unreadable'))} {entry.get('split')} images were "
+            f"missing or unreadable, and {formats.count(entry.get('n'))} were scored. "
+            + "".join(f"One is {file}." for file in items(entry.get("files"), str)[:1])
+        )
+        if set(items(entry.get("steps"), int)) & set(items(run.summary.get("not_compared"), int)):
+            text += " Scores on other images than the best weights' were not compared with theirs."
+        found.append(("", text))
+    return found
+
+
+def _titles(run: Run) -> dict[str, str]:
+    """--eval scores whichever split there is, and keeps its scores under "eval"."""
+    titles = dict(_RECORD_TITLES)
+    if run.summary.get("status") == "evaluated":
+        titles["eval"] = _SPLIT_TITLES.get(str(run.summary.get("scored_split")), "Validation")
+    if "not_chosen" in mapping(run.summary.get("best")):
+        titles["best"] = "Validation"
+    return titles
+
+
 def tiles(run: Run) -> list[Tile]:
     now, scores = state(run), records(run)
-    metric = _metric(scores)
+    metric = _metric(run, scores)
     label = formats.score_title(metric) or metric
     found = []
-    titles = {"test": "Test", "best": "Best validation", "eval": "Validation"}
-    for name, title in {**titles, "cross_validation": "Cross-validated"}.items():
+    titles = {**_titles(run), "cross_validation": "Cross-validated"}
+    for name in ("test", "best", "eval", "cross_validation"):
         if name in scores and not (name == "eval" and "best" in scores):
             record = scores[name]
-            note = _interval(record) if metric == "acc1" else ""
+            note = _range(record, metric) and f"{_range(record, metric)} (95% interval)"
             if not note and "step" in record:
                 note = f"at step {formats.count(record['step'])}"
             words = label if label.isupper() else label[0].lower() + label[1:]
-            found.append(Tile(f"{title} {words}", formats.score(metric, record.get(metric)), note))
+            if number(record.get("n")):
+                note = f"{note}, on {formats.count(record['n'])} images".lstrip(", ")
+            title = f"{titles[name].replace('Latest v', 'V')} {words}"
+            found.append(Tile(title, formats.score(metric, record.get(metric)), note))
     if "probe" in scores:
         start = number(scores.get("probe_0", {}).get("acc1"))
         note = "" if start is None else f"{formats.percent(start)} at step 0"
@@ -114,12 +158,15 @@ def score_table(run: Run) -> dict[str, Any]:
         (formats.score_title(key), [formats.score(key, each.get(key)) for each in scores.values()])
         for key in _score_keys(scores.values())
     ]
-    intervals = [_range(each) or formats.MISSING for each in scores.values()]
+    intervals = [_range(x, "acc1") or _range(x, "rmse") or formats.MISSING for x in scores.values()]
     if set(intervals) - {formats.MISSING}:
         rows.insert(1, ("Its 95% interval", intervals))
+    majorities = [formats.percent(each.get("majority_acc1")) for each in scores.values()]
+    if set(majorities) - {formats.MISSING}:
+        rows.append(("Accuracy of the majority class", majorities))
     for key, title in (("n", "Images"), ("step", "Step")):
         rows.append((title, [formats.count(each.get(key)) for each in scores.values()]))
-    return {"columns": [_RECORD_TITLES[name] for name in scores], "rows": rows}
+    return {"columns": [_titles(run)[name] for name in scores], "rows": rows}
 
 
 def results_table(runs: Sequence[Run]) -> dict[str, Any]:
@@ -128,7 +175,7 @@ def results_table(runs: Sequence[Run]) -> dict[str, Any]:
     chosen = [each.get("best") or each.get("eval") or {} for each in scores]
     columns = [(formats.score_title(key), key, chosen) for key in _score_keys(chosen)]
     tests = [each.get("test", {}) for each in scores]
-    metrics = {_metric(each) for each in scores if "test" in each}
+    metrics = {_metric(run, each) for run, each in zip(runs, scores) if "test" in each}
     columns += [
         (f"Test: {formats.score_title(key)}", key, tests)
         for key in _score_keys(tests)
@@ -144,34 +191,30 @@ def results_table(runs: Sequence[Run]) -> dict[str, Any]:
     for _, key, sources in columns:
         values = [number(source.get(key)) for source in sources]
         known = [value for value in values if value is not None]
-        ranked = len(set(known)) > 1 and (one_task or key != "loss")
+        images = {number(source.get("measured_on")) for source in sources} - {None}
+        ranked = len(set(known)) > 1 and len(images) < 2 and (one_task or key != "loss")
         best = (min if key in _LOWER_IS_BETTER else max)(known) if ranked else None
         cells.append([(formats.score(key, value), ranked and value == best) for value in values])
     rows = [[column[index] for column in cells] for index in range(len(runs))]
     return {"columns": [title for title, _, _ in columns], "rows": rows}
 
 
-def _metric(scores: Mapping[str, Mapping[str, Any]]) -> str:
+def _metric(run: Run, scores: Mapping[str, Mapping[str, Any]]) -> str:
     """The score that a run is judged by."""
-    named = scores.get("best", {}).get("metric")
+    named = scores.get("best", {}).get("metric") or run.config.get("best_metric")
     if isinstance(named, str) and formats.score_title(named):
         return named
     record = scores.get("eval") or scores.get("test") or scores.get("cross_validation") or {}
-    return next((key for key in ("map", "acc1") if key in record), "loss")
+    return next((key for key in ("map", "acc1", "rmse") if key in record), "loss")
 
 
 def _score_keys(sets: Iterable[Mapping[str, Any]]) -> list[str]:
     keys = [key for each in sets for key, value in each.items() if number(value) is not None]
     scores = [key for key in dict.fromkeys(keys) if formats.score_title(key)]
-    return sorted(
-        scores, key=lambda key: (key in _LOWER_IS_BETTER, key[:3] != "acc", key != "acc1")
-    )
+    return sorted(scores, key=lambda key: (key in ("loss", "ece"), key[:3] != "acc", key != "acc1"))
 
 
-def _range(record: Mapping[str, Any]) -> str:
-    low, high = number(record.get("acc1_low")), number(record.get("acc1_high"))
-    return "" if low is None or high is None else f"{low:.1f}\N{EN DASH}{high:.1f}%"
-
-
-def _interval(record: Mapping[str, Any]) -> str:
-    return _range(record) and f"{_range(record)} (95% interval)"
+def _range(record: Mapping[str, Any], metric: str) -> str:
+    ends = [number(record.get(f"{metric}_{end}")) for end in ("low", "high")]
+    low, high = (formats.score(metric, end) for end in ends)
+    return "" if None in ends else f"{low.rstrip('%')}\N{EN DASH}{high}"

@@ -38,8 +38,9 @@ _VARIANTS = {
     r"(mlp|attn)\.norm\.": "a norm inside its branches",
     r"pre_logits\.": "a hidden layer in its head",
 }
-_NOTES_VERSION = 1
+_NOTES_VERSION = 2
 _NOTED = ("bands", "file_bands", "nodata", "multi_label", "crop_pct", "norm_eps")
+_NOTED_IN_VERSION_2 = ("regression", "thresholds")
 
 
 class NotOurVit(UserError):
@@ -148,13 +149,12 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.chmod(mode)
 
 
-def notes(spec: FlatSpec) -> dict[str, Any]:
+def notes(spec: FlatSpec, **more: Any) -> dict[str, Any]:
     """What another tool's configuration has no place for. It goes under the key `ipumae`."""
     values = spec.to_dict()
-    return {
-        "format_version": _NOTES_VERSION,
-        **{name: values[name] for name in _NOTED},
-    }
+    newer = {name: values[name] for name in _NOTED_IN_VERSION_2 if name in values}
+    version = _NOTES_VERSION if newer else 1  # So that older releases read what they could run.
+    return {"format_version": version, **{name: values[name] for name in _NOTED}, **newer, **more}
 
 
 def noted(config: Mapping[str, Any], source: object) -> dict[str, Any]:
@@ -162,7 +162,8 @@ def noted(config: Mapping[str, Any], source: object) -> dict[str, Any]:
     if found is None:
         return {}
     check_version(found.get("format_version"), _NOTES_VERSION, source)
-    return {name: tuple(v) if isinstance(v := found[name], list) else v for name in _NOTED}
+    names = [*_NOTED, *(name for name in _NOTED_IN_VERSION_2 if name in found)]
+    return {name: tuple(v) if isinstance(v := found[name], list) else v for name in names}
 
 
 def per_channel(values: Any, channels: int) -> tuple[float, ...]:
@@ -170,8 +171,9 @@ def per_channel(values: Any, channels: int) -> tuple[float, ...]:
     listed = [float(v) for v in (values if isinstance(values, (list, tuple)) else [values])]
     if len(listed) == channels:
         return tuple(listed)
-    if len(set(listed)) > 1:
-        log.warning("Averaging the statistics %s for a model of %d channels.", listed, channels)
+    if len(set(listed)) == 1:
+        return (listed[0],) * channels
+    log.warning("Averaging the statistics %s for a model of %d channels.", listed, channels)
     return (sum(listed) / len(listed),) * channels
 
 

@@ -61,7 +61,8 @@ def read(content: Any, source: object) -> Weights:
     fields.update({name: args[name] for name in guesses if name in args})
     guesses = {name: value for name, value in guesses.items() if name not in args}
     assumed = [f"{name} {value}" for name, value in guesses.items()]
-    assumed += ["norm_eps 1e-6", "ImageNet's mean and std"]
+    assumed += ["norm_eps 1e-6", "ImageNet's mean and std", "bicubic resizing"]
+    assumed.append(f"a centre crop of {FlatSpec.crop_pct:.1%} (crop_pct {FlatSpec.crop_pct})")
     log.info("%s does not state these, so assuming: %s.", source, ", ".join(assumed))
     return Weights(ModelSpec.of(**fields, **guesses), tensors, frozenset(guesses), published=True)
 

@@ -17,6 +17,7 @@ from ....util.io.files import write_json
 from ....util.io.tensorfile import DamagedFile
 from ...models import build
 from .. import weights_file
+from ..units import fits_float32
 from ..weights_file import Weights
 
 OPSET = 17
@@ -70,7 +71,12 @@ class _Outputs(nn.Module):
         self.network = build(unscaled, weights.tensors)
 
     def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
-        return self.network.outputs(pixel_values.permute(0, 2, 3, 1))
+        outputs, spec = self.network.outputs(pixel_values.permute(0, 2, 3, 1)), self.network.spec
+        if spec.regression:
+            kind = torch.float32 if fits_float32(spec) else torch.float64
+            mean, std = (torch.tensor([x], dtype=kind) for x in spec.flat.target_scale)
+            outputs["logits"] = outputs["logits"].to(kind) * std + mean
+        return outputs
 
 
 def _traced(weights: Weights, folder: Path) -> Any:

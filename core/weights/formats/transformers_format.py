@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ....util.config.spec import FlatSpec, ModelSpec
+from ....util.config.spec import LUMA, FlatSpec, ModelSpec
 from ....util.errors import UserError
 from ....util.io.files import write_json
 from .. import classes
@@ -32,6 +32,7 @@ _DINOV2 = {
     "dinov2": "bicubic",
     "dinov2_with_registers": "antialiased",
 }  # And its position resizing.
+_FILTERS = "patch_embed.proj.weight"
 _MULTI_LABEL = "multi_label_classification"
 
 
@@ -52,6 +53,8 @@ def read(
 ) -> Weights:
     foreign.refuse_variants(stored, source)
     tensors = transformers_names.to_ours(stored)
+    if (config.get("ipumae") or {}).get("grey_as_colour"):
+        tensors[_FILTERS] = tensors[_FILTERS].sum(1, keepdim=True)
     fields = foreign.measure(tensors, source)
     fields["input_size"] = foreign.pair(config.get("image_size", 224))
     fields["num_heads"] = config.get("num_attention_heads", 12)
@@ -71,11 +74,15 @@ def read(
         unnamed = names == [f"LABEL_{index}" for index in range(count)]
         fields["classes"] = classes.numbered(count) if unnamed else classes.distinct(names)
         fields["multi_label"] = config.get("problem_type") == _MULTI_LABEL
+        fields["regression"] = config.get("problem_type") == "regression" and count == 1
 
     if processor is None:
-        log.warning("%s has no preprocessor_config.json: assuming a mean and std of 0.5.", source)
+        assumed = "a mean and std of 0.5, bilinear resizing and no centre crop"
+        log.warning("%s has no preprocessor_config.json: assuming %s.", source, assumed)
     noted = foreign.noted(config, source)
-    fields.update({name: noted[name] for name in ("bands", "file_bands", "nodata") if noted})
+    fields.update(
+        {n: noted[n] for n in ("bands", "file_bands", "nodata", "thresholds") if n in noted}
+    )
     fed, preprocessing = _read_processor(processor or {}, fields["in_chans"], noted)
     weights = Weights(ModelSpec.of(**fields, **preprocessing), tensors)
     resizes = is_dinov2 or config["model_type"] == "beit"
@@ -89,6 +96,9 @@ def write(weights: Weights, folder: Path) -> str:
     if is_dinov2 and weights.spec.has_decoder:
         log.info("transformers' ViTMAE has no such encoder, so this is saved as a DINOv2 encoder.")
         weights = encoder_of(weights)
+    is_grey = weights.spec.flat.in_chans == 1 and not weights.spec.flat.bands
+    notes = {"grey_as_colour": True} if is_grey and weights.spec.classes else {}
+    weights = _taking_colour(weights) if notes else weights
     spec, tensors = weights.spec.flat, dict(weights.tensors)
     height, width = spec.input_size
     config: dict[str, Any] = {
@@ -103,7 +113,7 @@ def write(weights: Weights, folder: Path) -> str:
         "hidden_act": "gelu_pytorch_tanh" if spec.gelu_type == "tanh" else "gelu",
         "layer_norm_eps": spec.norm_eps,
         "torch_dtype": "float32",
-        "ipumae": foreign.notes(spec),
+        "ipumae": foreign.notes(spec, **notes),
     }
     family, task = "ViT", "ForImageClassification" if spec.classes else "Model"
     if is_dinov2:
@@ -119,6 +129,9 @@ def write(weights: Weights, folder: Path) -> str:
         config["id2label"] = dict(enumerate(spec.classes))
         config["label2id"] = {name: index for index, name in enumerate(spec.classes)}
         config["problem_type"] = _MULTI_LABEL if spec.multi_label else None
+    if spec.regression:
+        config["problem_type"] = "regression"
+        log.info("In a pipeline, pass function_to_apply='none', or it takes the value's sigmoid.")
     config["architectures"] = [family + task]
 
     prefix = "" if task == "Model" else f"{config['model_type'].replace('_mae', '')}."
@@ -136,6 +149,16 @@ def write(weights: Weights, folder: Path) -> str:
     write_json(folder / "preprocessor_config.json", _processor(spec))
     foreign.write_safetensors(folder / "model.safetensors", theirs)
     return f"transformers.{family}{task}.from_pretrained(FOLDER)"
+
+
+def _taking_colour(weights: Weights) -> Weights:
+    """transformers' pipelines open every file as RGB, so the first layer turns it grey again."""
+    log.info(
+        "The export takes RGB images, as transformers' pipelines give them, and sees them grey."
+    )
+    fed, luma = weights.spec.preprocessing, torch.tensor(LUMA)[:, None, None]
+    spec = weights.spec.changed(in_chans=3, mean=fed.mean * 3, std=fed.std * 3)
+    return Weights(spec, {**weights.tensors, _FILTERS: weights.tensors[_FILTERS] * luma})
 
 
 def _mae_config(spec: FlatSpec) -> dict[str, Any]:

@@ -80,6 +80,7 @@ def test_a_classifier_gives_our_logits_and_comes_back(tmp_path, format, fields):
         theirs, names = model(values), model.pretrained_cfg["label_names"]
     elif format == "transformers":
         model = strictly("AutoModelForImageClassification", folder)
+        values = values.expand(-1, 3, -1, -1)  # A grey model takes colour there.
         theirs, names = model(values).logits, [model.config.id2label[i] for i in range(3)]
     else:
         theirs = np.concatenate([run_onnx(folder, rows)["logits"] for rows in values.split(2)])
@@ -112,8 +113,8 @@ def test_preprocessing_goes_with_the_weights(tmp_path, format, fields):
     else:
         from transformers import AutoImageProcessor
 
-        array = np.atleast_3d(np.array(picture))
-        theirs = AutoImageProcessor.from_pretrained(folder)(array).pixel_values[0]
+        theirs = AutoImageProcessor.from_pretrained(folder)(picture).pixel_values[0]
+        theirs = theirs[: spec.flat.in_chans]
     close(pixel_values(ours[None], spec)[0], theirs, 2.1 / 255 / min(spec.flat.std))
 
 

@@ -17,7 +17,7 @@ default_finetune:
   aa: rand-m7-mstd0.5-inc1
 
 # Used for --linear_probe when no recipe is named. LARS scales each update to the head's norm,
-# so the paper's peak rate serves for any batch.
+# so the paper's peak learning rate serves for any batch.
 default_linprobe:
   task: finetune
   linear_probe: true
@@ -318,8 +318,8 @@ vit_huge_finetune:
   replica: 4
   ipus: 16
 
-# Planned, and not run. PopTorch has no LARS, so this probe uses SGD with momentum, at the rate
-# that is usual for linear probes. The head normalises over the micro-batch of 16.
+# Planned, and not run. PopTorch has no LARS, so this probe uses SGD with momentum, at the learning
+# rate that is usual for linear probes. The head normalises over the micro-batch of 16.
 vit_base_linprobe:
   base: mae_base_linprobe
   <<: *planned_finetune
@@ -330,3 +330,37 @@ vit_base_linprobe:
   gradient_accumulation_count: 64
   replica: 4
   ipus: 4
+
+# For a few thousand labels on a Pod16. Planned, and not run.
+dinov2_base_lora:
+  base: default_lora
+  <<: *planned_finetune
+  finetune: facebook/dinov2-base
+  input_size: 224
+  lora_rank: 8
+  solve_head: true
+  epochs: 20
+  crop_scale: [0.7, 1.0]
+  aa: none
+  rts: false
+  batch_size: 2
+  gradient_accumulation_count: 8
+  replica: 8
+  ipus: 2
+  num_workers: 32
+  eval_freq: 5
+
+# The same, by self-training: add --finetune WEIGHTS and --unlabelled PATH. Each labelled image
+# brings two unlabelled ones, so the IPUs see micro-batches of 6.
+vit_base_self_training:
+  task: finetune
+  <<: *planned_finetune
+  model: vit_base_patch16
+  input_size: 224
+  blr: 1.0e-3
+  pseudo_round: 200 # Each round swaps the IPUs' programs twice.
+  batch_size: 2
+  gradient_accumulation_count: 16
+  replica: 4
+  ipus: 4
+  eval_freq: 10

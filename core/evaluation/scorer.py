@@ -122,7 +122,9 @@ class Scored:
 
     def _pixels(self, index: int) -> np.ndarray | None:
         try:
-            return np.array(self.scorer.runner.reader.evaluation(self.split.read(index)))
+            return np.array(
+                self.scorer.runner.reader.evaluation(self.split.without_retry().read(index))
+            )
         except (BadImage, OSError):
             return None
 

@@ -203,3 +203,61 @@ def test_a_run_folder_or_a_file_is_no_output(tmp_path):
     (tmp_path / "out").touch()
     with pytest.raises(UserError, match="cannot write"):
         export(tmp_path, small(), "timm")
+
+
+def their_outputs(folder, format, weights, images):
+    values = pixel_values(images, weights.spec)
+    if format == "onnx":
+        return run_onnx(folder, values)["logits"]
+    if format == "transformers":
+        return strictly("AutoModelForImageClassification", folder)(values).logits.detach().numpy()
+    if format == "timm":
+        import timm
+
+        return timm.create_model(f"local-dir:{folder}", pretrained=True)(values).detach().numpy()
+    model = timm_vit(weights.spec)
+    model.load_state_dict(torch.load(f"{folder}/model.pth", weights_only=True)["model"])
+    return model(values).detach().numpy()
+
+
+@pytest.mark.parametrize(
+    ("format", "mean", "std"),
+    [("timm", 40, 12), ("transformers", 0, 1e-6), ("mae", -3e6, 1e5), ("onnx", 1e9, 0.01)],
+)
+def test_a_regression_gives_values_in_the_labels_units(tmp_path, format, mean, std):
+    weights = small(classes=("age",), regression=True, target_scale=(mean, std))
+    folder, images = export(tmp_path, weights, format), images_for(weights.spec)
+    back = load_weights(folder)
+    assert (back.spec.regression, back.spec.classes) == (True, ("age",))
+    again = back.spec.in_label_units(logits(back, images).numpy())
+    for values in (their_outputs(folder, format, weights, images), again):
+        close(logits(weights, images), np.float32((np.float64(values) - mean) / std))
+
+
+def test_an_export_says_when_float32_cannot_hold_the_values(tmp_path, caplog):
+    export(tmp_path, small(classes=("t",), regression=True, target_scale=(1e9, 1.0)), "timm")
+    assert "steps of 64" in caplog.text and "--format onnx" in caplog.text
+    with pytest.raises(UserError, match="float32 cannot hold"):
+        export(tmp_path, small(classes=("t",), regression=True, target_scale=(0, 1e60)), "timm")
+
+
+@pytest.mark.parametrize("format", ["timm", "transformers", "mae", "onnx"])
+def test_thresholds_are_named_and_come_back(tmp_path, caplog, format):
+    folder = export(tmp_path, small(classes=("no", "yes"), thresholds=(0.25,)), format)
+    assert "do not apply" in caplog.text and "yes 0.25." in caplog.text
+    assert load_weights(folder).spec.flat.thresholds == (0.25,)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_a_grey_model_works_in_a_pipeline(tmp_path, mode):
+    from transformers import pipeline
+
+    weights, path = small(crop_pct=1.0, **GREY), tmp_path / "picture.png"
+    Image.fromarray(images_for(small().spec)[0].numpy()).convert(mode).save(path)
+    pixels = Reader(weights.spec.preprocessing).evaluation(path.read_bytes())
+    classify = pipeline(
+        "image-classification", export(tmp_path, weights, "transformers"), device=-1
+    )
+    theirs = {entry["label"]: entry["score"] for entry in classify(str(path))}
+    ours = logits(weights, torch.tensor(pixels)[None]).softmax(1)[0]
+    close(ours, [theirs[name] for name in CLASSES], 2e-3)

@@ -67,6 +67,20 @@ def test_a_file_of_format_version_2_still_opens(name):
     close(logits(weights, ramp), json.loads((folder / "logits.json").read_text())[name])
 
 
+def test_files_with_a_regression_and_with_thresholds_still_open():
+    folder = ROOT / "tests" / "fixtures" / "weights-v2"
+    number, pair = (
+        load_weights(str(folder / f"{x}.safetensors")) for x in ("regression", "thresholds")
+    )
+    ramp = torch.arange(8 * 8 * 3, dtype=torch.uint8).view(1, 8, 8, 3)
+    value = number.spec.in_label_units(logits(number, ramp).numpy())
+    assert (number.spec.classes, value.item()) == (
+        ("age",),
+        pytest.approx(999_999_999.93282, abs=1e-4),
+    )
+    assert (pair.spec.classes, pair.spec.flat.thresholds) == (("no", "yes"), (0.25,))
+
+
 @pytest.mark.parametrize(("fields", "version"), [({}, 1), ({"registers": 1}, 2)])
 def test_a_file_has_the_oldest_version_that_holds_its_model(tmp_path, fields, version):
     save_weights(tmp_path / "w", small(**fields))

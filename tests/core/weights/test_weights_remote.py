@@ -8,10 +8,12 @@ import shutil
 import ssl
 import subprocess
 import threading
+import types
+from unittest import mock
 
 import huggingface_hub
 import pytest
-from support.weights import same_tensors, small
+from support.weights import same_tensors, small, transformers_model
 
 from ipumae.core.weights import load_weights, remote, save_weights
 from ipumae.util.errors import UserError
@@ -102,3 +104,36 @@ def test_a_silent_hub_is_given_up_on(monkeypatch):
             load_weights("nobody/nothing")
     finally:
         done.set()
+
+
+def test_only_a_404_or_the_record_of_one_means_that_a_file_is_absent(tmp_path, monkeypatch, caplog):
+    repository, commit = tmp_path / "hub" / "models--nobody--vit", "0" * 40
+    transformers_model("ViTModel").save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(remote, "_hub_problem", lambda *_: "no answer")
+    with pytest.raises(UserError, match=r"cannot get preprocessor_config\.json.*no answer"):
+        load_weights("nobody/vit")
+
+    download = huggingface_hub.hf_hub_download
+
+    def answering(status):
+        def fetch(repository, name, **options):
+            if name != "preprocessor_config.json":
+                return download(repository, name, **options)
+            cause = OSError("refused")
+            cause.response = types.SimpleNamespace(status_code=status)
+            raise FileNotFoundError(name) from cause
+
+        return mock.patch.object(huggingface_hub, "hf_hub_download", fetch)
+
+    with answering(503), pytest.raises(UserError, match="cannot get"):
+        load_weights("nobody/vit")
+    with answering(404):
+        assert load_weights("nobody/vit").spec.flat.mean == (0.5,) * 3
+
+    (repository / ".no_exist" / commit).mkdir(parents=True)
+    (repository / ".no_exist" / commit / "preprocessor_config.json").touch()
+    assert load_weights("nobody/vit").spec.flat.mean == (0.5,) * 3
+    assert "no centre crop" in caplog.text

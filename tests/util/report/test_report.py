@@ -58,7 +58,7 @@ def test_a_classifiers_page_shows_what_its_files_hold(tmp_path):
     edit(run / "summary.json", test={"n": 77, "acc1": 12.34}, skipped=3, bad_files=2)
     markup = page(run)
     text = words(markup)
-    assert f"Test accuracy 12.3% Best validation accuracy {best['acc1']:.1f}%" in text
+    assert f"Test accuracy 12.3% on 77 images Best validation accuracy {best['acc1']:.1f}%" in text
     assert f"95% interval {best['acc1_low']:.1f}–{best['acc1_high']:.1f}%" in text
     assert "not finite: 3." in text and "could not be read: 2." in text
     assert "Images 400 400 77" in words(markup, "scores")

@@ -33,7 +33,7 @@ class DataFacts:
     file_bands: int
     channels: int
     deep: bool
-    #: The mean and standard deviation for a number of channels, a band selection and a no-data value.
+    #: The mean and standard deviation for a channel count, a band selection and a no-data value.
     measure: Measure
     #: The mean and standard deviation of the labels, if they are numbers.
     target_scale: tuple[float, float] | None = None
@@ -183,8 +183,12 @@ def _target_scale(source: FlatSpec | None, data: DataFacts | None) -> tuple[floa
 def _classes(s: Settings, source: FlatSpec | None, data: DataFacts | None) -> tuple[str, ...]:
     if s.regression:
         if s.nb_classes not in (None, 1):
-            raise UserError(f"--nb_classes is {s.nb_classes}, but --regression predicts one number.")
-        return data.classes if data else source.classes if source and source.regression else ("value",)
+            raise UserError(
+                f"--nb_classes is {s.nb_classes}, but --regression predicts one number."
+            )
+        return (
+            data.classes if data else source.classes if source and source.regression else ("value",)
+        )
     if source and source.regression:
         source = None
     if data is None:

@@ -87,7 +87,7 @@ def scatter(points: np.ndarray) -> dict[str, Any] | None:
     low, high, offset = float(points.min()), float(points.max()), 0.0
     if 0 < 20 * (spread := high - low) < abs(high):
         stride = 10.0 ** math.ceil(math.log10(spread))
-        offset = round((low + high) / 2 / stride) * stride
+        offset = math.floor(low / stride) * stride
     down, ticks = _linear_axis(low - offset, high - offset, "")
     places = down(points - offset).tolist()
     texts = [[formats.label_value(x, spread) for x in pair] for pair in points.tolist()]

@@ -25,7 +25,7 @@ def doubts(scores: Mapping[str, Any]) -> list[str]:
         )
         found.append(
             f"the model does no better than {majority_name(scores)}{figures if majority else ''}. "
-            "Train for longer, start from published weights, or let `ipumae fit` choose."
+            "Train for longer, start from published weights, or let the fit command choose."
         )
     if scores.get("labels_vary") in (False,):
         alike = "are of one class" if "ece" in scores else "have the same label"

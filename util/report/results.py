@@ -154,6 +154,8 @@ def pool(run: Run) -> dict[str, Any]:
 def score_table(run: Run) -> dict[str, Any]:
     """A row for each score, and a column for each set of them."""
     scores = records(run)
+    if "not_chosen" in scores.get("best", {}):  # They are the latest.
+        scores.pop("eval", None)
     rows = [
         (formats.score_title(key), [formats.score(key, each.get(key)) for each in scores.values()])
         for key in _score_keys(scores.values())

@@ -169,9 +169,10 @@ class ClassifierValidation(Validation):
             if not suffix:
                 c.recorder.document("scores.json", scored.details("val", best["step"]))
 
-        c.backend.ranks.by_first(write)
+        c.recorder.in_background(f"best{suffix}", write)
 
     def _best_tensors(self, suffix: str) -> Tensors:
+        self.context.backend.ranks.by_first(self.context.recorder.writer.wait)
         return load_weights(str(self._best_path(suffix))).tensors
 
     def _best_path(self, suffix: str) -> Path:

@@ -37,7 +37,7 @@ class Runner:
         program: Program,
         reader: Reader,
         seed: int = 0,
-        check_in: Callable[[], None] = lambda: None,
+        check_in: Callable[[], object] = lambda: None,
     ) -> None:
         self.backend, self.program, self.reader, self.seed = backend, program, reader, seed
         self.evaluator, self.check_in = backend.evaluator(program), check_in

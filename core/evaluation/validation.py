@@ -22,7 +22,7 @@ class Context:
     #: The scores so far, which the validation keeps up to date for summary.json.
     results: dict[str, Any]
     #: Raises on every rank if the run has been told to stop.
-    check_in: Callable[[], None]
+    check_in: Callable[[], object]
 
 
 class Validation:

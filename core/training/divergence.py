@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Sequence, Tuple
 
-from ...util.errors import Diverged
+from ...util.errors import Diverged, Failure
 from ...util.io.run_folder import checkpoints_in
 from ..backends.protocol import Outcome, Tensors
 from .state import Run
@@ -47,7 +48,8 @@ def explain_divergence(run: Run, step: int, outcome: Outcome, applied: History) 
 
 def refuse_non_finite(run: Run, tensors: Tensors) -> None:
     """A finite gradient can still take a weight, or the optimizer's state, out of range."""
-    bad = [name for name, tensor in tensors.items() if not tensor.isfinite().all()]
+    # The sum is much quicker, but may itself overflow.
+    bad = [n for n, x in tensors.items() if not (x.sum().isfinite() or x.isfinite().all())]
     if bad:
         raise Diverged(
             f"training diverged, and step {run.tally.step} was not saved.\n  parameters: not "
@@ -56,6 +58,8 @@ def refuse_non_finite(run: Run, tensors: Tensors) -> None:
 
 
 def _way_on(run: Run) -> str:
+    with contextlib.suppress(Failure):
+        run.recorder.writer.wait()
     saved = checkpoints_in(run.plan.request.output)
     wider = "" if run.backend.precision == "fp32" else " Or resume with --precision fp32."
     return (

@@ -1,105 +1,178 @@
-"""The one training loop. It names no backend and no objective."""
+"""The one training loop, and the one way out of it. It names no backend and no objective."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import copy
 import logging
+import traceback
+from typing import Callable
 
 from ...util.config.schedule import passes
 from ...util.errors import Diverged
-from ...util.tracking.progress import Progress
+from ...util.process.exits import show
+from ...util.process.signals import Interrupted
+from ..backends.protocol import Tensors
+from .feed import Feed
 from .monitor import Monitor
-from .saving import is_overdue, published_weights, save, summarise
-from .state import Interrupted, Run
+from .saving import Saver, published_weights, summarise
+from .state import Run
+
+#: Called on every rank after each call to the trainer. True stops the run as --max_steps would.
+Watch = Callable[[Run], bool]
 
 log = logging.getLogger("ipumae")
 _FAREWELLS = {
     "finished": "",
-    "stopped": " A call with a higher --max_steps, or none, goes on from here.",
-    "interrupted": " The same command goes on from here.",
+    "stopped": " To continue, run it again with a higher --max_steps, or none.",
+    "interrupted": " The same command continues from here.",
 }
 
 
-def train(run: Run) -> int:
+def train(run: Run, watch: Watch = lambda run: False) -> int:
     """Train to the end, to --max_steps or to a stop signal. Returns the exit code."""
-    tally, epochs = run.tally, run.plan.settings.epochs or 0
-    with run.consensus.stop.listening():
+    stop = run.consensus.stop
+    with stop.listening():
         try:
-            summarise(run, "running")
-            progress = Progress(tally.step, run.last_step, epochs, run.ranks.is_first)
-            with contextlib.closing(progress), contextlib.suppress(Interrupted):
-                _updates(run, Monitor(run, progress))
-            status = _conclude(run)
-        except Exception as error:
+            status = _train_and_save(run, watch)
+        except BaseException as error:
             with contextlib.suppress(Exception):  # The disk may be the cause.
-                summarise(run, "diverged" if isinstance(error, Diverged) else "failed")
+                summarise(run, _status_after(error))
+            if not (isinstance(error, Diverged) and stop.exit_code):
+                raise
+            show(error)  # A caller with more runs to make would go on after a divergence.
+        else:
+            run.ranks.by_first(lambda: summarise(run, status))
+            where = f"at step {run.tally.step}; see {run.plan.request.output}."
+            log.info(f"{status.capitalize()} {where}{_FAREWELLS[status]}")
+            run.consensus.agree()
+    run.recorder.exit_code = run.consensus.exit_code or stop.exit_code
+    return run.recorder.exit_code
+
+
+def _status_after(error: BaseException) -> str:
+    if isinstance(error, Diverged):
+        return "diverged"
+    return "failed" if isinstance(error, Exception) else "interrupted"
+
+
+def _train_and_save(run: Run, watch: Watch) -> str:
+    """Whatever ends the run, on whichever rank, a healthy state is saved first."""
+    first_step, saver = run.tally.step, Saver(run)
+    with contextlib.closing(Monitor(run)) as monitor:
+        try:
+            with run.ranks.together(lambda: not run.is_in_trainer):
+                summarise(run, "running")
+                _updates(run, monitor, saver, watch)
+                return _conclude(run, monitor, saver)
+        except Interrupted as error:
+            if not _can_save(run, error):
+                raise SystemExit(run.consensus.stop.exit_code) from None
+            _put_away(run, monitor, saver)
+            return "interrupted"
+        except Exception as error:
+            # A checkpoint would fix the settings of a run that has not learnt anything yet.
+            if _can_save(run, error) and run.tally.step > first_step:
+                traceback.clear_frames(error.__traceback__)  # They may hold what memory there is.
+                try:
+                    _put_away(run, monitor, saver)
+                    log.info(f"Step {run.tally.step} is saved. The same command continues from it.")
+                except Exception as second:
+                    log.warning(f"Step {run.tally.step} could not be saved: {second}")
             raise
-        summarise(run, status)
-    where = f"at step {tally.step}; see {run.plan.request.output}."
-    log.info(f"{status.capitalize()} {where}{_FAREWELLS[status]}")
-    return run.consensus.exit_code
 
 
-def _updates(run: Run, monitor: Monitor) -> None:
-    s, schedule, tally, trainer = run.plan.settings, run.plan.schedule, run.tally, run.trainer
+def _can_save(run: Run, error: BaseException) -> bool:
+    """An error inside the trainer may have left half an update."""
+    is_healthy = not (run.is_in_trainer or isinstance(error, Diverged))
+    return is_healthy and run.ranks.has_agreed_on(error)
+
+
+def _put_away(run: Run, monitor: Monitor, saver: Saver) -> None:
+    monitor.drain()
+    with contextlib.suppress(Exception):  # Reporting may be what failed.
+        monitor.report()
+    saver.save_for_good()
+
+
+def _updates(run: Run, monitor: Monitor, saver: Saver, watch: Watch) -> None:
+    s, schedule, tally = run.plan.settings, run.plan.schedule, run.tally
     if tally.owes_evaluation:
-        _evaluate(run)
-    if tally.step >= run.last_step or run.has_finished():
-        return
-
-    remaining = dataclasses.replace(run.sampler, steps=range(tally.step + 1, run.last_step + 1))
-    with run.backend.loader(run.collater, remaining) as batches:
-        while tally.step < run.last_step:
+        _evaluate(run, published_weights(run))
+    has_had_enough = False
+    with Feed(run) as feed:
+        while tally.step < run.last_step and not run.has_finished():
             before, rate = tally.step, schedule.rate(tally.step + 1)
             if run.objective.needs_weights(before + 1):
-                monitor.ended(trainer.drain())
-                with tally.timing("labelling"):
-                    run.objective.take_weights(before + 1, published_weights(run)[""])
-            with tally.timing("data_wait"):
-                batch = next(batches)
+                if run.consensus.check_in(has_had_enough)[0]:
+                    return
+                _hand_over_weights(run, monitor)
+            batch = feed.next()
+
+            # Here every rank has its batch, and none has begun the update.
             with tally.timing("train"):
-                outcomes = trainer.step(batch, rate, before + 1)
-                monitor.launched(batch, rate)
-                overdue, unreadable = run.consensus.agree(
-                    is_overdue(run), bool(monitor.newly_unreadable)
+                stop, overdue, too_dear, unreadable = run.consensus.check_in(
+                    has_had_enough, saver.is_overdue(), saver.is_too_dear(), monitor.inspect(batch)
                 )
-                step = tally.step
-                scoring = schedule.ends_epochs(before, step, s.eval_freq)
-                saving = schedule.ends_epochs(
-                    before, step, 1 if s.saveckp_freq is None else s.saveckp_freq
-                )
-                saving = saving or overdue or passes(before, step, s.save_steps)
-                if scoring or saving or run.consensus.exit_code or step >= run.last_step:
-                    outcomes += trainer.drain()
-            monitor.ended(outcomes)
+            if stop:
+                return
             if unreadable:
                 monitor.share_unreadable()
+            with run.in_trainer():
+                with tally.timing("train"):
+                    outcomes = run.trainer.step(batch, rate, before + 1)
+                    step = monitor.launched(rate)
+                    scoring = schedule.ends_epochs(before, step, s.eval_freq)
+                    tally.owes_evaluation = scoring or step >= schedule.total_steps
+                    epochs = int(not too_dear) if s.saveckp_freq is None else s.saveckp_freq
+                    saving = schedule.ends_epochs(before, step, epochs) or step >= run.last_step
+                    saving = saving or overdue or passes(before, step, s.save_steps)
+                    if scoring or saving:
+                        outcomes += run.trainer.drain()
+                monitor.ended(outcomes)
+            monitor.report()
+            has_had_enough = watch(run)
 
-            tally.owes_evaluation = scoring or step >= schedule.total_steps
-            if run.consensus.exit_code:
-                return
-            if tally.owes_evaluation:
-                _evaluate(run)
-                if run.has_finished():
-                    return
             # While updates are being skipped, saving would only push good checkpoints out.
-            if saving and not tally.skipped_in_a_row:
-                save(run)
+            is_sound = tally.loss is not None and not tally.skipped_in_a_row
+            weights = saver.save() if saving and is_sound else None
+            if tally.owes_evaluation:
+                saver.secure_first()
+                _evaluate(run, weights or published_weights(run))
+            run.recorder.writer.wait(0)
             if run.recorder.report_is_due():
                 summarise(run, "running")
 
 
-def _evaluate(run: Run, interim: bool = False) -> None:
-    with run.tally.timing("validation"):
-        run.validation.evaluate(run.tally.step, published_weights(run), interim)
-    run.tally.owes_evaluation = False
+def _hand_over_weights(run: Run, monitor: Monitor) -> None:
+    monitor.drain()
+    monitor.report()
+    with run.tally.timing("labelling"):
+        run.objective.take_weights(run.tally.step + 1, published_weights(run)[""])
 
 
-def _conclude(run: Run) -> str:
+def _evaluate(run: Run, weights: dict[str, Tensors], interim: bool = False) -> None:
+    """One that is cut short leaves no trace, since a resume makes it again."""
+    tally = run.tally
+    results, position = copy.deepcopy(tally.results), run.recorder.position()
+    try:
+        with tally.timing("validation"):
+            run.validation.evaluate(tally.step, weights, interim)
+            run.ranks.largest([])
+    except BaseException:
+        tally.results.clear()
+        tally.results.update(results)
+        run.recorder.forget_from(position)
+        raise
+    tally.owes_evaluation = False
+
+
+def _conclude(run: Run, monitor: Monitor, saver: Saver) -> str:
     """Save, make the last scores, and return the run's status."""
     s, schedule, tally = run.plan.settings, run.plan.schedule, run.tally
-    finished = run.has_finished() and not tally.owes_evaluation
+    monitor.drain()
+    monitor.report()
+    finished = run.has_finished()
     if finished and tally.loss is None:
         raise Diverged(
             f"training diverged: none of the {tally.skipped} updates was finite, so nothing was "
@@ -107,17 +180,14 @@ def _conclude(run: Run) -> str:
         ).shared()
     if tally.skipped_in_a_row:
         log.warning(f"The last {tally.skipped_in_a_row} updates were not finite.")
-    save(run)
-    if run.consensus.exit_code:
-        return "interrupted"
-    try:  # This comes after the checkpoint, so a resume forgets it.
-        if finished:
-            with tally.timing("validation"):
-                run.validation.finish(tally.step, published_weights(run))
-        elif not schedule.ends_epochs(
-            tally.step - run.plan.batch.iterations, tally.step, s.eval_freq
-        ):
-            _evaluate(run, interim=True)
-    except Interrupted:
-        return "interrupted"
+    weights = saver.save()
+    saver.flush()
+    run.consensus.check_in()
+    # The rest comes after the checkpoint, so a resume forgets it.
+    if finished:
+        with tally.timing("validation"):
+            run.validation.finish(tally.step, weights or published_weights(run))
+    elif not schedule.ends_epochs(tally.step - run.plan.batch.iterations, tally.step, s.eval_freq):
+        _evaluate(run, weights or published_weights(run), interim=True)
+    saver.flush()
     return "finished" if finished else "stopped"

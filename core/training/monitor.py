@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
 from collections import deque
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -25,8 +26,10 @@ class _Launched(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, run: Run, progress: Progress) -> None:
-        self.run, self.progress, self.tally = run, progress, run.tally
+    def __init__(self, run: Run) -> None:
+        self.run, self.tally, epochs = run, run.tally, run.plan.settings.epochs or 0
+        self.progress = Progress(run.tally.step, run.last_step, epochs, run.ranks.is_first)
+        self.unreported: deque[tuple[str, int, dict[str, Any]]] = deque()
         self.under_way: deque[_Launched] = deque()
         self.last_applied: deque[tuple[int, Outcome]] = deque(maxlen=10)
         self.unreadable = set(self.tally.unreadable)
@@ -34,17 +37,39 @@ class Monitor:
         self.window = self._clock()
         self.speed = (0.0, 0.0)
 
-    def launched(self, batch: Batch, rate: float) -> None:
-        """Count a call's updates, whose outcomes may come later."""
+    def inspect(self, batch: Batch) -> bool:
+        """Whether it has files that were not known to be unreadable."""
+        unread = batch["unread"]
+        self.newly_unreadable |= set(unread[unread >= 0].tolist()) - self.unreadable
+        if bool((batch["sample"] < 0).any()):  # No stand-in was readable either.
+            self.newly_unreadable |= {-1, *unread[batch["sample"] < 0].tolist()}
+        return bool(self.newly_unreadable)
+
+    def launched(self, rate: float) -> int:
+        """Count a call's updates, whose outcomes may come later. Returns the last one's step."""
         for _ in range(self.run.plan.batch.iterations):
             self.tally.step += 1
             self.tally.timed_updates += 1
             self.under_way.append(_Launched(self.tally.step, rate))
-        unread = batch["unread"]
-        self.newly_unreadable |= set(unread[unread >= 0].tolist()) - self.unreadable
-        if bool((batch["sample"] < 0).any()):  # No stand-in was readable either.
-            self.newly_unreadable.add(-1)
+        return self.tally.step
+
+    def drain(self) -> None:
+        with self.run.in_trainer():
+            self.ended(self.run.trainer.drain())
+
+    def report(self) -> None:
+        """Apart from the counting, so that a failure to write leaves the tally whole."""
         self.progress.reach(self.tally.step, self.run.plan.schedule.epoch_of(self.tally.step))
+        while self.unreported:
+            event, step, record = self.unreported.popleft()
+            self.run.recorder.record(event, step, record)
+            if event == "train":
+                self.progress.show({"step": step, **record}, self.speed[0])
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # The run is ending for a reason of its own.
+            self.report()
+        self.progress.close()
 
     def ended(self, outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes:
@@ -99,8 +124,7 @@ class Monitor:
             "grad_norm": outcome.grad_norm,
             "skipped": self.tally.skipped,
         }
-        self.run.recorder.record("train", step, record)
-        self.progress.show({"step": step, **record}, self.speed[0])
+        self.unreported.append(("train", step, record))
 
     def _record_epoch(self, step: int) -> None:
         tally, norms = self.tally, self.tally.epoch_norms
@@ -113,7 +137,7 @@ class Monitor:
         if norms:
             record.update(grad_norm_mean=float(np.mean(norms)), grad_norm_max=max(norms))
             record.update({f"grad_norm_p{p}": float(np.percentile(norms, p)) for p in (50, 90, 99)})
-        self.run.recorder.record("epoch", step, record)
+        self.unreported.append(("epoch", step, record))
         tally.epoch_losses, tally.epoch_norms = [], []
 
     def share_unreadable(self) -> None:
@@ -122,14 +146,18 @@ class Monitor:
         found = set().union(*run.ranks.gathered(self.newly_unreadable))
         self.newly_unreadable = set()
         fresh = sorted(found - self.unreadable - {-1})
+        count, most = len(run.collater.samples), run.plan.settings.max_bad_fraction
+        bad, allowed = len(self.unreadable) + len(fresh), math.floor(round(most * count, 6))
+        if bad > allowed or -1 in found:
+            reason = "no readable training image could be found to replace an unreadable one"
+            if bad > allowed:
+                reason = (
+                    f"{bad} of the {count} training images have been unreadable so far, and "
+                    f"--max_bad_fraction {most:g} allows {allowed}"
+                )
+            example = run.collater.complaint(max(found))
+            raise UserError(f"{reason}. `ipumae check` lists them all. One is {example}").shared()
         self.unreadable.update(fresh)
         self.tally.unreadable += fresh
         for sample in fresh if run.ranks.is_first else ():
             log.warning(f"Another image stands in for {run.collater.complaint(sample)}")
-        count, most = len(run.collater.samples), run.plan.settings.max_bad_fraction
-        if len(self.unreadable) > most * count or -1 in found:
-            raise UserError(
-                f"{len(self.unreadable)} of the {count} training images have been unreadable so "
-                f"far, and --max_bad_fraction is {most:g}. `ipumae check` lists them all. One is "
-                f"{run.collater.complaint(self.tally.unreadable[-1])}"
-            ).shared()

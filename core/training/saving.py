@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import time
+from typing import Any
 
 from ...util.config.request import as_plain
+from ...util.errors import Failure
 from ..backends.protocol import Tensors, TrainerState
 from ..planning.costs import training_flops
 from ..weights import Weights, save_weights
@@ -12,44 +16,105 @@ from .checkpoint import Checkpoint, Record
 from .divergence import refuse_non_finite
 from .state import Run
 
+#: Saving by epoch may take this long, and this share of the run's time on top.
+_FREE_S, _SHARE = 2.0, 0.04
+_LEAST_SECURING_S = 0.3
+
 
 def published_weights(run: Run, trained: Tensors | None = None) -> dict[str, Tensors]:
     """As users get them, by the suffix of their names: "" and maybe "_ema"."""
-    both = {"": trained or run.trainer.weights(), "_ema": run.trainer.averaged_weights()}
+    run.ranks.largest([])  # Gathering sharded weights needs every rank.
+    with run.in_trainer():
+        both = {"": trained or run.trainer.weights(), "_ema": run.trainer.averaged_weights()}
     published = {name: run.objective.published(w) for name, w in both.items() if w is not None}
     for weights in published.values():
         refuse_non_finite(run, weights)
     return published
 
 
-def is_overdue(run: Run) -> bool:
-    return time.monotonic() - run.saved_at > 60 * run.plan.settings.save_minutes
+class Saver:
+    """Training waits only while the state is copied. The first rank writes it in the background."""
 
+    def __init__(self, run: Run) -> None:
+        self.run, self.writer = run, run.recorder.writer
+        self.began = self.saved_at = time.monotonic()
+        self.saved_step: int | None = None
+        #: How long each save took to reach the disk; None while it is on its way.
+        self.took: float | None = 0.0
+        self.spent = 0.0
+        self.is_secured = False
 
-def save(run: Run) -> None:
-    tally = run.tally
-    if run.saved == (tally.step, tally.owes_evaluation):
-        return
-    with tally.timing("saving"):
-        trained, state = run.trainer.weights(), run.trainer.state_dict()
-        weights = published_weights(run, trained)
-        run.count_retracted()
-        run.ranks.by_first(lambda: _write(run, trained, weights, state))
-    run.saved, run.saved_at = (tally.step, tally.owes_evaluation), time.monotonic()
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self.saved_at > 60 * self.run.plan.settings.save_minutes
 
+    def is_too_dear(self) -> bool:
+        """Whether another save like the last would overspend their share of the time."""
+        now, took = time.monotonic(), self.took
+        last = now - self.saved_at if took is None else took
+        return self.spent + 2 * last > _FREE_S + _SHARE * (now - self.began)
 
-def _write(run: Run, trained: Tensors, weights: dict[str, Tensors], state: TrainerState) -> None:
-    unpublished = {name: x for name, x in trained.items() if weights[""].get(name) is not x}
-    refuse_non_finite(run, {**unpublished, **state.tensors})
-    request, spec = run.plan.request, run.plan.spec
-    settings, position = as_plain(request.settings, request.task), run.recorder.position()
-    record = Record(request.task, settings, run.digest, run.tally, position, run.origin)
-    own = {**unpublished, **run.objective.host_state()}
-    checkpoint = Checkpoint(record, Weights(spec, weights[""]), own, state)
-    checkpoint.save(request.output, request.settings.keep_checkpoints)
-    for suffix, tensors in weights.items():
-        path = request.output / ("ema.safetensors" if suffix else "model.safetensors")
-        save_weights(path, Weights(spec, tensors), {"step": run.tally.step})
+    def save(self) -> dict[str, Tensors] | None:
+        """Begin to save this step, unless that is done. Returns the weights that it copied."""
+        run = self.run
+        if self.saved_step == run.tally.step:
+            return None
+        self.flush()  # One copy of the state at a time.
+        with run.tally.timing("saving"):
+            started = time.monotonic()
+            with run.in_trainer():
+                trained, state = run.trainer.weights(), run.trainer.state_dict()
+            weights = published_weights(run, trained)
+            run.count_retracted()
+            self.spent += self.took or 0
+            self.saved_at, self.took = started, None if run.ranks.is_first else 0.0
+            run.ranks.by_first(lambda: self._submit(trained, weights, state))
+        self.saved_step = run.tally.step
+        return weights
+
+    def _submit(self, trained: Tensors, weights: dict[str, Tensors], state: TrainerState) -> None:
+        run, tally = self.run, copy.deepcopy(self.run.tally)
+        unpublished = {name: x for name, x in trained.items() if weights[""].get(name) is not x}
+        refuse_non_finite(run, {**unpublished, **state.tensors})
+        request, spec = run.plan.request, run.plan.spec
+        settings, position = as_plain(request.settings, request.task), run.recorder.position()
+        record = Record(request.task, settings, run.digest, tally, position, run.origin)
+        own = {**unpublished, **{n: x.clone() for n, x in run.objective.host_state().items()}}
+        state = TrainerState(state.tensors, copy.deepcopy(state.facts))
+        checkpoint = Checkpoint(record, Weights(spec, weights[""]), own, state)
+
+        def write() -> None:
+            run.recorder.sync()
+            checkpoint.save(request.output, request.settings.keep_checkpoints)
+            for suffix, tensors in weights.items():
+                path = request.output / ("ema.safetensors" if suffix else "model.safetensors")
+                save_weights(path, Weights(spec, tensors), {"step": tally.step})
+            self.took = time.monotonic() - self.saved_at
+
+        self.writer.submit("checkpoint", write)
+
+    def secure_first(self) -> None:
+        """The first evaluation may run out of memory, and get the process killed.
+
+        So the checkpoint may reach the disk first, for as long as the work in it is worth.
+        """
+        if not self.is_secured:
+            self.is_secured, age = True, time.monotonic() - self.began
+            with self.run.tally.timing("saving"):
+                self.writer.wait(max(_LEAST_SECURING_S, _SHARE * age))
+
+    def flush(self) -> None:
+        with self.run.tally.timing("saving"):
+            self.run.ranks.by_first(self.writer.wait)
+
+    def save_for_good(self) -> None:
+        """On the way out, when no earlier write's failure may stand in the way."""
+        with self.run.tally.timing("saving"):
+            self.writer.try_again()
+        if self.saved_step != self.run.tally.step:
+            with contextlib.suppress(Failure):
+                self.flush()
+            self.save()
+        self.flush()
 
 
 def summarise(run: Run, status: str) -> None:
@@ -69,7 +134,7 @@ def summarise(run: Run, status: str) -> None:
         "precision": run.backend.precision,
         "loss": tally.loss,
         "skipped": tally.skipped,
-        "bad_files": len(tally.unreadable),
+        "bad_files": len(tally.unreadable) + _unscored(tally.results),
         "parameters": sum(p.numel() for p in parameters),
         "trainable_parameters": sum(p.numel() for p in parameters if p.requires_grad),
         "flops_per_image": training_flops(plan.spec),
@@ -79,3 +144,10 @@ def summarise(run: Run, status: str) -> None:
     }
     run.recorder.document("summary.json", {**summary, **tally.results})
     run.recorder.report()
+
+
+def _unscored(results: dict[str, Any]) -> int:
+    """The most files that any evaluation of each split could not read."""
+    missing = results.get("missing", ())
+    splits = {entry["split"] for entry in missing}
+    return sum(max(x["unreadable"] for x in missing if x["split"] == split) for split in splits)

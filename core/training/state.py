@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import time
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Iterator
 
 from ...util.data.collate import TrainingCollater
 from ...util.data.sampler import Sampler
 from ...util.process.ranks import Ranks
-from ...util.process.signals import StopRequest
+from ...util.process.signals import Interrupted, StopRequest
 from ...util.tracking.recorder import Recorder
 from ..backends.protocol import Backend, Trainer
 from ..evaluation.validation import Validation
@@ -19,10 +19,6 @@ from ..planning.plan import Plan
 from .checkpoint import Tally
 
 log = logging.getLogger("ipumae")
-
-
-class Interrupted(Exception):
-    """Leaves an evaluation, on all ranks at once, when the run has been told to stop."""
 
 
 class Consensus:
@@ -37,10 +33,12 @@ class Consensus:
         self.exit_code = int(code)
         return [bool(flag) for flag in agreed]
 
-    def check_in(self) -> None:
-        self.agree()
+    def check_in(self, *flags: bool) -> list[bool]:
+        """`agree`, but raises on every rank if the run has been told to stop."""
+        agreed = self.agree(*flags)
         if self.exit_code:
             raise Interrupted
+        return agreed
 
 
 @dataclass
@@ -59,9 +57,8 @@ class Run:
     digest: dict[str, Any]
     #: The --resume path that the run branched from, if any.
     origin: str | None
-    #: The step of the last checkpoint, and whether its evaluation was still owed.
-    saved: tuple[int, bool] | None = None
-    saved_at: float = field(default_factory=time.monotonic)
+    #: Whether a call to the trainer is under way, or has failed.
+    is_in_trainer: bool = False
 
     @property
     def plan(self) -> Plan:
@@ -70,6 +67,12 @@ class Run:
     @property
     def ranks(self) -> Ranks:
         return self.backend.ranks
+
+    @contextlib.contextmanager
+    def in_trainer(self) -> Iterator[None]:
+        self.is_in_trainer = True
+        yield
+        self.is_in_trainer = False
 
     def has_finished(self) -> bool:
         step = self.tally.step

@@ -59,7 +59,7 @@ def run_job(request: Request, began: float, deadline: float = math.inf) -> int:
             return 0
         run, watch = started
         watch.deadline = deadline
-        return train(run)
+        return train(run, watch)
 
 
 def _start(
@@ -130,11 +130,12 @@ def _open(
     )
     recorder, config = Recorder(), as_plain(s, task)
     if backend.ranks.is_first:
-        step, position = 0, 0
+        step, position, unscored = 0, 0, False
         if isinstance(start, Checkpoint):
             step, position = start.record.tally.step, start.record.metrics_bytes
+            unscored = start.record.tally.owes_evaluation
         stack.enter_context(logging_to(folder / s.log))
-        recorder = stack.enter_context(recording(folder, s, config, step, position))
+        recorder = stack.enter_context(recording(folder, s, config, step, position, unscored))
     stack.enter_context(backend.in_use())
     run = assemble(backend, splits, recorder, start, origin)
     backend.ranks.by_first(lambda: write_config(folder, task, config))

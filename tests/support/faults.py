@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 from ipumae.core.backends.native.trainer import NativeTrainer
@@ -37,7 +38,16 @@ def raising(patch, at, error, rank=None):
 
 
 def killed(patch, at, rank=0):
-    before_step(patch, lambda _, step: step == at and os.kill(os.getpid(), signal.SIGKILL), rank)
+    """Once the saves that have begun are on the disk."""
+
+    def die(_, step):
+        if step == at:
+            for thread in threading.enumerate():
+                if thread.name == "writer":
+                    thread.join()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    before_step(patch, die, rank)
 
 
 def silent(patch, at, seconds, rank):

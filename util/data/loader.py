@@ -1,29 +1,38 @@
-"""The host's loader: worker processes write their rows straight into a ring of shared batches."""
+"""The host's loader: workers write their samples straight into a ring of shared batches."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import logging
 import math
-import multiprocessing
 import os
-import signal
+import resource
+import select
 import threading
-import traceback
+import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import wait
 from typing import Any, Callable, Dict, Iterable, Iterator, Sequence
 
-import numpy as np
 import torch
 
 from ..errors import Failure
-from ..process.signals import shielding_children
+from ..process.signals import waiting
 from .collate import Collater
-from .fields import Layout
+from .workers import Order, Ring, Worker
 
 Tensors = Dict[str, torch.Tensor]
 _CHUNKS_AHEAD = 2  # For each worker: one in hand, one waiting.
+_REPLACEMENTS = 3  # Over one chunk. More would only hide a file that crashes its decoder.
+_STALL_S, _STALL_FACTOR = 30.0, 10
+_LOOK_EVERY_S, _COLLECTING_S = 0.1, 2.0
+_SPARE_FILES = 12  # For reading images, logging and saving.
+log = logging.getLogger("ipumae")
+
+
+class LostWorker(Failure):
+    """From a loader that cannot replace its own workers. Opening it again may help."""
 
 
 @contextlib.contextmanager
@@ -40,19 +49,29 @@ def load(
 ) -> Iterator[Iterator[Tensors]]:
     """Batches for lists of `rows` keys. Each is valid until the next is asked for.
 
-    Workers take `chunk` rows at a time, or else whole batches. With `ahead`, a thread collects
+    Workers take `chunk` keys at a time, or else whole batches. With `ahead`, a thread collects
     and `finish`es the next batch while the caller works on this one.
     """
     if not workers and not ahead:
-        yield (finish(collater(keys)) for keys in batches)
+        yield _interruptible(finish(collater(keys)) for keys in batches)
         return
-    with ThreadPoolExecutor(1) as thread:
-        pool = _Pool(collater, rows, max(1, workers), chunk or rows, timeout)
+    pool = _Pool(collater, rows, _affordable(max(1, workers)), chunk or rows, timeout)
+    with contextlib.closing(pool), ThreadPoolExecutor(1) as thread:
         try:
+            pool.start()
             loaded = map(finish, pool.batches(batches))
-            yield _one_ahead(loaded, thread) if ahead else loaded
+            yield _interruptible(_one_ahead(loaded, thread) if ahead else loaded)
         finally:
-            pool.kill()
+            pool.unwanted.set()
+
+
+def _interruptible(batches: Iterator[Tensors]) -> Iterator[Tensors]:
+    while True:
+        with waiting():
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
 
 
 def _one_ahead(batches: Iterator[Tensors], thread: ThreadPoolExecutor) -> Iterator[Tensors]:
@@ -65,114 +84,115 @@ def _one_ahead(batches: Iterator[Tensors], thread: ThreadPoolExecutor) -> Iterat
         yield batch
 
 
-class _Ring:
-    def __init__(self, layout: Layout, slots: int, rows: int) -> None:
-        self.layout, self.slots, self.rows = layout, slots, rows
-        self.memory = {
-            name: multiprocessing.RawArray(
-                "b", slots * rows * math.prod(shape) * np.dtype(kind).itemsize
+def _affordable(workers: int) -> int:
+    """Each costs one open file."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    with contextlib.suppress(OSError):
+        room = max(1, limit - len(os.listdir("/dev/fd")) - _SPARE_FILES)
+        if limit > 0 and room < workers:
+            log.warning(
+                f"`ulimit -n` allows {limit} open files, so the loader has {room} of its {workers} "
+                "workers."
             )
-            for name, (shape, kind) in layout.items()
-        }
-
-    def part(self, slot: int, rows: slice) -> dict[str, np.ndarray]:
-        arrays = {}
-        for name, (shape, kind) in self.layout.items():
-            whole = np.frombuffer(memoryview(self.memory[name]), kind)
-            arrays[name] = whole.reshape(self.slots, self.rows, *shape)[slot, rows]
-        return arrays
+            return room
+    return workers
 
 
 class _Pool:
+    """A chunk depends on its keys alone, so any worker may fill it, and fill it again."""
+
     def __init__(
-        self, collater: Collater, rows: int, workers: int, chunk: int, timeout: float
+        self, collater: Collater, rows: int, size: int, chunk: int, timeout: float
     ) -> None:
-        self.chunk, self.timeout = chunk, timeout
-        self.depth = math.ceil(_CHUNKS_AHEAD * workers / math.ceil(rows / chunk))
+        self.collater, self.size, self.chunk, self.timeout = collater, size, chunk, timeout
+        self.depth = math.ceil(_CHUNKS_AHEAD * size / math.ceil(rows / chunk))
         # Beyond the batches being written: one that the caller holds, one fetched ahead.
-        self.ring = _Ring(collater.layout, self.depth + 2, rows)
-        self.workers = []
-        # A busy worker's pipe fills up. Sending from a thread, we never block without a time-out.
-        self.senders = [ThreadPoolExecutor(1) for _ in range(workers)]
-        with shielding_children(forked=multiprocessing.get_start_method() == "fork"):
-            for _ in range(workers):
-                ours, theirs = multiprocessing.Pipe()
-                process = multiprocessing.Process(
-                    target=_serve, args=(theirs, collater, self.ring), daemon=True
-                )
-                process.start()
-                theirs.close()
-                self.workers.append((process, ours))
+        self.ring = Ring(collater.layout, self.depth + 2, rows)
+        self.workers: list[Worker] = []
+        self.longest_wait = 0.0
+        self.unwanted = threading.Event()
+        self.owner = os.getpid()
+
+    def start(self) -> None:
+        for _ in range(self.size):
+            self.workers.append(self._hire())
+
+    def _hire(self) -> Worker:
+        try:
+            return Worker(self.collater, self.ring)
+        except OSError as error:
+            raise Failure(
+                f"cannot start a loader worker: {error.strerror or error}. Lower --num_workers."
+            ) from error
 
     def batches(self, batches: Iterable[Sequence[Any]]) -> Iterator[Tensors]:
-        started: deque[tuple[int, list[int]]] = deque()
-        turn = 0
+        started: deque[int] = deque()
+        turns = itertools.cycle(range(self.size))
         for number, keys in enumerate(batches):
-            slot, writers = number % self.ring.slots, []
+            started.append(number % self.ring.slots)
             for start in range(0, len(keys), self.chunk):
-                order = (slot, start, keys[start : start + self.chunk])
-                # If the worker is dead this fails unseen, and it is named when we wait for it.
-                self.senders[turn].submit(self.workers[turn][1].send, order)
-                writers.append(turn)
-                turn = (turn + 1) % len(self.workers)
-            started.append((slot, writers))
+                order = Order(started[-1], start, keys[start : start + self.chunk])
+                self.workers[next(turns)].give(order)
+            for worker in self.workers:
+                worker.send()
             if len(started) > self.depth:
-                yield self._collect(*started.popleft())
+                yield self._collect(started.popleft())
         while started:
-            yield self._collect(*started.popleft())
+            yield self._collect(started.popleft())
 
-    def _collect(self, slot: int, writers: list[int]) -> Tensors:
-        for index in writers:
-            process, pipe = self.workers[index]
-            if not wait([pipe, process.sentinel], self.timeout):
-                raise Failure(
-                    f"loader worker {process.pid} sent nothing for {self.timeout:g} seconds. "
-                    "Check the storage, or raise --timeout."
-                )
-            try:
-                problem = pipe.recv()
-            except (EOFError, OSError):
-                process.join(1)
-                raise Failure(_obituary(process.pid, process.exitcode)) from None
-            if problem:
-                raise Failure(f"loader worker {process.pid} failed:\n{problem}")
+    def _collect(self, slot: int) -> Tensors:
+        for index in range(self.size):
+            while self.workers[index].owes(slot):
+                self._await(index)
         arrays = self.ring.part(slot, slice(None))
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    def kill(self) -> None:
-        for process, _ in self.workers:
-            process.kill()
-        for process, _ in self.workers:
-            process.join(5)
-        for sender in self.senders:
-            sender.shutdown(wait=False)
+    def _await(self, index: int) -> None:
+        """Until this worker finishes its oldest order, or is replaced."""
+        worker, waited = self.workers[index], 0.0
+        poll = select.poll()
+        poll.register(worker.line, select.POLLIN)
+        while not worker.take_answer():
+            if self.unwanted.is_set():
+                raise Failure("the loader is closed.")
+            trouble, patience = worker.trouble(), self._patience(worker)
+            if trouble or waited >= patience:
+                self._replace(index, trouble or f"sent nothing for {patience:.3g} seconds")
+                return
+            for other in self.workers:
+                other.send()
+            # Counting the looks leaves out the time for which the whole job was suspended.
+            if not poll.poll(1000 * _LOOK_EVERY_S):
+                waited += _LOOK_EVERY_S
+        self.longest_wait = max(self.longest_wait, waited)
 
+    def _patience(self, worker: Worker) -> float:
+        """The last replacement gets the whole time-out, in case the storage is merely slow."""
+        retrying = getattr(self.collater, "retry_seconds", 0)
+        usual = retrying + _STALL_S + _STALL_FACTOR * self.longest_wait
+        return self.timeout if worker.losses == _REPLACEMENTS else min(self.timeout, usual)
 
-def _obituary(pid: int | None, code: int | None) -> str:
-    if code is None or code >= 0:
-        return f"loader worker {pid} exited with code {code}."
-    return (
-        f"loader worker {pid} was killed by {signal.Signals(-code).name}. If memory ran out, "
-        "lower --num_workers. The same command resumes from the last checkpoint."
-    )
+    def _replace(self, index: int, trouble: str) -> None:
+        lost = self.workers[index]
+        lost.kill()
+        lost.collect(time.monotonic() + _COLLECTING_S)
+        if lost.losses == _REPLACEMENTS:
+            raise Failure(
+                f"loader worker {lost.pid} {trouble}, and {_REPLACEMENTS} before it were lost over "
+                "the same images. If memory ran out, lower --num_workers; if the storage is slow, "
+                "raise --timeout; `ipumae check` looks for damaged files."
+            )
+        log.warning(f"Loader worker {lost.pid} {trouble}. A new one takes over its work.")
+        worker = self.workers[index] = self._hire()
+        worker.losses = lost.losses + 1
+        for order in lost.orders:
+            worker.give(order)
 
-
-def _serve(pipe: Any, collater: Collater, ring: _Ring) -> None:
-    torch.set_num_threads(1)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            slot, start, keys = pipe.recv()
-            problem = None
-            try:
-                collater.fill(keys, ring.part(slot, slice(start, start + len(keys))))
-            except Exception:
-                problem = traceback.format_exc()
-            pipe.send(problem)
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(0)
+    def close(self) -> None:
+        if os.getpid() != self.owner:  # A forked child's garbage may hold an open loader.
+            return
+        for worker in self.workers:
+            worker.kill()
+        deadline = time.monotonic() + _COLLECTING_S
+        for worker in self.workers:
+            worker.collect(deadline)

@@ -10,8 +10,9 @@ import contextlib
 import hashlib
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, BinaryIO, Iterable, Iterator, Mapping
 
 from ..errors import UserError
 from .files import atomic
@@ -25,6 +26,11 @@ _KEY = "ipumae"
 _MARK = rb"{\"checksum\": \""  # As it stands in the file, inside a JSON string.
 _BLANK = b"0" * 64
 _LENGTH_BYTES = 8
+# In the order of the format's own writer: the widest first, so that every tensor is aligned.
+_TYPES = {
+    **{"int64": "I64", "float64": "F64", "float32": "F32", "int32": "I32", "bfloat16": "BF16"},
+    **{"float16": "F16", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL"},
+}
 
 
 class DamagedFile(UserError):
@@ -38,25 +44,44 @@ class DamagedFile(UserError):
 
 
 def write_tensors(path: str | Path, tensors: Mapping[str, Tensor], header: dict[str, Any]) -> None:
-    """Write the whole file, or leave what was there."""
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
+    """Write the whole file, or leave what was there.
 
-    text = json.dumps({"checksum": _BLANK.decode(), **header})
-    with atomic(Path(path)) as scratch:
-        scratch.touch()
-        mode = scratch.stat().st_mode  # Some releases of safetensors make private files.
-        try:
-            save_file(_separate(tensors), str(scratch), {_KEY: text})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-        with contextlib.suppress(OSError):
-            scratch.chmod(mode)
-        with scratch.open("r+b") as file:
-            start = _start(file, path)
-            digest = _digest(start, file)
-            file.seek(start.index(_MARK) + len(_MARK))
-            file.write(digest)
+    The library's writer would copy every tensor, keep the GIL from the training loop, and leave
+    the checksum to a second pass over the file.
+    """
+    start, bodies = _laid_out(tensors, json.dumps({"checksum": _BLANK.decode(), **header}))
+    with atomic(Path(path)) as scratch, scratch.open("wb") as file, ThreadPoolExecutor(1) as thread:
+        digest = thread.submit(_digest, start, bodies)
+        file.writelines([start, *bodies])
+        file.flush()
+        os.fsync(file.fileno())  # While the hashing ends.
+        file.seek(start.index(_MARK) + len(_MARK))
+        file.write(digest.result())
+
+
+def _laid_out(tensors: Mapping[str, Tensor], text: str) -> tuple[bytes, list[Any]]:
+    """The bytes before the first tensor, and a view of each tensor's bytes."""
+    import torch
+
+    types, kinds = (
+        list(_TYPES),
+        {name: str(x.dtype)[len("torch.") :] for name, x in tensors.items()},
+    )
+    entries: dict[str, Any] = {"__metadata__": {_KEY: text}}
+    bodies, end = [], 0
+    for name in sorted(tensors, key=lambda name: (types.index(kinds[name]), name)):
+        tensor = tensors[name].detach().cpu().contiguous()
+        flat = tensor.as_strided([tensor.numel()], [1])
+        bodies.append(flat.view(torch.uint8).numpy() if len(flat) else b"")
+        offsets = [end, end := end + len(bodies[-1])]
+        entries[name] = {
+            "dtype": _TYPES[kinds[name]],
+            "shape": tensor.shape,
+            "data_offsets": offsets,
+        }
+    table = json.dumps(entries, separators=(",", ":")).encode()
+    table += b" " * (-len(table) % _LENGTH_BYTES)
+    return len(table).to_bytes(_LENGTH_BYTES, "little") + table, bodies
 
 
 def has_header(path: str | Path) -> bool:
@@ -92,24 +117,14 @@ def read_tensors(
     with _reading(path) as file:
         start = _start(file, path)
         before, mark, after = start.partition(_MARK)
-        if _digest(before + mark + _BLANK + after[len(_BLANK) :], file) != after[: len(_BLANK)]:
+        rest = iter(lambda: file.read(1 << 20), b"")
+        if _digest(before + mark + _BLANK + after[len(_BLANK) :], rest) != after[: len(_BLANK)]:
             raise DamagedFile(path, "its checksum does not match its content")
         with safe_open(str(path), "pt") as stored:
             names = [name for name in list(stored.keys()) if not (skip and name.startswith(skip))]
             # Copies, since a mapping would not outlive the file on a network file system.
             tensors = {name: stored.get_tensor(name).clone() for name in names}
             return tensors, _parse(stored.metadata())
-
-
-def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Dense host tensors that share no memory, copied only where they must be."""
-    result, seen = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        address = tensor.untyped_storage().data_ptr()
-        result[name] = tensor.clone() if address in seen else tensor
-        seen.add(address)
-    return result
 
 
 @contextlib.contextmanager
@@ -134,9 +149,9 @@ def _start(file: BinaryIO, path: object) -> bytes:
     return start
 
 
-def _digest(start: bytes, rest: BinaryIO) -> bytes:
+def _digest(start: bytes, rest: Iterable[Any]) -> bytes:
     digest = hashlib.sha256(start)
-    while chunk := rest.read(1 << 20):
+    for chunk in rest:
         digest.update(chunk)
     return digest.hexdigest().encode()
 

@@ -6,10 +6,11 @@ import contextlib
 import hashlib
 import logging
 import os
+import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Iterator
 
 from ..errors import Failure
 from ..io.files import write_text
@@ -19,6 +20,21 @@ from .launch import Launch
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _PATIENCE_S = 20
 log = logging.getLogger("ipumae")
+
+
+@contextlib.contextmanager
+def saying_who_is_awaited(launch: Launch) -> Iterator[None]:
+    """A shell from `srun -n8 --pty bash` has a launcher's variables, and no other ranks."""
+    message = (
+        f"{launch.size_variable or 'The launcher'} announces {launch.size} ranks; waiting for the "
+        "others. To run this process alone, put RANK=0 WORLD_SIZE=1 before the command."
+    )
+    timer = threading.Timer(_PATIENCE_S, log.warning, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def fresh_store(folder: Path, launch: Launch, timeout_s: float) -> Path:
@@ -60,7 +76,7 @@ def _words(card: Path) -> list[str]:
 
 
 def _wait(ready: Callable[[], str | None], folder: Path, launch: Launch, timeout_s: float) -> str:
-    began, said = time.monotonic(), False
+    began = time.monotonic()
     while (name := ready()) is None:
         waited = time.monotonic() - began
         if waited > timeout_s:
@@ -69,8 +85,5 @@ def _wait(ready: Callable[[], str | None], folder: Path, launch: Launch, timeout
                 "seconds (--timeout). All hosts must share that folder, or set MASTER_ADDR and "
                 "MASTER_PORT."
             )
-        if waited > _PATIENCE_S and not said:
-            said = True
-            log.warning(f"The launcher announced {launch.size} ranks; waiting for the others.")
         time.sleep(0.05)
     return name

@@ -6,6 +6,8 @@ import atexit
 import contextlib
 import gc
 import os
+import re
+import traceback
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence, TypeVar
@@ -14,23 +16,35 @@ import torch
 import torch.distributed as dist
 
 from ..errors import Failure, UserError
-from .exits import show
+from .exits import show, skip_exit_hooks
 from .launch import Launch
-from .meeting import fresh_store
+from .meeting import fresh_store, saying_who_is_awaited
+from .network import gloo_interface
+from .signals import Interrupted
 
 T = TypeVar("T")
 _LOST_PEER = ("gloo", "nccl", "connection closed", "connection reset", "timed out")
+_RIDING_VALUES = 7  # So many numbers travel with a roll call, and cost no second exchange.
+_CONFESSING_S = 120
+_STACK_LINE = re.compile(r"frame #|Exception raised from|C\+\+ CapturedTraceback|#\d+ ")
 
 
 class Ranks:
-    """With one process, every method is the obvious local operation."""
+    """With one process, every method is the obvious local operation.
+
+    Each exchange begins with a roll call of one fixed shape. So a rank that has failed can answer
+    whichever exchange the others come to next: see `together`.
+    """
 
     def __init__(self, launch: Launch | None = None) -> None:
         launch = launch or Launch()
         self.rank, self.size, self.local_rank = launch.rank, launch.size, launch.local_rank
         self.local_size, self.is_first = launch.local_size, launch.rank == 0
+        self._agreed: BaseException | None = None
 
     def largest(self, values: Sequence[float]) -> list[float]:
+        if self.size > 1 and len(values) <= _RIDING_VALUES:
+            return self._roll_call(values)
         return self._reduce(values, "MAX")
 
     def summed(self, values: Sequence[float]) -> list[float]:
@@ -40,6 +54,7 @@ class Ranks:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
+            self._roll_call()
             dist.all_gather_object(values, value)
         return values
 
@@ -47,6 +62,7 @@ class Ranks:
         """One rank's value, on every rank. This suits large ones, which `gathered` would pad."""
         message = [value]
         if self.size > 1:
+            self._roll_call()
             dist.broadcast_object_list(message, rank)
         return message[0]
 
@@ -69,9 +85,57 @@ class Ranks:
     def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
         if self.size == 1:
             return list(values)
+        self._roll_call()
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
         return tensor.tolist()
+
+    @contextlib.contextmanager
+    def together(self, reachable: Callable[[], bool]) -> Iterator[None]:
+        """What one rank raises in this block, all raise, so that they can still save as one.
+
+        `reachable` says that the others are not waiting in the device's own collective calls.
+        """
+        try:
+            yield
+            self.largest([])
+        except (Exception, Interrupted) as error:
+            if self.size == 1 or error is self._agreed or is_lost_contact(error) or not reachable():
+                raise
+            with contextlib.suppress(RuntimeError):  # Then its own error is the one to show.
+                self._roll_call(error=error)
+            raise
+
+    def has_agreed_on(self, error: BaseException) -> bool:
+        """Whether every rank has raised this at the same point."""
+        return self.size == 1 or error is self._agreed
+
+    def _roll_call(
+        self, values: Sequence[float] = (), error: BaseException | None = None
+    ) -> list[float]:
+        padding = [0] * (_RIDING_VALUES - len(values))
+        tensor = torch.tensor([error is not None, *values, *padding], dtype=torch.float64)
+        work: Any = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True)
+        work.wait(*([timedelta(seconds=_CONFESSING_S)] if error else []))
+        failed, *largest = tensor.tolist()
+        if failed:
+            errors: list[Any] = [None] * self.size
+            dist.all_gather_object(errors, error and _portable(error, self.rank))
+            failures = [x.shared() for x in errors if isinstance(x, Failure)]
+            self._agreed = failures[0] if failures else Interrupted()
+            raise self._agreed from error
+        return largest[: len(values)]
+
+
+def _portable(error: BaseException, rank: int) -> BaseException:
+    if isinstance(error, (Failure, Interrupted)):
+        return error
+    story = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return Failure(f"rank {rank} failed:\n{story}")
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and any(x in str(error).lower() for x in _LOST_PEER)
 
 
 @contextlib.contextmanager
@@ -86,22 +150,31 @@ def joined(launch: Launch, folder: Path, timeout_s: float) -> Iterator[Ranks]:
         return
     if not dist.is_initialized():
         _meet(launch, folder, timeout_s)
+    ranks = Ranks(launch)
     try:
-        yield Ranks(launch)
-        dist.barrier()
-    except Failure as failure:
-        if failure.on_all_ranks:
-            show(failure)
+        yield ranks
+        ranks.largest([])
+    except BaseException as error:
+        if isinstance(error, Failure) and error.on_all_ranks:
+            show(error)
             with contextlib.suppress(RuntimeError):
                 dist.barrier()
-        raise
-    except RuntimeError as error:
-        if not any(word in str(error).lower() for word in _LOST_PEER):
             raise
-        raise Failure(
-            f"lost contact with another rank, which died or was silent for {timeout_s:g} seconds "
-            f"(--timeout). Its own message, if any, names the cause. {_first_line(error)}"
-        ) from error
+        # Closing an NCCL group is a collective call, which the others will never make.
+        atexit.unregister(leave)
+        skip_exit_hooks()
+        if is_lost_contact(error):
+            raise Failure(_broken_contact(error, timeout_s)) from error
+        raise
+
+
+def _broken_contact(error: BaseException, timeout_s: float) -> str:
+    if re.search("nccl(Invalid|Internal|UnhandledCuda|System)", str(error)):
+        return f"NCCL failed. NCCL_DEBUG=WARN tells more. {_cause(error)}"
+    return (
+        f"lost contact with another rank, which died or was silent for {timeout_s:g} seconds "
+        f"(--timeout). Its own message, if any, names the cause. {_cause(error)}"
+    )
 
 
 def _meet(launch: Launch, folder: Path, timeout_s: float) -> None:
@@ -113,18 +186,23 @@ def _meet(launch: Launch, folder: Path, timeout_s: float) -> None:
         raise UserError(
             f"the environment says rank {launch.rank} of {launch.size}, but ranks count from 0."
         )
+    if interface := gloo_interface(launch):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
     options: dict[str, Any] = {"rank": launch.rank, "world_size": launch.size}
     options["timeout"] = timedelta(seconds=timeout_s)
     if not ("MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ):
-        options["store"] = dist.FileStore(str(fresh_store(folder, launch, timeout_s)), launch.size)
+        with saying_who_is_awaited(launch):
+            store = fresh_store(folder, launch, timeout_s)
+        options["store"] = dist.FileStore(str(store), launch.size)
         options["store"].set_timeout(options["timeout"])
     try:
-        dist.init_process_group("gloo", **options)
+        with saying_who_is_awaited(launch):
+            dist.init_process_group("gloo", **options)
     except (RuntimeError, TimeoutError) as error:
         raise Failure(
             f"the {launch.size} ranks could not connect within {timeout_s:g} seconds (--timeout). "
             "Check MASTER_ADDR and MASTER_PORT; GLOO_SOCKET_IFNAME chooses the network. "
-            + _first_line(error)
+            + _cause(error)
         ) from error
     atexit.register(leave)
 
@@ -144,5 +222,7 @@ def leave() -> None:
         backends.clear()
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+def _cause(error: BaseException) -> str:
+    """Without its C++ stack. NCCL gives the real cause on the last line."""
+    lines = map(str.strip, str(error).splitlines())
+    return " ".join(line for line in lines if line and not _STACK_LINE.match(line))

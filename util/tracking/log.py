@@ -12,8 +12,14 @@ from typing import Iterator
 from ..errors import Failure
 from ..io.files import writing
 from ..process.launch import Launch
+from ..process.streams import printable
 
 log = logging.getLogger("ipumae")
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record), one_line=record.levelno == logging.WARNING)
 
 
 class _Console(logging.Handler):
@@ -22,7 +28,7 @@ class _Console(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.earlier: deque[logging.LogRecord] = deque(maxlen=200)
-        self.quiet = False
+        self.quiet = self.muted = False
 
     def emit(self, record: logging.LogRecord) -> None:
         self.earlier.append(record)
@@ -30,11 +36,13 @@ class _Console(logging.Handler):
         if getattr(record, "file_only", False) or (self.quiet and not is_warning):
             return
         stream = sys.stderr if is_warning else sys.stdout
-        text = ("warning: " if is_warning else "") + record.getMessage()
+        if stream is None or self.muted:
+            return
+        text = ("warning: " if is_warning else "") + _Printable().format(record)
         encoding = stream.encoding or "utf-8"
         text = text.encode(encoding, "backslashreplace").decode(encoding)
         with contextlib.suppress(OSError):  # A closed pipe must not end a run.
-            if sys.stderr.isatty():
+            if sys.stderr and sys.stderr.isatty():
                 from tqdm import tqdm
 
                 tqdm.write(text, stream)
@@ -57,6 +65,24 @@ def start_console() -> None:
 
 
 @contextlib.contextmanager
+def console() -> Iterator[None]:
+    """`start_console` for a block. A program that shows our messages itself gets no second copy."""
+    level, handlers, parent = log.level, list(log.handlers), logging.getLogger()
+    theirs = [*handlers, *(parent.handlers if log.propagate else ())]
+    is_shown = log.isEnabledFor(logging.INFO) and any(
+        isinstance(x, logging.StreamHandler) and x.level <= logging.INFO for x in theirs
+    )
+    propagate, was_muted = log.propagate, _console.muted
+    start_console()
+    _console.muted, log.propagate = is_shown, propagate and is_shown
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+        log.handlers[:], log.propagate, _console.muted = handlers, propagate, was_muted
+
+
+@contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """Keep all but warnings off the console. A run's text log still gets everything."""
     _console.earlier.clear()
@@ -68,15 +94,18 @@ def quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def logging_to(path: Path) -> Iterator[None]:
+def logging_to(path: Path, muted_by_quietly: bool = False) -> Iterator[None]:
+    """A job made of runs, which have logs of their own, mutes its log while they are quiet."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         handler = logging.FileHandler(path, encoding="utf-8")
     handler.stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_Printable("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     handler.handleError = lambda record: None  # type: ignore[method-assign]
     for record in _console.earlier:
         handler.emit(record)
+    if muted_by_quietly:
+        handler.addFilter(lambda record: not _console.quiet or record.levelno >= logging.WARNING)
     log.addHandler(handler)
     try:
         yield

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     from ..config.settings import Settings
 
 log = logging.getLogger("ipumae")
-_OPENING_S, _CLOSING_S = 60, 20
+_OPENING_S, _CLOSING_S = 15, 20
 _MOST_WAITING = 10_000
 
 
 class Sink(Protocol):
     def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
     def image(self, step: int, name: str, pixels: np.ndarray) -> None: ...
-    def close(self) -> None: ...
+    def close(self, exit_code: int) -> None: ...
 
 
 class WandbSink:
@@ -38,7 +38,8 @@ class WandbSink:
         if not id_file.exists():
             write_text(id_file, uuid.uuid4().hex[:12])
         self.picture = wandb.Image
-        self.run = wandb.init(
+        start = partial(
+            wandb.init,
             project=s.wandb_project_name,
             name=s.wandb_run_name or folder.resolve().name,
             id=id_file.read_text().strip(),
@@ -47,6 +48,14 @@ class WandbSink:
             tags=list(s.tags),
             settings=wandb.Settings(console="off", init_timeout=30, login_timeout=30),
         )
+        try:
+            self.run = start()
+        except Exception as error:
+            log.warning(
+                f"W&B did not start, so it goes on offline; `wandb sync` uploads the run from "
+                f"{id_file.parent}. The cause: {error}"
+            )
+            self.run = start(mode="offline")
         self.run.config.update(dict(config), allow_val_change=True)
         # W&B's own step may never go back, and ours does when a killed run resumes.
         self.run.define_metric("*", step_metric="step")
@@ -57,8 +66,8 @@ class WandbSink:
     def image(self, step: int, name: str, pixels: np.ndarray) -> None:
         self.run.log({"step": step, name: self.picture(pixels)})
 
-    def close(self) -> None:
-        self.run.finish()
+    def close(self, exit_code: int) -> None:
+        self.run.finish(exit_code=exit_code)
 
 
 class TensorboardSink:
@@ -88,7 +97,7 @@ class TensorboardSink:
     def image(self, step: int, name: str, pixels: np.ndarray) -> None:
         self._write(step, summary=self.summary.image(name, pixels, dataformats="HWC"))
 
-    def close(self) -> None:
+    def close(self, exit_code: int) -> None:
         self.writer.close()
 
     def _write(self, step: int, **content: Any) -> None:
@@ -103,10 +112,11 @@ class _Courier(threading.Thread):
         super().__init__(name=name, daemon=True)
         self.make, self.dropped, self.opened = make, False, threading.Event()
         self.waiting: queue.SimpleQueue[Callable[[Sink], None] | None] = queue.SimpleQueue()
+        self.exit_code = 0
         self.start()
-        # Waiting keeps the sink's imports apart from the forks of loader workers.
-        if not self.opened.wait(_OPENING_S):
-            self._drop(f"it did not start within {_OPENING_S} seconds")
+        # Waiting keeps the sink's imports apart from the forks of loader workers. If it is slower
+        # still, its records queue up until it is ready.
+        self.opened.wait(_OPENING_S)
 
     def run(self) -> None:
         try:
@@ -114,7 +124,7 @@ class _Courier(threading.Thread):
             self.opened.set()
             for action in iter(self.waiting.get, None):
                 action(sink)
-            sink.close()
+            sink.close(self.exit_code)
         except Exception as error:
             self._drop(str(error))
         self.opened.set()
@@ -125,7 +135,8 @@ class _Courier(threading.Thread):
         if not self.dropped:
             self.waiting.put(action)
 
-    def close(self) -> None:
+    def close(self, exit_code: int) -> None:
+        self.exit_code = exit_code
         self.waiting.put(None)
         self.join(0 if self.dropped else _CLOSING_S)
         if self.is_alive():
@@ -152,9 +163,9 @@ class Sinks:
         for courier in self.couriers:
             courier.post(action)
 
-    def close(self) -> None:
+    def close(self, exit_code: int) -> None:
         for courier in self.couriers:
-            courier.close()
+            courier.close(exit_code)
 
 
 def any_is_stuck() -> bool:

@@ -385,7 +385,7 @@ def test_bad_files_are_listed_and_never_scored(data, tmp_path, capsys):
     ):
         assert warnings.count(name) == 1
     result = summary(run)
-    assert (result["bad_files"], result["eval"]["n"], result["eval"]["unreadable"]) == (2, 13, 2)
+    assert (result["bad_files"], result["eval"]["n"], result["eval"]["unreadable"]) == (4, 13, 2)
     dirty, clean = (scored(run, folder, tmp_path / "eval") for folder in (images, data))
     assert dirty == pytest.approx({**clean, "unreadable": 2}, rel=1e-4)
 

@@ -31,7 +31,7 @@ def argv(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGUSR1, 143)]
+    ("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGHUP, 143)]
 )
 def test_a_signal_to_the_group_saves_and_the_same_command_goes_on(
     number, code, argv, straight, tmp_path
@@ -184,16 +184,16 @@ def _fail():
 @pytest.mark.parametrize(
     ("action", "flags", "said"),
     [
-        (_die, ("--async_type", "normal"), "was killed by SIGKILL"),
-        (_die, ("--async_type", "rebatch"), "was killed by SIGKILL"),
+        (_die, ("--async_type", "normal"), "was killed by SIGKILL, and 3 before it"),
         (_fail, ("--async_type", "async"), "ValueError: the planted cause"),
-        (_stall, ("--timeout", "2"), "sent nothing for 2 seconds"),
+        (_stall, ("--timeout", "0.5"), "sent nothing for 0.5 seconds"),
     ],
 )
-def test_a_broken_worker_ends_the_job_with_the_cause(action, flags, said, argv):
+def test_a_batch_that_no_worker_can_load_saves_and_ends(action, flags, said, argv, tmp_path):
     job = Job(1, with_fault, (faults.in_loader, 2, action), [*argv, "--num_workers=2", *flags])
     assert job.codes() == [1]
     assert "loader worker" in job.text and said in job.text
+    assert checkpoints_in(tmp_path) == [checkpoint_path(tmp_path, 1)]
 
 
 @pytest.mark.parametrize(

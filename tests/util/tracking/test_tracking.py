@@ -45,8 +45,8 @@ def test_the_records_and_the_summary_add_up(data, tmp_path, monkeypatch, capsys)
     assert min(facts["seconds"].values()) > 0 and facts["peak_memory_mb"] > 50
     busy = facts["seconds"]["train"] + facts["seconds"]["data_wait"]
     assert facts["images_per_s"] == pytest.approx(8 * 16 / busy)
-    said = capsys.readouterr().out.splitlines()
-    assert [line[20:] for line in (run / "log.txt").read_text().splitlines()] == said
+    said, logged = capsys.readouterr(), (run / "log.txt").read_text().splitlines()
+    assert [x[20:] for x in logged if x[20:] not in said.err] == said.out.splitlines()
 
 
 def test_a_fraction_of_each_epoch_and_a_new_order_for_each(data, tmp_path, monkeypatch):
@@ -158,7 +158,8 @@ def test_a_sink_that_fails_or_hangs_does_not_stop_training(
     methods = dict.fromkeys(("__init__", "scalars", "image", "close"), lambda *_: None)
     monkeypatch.setattr(sinks, "WandbSink", type("Broken", (), {**methods, method: broken}))
     if hangs:
-        monkeypatch.setattr(sinks, "_OPENING_S" if method == "__init__" else "_CLOSING_S", 0.1)
+        monkeypatch.setattr(sinks, "_OPENING_S", 0.1)
+        monkeypatch.setattr(sinks, "_CLOSING_S", 0.1)
     # The command's own exit hook would end this process with the command's code.
     hooks = []
     monkeypatch.setattr("ipumae.__main__.atexit.register", lambda *hook: hooks.append(hook))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import re
 import typing
 from dataclasses import dataclass
 from typing import Any, Sequence
@@ -13,6 +14,9 @@ from ..errors import UserError, did_you_mean
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH.update({"false": False, "no": False, "off": False, "0": False})
+_TOO_LARGE = 2**64
+# But for those that stand for the bytes of a file name which is not UTF-8.
+_LONE_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,8 @@ class Field:
                     f"{where} must be one of {', '.join(choices)}, not {text!r}."
                     + did_you_mean(text, choices)
                 )
+            if "\0" in text or _LONE_SURROGATE.search(text):
+                raise UserError(f"{where} has a character that no name or path can hold: {text!a}.")
             return text
         number = _number(text, self.element)
         if number is None:
@@ -102,6 +108,8 @@ class Field:
             raise UserError(f"{where} must be {kind}, not {text!r}.{hint}")
         if self.rule.within and not _inside(number, self.rule.within):
             raise UserError(f"{where} must be in {self.rule.within}, not {text}.")
+        if (self.element is int or self.rule.within) and abs(number) >= _TOO_LARGE:
+            raise UserError(f"{where} {text[:40]} is too large. Check its zeros.")
         return number
 
 
@@ -114,7 +122,7 @@ def _number(text: str, kind: type) -> float | None:
         return None
     if kind is float:
         return number
-    if text.isdigit():
+    if text.isdigit() and len(text) < 100:  # A float would round a long seed.
         return int(text)
     return int(number) if number.is_integer() else None
 

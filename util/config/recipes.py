@@ -20,7 +20,7 @@ from .settings import Settings
 
 RECIPES_FILE = Path(__file__).resolve().parents[2] / "configs.yml"
 MAX_YAML_BYTES = 1 << 20
-_MOST_KEYS = 10_000
+_MOST_KEYS, _MOST_BRACKETS = 10_000, 20
 
 
 class _Loader(yaml.SafeLoader):
@@ -31,13 +31,18 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
                     problem = f"{key.value} is set twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+    def fetch_flow_collection_start(self, kind: Any) -> None:
+        if self.flow_level > _MOST_BRACKETS:  # Scanning takes the square of their depth.
+            raise yaml.MarkedYAMLError(problem="too many brackets", problem_mark=self.get_mark())
+        super().fetch_flow_collection_start(kind)
 
     def flatten_mapping(self, node: Any) -> None:
         super().flatten_mapping(node)
@@ -69,7 +74,8 @@ def layers_of(reference: str, task: str, seen: tuple[str, ...] = ()) -> dict[str
             raise UserError(f"{reference}: {key} takes one value.")
 
     version = own["format_version"] or str(CONFIG_VERSION)
-    check_version(int(version) if version.isdecimal() else version, CONFIG_VERSION, reference)
+    is_number = version.isdecimal() and len(version) < 10
+    check_version(int(version) if is_number else version, CONFIG_VERSION, reference)
     if own["task"] not in (None, task):
         raise UserError(
             f"{seen[0] if seen else reference} is a recipe for {own['task']}, not {task}."

@@ -8,6 +8,8 @@ import resource
 from pathlib import Path
 from typing import Iterator
 
+import numpy as np
+
 from .picture import BadImage
 
 #: An image of up to this size is never the reason that memory runs out.
@@ -52,9 +54,13 @@ def check_bytes(size: int, what: str) -> None:
 
 def blame(size: int, error: MemoryError) -> Exception:
     """What to raise when memory ran out on an image of `size` bytes."""
-    if size <= SMALL_BYTES:
-        return error
-    return BadImage(
-        f"memory ran out on its {size / 1e9:,.2f} GB of pixels; cut it into tiles or give the job "
-        "more memory"
-    )
+    if size > SMALL_BYTES:
+        return BadImage(
+            f"memory ran out on its {size / 1e9:,.2f} GB of pixels; cut it into tiles or give the "
+            "job more memory"
+        )
+    try:
+        np.empty(_COPIES * SMALL_BYTES, np.uint8)
+    except MemoryError:
+        return error  # The job is short of memory, and any image would have failed.
+    return BadImage("it is damaged: its decoder asked for far more memory than its pixels need")

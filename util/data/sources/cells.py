@@ -13,7 +13,7 @@ ROWS = "\n"
 SEPARATORS = re.compile(r"[;|,]")
 _LIST_KEYS = ("choices", "labels", "label", "tags", "classes")
 _WHOLE = re.compile(r"[+-]?\d{1,18}(\.0+)?")
-_DECIMAL = re.compile(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
+_DECIMAL = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
 _SAME_SHAPE = ("<wide>", "<narrow>", "<noBreak>", "<compat>")
 _MARKS = str.maketrans("\u2010\u2011\u2012\u2013\u2212\u2018\u2019", "-----''")
 #: Cyrillic and Greek letters that are drawn as Latin ones are.

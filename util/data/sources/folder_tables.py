@@ -24,6 +24,7 @@ from .walk import Found
 log = logging.getLogger("ipumae")
 
 _MOST_OF_A_KIND = 8  # In one folder. More are notes on each image, not tables.
+_OUR_OUTPUTS = (("path", "label", "probability"), ("path", "label", "suggested"))
 _NO_LABELS = re.compile(r"readme|licen[cs]e|submission|^~\$", re.IGNORECASE)
 
 
@@ -54,6 +55,8 @@ def with_tables(path: str, found: Found, layout: Layout, choices: Choices) -> La
                 tables[name] = table
         except UserError as error:
             faults.append(str(error))
+    # So `predict` heads its numbers, and so might a table of labels.
+    tables = {n: t for n, t in tables.items() if list(t.grid.columns) != ["path", "value"]} or tables
     fault = f" A table in it is of no use: {faults[0]}" if faults else ""
     if not tables:
         choices.refuse(TABLE_FLAGS, f"{path} is a folder with no table of its images.{fault}"[:-1])
@@ -103,7 +106,7 @@ def _naming_images(path: str, name: str, whole: Finder, choices: Choices) -> Ima
     if not folder or split_named(folder) is None:
         finders.append(whole)
     table = open_table(file, finders, choices)
-    is_prediction = list(table.grid.columns)[:3] == ["path", "label", "probability"]
+    is_prediction = tuple(table.grid.columns)[:3] in _OUR_OUTPUTS
     return table if _finds_any(table) and not is_prediction else None
 
 

@@ -57,7 +57,8 @@ class Grid:
         alike = [name for name in names if plain(name) == plain(word) != ""]
         if len(alike) == 1:
             return alike
-        return [names[int(word) - 1]] if word.isdecimal() and 0 < int(word) <= len(names) else []
+        place = int(word) if word.isdecimal() and len(word) < 10 else 0
+        return [names[place - 1]] if 0 < place <= len(names) else []
 
 
 def headings_of(header: Sequence[str]) -> list[str]:

@@ -31,11 +31,11 @@ class Finder:
     def exact(self, cell: str) -> tuple[str, int]:
         """The spelling of a cell under which its file exists, and that file's size."""
         for spelling in _spellings(cell):
-            name = os.fsdecode(spelling.encode())  # Names on disk are UTF-8, whatever the locale.
+            name = _on_disk(spelling)
             size = file_size(os.path.join(self.root, name))
             if size != MISSING:
                 return name, size
-        return os.fsdecode(next(_spellings(cell)).encode()), MISSING
+        return _on_disk(next(_spellings(cell))), MISSING
 
     def evidence(self, cells: Iterable[str], search: bool) -> int:
         """How many different files these name. A whole path counts double."""
@@ -117,6 +117,14 @@ class Finder:
                 "ones as --image_root, or leave the others out with --ignore_files PATTERN."
             )
         return files[0]
+
+
+def _on_disk(name: str) -> str:
+    """Names on disk are UTF-8, whatever the locale. JSON can spell what UTF-8 cannot."""
+    try:
+        return os.fsdecode(name.encode(errors="surrogateescape"))
+    except UnicodeEncodeError:
+        return os.fsdecode(name.encode(errors="backslashreplace"))
 
 
 def _stem(path: str) -> str:

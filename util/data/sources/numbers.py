@@ -36,6 +36,8 @@ def readings(cell: str) -> dict[str, float]:
     items = listed(cell)
     text = unicodedata.normalize("NFKC", items[0] if items and len(items) == 1 else cell)
     text = _UNITS.sub("", text.replace("\u2212", "-"), count=1).strip()
+    if text.startswith("(") and text.endswith(")"):  # An accountant's minus.
+        text = f"-{text[1:-1]}"
     found = {
         mark: float(re.sub(rf"[^\deE+\-{mark}]", "", text).replace(mark, "."))
         for mark, form in _FORMS.items()

@@ -32,7 +32,7 @@ from .pack_format import DATA, INDEX, MANIFEST, check_nodata, is_pack, list_pack
 from .parquet import image_columns, list_parquet
 from .samples import MISSING, Samples
 from .shards import list_shards
-from .storage import PASSING, FileSamples, outage, pauses
+from .storage import PASSING, FileSamples, file_size, outage, pauses
 from .strings import Names, some, under_one_folder
 from .table_files import KINDS, TABLE_SUFFIXES
 from .tar import compressed_error
@@ -209,6 +209,7 @@ def _came_back(samples: Samples) -> bool:
 
 
 def _list(path: str, choices: Choices) -> Listing:
+    file_size(path)  # It raises where the storage fails, which `exists` takes for absence.
     if not os.path.exists(path):
         return _list_files(path, _expand(path), choices)
     folder, name = os.path.split(path)

@@ -8,6 +8,7 @@ import logging
 import os
 import threading
 from collections import OrderedDict
+from functools import partial
 from typing import Any, Iterator, Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from ...errors import UserError
 from ..images import Payload
 from .choices import Choices, flag, library, pack_command
 from .grid import Grid, grid_of_records, joined
+from .index_cache import cached
 from .listing import TRAIN, Listing, splits_of_files
 from .roles import table_layout
 from .storage import ContainedSamples
@@ -165,21 +167,17 @@ def list_parquet(path: str, root: str, files: Sequence[str], choices: Choices) -
     choices.refuse(["image_root"], f"{path} holds its images itself")
     paths = [os.path.join(root, file) for file in files]
     column = _image_column(path, image_columns(paths[0]), choices)
-    compute, grids, places, largest = library("pyarrow.compute", path), [], [], 0
+    grids, places, largest = [], [], 0
     for number, file_path in enumerate(paths):
         if column not in (columns := image_columns(file_path)):
             raise UserError(f"{file_path} has no images in {column!r}. Pass a pattern without it.")
         grids.append(parquet_grid(file_path, columns))
-        with _opened(file_path) as file:
-            groups = file.num_row_groups
-        for group in range(groups):
-            total = 0
-            for batch, images in enumerate(_images(file_path, column, group)):
-                sizes = compute.binary_length(images).fill_null(0).to_numpy().astype(np.int64)
+        groups = cached(file_path, f"Parquet {column}", partial(_sizes, file_path, column))
+        for group, batches in enumerate(groups):
+            for batch, sizes in enumerate(batches):
                 where = np.broadcast_to((number, group, batch), (len(sizes), 3))
                 places.append(np.column_stack([where, np.arange(len(sizes)), sizes]))
-                total += int(sizes.sum())
-            largest = max(largest, total)
+            largest = max(largest, sum(map(sum, batches)))
     if not places:
         raise UserError(f"{path} has no rows.")
     table = np.concatenate(places)
@@ -206,6 +204,14 @@ def list_parquet(path: str, root: str, files: Sequence[str], choices: Choices) -
             *(len(homes), flag("data_path", os.path.join(root, min(homes)))),
         )
     return Listing(path, "Parquet", samples, layout)
+
+
+def _sizes(path: str, column: str) -> list[list[list[int]]]:
+    """The bytes of each image, by group and batch."""
+    length = library("pyarrow.compute", path).binary_length
+    with _opened(path) as file:
+        groups = range(file.num_row_groups)
+    return [[length(x).fill_null(0).to_pylist() for x in _images(path, column, g)] for g in groups]
 
 
 def _image_column(path: str, columns: list[str], choices: Choices) -> str:

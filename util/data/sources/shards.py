@@ -7,16 +7,19 @@ import json
 import logging
 import os
 import re
+import sys
 from array import array
 from collections import Counter
-from typing import Sequence
+from functools import partial
+from typing import Any, Sequence
 
 import numpy as np
 
-from ..images import Payload
+from ..images import Payload, image_suffixes
 from .archives import ARCHIVE_SUFFIXES, STREAM_SUFFIXES, Streams, members, read_member
 from .choices import Choices
 from .folders import folder_layout
+from .index_cache import cached
 from .listing import SPLIT_NAMES, Layout, Listing, splits_of_files
 from .storage import MAP_ABOVE_BYTES, ContainedSamples
 from .strings import Column, Names, some, under_one_folder
@@ -58,8 +61,12 @@ def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -
     labels: list[str] = []
     others: list[str] = []
     places = array("q")
+    suffixes = "first" if choices.first_edition else sorted(image_suffixes())
+    question = f"shard {sys.getfilesystemencoding()} {choices.regression} {suffixes}"
     for number, shard in enumerate(tqdm(shards, "list", leave=False, disable=None, delay=2)):
-        images = _read_shard(os.path.join(root, shard), others, choices)
+        file = os.path.join(root, shard)
+        images, unused = cached(file, question, partial(_read_shard, file, choices))
+        others += unused
         for name, label, offset, size in images:
             inner.append(name)
             labels.append(label)
@@ -127,9 +134,9 @@ def _shard_classes(shards: Sequence[str]) -> list[str]:
     return stems if len(set(stems)) > 1 and not all(map(_SERIES.fullmatch, stems)) else []
 
 
-def _read_shard(path: str, others: list[str], choices: Choices) -> list[tuple[str, str, int, int]]:
-    """(name, label, offset, size) of each image. Files of no use are added to `others`."""
-    images, siblings, streams = [], {}, Streams()
+def _read_shard(path: str, choices: Choices) -> list[Any]:
+    """(name, label, offset, size) of each image, and the names of the files that are of no use."""
+    images, others, siblings, streams = [], [], {}, Streams()
     # A zip is a folder, whose text files are more often captions or boxes.
     suffixes = _LABEL_SUFFIXES[:1] if path.lower().endswith(".zip") else _LABEL_SUFFIXES
     keys = (*_LABEL_KEYS, "value", "target") if choices.regression else _LABEL_KEYS
@@ -160,7 +167,7 @@ def _read_shard(path: str, others: list[str], choices: Choices) -> list[tuple[st
                     return label
         return ""
 
-    return [(name, label_of(stem), offset, size) for name, stem, offset, size in images]
+    return [[(name, label_of(stem), offset, size) for name, stem, offset, size in images], others]
 
 
 def _label(data: bytes, suffix: str, keys: Sequence[str]) -> str:

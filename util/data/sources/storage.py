@@ -63,6 +63,7 @@ def read_file(path: str) -> Payload:
 
 
 def file_size(path: str) -> int:
+    """MISSING unless it is a regular file. Raises OSError only where the storage fails."""
     try:
         status = os.stat(path)
     except (OSError, ValueError) as error:

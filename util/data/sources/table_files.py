@@ -138,7 +138,8 @@ def _records(path: str, document: Any) -> Iterator[Any]:
     elif lists and all(key.lower() in SPLIT_NAMES for key in lists):
         for key, items in lists.items():
             for item in items:
-                fields = item if isinstance(item, dict) else dict(enumerate(item, 1))
+                cells = item if isinstance(item, list) else [item]
+                fields = item if isinstance(item, dict) else dict(enumerate(cells, 1))
                 yield {**fields, "split": key}
     elif lists:
         key = max(lists, key=lambda key: len(lists[key]))

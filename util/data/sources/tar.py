@@ -1,25 +1,15 @@
-"""Where each file lies inside a tar archive. `tarfile` is slow, so its answers are cached."""
+"""Where each file lies inside a tar archive."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import io
-import json
 import os
 import re
 import tarfile
-import time
-import zlib
-from pathlib import Path
 
 from ...errors import UserError
-from ...io.files import atomic, cache_folder
 
-_CACHE_VERSION = 2
 _MOST_LINKS = 40  # As Linux follows. It also ends a circle.
-_CLOCK_TICK_S = 2  # A file younger than this may change again and keep its time.
-_NO_CACHE = (OSError, KeyError, RuntimeError)  # The last two: the user has no home.
 _BLOCK = tarfile.BLOCKSIZE
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
 
@@ -31,25 +21,6 @@ def compressed_error(path: str) -> UserError:
     )
 
 
-def members(path: str) -> list[tuple[str, int, int]]:
-    """(name, offset, size) of each file. A link to nothing inside the archive has offset -1."""
-    status = os.stat(path)
-    key = [_CACHE_VERSION, tarfile.ENCODING, status.st_size, status.st_mtime_ns]
-    with contextlib.suppress(*_NO_CACHE, ValueError, TypeError, zlib.error):
-        stored_key, stored = json.loads(zlib.decompress(_cache_of(path).read_bytes()))
-        if stored_key == key:
-            return [(name, offset, size) for name, offset, size in stored]
-    found = _scan(path, status.st_size)
-    if abs(time.time() - status.st_mtime) > _CLOCK_TICK_S:
-        with contextlib.suppress(*_NO_CACHE, UserError), atomic(_cache_of(path)) as scratch:
-            scratch.write_bytes(zlib.compress(json.dumps([key, found]).encode()))
-    return found
-
-
-def _cache_of(path: str) -> Path:
-    return cache_folder() / "tar" / hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()
-
-
 class _Headers(io.FileIO):
     def read(self, size: int | None = -1) -> bytes:
         """`tarfile` reads a long name whole, whatever length its header claims."""
@@ -58,7 +29,9 @@ class _Headers(io.FileIO):
         return super().read(size)
 
 
-def _scan(path: str, length: int) -> list[tuple[str, int, int]]:
+def members(path: str) -> list[tuple[str, int, int]]:
+    """(name, offset, size) of each file. A link to nothing inside the archive has offset -1."""
+    length = os.path.getsize(path)
     places: dict[str, tuple[int, int]] = {}
     links: dict[str, str] = {}
     position = 0

@@ -52,6 +52,7 @@ def numbers(path, **flags):
         ("0,125|2,125", [0.125, 2.125]),
         ("950|1,250", [950, 1250]),
         ("$1,250|-$3", [1250, -3]),
+        ("(3.75)|2", [-3.75, 2]),
         ("12%|7.5 %", [12, 7.5]),
         ("1||NA|#DIV/0!|2", [1, 2]),
     ],
@@ -176,3 +177,11 @@ def test_a_table_that_is_half_filled_in_joins_the_earlier_one(tmp_path, multi_la
         found = list(contents(data)["train"].values())
         assert found == [{name} if multi_label else name for name in expected]
         assert all(data.train.read(index) for index in range(len(found)))
+
+
+def test_predictions_inside_the_data_are_not_its_labels(tmp_path):
+    column(tmp_path, [1.5, 2.5])
+    table(tmp_path / "out/p.csv", ("path", "value"), ("../0.png", 7), ("../1.png", 8))
+    heads = ("path", "label", "suggested", "score")
+    table(tmp_path / "out/suspect_labels.csv", heads, ("../0.png", 1.5, 7, 0.5))
+    assert numbers(tmp_path).train.labels.tolist() == [1.5, 2.5]

@@ -11,7 +11,8 @@ import zlib
 import pytest
 from support.source_files import contents, make_tar, make_tree, png_of
 
-from ipumae.util.data.sources import open_data, open_images, shards
+from ipumae.util.data.sources import Choices, list_source, open_data, open_images, shards
+from ipumae.util.data.sources.index_cache import cached
 from ipumae.util.data.sources.opening import expand_braces
 from ipumae.util.data.sources.tar import members
 from ipumae.util.errors import UserError
@@ -177,6 +178,10 @@ def test_the_times_of_an_incremental_archive_are_not_folders(tmp_path):
     assert listed(tmp_path / "s.tar") == [("cat/1.png", 512, 0)]
 
 
+def remembered(path):
+    return list(map(tuple, cached(str(path), "members", lambda: listed(path))))
+
+
 def dated(path, name, size=1, time_ns=10**18):
     make_tar(path, {name: bytes(size)}, format=tarfile.GNU_FORMAT)
     os.utime(path, ns=(time_ns, time_ns))
@@ -186,47 +191,61 @@ def dated(path, name, size=1, time_ns=10**18):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "ipumae" / "tar"
+    return tmp_path / "cache" / "ipumae" / "indexes"
 
 
 def test_a_shard_is_listed_once_for_each_path_size_and_time(tmp_path, cache):
     path, odd = tmp_path / "s.tar", os.fsdecode(b"\xc3\xa9\xff")
     (tmp_path / "link.tar").symlink_to(path)
-    assert listed(dated(path, odd)) == [(odd, 512, 1)]
-    assert listed(dated(path, "unseen")) == listed(tmp_path / "link.tar") == [(odd, 512, 1)]
-    assert listed(dated(tmp_path / "other.tar", "b")) == [("b", 512, 1)]
-    assert listed(dated(path, "c", 20_000)) == [("c", 512, 20_000)]
-    assert listed(dated(path, "d", 20_000, 10**18 + 10**9)) == [("d", 512, 20_000)]
+    assert remembered(dated(path, odd)) == [(odd, 512, 1)]
+    assert remembered(dated(path, "unseen")) == remembered(tmp_path / "link.tar") == [(odd, 512, 1)]
+    assert remembered(dated(tmp_path / "other.tar", "b")) == [("b", 512, 1)]
+    assert remembered(dated(path, "c", 20_000)) == [("c", 512, 20_000)]
+    assert remembered(dated(path, "d", 20_000, 10**18 + 10**9)) == [("d", 512, 20_000)]
     assert len(list(cache.iterdir())) == 2
 
 
 def test_a_cache_of_another_version_is_not_used(tmp_path, cache, monkeypatch):
-    listed(dated(tmp_path / "s.tar", "a"))
-    monkeypatch.setattr("ipumae.util.data.sources.tar._CACHE_VERSION", 0)
-    assert listed(dated(tmp_path / "s.tar", "b")) == [("b", 512, 1)]
+    remembered(dated(tmp_path / "s.tar", "a"))
+    monkeypatch.setattr("ipumae.util.data.sources.index_cache._CACHE_VERSION", 0)
+    assert remembered(dated(tmp_path / "s.tar", "b")) == [("b", 512, 1)]
 
 
 def test_a_shard_that_may_still_be_changing_is_not_cached(tmp_path, cache, monkeypatch):
     monkeypatch.setattr("time.time", lambda: 10**9 + 1)
-    assert listed(dated(tmp_path / "s.tar", "a")) == [("a", 512, 1)]
+    assert remembered(dated(tmp_path / "s.tar", "a")) == [("a", 512, 1)]
     assert not cache.exists()
 
 
 def test_a_damaged_cache_is_made_again(tmp_path, cache):
     path = dated(tmp_path / "s.tar", "a")
-    listed(path)
+    remembered(path)
     (entry,) = cache.iterdir()
     whole = entry.read_bytes()
     flipped = [whole[:n] + bytes([whole[n] ^ 1]) + whole[n + 1 :] for n in range(0, len(whole), 5)]
     for damaged in (*flipped, b"", whole[:-1], zlib.compress(b"7"), zlib.compress(b"[")):
         entry.write_bytes(damaged)
-        assert listed(path) == [("a", 512, 1)]
+        assert remembered(path) == [("a", 512, 1)]
     assert entry.read_bytes() == whole
 
 
 def test_shards_open_where_no_cache_can_be_written(tmp_path, cache):
     (tmp_path / "cache").write_text("a file in the folder's place")
-    assert listed(dated(tmp_path / "s.tar", "a")) == [("a", 512, 1)]
+    assert remembered(dated(tmp_path / "s.tar", "a")) == [("a", 512, 1)]
+
+
+@pytest.mark.parametrize("name, mode", [("s.tar", "w"), ("s.tar.gz", "w:gz")])
+def test_a_resume_reads_neither_headers_nor_labels_again(tmp_path, cache, name, mode):
+    files = {"0.png": png_of("0"), "0.cls": b"cat", "1.png": png_of("1"), "1.json": b'{"value": 2}'}
+    path = make_tar(tmp_path / name, files, mode)
+    os.utime(path, (0, 0))
+    first = list_source(path)
+    assert list_source(path, Choices(regression=True)).layout.columns["label"].cells()[1] == "2"
+    (tmp_path / name).write_bytes(bytes(os.path.getsize(path)))
+    os.utime(path, (0, 0))
+    again = list_source(path)
+    assert again.samples.fingerprint() == first.samples.fingerprint()
+    assert again.layout.columns["label"].cells() == ["cat", ""]
 
 
 def test_braces_expand_as_in_bash():

@@ -15,7 +15,11 @@ Gather = Callable[[Any], List[Any]]
 
 
 def rank_scores(
-    classes: np.ndarray, values: np.ndarray, negatives: Iterable[np.ndarray], count: int, gather: Gather
+    classes: np.ndarray,
+    values: np.ndarray,
+    negatives: Iterable[np.ndarray],
+    count: int,
+    gather: Gather,
 ) -> tuple[list[float], list[float]]:
     """The AUROC and the average precision, in percent, of each class that has one.
 
@@ -31,7 +35,7 @@ def rank_scores(
         below += _leading(columns, classes, values, np.less)
         not_above += _leading(columns, classes, values, np.less_equal)
         totals += (~np.isnan(columns)).sum(1)
-    below, not_above, totals = map(sum, zip(*gather((below, not_above, totals))))
+    below, not_above, totals = (np.sum(gather(x), axis=0) for x in (below, not_above, totals))
 
     areas, precisions = [], []
     present, starts, sizes = np.unique(classes, return_index=True, return_counts=True)
@@ -44,7 +48,9 @@ def rank_scores(
     return areas, precisions
 
 
-def _leading(rows: np.ndarray, which: np.ndarray, values: np.ndarray, holds: np.ufunc) -> np.ndarray:
+def _leading(
+    rows: np.ndarray, which: np.ndarray, values: np.ndarray, holds: np.ufunc
+) -> np.ndarray:
     """For each value, how many entries of its sorted row `holds` is true of, by bisection."""
     found, width = np.zeros(len(values), np.int64), rows.shape[1]
     for bit in reversed(range(width.bit_length())):

@@ -33,7 +33,7 @@ class Scores:
     per_class: list[dict[str, Any]]
     #: [true, predicted, count] of each cell that is not zero. Empty with several labels.
     confusion: list[list[int]]
-    #: {index, label, predicted, probability}, most confident first. `index` is a given row; `label`
+    #: {index, label, predicted, probability}, most confident first. `index` is a given sample; `label`
     #: and `predicted` are class indices. With several labels a mistake is one class: `label` is
     #: None if it was wrongly given, and `predicted` is None if it was missed.
     #: In a regression they are the largest errors, and `label` and `predicted` are values.
@@ -183,7 +183,8 @@ def _one_label_facts(rows: np.ndarray, logits: np.ndarray, task: Task) -> _Facts
         place = np.count_nonzero((logits > mark) | ((logits == mark) & earlier), axis=1)
     place[np.isneginf(own)] = count
     said = log_chances[each, predicted]
-    return dict(row=rows, broken=broken, predicted=predicted, place=place, own=own, said=said)  # noqa: C408
+    found = {"predicted": predicted, "place": place, "own": own, "said": said}
+    return {"row": rows, "broken": broken, **found}
 
 
 def _log_chances(rows: np.ndarray, logits: np.ndarray, task: Task) -> tuple[np.ndarray, np.ndarray]:
@@ -219,7 +220,7 @@ def _several_labels(batches: Batches, task: Task, gather: Gather) -> Scores:
         parts.append({"row": rows, "broken": broken, "wrong": wrong.any(1), "loss": loss})
         parts[-1].update(worst=worst, margin=against[each, worst])
 
-    facts, (support, said, hits, labelled) = _joined(parts, gather), sum(gather(tallies))
+    facts, (support, said, hits, labelled) = _joined(parts, gather), np.sum(gather(tallies), axis=0)
     columns, values = map(np.concatenate, zip(*(x for share in gather(positives) for x in share)))
     negatives = (np.where(labels == 0, logits, np.nan) for _, logits, labels, _ in blocks())
     areas, precisions = rank_scores(columns, values, negatives, count, gather)
@@ -231,7 +232,9 @@ def _several_labels(batches: Batches, task: Task, gather: Gather) -> Scores:
         "loss": total_loss / int(labelled.sum()) if n and math.isfinite(total_loss) else None,
         "acc1": _percent((~facts["wrong"]).sum(), n),
         "map": _macro(precisions),
-        "balanced_acc": _mean(50 * (hits[both] / support[both] + 1 - (said - hits)[both] / others[both])),
+        "balanced_acc": _mean(
+            50 * (hits[both] / support[both] + 1 - (said - hits)[both] / others[both])
+        ),
         "macro_f1": _macro(entry["f1"] for entry in per_class),
         "auroc": _macro(areas),
     }
@@ -326,12 +329,12 @@ def _wilson(right: int, n: int) -> tuple[float | None, float | None]:
     return 100 * (centre - half) if right else 0.0, 100 * (centre + half) if right < n else 100.0
 
 
-def _most_confident(confidence: np.ndarray, wrong: np.ndarray) -> np.ndarray:
+def _most_confident(confidence: np.ndarray, wrong: np.ndarray) -> list[int]:
     rows = np.flatnonzero(wrong)
-    return rows[np.argsort(-confidence[rows], kind="stable")[:_MOST_MISTAKES]]
+    return rows[np.argsort(-confidence[rows], kind="stable")[:_MOST_MISTAKES]].tolist()
 
 
-def _mistake(row: int, label: int | None, predicted: int | None, chance: float) -> dict[str, Any]:
+def _mistake(row: Any, label: int | None, predicted: int | None, chance: float) -> dict[str, Any]:
     return {"index": int(row), "label": label, "predicted": predicted, "probability": chance}
 
 

@@ -52,7 +52,7 @@ class SelfTraining(Classification, Tunable):
         self.fields.update(more_fields(self.views, network.training_fields(s), s.seed))
         for name in ("target", "allowed")[: 1 + (s.loss == "bce")]:
             self.fields[MORE + name] = _FromHost(ratio, len(plan.spec.classes))
-        self.pool_criterion = Criterion(s, self.criterion.weights.clone(), plan.spec.multi_label)
+        self.pool_criterion = Criterion(s, self._class_weights(data.train), plan.spec.multi_label)
         self.labeller = Labeller(plan, data, self.views)
 
     def to_loss(self, reads: Sequence[str]) -> list[Segment]:

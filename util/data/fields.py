@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..errors import UserError
 import math
 from typing import Dict, Mapping, Sequence, Tuple
 
 import numpy as np
 
+from ..errors import UserError
 from .sampler import Key, Stream, generator
 from .sources import Samples
 
@@ -106,7 +106,7 @@ def are_known(labels: np.ndarray) -> np.ndarray:
     """Which samples have a label, of any kind."""
     if are_numbers(labels):
         return np.isfinite(labels)
-    return labels >= 0 if labels.ndim == 1 else (labels >= 0).any(1)
+    return labels >= 0 if labels.ndim == 1 else (labels >= 0).sum(1) > 0
 
 
 def target_scale(labels: np.ndarray | None) -> tuple[float, float] | None:

@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generator
 
 from ...util.config.flags import parse
 from ...util.config.inference import Embedding
-from .inference_files import Job, finish, start
+from .inference_files import LongJob, finish, started
+
+if TYPE_CHECKING:
+    from ...util.data.sources import Samples
 
 
 @dataclass(frozen=True)
-class EmbedSettings(Embedding, Job):
+class EmbedSettings(Embedding, LongJob):
     """All of them."""
 
 
 def main(argv: list[str]) -> int:
     description = "Write the arrays `paths` and `features` to an .npz file."
     s = parse(EmbedSettings, argv, "embed", description)
-    model, samples, output = start(s, (".npz",))
+    with started(s, (".npz",)) as (engine, samples, output):
+        from ...util.io.journal import Journal, Part
+        from ...util.io.outputs import write_features
+        from ..inference.resumable import Resumable
 
-    from ...util.io.outputs import write_features
+        task = engine.embedding(s.pool)
 
-    with contextlib.closing(model.embed_batches(samples, s.pool)) as batches:
-        written = write_features(output, ((batch.paths, batch.features) for batch in batches))
-    return finish(output, "features", written, len(samples) - written)
+        def work(rest: Samples, start: int) -> Generator[Part, None, None]:
+            for batch in task(rest):
+                indices, values = (batch.indices + start).tolist(), batch.features.astype("<f4")
+                yield Part(indices, [[x] for x in batch.paths], batch.unreadable, values.tobytes())
+
+        def write(journal: Journal) -> None:
+            write_features(
+                output,
+                lambda: (
+                    ([str(row[0]) for row in x.rows], x.features) for x in journal.parts() if x.rows
+                ),
+            )
+
+        job = Resumable(engine, samples, output, s.max_bad_fraction)
+        job.run({"--pool": s.pool}, work, write)
+        return finish(output, "features", job.written, len(job.unreadable))

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 from ...util.config.fields import setting
-from ...util.config.inference import Running, refuse_several
-from ...util.config.settings import SOURCES
+from ...util.config.inference import Running
+from ...util.config.settings import PROBABILITY, SOURCES
+from ...util.config.spec import FlatSpec
 from ...util.errors import UserError
 from ...util.process.launch import Launch
 
 if TYPE_CHECKING:
     from ...util.data.sources import Samples
-    from ..inference.model import Model
+    from ..inference.engine import Engine
 
 log = logging.getLogger("ipumae")
 
@@ -32,12 +34,21 @@ class Job(Running):
     output: str = setting(None, "the file to write, or to replace", required=True)
 
 
-def start(job: Job, suffixes: Sequence[str]) -> tuple[Model, Samples, Path]:
-    """The model, the images and the file to write, which has one of `suffixes`."""
-    refuse_several(Launch.detect())
+@dataclass(frozen=True)
+class LongJob(Job):
+    """Files."""
 
+    max_bad_fraction: float = setting(
+        0.1,
+        "write nothing if more than this share of the files, and more than a few, are unusable; "
+        "0 allows none",
+        within=PROBABILITY,
+    )
+
+
+def files_of(job: Job, suffixes: Sequence[str]) -> tuple[Samples, Path]:
+    """The images, and the file to write, which has one of `suffixes`."""
     from ...util.data.sources import Choices, open_images
-    from ...util.data.sources.doubts import warn_of_pages
     from ...util.io.outputs import check_writable
 
     output = Path(job.output).expanduser()
@@ -45,13 +56,37 @@ def start(job: Job, suffixes: Sequence[str]) -> tuple[Model, Samples, Path]:
     samples = open_images(job.data_path, choices=Choices.of(job))
     if output.exists():
         samples = _apart_from(output, samples, Path(job.data_path).expanduser())
+    return samples, output
 
-    from ..inference.model import Model
 
-    model = Model(job.weights, job)
-    if job.pages_as_bands is None and not model.spec.pages_as_bands:
+@contextlib.contextmanager
+def started(job: Job, suffixes: Sequence[str]) -> Iterator[tuple[Engine, Samples, Path]]:
+    """The weights and `files_of`, together with the launcher's other ranks."""
+    samples, output = files_of(job, suffixes)
+
+    from ...util.data.sources.pack_format import check_nodata
+    from ...util.process.ranks import joined
+    from ..inference.engine import Engine
+
+    with joined(Launch.detect(), output.parent, job.timeout) as ranks:
+        engine = Engine(job.weights, job, ranks)
+        check_nodata(samples, engine.spec.nodata)
+        if ranks.size > 1:
+            seen = ranks.gathered((samples.fingerprint(), *engine.identity().values()))
+            for rank in (rank for rank, theirs in enumerate(seen) if theirs != seen[0]):
+                raise UserError(
+                    f"rank {rank} sees other images or weights than rank 0. Give every host the "
+                    "same --data_path and --weights, on shared storage or as equal copies."
+                ).shared()
+        warn_of_unread_pages(job, engine.spec, samples)
+        yield engine, samples, output
+
+
+def warn_of_unread_pages(job: Job, spec: FlatSpec, samples: Samples) -> None:
+    from ...util.data.sources.doubts import warn_of_pages
+
+    if job.pages_as_bands is None and not spec.pages_as_bands:
         warn_of_pages(samples, job.max_pixels)
-    return model, samples, output
 
 
 def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from ...util.config.flags import parse
 from ...util.config.inference import Reconstructing
-from .inference_files import Job, finish, start
+from ...util.errors import UserError
+from ...util.process.launch import Launch
+from .inference_files import Job, files_of, finish, warn_of_unread_pages
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,15 @@ class ReconstructSettings(Reconstructing, Job):
 def main(argv: list[str]) -> int:
     description = "Draw masked, rebuilt and original images side by side, in a .png file."
     s = parse(ReconstructSettings, argv, "reconstruct", description)
-    model, samples, output = start(s, (".png",))
+    if (ranks := Launch.detect().size) > 1:
+        raise UserError(f"reconstruct runs in one process, and the launcher started {ranks}.")
+    samples, output = files_of(s, (".png",))
 
     from ...util.io.outputs import write_picture
+    from ..inference.model import Model
 
+    model = Model(s.weights, s)
+    warn_of_unread_pages(s, model.spec, samples)
     result = model.reconstruct(samples, s.count, s.mask_ratio, s.seed)
     write_picture(output, result.picture)
     return finish(output, "reconstructions", len(result), len(result.unreadable))

@@ -7,6 +7,7 @@ import hashlib
 import logging
 import zipfile
 from pathlib import Path
+from typing import Iterator
 
 import numpy as np
 
@@ -42,26 +43,42 @@ class FeatureCache:
     def __call__(self, samples: Samples) -> Rows:
         """On every rank."""
         ranks = self.runner.backend.ranks
-        keys = ranks.by_first(lambda: [_key(samples, index) for index in range(len(samples))])
+        mine = np.array_split(np.arange(len(samples)), ranks.size)[ranks.rank].tolist()
+        shares = ranks.gathered([_key(samples, index) for index in mine])
+        keys = [key for share in shares for key in share]
         known = ranks.by_first(lambda: self._read(set(keys)))
         missing = [index for index, key in enumerate(keys) if key not in known]
         log.info(f"Features of {len(keys):,} images: {len(keys) - len(missing):,} are cached.")
         unreadable: list[str] = []
-        with counting(len(missing)) as advance:
-            for start in range(0, len(missing), _IMAGES_IN_A_FILE):
-                part = missing[start : start + _IMAGES_IN_A_FILE]
-                rows = self.runner.gather(samples.subset(part), self.tensors)
-                new = {keys[part[index]]: row for index, row in zip(rows.indices, rows.outputs)}
-                if not np.isfinite(rows.outputs).all():
-                    raise UserError("some features are not finite. Check the images' values.")
-                if ranks.is_first and new:
-                    self._write(new)
-                known.update(new)
+        new: dict[str, np.ndarray] = {}
+        try:
+            for rows in self._computed(samples.subset(missing)) if missing else ():
+                new.update((keys[missing[n]], row) for n, row in zip(rows.indices, rows.outputs))
                 unreadable += rows.unreadable
-                advance(len(part))
+                if len(new) >= _IMAGES_IN_A_FILE:
+                    self._write(new)
+                    known.update(new)
+                    new = {}
+        finally:  # A job that is stopped keeps its work too.
+            self._write(new)
+        known.update(new)
         refuse_if_none_read(len(samples), unreadable)
         indices = np.flatnonzero([key in known for key in keys])
         return Rows(indices, np.stack([known[keys[index]] for index in indices]), unreadable)
+
+    def _computed(self, samples: Samples) -> Iterator[Rows]:
+        """One batch from each rank at a time, on every rank."""
+        runner = self.runner
+        with counting(len(samples)) as advance:
+            for mine in runner.stream(samples, self.tensors):
+                rows = Rows.joined(runner.backend.ranks.gathered(mine))
+                runner.report(rows.unreadable)
+                for index in rows.indices[~np.isfinite(rows.outputs).all(1)]:
+                    raise UserError(
+                        f"the features of {samples.name(index)} are not finite. Check its values."
+                    ).shared()
+                advance(len(rows.indices) + len(rows.unreadable))
+                yield rows
 
     def _read(self, wanted: set[str]) -> dict[str, np.ndarray]:
         found = {}
@@ -74,6 +91,8 @@ class FeatureCache:
         return found
 
     def _write(self, rows: dict[str, np.ndarray]) -> None:
+        if not rows or not self.runner.backend.ranks.is_first:
+            return
         name = hashlib.sha256("".join(rows).encode()).hexdigest()[:32]
         try:
             with atomic(Path(self.folder, f"{name}.npz")) as scratch, scratch.open("wb") as file:

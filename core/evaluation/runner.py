@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from collections import deque
 from dataclasses import dataclass
-from typing import Callable, Iterator
+from typing import Callable, Generator, Iterable, Iterator, Sequence, TypeVar
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from ...util.errors import UserError
 from ..backends.protocol import Backend, Tensors
 from ..models.program import Batch, Program
 
+T = TypeVar("T")
 log = logging.getLogger("ipumae")
 
 
@@ -26,6 +29,14 @@ class Rows:
     outputs: np.ndarray
     #: The others, each with its name and the reason.
     unreadable: list[str]
+
+    @classmethod
+    def joined(cls, parts: Sequence[Rows]) -> Rows:
+        return cls(
+            np.concatenate([part.indices for part in parts]),
+            np.concatenate([part.outputs for part in parts]),
+            [complaint for part in parts for complaint in part.unreadable],
+        )
 
 
 class Runner:
@@ -51,25 +62,39 @@ class Runner:
 
     def stream(self, samples: Samples, weights: Tensors) -> Iterator[Rows]:
         """This rank's batches, in order. Padding gives every rank the same number of them."""
-        return (rows for rows, _ in self.with_inputs(samples, weights))
+        with self.holding(weights), contextlib.closing(self.run(samples, len)) as batches:
+            yield from (rows for rows, _ in batches)
 
-    def with_inputs(self, samples: Samples, weights: Tensors) -> Iterator[tuple[Rows, Batch]]:
-        """`stream`, and each padded batch itself, which is valid until the next is asked for."""
+    @contextlib.contextmanager
+    def holding(self, weights: Tensors) -> Iterator[None]:
+        """The device, with these weights on it, for any number of calls to `run`."""
+        self.compile()
+        with self.evaluator.using(weights):
+            yield
+
+    def run(
+        self, samples: Samples, look: Callable[[Batch], T]
+    ) -> Generator[tuple[Rows, T], None, None]:
+        """As `stream`, with what `look` makes of each padded batch before the loader reuses it."""
         ranks, rows, count = self.backend.ranks, self.evaluator.rows, len(samples)
         starts = (start + ranks.rank * rows for start in range(0, count, rows * ranks.size))
         batches = ([n if n < count else -1 for n in range(start, start + rows)] for start in starts)
         collater = EvaluationCollater(
             samples, self.reader, self.program.fields, self.seed, self.hflip
         )
-        self.compile()
-        loader = self.backend.evaluation_loader(collater, batches, rows)
-        with loader as loaded, self.evaluator.using(weights):
-            for batch in loaded:
-                self.check_in()
-                indices, unread = batch["sample"].numpy(), batch["unread"].tolist()
-                outputs = self.evaluator(batch).numpy()
-                complaints = [collater.complaint(index) for index in unread if index >= 0]
-                yield Rows(indices[indices >= 0], outputs[indices >= 0], complaints), batch
+
+        def begin(batch: Batch) -> Callable[[], tuple[Rows, T]]:
+            self.check_in()
+            indices, unread = batch["sample"].numpy().copy(), batch["unread"].tolist()
+            wait, seen = self.evaluator.start(batch), look(batch)
+            complaints = [collater.complaint(index) for index in unread if index >= 0]
+            used = indices >= 0
+            return lambda: (Rows(indices[used], wait().numpy()[used], complaints), seen)
+
+        # A GPU works on the next batch while the caller has this one.
+        ahead = self.backend.plan.settings.device == "cuda"
+        with self.backend.evaluation_loader(collater, batches, rows) as loaded:
+            yield from _finished(map(begin, loaded), int(ahead))
 
     def collect(self, samples: Samples, weights: Tensors) -> Rows:
         """`gather`, but it is an error if no image could be read."""
@@ -80,11 +105,9 @@ class Runner:
     def gather(self, samples: Samples, weights: Tensors) -> Rows:
         """All ranks' rows, in the order of `samples`, on every rank."""
         shares = self.backend.ranks.gathered(list(self.stream(samples, weights)))
-        parts = [part for turn in zip(*shares) for part in turn]
-        unreadable = [complaint for part in parts for complaint in part.unreadable]
-        self.report(unreadable)
-        indices = np.concatenate([part.indices for part in parts])
-        return Rows(indices, np.concatenate([part.outputs for part in parts]), unreadable)
+        rows = Rows.joined([part for turn in zip(*shares) for part in turn])
+        self.report(rows.unreadable)
+        return rows
 
     def report(self, unreadable: list[str]) -> None:
         for complaint in unreadable:
@@ -93,8 +116,22 @@ class Runner:
                 log.warning(f"Left out: {complaint}")
 
 
+def _finished(begun: Iterable[Callable[[], T]], ahead: int) -> Iterator[T]:
+    """Wait for each piece of work only once `ahead` more have begun."""
+    waiting: deque[Callable[[], T]] = deque()
+    for finish in begun:
+        waiting.append(finish)
+        if len(waiting) > ahead:
+            yield waiting.popleft()()
+    yield from (finish() for finish in waiting)
+
+
 def refuse_if_none_read(count: int, unreadable: list[str]) -> None:
     if len(unreadable) == count:
-        if count == 1:
-            raise UserError(f"cannot use {unreadable[0]}")
-        raise UserError(f"none of the {count:,} images could be used. The first: {unreadable[0]}")
+        raise none_read(count, unreadable[0])
+
+
+def none_read(count: int, first: str) -> UserError:
+    if count == 1:
+        return UserError(f"cannot use {first}")
+    return UserError(f"none of the {count:,} images could be used. The first: {first}")

@@ -28,8 +28,9 @@ def inference_backend(request: Request, spec: ModelSpec, ranks: Ranks) -> Backen
         values["pipeline"] = None
     if request.settings.device != "ipu":
         values["replica"] = None
-    # In 16 bits a row's result would move with the batch size and the processor.
+    # In 16 bits an image's result would move with the batch size and the processor.
     values["half"] = bool(values["half"])
+    values["multi_label"] = spec.multi_label
     task = "pretrain" if spec.has_decoder else "finetune"
     placed = dataclasses.replace(request, task=task, settings=Settings(eval=True, **values))
     backend = make_backend(make_plan(placed, request.settings.device, ranks.size, spec), ranks)

@@ -1,4 +1,4 @@
-"""What a trained model says about images. Each array has a row for each image that it could use."""
+"""What a trained model says about images. Each array has an item for each image that was used."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from PIL.Image import Image
 
+from ...util.report.pictures import heatmap_picture
+
 
 @dataclass(frozen=True, eq=False)
 class Result:
     #: An image that is no file is named by its place, as "images[3]".
     paths: list[str]
-    #: Each row's place among the images that were given.
+    #: Each image's place among the images that were given.
     indices: np.ndarray
     #: The images that were left out, each with its name and the reason.
     unreadable: list[str]
@@ -27,10 +29,30 @@ class Predictions(Result):
     #: float32 [N, classes]: a softmax, or for multi-label weights a sigmoid for each class.
     probabilities: np.ndarray
 
+    #: The least probability at which a label is given: each class's for multi-label weights, and
+    #: the second class's alone for two classes.
+    thresholds: tuple[float, ...] | None = None
+    multi_label: bool = False
+
+    @property
+    def label_indices(self) -> np.ndarray:
+        """Each image's place in `classes`: the likeliest, or of two classes the threshold's."""
+        if self.thresholds and not self.multi_label:
+            return (self.probabilities[:, 1] >= self.thresholds[0]).astype(np.int64)
+        return self.probabilities.argmax(1)
+
     @property
     def labels(self) -> list[str]:
-        """Each image's likeliest class."""
-        return [self.classes[index] for index in self.probabilities.argmax(1)]
+        """The names of `label_indices`."""
+        return [self.classes[index] for index in self.label_indices]
+
+    def given(self, threshold: float | None = None) -> np.ndarray:
+        """bool [N, classes]: `above`, as a mask."""
+        if threshold is not None:
+            return self.probabilities >= threshold
+        if self.thresholds and not self.multi_label:
+            return self.label_indices[:, None] == np.arange(2)
+        return self.probabilities >= np.array(self.thresholds or 0.5)
 
     def top(self, k: int = 5) -> list[list[tuple[str, float]]]:
         """Each image's `k` likeliest classes, with their probabilities."""
@@ -40,10 +62,32 @@ class Predictions(Result):
             for row, best in zip(self.probabilities, ranked)
         ]
 
-    def above(self, threshold: float = 0.5) -> list[list[str]]:
-        """Each image's classes of at least this probability: the labels of multi-label weights."""
-        chosen = self.probabilities >= threshold
+    def above(self, threshold: float | None = None) -> list[list[str]]:
+        """Each image's classes of at least this probability, or else of `thresholds`, or of 0.5."""
+        chosen = self.given(threshold)
         return [[self.classes[index] for index in np.flatnonzero(row)] for row in chosen]
+
+
+@dataclass(frozen=True, eq=False)
+class Values(Result):
+    """What regression weights predict."""
+
+    #: float64 [N], in the labels' units.
+    values: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Heatmaps(Result):
+    #: float32 [N, H, W], from 0 for the least evidence in that image to 1 for the most.
+    maps: np.ndarray
+    #: [N, H, W, C]: the images as the model saw them, resized and cropped.
+    pixels: np.ndarray
+    #: What `predict` gives for them.
+    predictions: Predictions | Values
+
+    def picture(self, row: int) -> Image:
+        """One image under its map."""
+        return heatmap_picture(self.pixels[row], self.maps[row])
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, Optional
 
 from ..errors import UserError
-from ..process.launch import Launch
 from .fields import fields_of, setting
 from .request import Request
 from .settings import (
@@ -73,7 +72,7 @@ class Placement:
     num_workers: Optional[int] = setting(
         None, "most loader processes; else by the free cores", within=NOT_NEGATIVE
     )
-    timeout: float = setting(1800.0, "seconds to wait for a silent loader worker", within=POSITIVE)
+    timeout: float = setting(1800.0, "seconds to wait for a silent worker or rank", within=POSITIVE)
     ipus: Optional[int] = setting(None, "IPUs in one replica; else planned", within=POSITIVE)
     replica: Optional[int] = setting(None, "replicas on the IPU; else one", within=POSITIVE)
     ipu_model: bool = setting(False, "run on the IPU Model simulator")
@@ -96,8 +95,15 @@ class Predicting:
     """Predictions."""
 
     top_k: int = setting(1, "classes to list for each image, the likeliest first", within=POSITIVE)
+    all_classes: bool = setting(False, "add a column with each class's probability")
     threshold: Optional[float] = setting(
-        None, "least probability of a label of multi-label weights; else 0.5", within="(0, 1)"
+        None,
+        "least probability of the second of two classes, or of each label of multi-label weights; "
+        "else the weights' own, or 0.5",
+        within="(0, 1)",
+    )
+    heatmaps: Optional[str] = setting(
+        None, "a folder for pictures of where each prediction's evidence lies"
     )
     bom: bool = setting(False, "start with a byte-order mark, which Excel needs beyond ASCII")
 
@@ -130,12 +136,3 @@ def check(cls: type, **values: Any) -> Any:
     for name in values.keys() - fields.keys():
         raise UserError(f"unknown setting {name!r}. The settings: {', '.join(fields)}.")
     return cls(**{name: fields[name].read(value, name) for name, value in values.items()})
-
-
-def refuse_several(launch: Launch) -> None:
-    if launch.size > 1:
-        raise UserError(
-            f"predict, embed and reconstruct run in one process, and the launcher started "
-            f"{launch.size}. Start one: --replica uses more IPUs, and separate commands can each "
-            "take a part of the data."
-        )

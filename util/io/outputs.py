@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 import csv
 import itertools
-import json
 import logging
 import os
 import re
-import shutil
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import IO, Iterable, Iterator, Sequence
+from typing import IO, Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image, PngImagePlugin
@@ -41,9 +39,17 @@ def check_writable(path: Path, suffixes: Sequence[str]) -> None:
 
 
 def write_table(
-    path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]], bom: bool = False
+    path: Path,
+    header: Sequence[str],
+    rows: Iterable[Sequence[str | float]],
+    bom: bool = False,
+    exact: bool = False,
 ) -> int:
-    """CSV or, by the suffix, TSV, in UTF-8. No text becomes a formula. Returns the row count."""
+    """CSV or, by the suffix, TSV, in UTF-8. No text becomes a formula. Returns the row count.
+
+    Numbers have six decimals, or if `exact` all their digits.
+    """
+    digits = "" if exact else ".6f"
     delimiter = "\t" if path.suffix.lower() == ".tsv" else ","
     encoding, count, is_ascii = "utf-8-sig" if bom else "utf-8", -1, True
     with atomic(path) as scratch:  # noqa: SIM117
@@ -53,7 +59,9 @@ def write_table(
                 for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
             )
             for row in itertools.chain([header], rows):
-                cells = [spreadsheet_safe(x) if isinstance(x, str) else f"{x:.6f}" for x in row]
+                cells = [
+                    spreadsheet_safe(x) if isinstance(x, str) else format(x, digits) for x in row
+                ]
                 text = "".join(cells)
                 (quoted if _SPLITS_A_CELL.search(text) else plain).writerow(cells)
                 count, is_ascii = count + 1, is_ascii and text.isascii()
@@ -62,30 +70,25 @@ def write_table(
     return count
 
 
-def write_features(path: Path, batches: Iterable[tuple[Sequence[str], np.ndarray]]) -> int:
+def write_features(
+    path: Path, batches: Callable[[], Iterable[tuple[Sequence[str], np.ndarray]]]
+) -> int:
     """An .npz of `paths` [N] and float32 `features` [N, width]. Returns N.
 
-    An array starts with its shape, which is known only at the end, so the rows wait on disk.
+    An array starts with its shape, so the batches are read once for that and once for each array.
     """
-    with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(atomic(path))
-        names = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
-        values = stack.enter_context(tempfile.TemporaryFile(dir=path.parent))
-        count, width, longest = 0, 0, 1
-        for paths, features in batches:
-            names.write(json.dumps(list(paths)).encode() + b"\n")
-            values.write(features.astype("<f4").tobytes())
-            count, width = count + len(paths), features.shape[1]
-            longest = max([longest, *map(len, paths)])
-        names.seek(0)
-        values.seek(0)
-        archive = stack.enter_context(zipfile.ZipFile(scratch, "w"))
+    count, width, longest = 0, 0, 1
+    for paths, features in batches():
+        count, width = count + len(paths), features.shape[1]
+        longest = max([longest, *map(len, paths)])
+    with atomic(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         archive.comment = _FEATURES_MARK
         with _array(archive, "paths", f"<U{longest}", (count,)) as member:
-            for line in names:
-                member.write(np.array(json.loads(line), f"<U{longest}").tobytes())
+            for paths, _ in batches():
+                member.write(np.array(paths, f"<U{longest}").tobytes())
         with _array(archive, "features", "<f4", (count, width)) as member:
-            shutil.copyfileobj(values, member)
+            for _, features in batches():
+                member.write(features.astype("<f4").tobytes())
     return count
 
 

@@ -91,11 +91,10 @@ def reconstruction_picture(
 
 
 def heatmap_picture(pixels: np.ndarray, heat: np.ndarray) -> Image.Image:
-    """One [H, W, C] image, and beside it the same under its [H, W] map."""
-    shown = _shown(pixels, *_display_range(pixels))
-    both = np.concatenate([shown, _under(shown, heat)], axis=1)
+    """One [H, W, C] image under its [H, W] map, enlarged if it is small."""
+    drawn = _under(_shown(pixels, *_display_range(pixels)), heat)
     zoom = math.ceil(_LEAST_HEATMAP_SIDE / max(heat.shape))
-    return Image.fromarray(both.repeat(zoom, 0).repeat(zoom, 1))
+    return Image.fromarray(drawn.repeat(zoom, 0).repeat(zoom, 1))
 
 
 def thumbnail(pixels: np.ndarray, heat: np.ndarray | None = None) -> str:

@@ -204,11 +204,11 @@ def test_refusals(request, images, tmp_path, capsys, name, kind, flags, message)
     assert message in capsys.readouterr().err and not os.listdir(tmp_path)
 
 
-def test_several_ranks_are_refused(each, images, monkeypatch, capsys):
+def test_reconstruct_refuses_several_ranks(mae, images, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert command(*each[:2], images, each[2]) == 2
-    assert "run in one process" in capsys.readouterr().err
+    assert command("reconstruct", mae, images, tmp_path / "r.png") == 2
+    assert "runs in one process" in capsys.readouterr().err
 
 
 def test_a_bad_output_is_noticed_before_the_weights_are_read(each, images, tmp_path, capsys):
@@ -271,7 +271,7 @@ def test_results_are_streamed_and_whole_or_absent(tmp_path):
 
     rows = ([path, 0.5] for paths, _ in batches() for path in paths)
     tracemalloc.start()
-    assert outputs.write_features(tmp_path / "f.npz", batches()) == 10_000
+    assert outputs.write_features(tmp_path / "f.npz", batches) == 10_000
     assert outputs.write_table(tmp_path / "p.csv", ["path", "probability"], rows) == 10_000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -282,7 +282,7 @@ def test_results_are_streamed_and_whole_or_absent(tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        outputs.write_features(tmp_path / "f.npz", interrupted())
+        outputs.write_features(tmp_path / "f.npz", iter([batches(), interrupted()]).__next__)
     assert sorted(os.listdir(tmp_path)) == ["f.npz", "p.csv"]
     with np.load(tmp_path / "f.npz") as arrays:
         assert arrays["paths"][-1] == f"{'x' * 200}199"

@@ -1,5 +1,7 @@
 """`ipumae.api`."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -120,3 +122,22 @@ def test_reconstructions_are_those_of_transformers(tmp_path):
     np.testing.assert_allclose(result.rebuilt, expected, atol=1e-4)
     assert model.reconstruct(given, mask_ratio=0.25).masked.mean() == 0.25
     assert model.spec.mask_ratio == model.network.spec.head.mask_ratio == 0.5
+
+
+def test_an_iterator_is_read_only_as_far_as_is_needed(model, tmp_path):
+    given, taken = [picture(seed=seed) for seed in range(11)], []
+    given[4:8] = [b"text"] * 4  # A whole batch.
+    batches = model.embed_batches(taken.append(x) or x for x in itertools.cycle(given))
+    assert [(len(next(batches)), len(taken)) for _ in range(3)] == [(4, 4), (0, 8), (4, 12)]
+    batches.close()
+
+    file = tmp_path / "a.png"
+    file.write_bytes(saved(RGB, "PNG"))
+    given = [file] * 13 + given + [file] * 50
+    lazy, whole = model.embed(iter(given)), model.embed(given)
+    assert (lazy.paths, lazy.unreadable) == (whole.paths, whole.unreadable)
+    assert lazy.indices.tolist() == whole.indices.tolist() and lazy.paths[13] == "images[13]"
+    assert np.array_equal(lazy.features, whole.features)
+    for nothing, message in (([], "no images"), ([b"text"] * 5, "none of the 5 images")):
+        with pytest.raises(UserError, match=message):
+            model.predict(iter(nothing))

@@ -1,0 +1,261 @@
+"""Weights at work on images, a batch at a time. The commands and the Python API both use it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import hashlib
+import itertools
+import logging
+import os
+from typing import Any, Callable, Dict, Generator, Iterator, TypeVar, Union
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...util.config.inference import IPU_ONLY, Embedding, Running, check
+from ...util.data.images import Reader
+from ...util.data.sources import Choices, Images, Samples, given_images
+from ...util.errors import UserError, did_you_mean
+from ...util.process.launch import Launch
+from ...util.process.ranks import Ranks
+from ..backends.choice import choose_device
+from ..evaluation.heatmaps import heatmaps
+from ..evaluation.runner import Rows, Runner
+from ..models import build
+from ..models.backbone import Backbone
+from ..models.program import Batch, Program
+from ..weights import adapt, load_weights
+from .placement import inference_backend
+from .predictions import Embeddings, Heatmaps, Predictions, Result, Values
+
+R = TypeVar("R")
+Arrays = Dict[str, np.ndarray]
+#: An iterator's images are taken only as they are needed.
+Source = Union[Samples, Iterator[Any]]
+#: From images to this rank's batches of results.
+Task = Callable[[Source], Generator[R, None, None]]
+NOT_FINITE = "the model's output for it is not finite"
+# In standard deviations. Real pixels stay far below; 0-to-255 floats and -9999 do not.
+_IMPLAUSIBLE = 300
+_MOST_BATCHES_OF_PATHS = 256
+log = logging.getLogger("ipumae")
+
+
+class Engine:
+    """Without `ranks` it works alone, even under a launcher."""
+
+    def __init__(self, reference: str, settings: Running, ranks: Ranks | None = None) -> None:
+        request, launch = choose_device(settings.request())
+        device = request.settings.device
+        if device != "ipu":
+            request.without(IPU_ONLY, f"it applies to the IPU, and the device is {device}")
+        elif launch.size > 1:
+            raise UserError(
+                f"on the IPU, weights run in one process, and the launcher started {launch.size}. "
+                "Start one, and pass --replica to use more IPUs."
+            )
+        self.reference, self.settings, self.request = reference, settings, request
+        self.ranks = ranks or Ranks(Launch(local_rank=launch.local_rank))
+        weights = load_weights(reference)
+        spec, tensors = settings.applied_to(weights.spec), weights.tensors
+        if spec.preprocessing.input_size != weights.spec.preprocessing.input_size:
+            tensors = adapt(weights, spec, seed=0)
+        self.network = build(spec, tensors).eval()
+        self.spec = self.network.spec.flat
+
+    def predicting(self, threshold: float | None = None) -> Task[Predictions | Values]:
+        finish = functools.partial(self._predicted, self.thresholds(threshold))
+        program = self.classifier(self.twin()).logits()
+        return lambda source: (finish(x, y) for x, y, _ in self.run(source, program))
+
+    def embedding(self, pool: str) -> Task[Embeddings]:
+        program = self.twin().features(check(Embedding, pool=pool).pool)
+        return lambda source: (
+            Embeddings(**vars(x), features=y) for x, y, _ in self.run(source, program)
+        )
+
+    def mapping(self, threshold: float | None = None, label: str | None = None) -> Task[Heatmaps]:
+        """The evidence for `label`, or else for what is predicted."""
+        thresholds, program = self.thresholds(threshold), self.classifier(self.twin()).logits()
+        classes = self.spec.classes
+        if label is not None and label not in classes:
+            raise UserError(f"there is no class {label!r}.{did_you_mean(str(label), classes)}")
+        # The backward pass runs in plain torch, so beside the IPU it runs on the host.
+        network = self.twin().eval()
+        on_gpu = self.request.settings.device == "cuda"
+
+        def batches(source: Source) -> Generator[Heatmaps, None, None]:
+            for result, outputs, inputs in self.run(source, program, keep=True):
+                predicted = self._predicted(thresholds, result, outputs)
+                pixels, maps = inputs["images"], np.zeros(inputs["images"].shape[:3], np.float32)
+                rows, chosen = np.nonzero(_explained(predicted, label))
+                network.to("cuda" if on_gpu else "cpu")
+                step = max(1, len(pixels))  # Several labels an image take no more memory than one.
+                for part in (slice(n, n + step) for n in range(0, len(rows), step)):
+                    found = heatmaps(network, pixels[rows[part]], chosen[part])
+                    for row, one in zip(rows[part], found):
+                        maps[row] = np.maximum(maps[row], one)
+                yield Heatmaps(**vars(result), maps=maps, pixels=pixels, predictions=predicted)
+
+        return batches
+
+    def thresholds(self, asked: float | None) -> tuple[float, ...] | None:
+        """Those of `Predictions`: the caller's, or else the weights' own."""
+        spec, count = self.spec, len(self.classifier(self.network).spec.classes)
+        if asked is None:
+            return spec.thresholds
+        if spec.regression:
+            raise UserError("--threshold is refused: these weights predict a number.")
+        if count != 2 and not spec.multi_label:
+            raise UserError(
+                f"--threshold is refused: these weights give one label an image, of {count} "
+                "classes. It applies to two classes, and to multi-label weights."
+            )
+        return (asked,) * (count if spec.multi_label else 1)
+
+    def classifier(self, network: Backbone) -> Backbone:
+        if not network.spec.classes:
+            kind = "a masked autoencoder" if self.spec.kind == "mae" else "a bare encoder"
+            raise UserError(
+                f"{self.reference} is {kind}, and has no classes to predict. Train a classifier "
+                f"with `ipumae finetune --finetune {self.reference} --data_path LABELLED`, or "
+                "get features with embed."
+            )
+        return network
+
+    def twin(self, **changes: Any) -> Backbone:
+        """A network over the same memory, for a backend to move, halve and mark as it needs."""
+        shared = {id(p): nn.Parameter(p.data.cpu(), False) for p in self.network.parameters()}
+        twin = copy.deepcopy(self.network, shared).cpu()
+        twin.spec = twin.spec.changed(**changes)
+        return twin
+
+    def reader(self, pixel_type: str = "float32") -> Reader:
+        """Each file is read as training would read its kind, whatever the other files are."""
+        s = self.settings
+        pixel_type = s.pixel_type or pixel_type
+        return Reader(self.spec, pixel_type, s.max_pixels, s.fast_decode, not s.pixel_type)
+
+    def given(self, images: Images, start: int = 0) -> Samples:
+        return given_images(images, self.spec.nodata, Choices.of(self.settings), start)
+
+    def identity(self) -> dict[str, str]:
+        """What a result depends on, beside its image and float32 rounding."""
+        weights = hashlib.sha256(repr(sorted(self.spec.to_dict().items())).encode())
+        for _, values in sorted(self.network.state_dict().items()):
+            weights.update(values.cpu().contiguous().numpy().data)
+        s = self.settings
+        reading = (s.pixel_type, s.max_pixels, s.fast_decode)
+        return {
+            "weights or preprocessing": weights.hexdigest()[:32],
+            "decoding flags": repr(reading),
+            "--precision": s.precision.replace("auto", "fp32"),
+        }
+
+    def run(
+        self,
+        source: Source,
+        program: Program,
+        reader: Reader | None = None,
+        seed: int = 0,
+        keep: bool = False,
+    ) -> Generator[tuple[Result, np.ndarray, Arrays], None, None]:
+        """This rank's batches: the usable images, their outputs and, with `keep`, their inputs."""
+        backend = inference_backend(self.request, self.network.spec, self.ranks)
+        weights = {name: values.cpu() for name, values in self.network.state_dict().items()}
+        doubted = False
+
+        def look(samples: Samples, batch: Batch) -> Arrays:
+            nonlocal doubted
+            doubted = doubted or self._doubt(samples, batch)
+            return {x: batch[x].numpy().copy() for x in ("sample", *program.inputs) if keep}
+
+        with backend.in_use():
+            runner = Runner(backend, program, reader or self.reader(), seed)
+            with runner.holding(weights):
+                for start, samples in self._chunks(source, runner.evaluator.rows):
+                    batches = runner.run(samples, functools.partial(look, samples))
+                    with contextlib.closing(batches):
+                        for rows, kept in batches:
+                            rows = _finite(rows, samples, backend.precision)
+                            used = np.isin(kept.pop("sample", ()), rows.indices)
+                            paths = [samples.name(index) for index in rows.indices]
+                            result = Result(paths, rows.indices + start, rows.unreadable)
+                            yield result, rows.outputs, {n: x[used] for n, x in kept.items()}
+
+    def _chunks(self, source: Source, batch: int) -> Iterator[tuple[int, Samples]]:
+        """Each with its first image's place. Paths take no room, and many keep workers busy."""
+        if isinstance(source, Samples):
+            yield 0, source
+            return
+        start, batches = 0, 1
+        while items := list(itertools.islice(source, batch)):
+            while len(items) < batches * batch and _are_paths(items[-batch:]):
+                more = list(itertools.islice(source, batch))
+                if not more:
+                    break
+                items += more
+            yield start, self.given(items, start)
+            start, batches = start + len(items), min(4 * batches, _MOST_BATCHES_OF_PATHS)
+        if not start:
+            raise UserError("there are no images: the iterator is empty.")
+
+    def _predicted(
+        self, thresholds: tuple[float, ...] | None, result: Result, outputs: np.ndarray
+    ) -> Predictions | Values:
+        spec = self.network.spec
+        if spec.regression:
+            return Values(**vars(result), values=spec.in_label_units(outputs)[:, 0])
+        logits = torch.from_numpy(outputs)
+        return Predictions(
+            **vars(result),
+            classes=spec.classes,
+            probabilities=(logits.sigmoid() if spec.multi_label else logits.softmax(1)).numpy(),
+            thresholds=thresholds,
+            multi_label=spec.multi_label,
+        )
+
+    def _doubt(self, samples: Samples, batch: Batch) -> bool:
+        """Warn of the first image whose values are on another scale than the weights expect."""
+        images = batch["images"].numpy()
+        if images.dtype == np.uint8:
+            return False
+        mean, std = np.array(self.spec.mean), np.array(self.spec.std)
+        least, most = min(0, *(mean - _IMPLAUSIBLE * std)), max(2, *(mean + _IMPLAUSIBLE * std))
+        for index, pixels in zip(batch["sample"].tolist(), images):
+            low, high = (pixels.min(), pixels.max()) if index >= 0 else (0, 0)
+            if low < least or high > most:
+                log.warning(
+                    f"{samples.name(index)} has values from {low:g} to {high:g}, far outside what "
+                    f"the weights expect (about {mean.mean():.3g}), and later images may too. If "
+                    "one marks missing data, pass --nodata; else scale them as in training."
+                )
+                return True
+        return False
+
+
+def _are_paths(items: list[Any]) -> bool:
+    return all(isinstance(item, (str, os.PathLike)) for item in items)
+
+
+def _explained(predicted: Predictions | Values, label: str | None) -> np.ndarray:
+    """bool [N, outputs]: what each image's map shows."""
+    if isinstance(predicted, Values):
+        return np.ones((len(predicted), 1), bool)
+    if label is not None:
+        return np.tile([name == label for name in predicted.classes], (len(predicted), 1))
+    first = predicted.label_indices[:, None] == np.arange(len(predicted.classes))
+    if not predicted.multi_label:
+        return first
+    given = predicted.given()
+    return np.where(given.any(1, keepdims=True), given, first)
+
+
+def _finite(rows: Rows, samples: Samples, precision: str) -> Rows:
+    good = np.isfinite(rows.outputs).all(axis=tuple(range(1, rows.outputs.ndim)))
+    remedy = "try --precision fp32" if precision == "fp16" else "check its values and the weights"
+    complaints = [f"{samples.name(n)}: {NOT_FINITE}; {remedy}" for n in rows.indices[~good]]
+    return Rows(rows.indices[good], rows.outputs[good], rows.unreadable + complaints)

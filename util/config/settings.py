@@ -57,12 +57,12 @@ class ModelSettings:
     reinitialise: bool = setting(False, "take only the network and preprocessing of --finetune")
     input_size: Ints = setting(None, "one side, or height and width", count=(1, 2), within=POSITIVE)
     patch_size: Optional[int] = setting(None, "side of a patch, in pixels", within=POSITIVE)
-    in_chans: Optional[int] = setting(None, "channels of the model's input", within=POSITIVE)
+    in_chans: Optional[int] = setting(None, "channels of the model's input", within="(0, 1e5]")
     embed_dim: Optional[int] = setting(None, "width of the encoder", within=POSITIVE)
-    depth: Optional[int] = setting(None, "blocks in the encoder", within=POSITIVE)
+    depth: Optional[int] = setting(None, "blocks in the encoder", within="(0, 1000]")
     num_heads: Optional[int] = setting(None, "attention heads in the encoder", within=POSITIVE)
     decoder_embed_dim: Optional[int] = pretraining(None, "width of the decoder", within=POSITIVE)
-    decoder_depth: Optional[int] = pretraining(None, "blocks in the decoder", within=POSITIVE)
+    decoder_depth: Optional[int] = pretraining(None, "blocks in the decoder", within="(0, 1000]")
     decoder_num_heads: Optional[int] = pretraining(None, "heads in the decoder", within=POSITIVE)
     gelu_type: Optional[str] = setting(
         None, "exact or tanh GELU; else erf", choices=("erf", "tanh")
@@ -81,7 +81,7 @@ class ModelSettings:
         choices=("both", "grid"),
     )
     nb_classes: Optional[int] = finetuning(
-        None, "number of classes, which is checked against the data", within=POSITIVE
+        None, "number of classes, which is checked against the data", within="(0, 1e7]"
     )
     drop_path: float = setting(0.0, "chance of dropping the last block's branches", within=FRACTION)
     dropout: float = setting(0.0, "dropout before the head of a CNN or timm model", within=FRACTION)
@@ -344,15 +344,18 @@ class DeviceSettings:
 
     device: str = movable("auto", "auto is the IPU, else CUDA, else the CPU", choices=DEVICES)
     batch_size: Optional[int] = movable(
-        None, "micro-batch of one replica; else by the data's size", within=POSITIVE
+        None, "micro-batch of one replica; else by the data's size", within="(0, 1e9]"
     )
     gradient_accumulation_count: Optional[int] = movable(
-        None, "micro-batches in an update; else the least", within=POSITIVE, aliases=("accum_iter",)
+        None,
+        "micro-batches in an update; else the least",
+        within="(0, 1e9]",
+        aliases=("accum_iter",),
     )
     global_batch_size: Optional[int] = setting(
-        None, "images in an update, from which the accumulation follows", within=POSITIVE
+        None, "images in an update, from which the accumulation follows", within="(0, 1e9]"
     )
-    replica: Optional[int] = movable(None, "all replicas; else one a rank", within=POSITIVE)
+    replica: Optional[int] = movable(None, "all replicas; else one a rank", within="(0, 1e4]")
     device_iterations: int = movable(1, "updates in one call to the IPU", within=POSITIVE)
     precision: str = movable("auto", "auto is the fastest that is safe", choices=PRECISIONS)
     half: Optional[bool] = movable(None, "the device's best 16-bit type; --no_half is float32")
@@ -365,7 +368,7 @@ class DeviceSettings:
         within=POSITIVE,
     )
     pipeline_ranks: int = movable(
-        1, "CPU or CUDA ranks that share one replica as a pipeline", within=POSITIVE
+        1, "CPU or CUDA ranks that share one replica as a pipeline", within="(0, 1e4]"
     )
     rts: bool = movable(False, "shard the optimizer's state over replicas")
     fsdp: bool = movable(False, "shard weights, gradients and optimizer state over the ranks")
@@ -388,7 +391,7 @@ class DeviceSettings:
 class IpuSettings:
     """IPU only."""
 
-    ipus: Optional[int] = movable(None, "IPUs in one replica; else planned", within=POSITIVE)
+    ipus: Optional[int] = movable(None, "IPUs in one replica; else planned", within="(0, 1e4]")
     use_als: bool = movable(False, "automatic loss scaling")
     stochastic_rounding: bool = movable(True, "round half-precision training stochastically")
     half_partials: bool = movable(True, "sum half-precision matmuls in half precision")

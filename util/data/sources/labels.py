@@ -180,9 +180,7 @@ def _agreed(listing: Listing, keep: np.ndarray, regression: bool) -> np.ndarray:
     if not agreed.all():
         remedy = "If an image may have several, pass --multi_label; else correct the table."
         message = f"listed with different labels, which conflict: {_files(listing, ~agreed)}. " + (
-            "Give each image one row, with their mean if they are all right."
-            if regression
-            else remedy
+            "Give each image one number, such as their mean." if regression else remedy
         )
         if not (agreed & keep).any():
             raise UserError(f"every image is {message}")

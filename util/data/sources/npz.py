@@ -215,7 +215,9 @@ def _columns(
         part = {}
         if values is not None and values.size > count:
             if not np.isin(values, (-1, 0, 1)).all():
-                raise UserError(f"the labels of {path} are rows of other values than 0, 1 and -1.")
+                raise UserError(
+                    f"the labels of {path} have several columns, so must be 0, 1 or -1."
+                )
             if len(classes) != values.shape[1]:
                 classes = tuple(map(str, range(values.shape[1])))
             marks = columns_of_marks(values.astype(np.int8), classes)

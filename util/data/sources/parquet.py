@@ -25,7 +25,7 @@ from .strings import Names
 
 log = logging.getLogger("ipumae")
 
-#: Parquet is unpacked a group of rows at a time. A process keeps this much of what it unpacked.
+#: Parquet is unpacked one row group at a time. A process keeps this much of what it unpacked.
 KEPT_BYTES = 256 << 20
 _BATCH_ROWS = 64
 
@@ -189,10 +189,10 @@ def list_parquet(path: str, root: str, files: Sequence[str], choices: Choices) -
     layout = table_layout(joined(path, grids), names, "", codes[table[:, 0]], choices)
     samples = ParquetSamples(root, files, column, Names.of(names), table)
     if largest > KEPT_BYTES:
-        samples.in_order_only = f"has groups of rows of up to {largest >> 20:,} MiB"
+        samples.in_order_only = f"has row groups of up to {largest >> 20:,} MiB"
     elif samples.sizes.sum() > KEPT_BYTES:
         log.warning(
-            "Parquet is unpacked a group of rows at a time, so training on %s in a random order "
+            "Parquet is unpacked one row group at a time, so training on %s in a random order "
             "is slow. %s makes it fast.",
             *(path, pack_command(path, choices)),
         )

@@ -43,7 +43,11 @@ def our_backend(task: str, args: argparse.Namespace, compiled: bool = False) -> 
     flags = f"--config mae_base_{task} --generated_data --gradient_accumulation_count 1"
     flags += f" --device {args.device} --precision {args.precision} --batch_size {args.batch_size}"
     flags += f" --kernels {args.kernels}"
-    flags += " --num_workers 0" + " --compile" * compiled + " --aa none" * (task == "finetune")
+    flags += (
+        " --num_workers 0"
+        + (" --compile" if compiled else " --no_compile")
+        + " --aa none" * (task == "finetune")
+    )
     request, _ = choose_device(read_request(task, flags.split()))
     return make_backend(make_plan(request, args.device, 1), Ranks())
 
@@ -61,11 +65,13 @@ def ours(task: str, args: argparse.Namespace, compiled: bool) -> Iterator[Any]:
     backend = our_backend(task, args, compiled)
     splits = generated_splits(backend.plan)
     splits = dataclasses.replace(splits, data=dataclasses.replace(splits.data, val=None))
-    run = assemble(backend, splits, Recorder(), None)
-    # Several batches, since the rows that drop path drops differ between them.
-    loaded = [run.collater(run.sampler.keys(step)) for step in range(1, 6)]
-    batches = itertools.cycle([{k: v.to(args.device) for k, v in b.items()} for b in loaded])
-    yield partial(one_round, lambda: run.trainer.step(next(batches), 1e-4, 1), args), peak_memory_mb
+    with backend.in_use():
+        run = assemble(backend, splits, Recorder(), None)
+        # Several batches, since the rows that drop path drops differ between them.
+        loaded = [run.collater(run.sampler.keys(step)) for step in range(1, 6)]
+        batches = itertools.cycle([{k: v.to(args.device) for k, v in b.items()} for b in loaded])
+        step = lambda: run.trainer.step(next(batches), 1e-4, 1)  # noqa: E731
+        yield partial(one_round, step, args), peak_memory_mb
 
 
 @contextlib.contextmanager
@@ -135,7 +141,10 @@ def measure(task: str, args: argparse.Namespace) -> dict[str, float]:
             f"{rate * flops / peak:<9.0%}{result.peak_mb:,.0f} MB "
             f"({result.peak_mb / best.peak_mb:.2f})"
         )
-    default = results["ipumae"]
+    # A long run on a GPU compiles by default.
+    default = results[
+        "ipumae, compiled" if args.device == "cuda" and not args.no_compile else "ipumae"
+    ]
     return {
         task: default.rate(images) / best.rate(images),
         f"{task}_memory": default.peak_mb / best.peak_mb,
@@ -144,7 +153,7 @@ def measure(task: str, args: argparse.Namespace) -> dict[str, float]:
 
 def profile(task: str, args: argparse.Namespace) -> None:
     """Each operator's own share of the time on the device."""
-    with ours(task, args, compiled=False) as (work, _):
+    with ours(task, args, args.device == "cuda" and not args.no_compile) as (work, _):
         work()
         work()
         with torch.profiler.profile() as recording:

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
+import getpass
 import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Sequence
 
 from ...util.config import rules
 from ...util.config.architecture import SPEC_SETTINGS, DataFacts, choose_spec
-from ...util.config.batch import BatchPlan, default_micro_batch, plan_batch, plan_loader
+from ...util.config.batch import (
+    BatchPlan,
+    default_micro_batch,
+    plan_batch,
+    plan_loader,
+    with_default_global_batch,
+)
 from ...util.config.request import Request
 from ...util.config.schedule import Schedule, default_epochs, updates_per_epoch
 from ...util.config.settings import Settings
 from ...util.config.spec import DecoderSpec, ModelSpec
 from ...util.errors import UserError
+from ...util.io.files import cache_folder
 from . import memory
 from .costs import segment_costs
 from .stages import Costs, Stage, balanced, depths, devices_spanned, forward_stages, stages_of
@@ -54,8 +63,12 @@ class Plan:
     @property
     def cache_dir(self) -> Path:
         s = self.settings
-        asked = s.cache_dir or (s.device == "ipu" and os.environ.get("POPTORCH_CACHE_DIR"))
-        return Path(asked or f"~/.cache/ipumae/{s.device}").expanduser().resolve()
+        variable = "POPTORCH_CACHE_DIR" if s.device == "ipu" else "TORCHINDUCTOR_CACHE_DIR"
+        if asked := s.cache_dir or os.environ.get(variable):
+            return Path(asked).expanduser().resolve()
+        if s.device == "ipu":
+            return (cache_folder() / "ipu").resolve()
+        return Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")  # torch's own.
 
 
 def make_plan(
@@ -91,6 +104,7 @@ def make_plan(
         micro = default_micro_batch(images)
         stages = _native_stages(s, segment_costs(spec))
         least = len(stages) if s.pipeline_ranks > 1 else 1
+        s = with_default_global_batch(s, images, ranks, least)
     batch = plan_batch(s, device == "ipu", ranks, micro, least)
     request = plan_loader(request, batch, device)
 

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ..errors import UserError
+from ..process.launch import Launch
 from .request import Request
 from .settings import Settings
 
 _MOST_DEFAULT_ROWS = 64
+#: A probe standardises features over each micro-batch.
+_LEAST_PROBE_ROWS = 16
 _DEFAULT_CHUNK = 32
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,20 @@ class BatchPlan:
 def default_micro_batch(images: int | None, most: int = _MOST_DEFAULT_ROWS) -> int:
     """A power of two that gives a small data set at least eight updates an epoch."""
     return most if images is None else max(2, min(most, 1 << max(0, images.bit_length() - 4)))
+
+
+def with_default_global_batch(s: Settings, images: int | None, ranks: int, least: int) -> Settings:
+    """Where nothing sets the batch, the data does, so that more ranks train the same model.
+
+    It is rounded up to what the replicas can share, in micro-batches that are large enough.
+    """
+    sizes = (s.global_batch_size, s.batch_size, s.gradient_accumulation_count, s.contrast_pool)
+    if s.eval or s.replica or any(sizes):
+        return s
+    micro = default_micro_batch(images)
+    smallest = min(micro, _LEAST_PROBE_ROWS) if s.linear_probe else 2
+    unit = max(1, ranks // s.pipeline_ranks) * least * smallest
+    return replace(s, global_batch_size=math.ceil(micro / unit) * unit)
 
 
 def plan_batch(s: Settings, on_ipu: bool, ranks: int, micro: int, least: int = 1) -> BatchPlan:
@@ -111,9 +132,32 @@ def _uneven(total: int, micro: int, replicas: int, unit: str) -> str:
 
 
 def usable_cores() -> int:
+    """Those that this process may run on, within a container's CPU quota."""
+    return int(min(_allowed_cores(), _cpu_quota()))
+
+
+def _allowed_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+def _cpu_quota() -> float:
+    """In cores, from either version of cgroups. Having none reads as "max" or -1."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = (int(x) for n in names for x in (_CGROUP / n).read_text().split())
+            if quota > 0:
+                return math.ceil(quota / period)
+    return math.inf
+
+
+def cores_of_a_rank() -> int:
+    """A launcher may have bound each rank to cores of its own, which are then not divided."""
+    ranks = Launch.detect().local_size
+    host = min(os.cpu_count() or 1, _cpu_quota())
+    is_bound = "LOCAL_WORLD_SIZE" not in os.environ and _allowed_cores() * ranks <= host
+    return usable_cores() // (1 if is_bound else ranks)
 
 
 def plan_loader(request: Request, batch: BatchPlan, device: str) -> Request:
@@ -121,8 +165,7 @@ def plan_loader(request: Request, batch: BatchPlan, device: str) -> Request:
     cores = usable_cores()
     workers = request.settings.num_workers
     if workers is None:  # On the CPU the model needs the cores more than the loader does.
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        workers = min(16, cores // local_ranks // 4 if device == "cpu" else cores // local_ranks)
+        workers = min(16, cores_of_a_rank() // (4 if device == "cpu" else 1))
         request = request.changed(num_workers=workers)
     elif workers > cores and "num_workers" not in request.typed:
         request, workers = request.reduced("num_workers", cores, ""), cores

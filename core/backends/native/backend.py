@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from typing import Any, ContextManager, Iterator
+import logging
+from typing import Iterator
 
 import torch
-from torch import Tensor
 
-from ....util.config.batch import divisors
 from ....util.data.collate import Collater
-from ....util.data.fields import HOST_ONLY
 from ....util.data.loader import load
 from ....util.data.sampler import Sampler
-from ....util.errors import UserError
 from ....util.process.ranks import Ranks
 from ...models.program import Batch, Program
 from ...planning.plan import Plan
-from ..protocol import Backend, Evaluator, Tensors, Trainable, Trainer
+from ..protocol import Backend, Evaluator, Trainable, Trainer
+from .compiling import compiler_settings, compiler_works, is_worth_compiling
+from .evaluator import NativeEvaluator
+from .memory import ADVICE_FOR_STATE, advising
 from .mesh import Mesh
 from .runtime import Runtime, require_torch
 from .trainer import NativeTrainer
+from .transfers import Uploader
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+log = logging.getLogger("ipumae")
+_LEAST_BUSY_SHARE = 32
+_ADVICE_FOR_THE_REST = (
+    "memory ran out outside the model's passes: in loading, scoring or saving. Fewer "
+    "--num_workers hold fewer batches, and other programs may be using the memory."
+)
 
 
 class NativeBackend(Backend):
@@ -40,7 +45,10 @@ class NativeBackend(Backend):
             require_torch("2.8", "--fsdp")
         if s.compile:
             require_torch("2.5", "--compile_only" if s.compile_only else "--compile")
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(plan.cache_dir)
+
+    @property
+    def will_compile(self) -> bool:
+        return is_worth_compiling(self.plan, self.runtime)
 
     def describe(self) -> str:
         device = self.runtime.device
@@ -54,98 +62,49 @@ class NativeBackend(Backend):
             text += ", which is how this device reads half"
         return text
 
-    def loader(self, collater: Collater, sampler: Sampler) -> ContextManager[Iterator[Batch]]:
+    @contextlib.contextmanager
+    def loader(self, collater: Collater, sampler: Sampler) -> Iterator[Iterator[Batch]]:
         s = self.plan.settings
-        return load(
+        uploader = Uploader(self.runtime.device) if self.runtime.is_cuda else None
+        with load(
             collater,
             sampler.batches(),
             len(sampler.rows),
             workers=s.num_workers or 0,
             chunk=s.rebatched_worker_size,
             ahead=s.async_type != "normal",
-            finish=_Uploader(self.runtime.device) if self.runtime.is_cuda else dict,
+            finish=uploader.send if uploader else dict,
             timeout=s.timeout,
-        )
+        ) as batches:
+            yield map(uploader.receive, batches) if uploader else batches
 
     def trainer(self, program: Trainable, collater: Collater, sampler: Sampler) -> Trainer:
         s = self.plan.settings
         mesh = Mesh(self.ranks, s.pipeline_ranks, self.runtime.device, s.timeout)
-        return NativeTrainer(program, collater.layout, self.plan, self.runtime, mesh)
+        if self.runtime.is_cuda and mesh.replicas > 1 and self.plan.batch.share < _LEAST_BUSY_SHARE:
+            log.info(
+                f"Each GPU gets only {self.plan.batch.share} images an update, so it will be partly "
+                "idle. If the data allows it, raise --global_batch_size."
+            )
+        compiled = self.will_compile and compiler_works(self.runtime.device, bool(s.compile))
+        with advising(ADVICE_FOR_STATE):
+            return NativeTrainer(program, collater.layout, self.plan, self.runtime, mesh, compiled)
 
     def evaluator(self, program: Program) -> Evaluator:
-        return _NativeEvaluator(program, self.plan.batch.micro, self.runtime)
+        return NativeEvaluator(program, self.plan.batch.micro, self.runtime)
 
     def peak_memory_mb(self) -> float:
-        if self.runtime.is_cuda:
-            return torch.cuda.max_memory_allocated(self.runtime.device) / 1e6
+        if self.runtime.is_cuda:  # A recorded pass's memory is reserved, but not allocated.
+            return torch.cuda.max_memory_reserved(self.runtime.device) / 1e6
         return super().peak_memory_mb()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(advising(_ADVICE_FOR_THE_REST))
+            stack.enter_context(self.runtime.true_float32())
+            if self.runtime.is_cuda:
+                stack.enter_context(torch.cuda.device(self.runtime.device))
+            if self.will_compile:
+                stack.enter_context(compiler_settings(self.plan))
             yield
-        except (RuntimeError, MemoryError) as error:
-            text = f"{error!r} {error.__cause__}"  # A pipeline stage wraps what it raises.
-            if isinstance(error, MemoryError) or any(words in text for words in _OUT_OF_MEMORY):
-                raise UserError(self._memory_advice()) from error
-            if "InvalidCxxCompiler" in text:
-                raise UserError("--compile needs a C++ compiler, such as g++.") from error
-            raise
-
-    def _memory_advice(self) -> str:
-        batch = self.plan.batch
-        if self.plan.settings.eval:
-            return f"the device ran out of memory. Lower --batch_size from {batch.micro}."
-        remedy = "--grad_checkpointing, or on several ranks --rts, --fsdp or --pipeline_ranks"
-        if batch.micro > 1:
-            micro = divisors(batch.micro)[-2]
-            remedy = (
-                f"--batch_size {micro} --global_batch_size {batch.total} (an accumulation of "
-                f"{batch.share // micro}), {remedy}"
-            )
-        return f"the device ran out of memory. These keep the same global batch: {remedy}."
-
-
-class _Uploader:
-    """Copies a batch from pinned memory on a stream of its own, beside the running update."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.stream = device, torch.cuda.Stream(device)
-
-    def __call__(self, batch: Tensors) -> Tensors:
-        compute: Any = torch.cuda.default_stream(self.device)
-        moved = {name: batch[name].clone() for name in HOST_ONLY}
-        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
-            for name in batch.keys() - moved.keys():
-                moved[name] = batch[name].pin_memory().to(self.device, non_blocking=True)
-                moved[name].record_stream(compute)
-        compute.wait_stream(self.stream)
-        return moved
-
-
-class _NativeEvaluator(Evaluator):
-    def __init__(self, program: Program, rows: int, runtime: Runtime) -> None:
-        self.program, self.rows, self.runtime = program.eval(), rows, runtime
-        runtime.kernels().apply(program)
-
-    def compile(self, batch: Batch) -> None:
-        """Evaluation runs eagerly, so there is nothing to prepare."""
-
-    @contextlib.contextmanager
-    def using(self, weights: Tensors) -> Iterator[None]:
-        self.program.load(weights)
-        self.program.to(self.runtime.device)
-        try:
-            yield
-        finally:
-            self.program.to("cpu")
-
-    def __call__(self, batch: Batch) -> Tensor:
-        used = batch["sample"] >= 0  # Padding and unreadable files need no work here.
-        used[0] = True
-        inputs = {name: batch[name][used].to(self.runtime.device) for name in self.program.inputs}
-        with torch.no_grad(), self.runtime.autocast():
-            outputs = self.program(inputs).cpu()
-        rows = outputs.new_zeros(len(used), *outputs.shape[1:])
-        rows[used] = outputs
-        return rows

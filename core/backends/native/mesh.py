@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ....util.errors import UserError
 from ....util.process.ranks import Ranks
 from .runtime import torch_is_at_least
 
@@ -23,6 +24,8 @@ class Mesh:
         self._options["backend"] = "nccl" if device.type == "cuda" else "gloo"
         if not torch_is_at_least("2.2"):  # Else NCCL ignores the time-out.
             os.environ.setdefault("NCCL_ASYNC_ERROR_HANDLING", "1")
+        if device.type == "cuda":
+            _refuse_shared_gpus(ranks, device)
         everyone = range(ranks.size)
         self.everyone = self._own_group([everyone])
         self.twins, self.pipeline = self.everyone, None
@@ -51,3 +54,14 @@ class Mesh:
         dist.all_gather(parts, rows.detach().contiguous(), group=self.twins)
         parts[self.replica] = rows.detach() + self.replicas * (rows - rows.detach())
         return torch.cat(parts)
+
+
+def _refuse_shared_gpus(ranks: Ranks, device: torch.device) -> None:
+    """NCCL cannot join two ranks on one GPU. An older torch does not say which GPU it has."""
+    own = getattr(torch.cuda.get_device_properties(device), "uuid", ranks.rank)
+    cards = ranks.gathered(str(own))
+    if len(set(cards)) < ranks.size:
+        raise UserError(
+            f"the job has {ranks.size} processes and only {len(set(cards))} of them can have a "
+            "GPU of their own. Start one process for each GPU."
+        ).shared()

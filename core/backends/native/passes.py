@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import logging
 from functools import partial
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +14,23 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ....util.config.batch import divisors
+from ....util.data.collate import blank_batch
+from ....util.data.fields import Layout
 from ....util.data.sampler import torch_seed
 from ...models.program import Batch, Segment
 from ...planning.costs import segment_costs, views_in_a_row
 from ...planning.plan import Plan
 from ...planning.stages import stack_of
 from ..protocol import Trainable
+from .memory import fitting_size, peak_bytes, usable_bytes
 from .mesh import Mesh
-from .runtime import Runtime
+from .replay import Replay
+from .runtime import Runtime, torch_is_at_least
 from .sharding import shard
+
+log = logging.getLogger("ipumae")
+#: Larger passes are no faster.
+_MOST_GPU_ROWS = 512
 
 
 def _cpu_pass_values(runtime: Runtime) -> int:
@@ -65,14 +74,31 @@ def synchronise_batch_norms(network: nn.Module, group: Any) -> None:
         convert_sync_batchnorm(network, group).train()
 
 
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+@contextlib.contextmanager
+def buffers_kept(module: nn.Module) -> Iterator[None]:
+    """Undo what trial passes do to running statistics."""
+    before = [buffer.clone() for buffer in module.buffers()]
+    yield
+    for buffer, old in zip(module.buffers(), before):
+        buffer.copy_(old)
+
+
 class Passes:
     """Accumulates the gradient of the global batch's mean loss."""
 
     #: The calls after which DDP's buckets have settled.
     warm_ups = 2
 
-    def __init__(self, program: Trainable, plan: Plan, runtime: Runtime, mesh: Mesh) -> None:
+    def __init__(
+        self, program: Trainable, layout: Layout, plan: Plan, runtime: Runtime, mesh: Mesh
+    ) -> None:
         self.program, self.plan, self.runtime, self.mesh = program, plan, runtime, mesh
+        self.layout = layout
+        self.replay: Replay | None = None
         if plan.settings.grad_checkpointing:
             program.segments = nn.ModuleList(recomputed(program.chain))
             program.network.recompute()
@@ -87,7 +113,7 @@ class Passes:
             fitting = [rows for rows in divisors(self.rows) if enough <= 2 * rows <= 2 * enough]
             self.rows = max(fitting or [self.rows])
 
-    def distribute(self, blank: Batch) -> dict[str, Tensor]:
+    def distribute(self) -> dict[str, Tensor]:
         """Put the program on the devices. Returns the tensors that this rank holds."""
         if self.runtime.is_cuda and self.mesh.replicas > 1:
             synchronise_batch_norms(self.program.network, self.mesh.twins)
@@ -95,9 +121,88 @@ class Passes:
             shard(self.program, self.program.network.repeated_blocks(), self.mesh)
         else:
             self.program.to(self.runtime.device)
-            unused = self.mesh.replicas > 1 and self._leaves_some_unused(blank)
+            if self.runtime.is_cuda and self.is_resizable:
+                self._fit_to_memory()
+            unused = self.mesh.replicas > 1 and self._leaves_some_unused(self.blank(2))
             self.root = replicated(self.program, self.mesh, find_unused_parameters=unused)
         return self.program.tensors()
+
+    def blank(self, rows: int) -> Batch:
+        batch = blank_batch(self.layout, rows)
+        return {name: batch[name].to(self.runtime.device) for name in self.program.inputs}
+
+    @property
+    def is_resizable(self) -> bool:
+        """Whether passes of another size give the same gradient."""
+        return not (self.program.rows_interact or self.is_sharded or self.mesh.depth > 1)
+
+    def _fit_to_memory(self) -> None:
+        """Try passes on blank images. No rank waits for another in one, so any may fail."""
+        plan, s, device = self.plan, self.plan.settings, self.runtime.device
+        trained = list(self.program.trainable().values())
+        # Two moments and a sum of gradients; an average; and what undoes an unfused update.
+        copies = 3 + bool(s.ema_decay) + 3 * (s.opt not in ("adamw", "adam"))
+        state = copies * sum(map(_bytes, trained))
+        # Two whole batches are on the device: one in use, and one on its way.
+        state += 2 * plan.batch.share * sum(map(_bytes, self.blank(1).values()))
+        room = usable_bytes(device) - state
+
+        def cost(rows: int) -> float:
+            def work() -> None:
+                self._alone(self.blank(rows), torch.ones((), device=device))
+
+            with self.runtime.own_generator(), buffers_kept(self.program):
+                spent = peak_bytes(work, device, state)
+            self.program.zero_grad(set_to_none=True)
+            return spent
+
+        # Another network draws its dropout for a pass, so the size would change the draws.
+        grows = plan.spec.is_vit and "batch_size" not in plan.request.typed
+        most = max(self.rows, _MOST_GPU_ROWS) if grows else self.rows
+        sizes = [n for n in divisors(plan.batch.share) if n <= most]
+        own = fitting_size(cost, sizes, self.rows, room)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        self._resize(-int(self.mesh.ranks.largest([-own])[0]))
+
+    def back_off(self) -> bool:
+        """After running out of memory, try less. Other ranks would be left waiting, so alone."""
+        if self.replay:
+            self.replay = None
+        elif self.is_resizable and self.rows > 1 and self.mesh.everyone is None:
+            self._resize(max(n for n in divisors(self.plan.batch.share) if n < self.rows))
+        else:
+            return False
+        return True
+
+    def _resize(self, rows: int) -> None:
+        if rows != self.rows:
+            log.info(
+                f"To suit the GPU's free memory, micro-batches have {rows} images, not "
+                f"{self.rows}. The global batch is still {self.plan.batch.total}."
+            )
+        self.rows = rows
+
+    def record(self) -> None:
+        """Only our own networks: another's Python may take other paths from step to step."""
+        s, specs = self.plan.settings, (self.plan.spec, self.plan.teacher or self.plan.spec)
+        if (
+            not (self.runtime.is_cuda and torch_is_at_least("2.5"))
+            or self.mesh.everyone is not None
+        ):
+            return
+        if s.debug or s.grad_checkpointing or any(spec.flat.timm_model for spec in specs):
+            return
+        trained = list(self.program.trainable().values())
+        with contextlib.suppress(torch.cuda.OutOfMemoryError), self.runtime.own_generator():
+            self.replay = Replay(self._alone, self.blank(self.rows), trained)
+
+    def _alone(self, batch: Batch, factor: Tensor) -> Tensor:
+        """A pass that shares nothing with other passes or ranks."""
+        with self.runtime.autocast(cache=False):
+            outputs = self.program(batch)
+        (outputs[0] * factor).backward()
+        return outputs.detach()
 
     def _leaves_some_unused(self, blank: Batch) -> bool:
         """As a mixture of experts does. DDP would wait for their gradients, unless it is told."""
@@ -121,6 +226,9 @@ class Passes:
                 part = {name: values[start : start + self.rows] for name, values in batch.items()}
                 row = self.mesh.replica * self.plan.batch.share + start
                 generator.manual_seed(torch_seed(self.plan.settings.seed, step, row))
+                if self.replay:
+                    results.append(self.replay(part, factor, alone=self.rows == count))
+                    continue
                 silent = self.root is not self.program and start + self.rows < count
                 with self.root.no_sync() if silent else contextlib.nullcontext():
                     outputs = self.root(part)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ....util.config.batch import divisors
+from ....util.data.fields import Layout
 from ...models.program import Batch, Segment, run_segments
 from ...planning.plan import Plan
 from ...planning.stages import stages_for
@@ -44,8 +45,10 @@ class PipelinedPasses(Passes):
     warm_ups = 3
     knows_shapes = False
 
-    def __init__(self, program: Trainable, plan: Plan, runtime: Runtime, mesh: Mesh) -> None:
-        super().__init__(program, plan, runtime, mesh)
+    def __init__(
+        self, program: Trainable, layout: Layout, plan: Plan, runtime: Runtime, mesh: Mesh
+    ) -> None:
+        super().__init__(program, layout, plan, runtime, mesh)
         by_name = {segment.name: segment for segment in program.chain}
         stages = stages_for(plan.stages, list(by_name))
         self.count, self.factor = len(stages), torch.ones(())
@@ -60,7 +63,7 @@ class PipelinedPasses(Passes):
             self.flight = min(n for n in divisors(self.flight) if n >= self.count)
         self.rows = self.flight * plan.batch.micro
 
-    def distribute(self, blank: Batch) -> dict[str, Tensor]:
+    def distribute(self) -> dict[str, Tensor]:
         """Other stages' tensors stay on the CPU, unused."""
         pipelining: Any = importlib.import_module("torch.distributed.pipelining")  # Not in 2.0.
         device, group = self.runtime.device, self.mesh.pipeline

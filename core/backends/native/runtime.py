@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 from dataclasses import dataclass, replace
 from typing import Any, ContextManager, Iterator
 
@@ -12,6 +13,7 @@ from torch.torch_version import TorchVersion
 
 from ....util.config.request import Request
 from ....util.errors import UserError
+from ....util.process.launch import Launch
 from ...models.kernels import Kernels
 from ...planning.costs import segment_costs
 from ...planning.plan import Plan
@@ -46,11 +48,7 @@ class Runtime:
     def of(cls, request: Request, local_rank: int) -> Runtime:
         device = torch.device("cpu")
         if request.settings.device == "cuda":
-            count = torch.cuda.device_count()
-            if 1 < count <= local_rank:
-                raise UserError(f"local rank {local_rank} has no GPU: this host has {count}.")
-            device = torch.device("cuda", local_rank % count)  # srun may show each task one GPU.
-            torch.cuda.set_device(device)
+            device = _own_gpu(local_rank)
         return cls(device, _precision(request, device))
 
     @property
@@ -83,10 +81,40 @@ class Runtime:
             cuda: Any = torch.cuda.default_generators
             yield cuda[self.device.index] if self.is_cuda else torch.default_generator
 
+    @contextlib.contextmanager
+    def true_float32(self) -> Iterator[None]:
+        """Without TF32, which cuDNN uses by default and which keeps only 10 bits."""
+        with contextlib.ExitStack() as stack:
+            # torch refuses to read these if the caller has chosen through its newer switches.
+            with contextlib.suppress(RuntimeError):
+                cudnn = torch.backends.cudnn
+                if self.is_cuda and self.precision == "fp32":
+                    stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+                    cudnn.allow_tf32 = False
+                    if (matmuls := torch.get_float32_matmul_precision()) != "highest":
+                        stack.callback(torch.set_float32_matmul_precision, matmuls)
+                        torch.set_float32_matmul_precision("highest")
+            yield
+
     def autocast(self, enabled: bool = True, cache: bool = True) -> ContextManager[Any]:
         if self.precision == "fp32":
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, _DTYPES[self.precision], enabled, cache)
+
+
+def _own_gpu(local_rank: int) -> torch.device:
+    count, launch = torch.cuda.device_count(), Launch.detect()
+    if launch.size == 1 and local_rank == 0:
+        return torch.device("cuda", torch.cuda.current_device())
+    wanted = max(local_rank + 1, launch.local_size)
+    # srun may show each task only its own GPU. torchrun shows all its processes the same ones.
+    if wanted > count and (count > 1 or "LOCAL_WORLD_SIZE" in os.environ):
+        raise UserError(
+            f"there are {wanted} processes on this host and {count} GPU{'s' * (count > 1)}. Start "
+            "one process for each GPU."
+        )
+    torch.cuda.set_device(local_rank % count)
+    return torch.device("cuda", local_rank % count)
 
 
 def _precision(request: Request, device: torch.device) -> str:

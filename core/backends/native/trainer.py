@@ -11,38 +11,47 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ....util.data.collate import blank_batch
 from ....util.data.fields import Layout
 from ....util.errors import Diverged
 from ...models.program import Batch
 from ...planning.plan import Plan
 from ..protocol import Outcome, Tensors, Trainable, Trainer, TrainerState
 from . import zen
+from .compiling import compile_parts
 from .loss_scale import LossScale
+from .memory import ADVICE_FOR_STATE, advice_for_passes, advising
 from .mesh import Mesh
 from .passes import Passes
 from .pipelined import PipelinedPasses
 from .runtime import Runtime
 from .sharding import on_host, own_part, placed_like
+from .transfers import sent_to, sent_to_host
 from .updater import Updater
 
 
 class NativeTrainer(Trainer):
     def __init__(
-        self, program: Trainable, layout: Layout, plan: Plan, runtime: Runtime, mesh: Mesh
+        self,
+        program: Trainable,
+        layout: Layout,
+        plan: Plan,
+        runtime: Runtime,
+        mesh: Mesh,
+        compiled: bool,
     ) -> None:
         s = self.settings = plan.settings
-        self.program, self.layout, self.runtime, self.mesh = program.train(), layout, runtime, mesh
-        runtime.training_kernels(static=bool(s.compile)).apply(program)
+        self.program, self.runtime, self.mesh = program.train(), runtime, mesh
+        runtime.training_kernels(static=compiled).apply(program)
         program.gather = mesh.gather if mesh.replicas > 1 else None
         if runtime.trains_with_zen:
             zen.install(program)
-        if s.compile:  # Blocks of one shape share one compilation.
-            for block in program.network.repeated_blocks():
-                block.forward = torch.compile(block.forward, dynamic=False)
-        self.trainable = list(program.trainable())
-        self.passes = (PipelinedPasses if mesh.depth > 1 else Passes)(program, plan, runtime, mesh)
-        self.held = self.passes.distribute(self._inputs(blank_batch(layout, 2)))
+        self.trainable, self.compiled = list(program.trainable()), compiled
+        kind = PipelinedPasses if mesh.depth > 1 else Passes
+        self.passes = kind(program, layout, plan, runtime, mesh)
+        self.held = self.passes.distribute()
+        if compiled:
+            ends = runtime.is_cuda and plan.spec.is_vit and self.passes.is_resizable
+            compile_parts(program, ends)
         self.trained = {name: x for name, x in self.held.items() if x.requires_grad}
         self.buffers = {n: x for n, x in self.held.items() if not isinstance(x, torch.nn.Parameter)}
         places = [self.trainable.index(name) for name in self.trained]
@@ -65,22 +74,24 @@ class NativeTrainer(Trainer):
 
         Those passes are made here, so a resumed run sums as an unbroken one does.
         """
-        if not self.settings.compile and self.mesh.everyone is None:
-            return
-        batch, before = self._inputs(blank_batch(self.layout, self.passes.rows)), self._copies()
-        for _ in range(self.passes.warm_ups if self.mesh.replicas > 1 else 1):
-            outputs = self.passes(batch, self.scale.base, 0)
-            self._clear_gradients()
-        self._restore(before, torch.zeros_like(self.scale.base, dtype=torch.bool))
-        self.output_count = int(
-            self.mesh.ranks.largest([0 if outputs is None else len(outputs)])[0]
-        )
+        before = self._copies()
+        if self.compiled or self.mesh.everyone is not None:
+            for _ in range(self.passes.warm_ups if self.mesh.replicas > 1 else 1):
+                outputs = self._run_passes(
+                    lambda: self.passes.blank(self.passes.rows), self.scale.base, 0, before
+                )
+                self._clear_gradients()
+            count = 0 if outputs is None else len(outputs)
+            self.output_count = int(self.mesh.ranks.largest([count])[0])
+        self.passes.record()
+        self._restore(before)
 
     def step(self, batch: Batch, rate: float, step: int) -> list[Outcome]:
         scale, before = self.scale.value(), self._copies()
+        batch = self.program.completed(batch, step)
         with _finding_nan(step) if self.settings.debug else contextlib.nullcontext():
-            outputs = self.passes(self._inputs(self.program.completed(batch, step)), scale, step)
-        with torch.no_grad():
+            outputs = self._run_passes(lambda: self._inputs(batch), scale, step, before)
+        with torch.no_grad(), advising(ADVICE_FOR_STATE):
             for parameter in self.trained.values():
                 if parameter.grad is None:  # The same update, whichever rank's rows used a layer.
                     parameter.grad = torch.zeros_like(parameter)
@@ -92,16 +103,30 @@ class NativeTrainer(Trainer):
             if s.clip_grad or self.runtime.precision == "fp16":
                 divisor = scale * ((total + 1e-6) / (s.clip_grad or math.inf)).clamp(min=1)
             for updater in self.updaters:
-                updater.step(rate, step, divisor, finite)
+                updater.step(rate, step, divisor, finite, may_wait=not self.lag)
             self.scale.update(total)
             self._restore(before, finite)
             if self.average:
-                means = [own_part(x) for x in self.average.values()]
-                latest = [own_part(self.held[name]) for name in self.average]
-                torch._foreach_lerp_(means, latest, 1 - (s.ema_decay or 0.0))
+                weight = finite * (1 - (s.ema_decay or 0.0))
+                for name, mean in self.average.items():
+                    own_part(mean).lerp_(own_part(self.held[name]), weight.to(mean.dtype))
         self._clear_gradients()
-        self.under_way.append(_sent_to_host(report))
+        self.under_way.append(sent_to_host(report))
         return self._ended(len(self.under_way) - self.lag)
+
+    def _run_passes(
+        self, inputs: Callable[[], Batch], scale: Tensor, step: int, before: list[Tensor]
+    ) -> Tensor | None:
+        """If a GPU runs out of memory, the update starts again with smaller passes."""
+        with advising(lambda: advice_for_passes(self.passes.plan, self.passes.rows)):
+            while True:
+                try:
+                    return self.passes(inputs(), scale, step)
+                except torch.cuda.OutOfMemoryError:
+                    if not self.passes.back_off():
+                        raise
+                self._clear_gradients()
+                self._restore(before)
 
     def drain(self) -> list[Outcome]:
         return self._ended(len(self.under_way))
@@ -111,15 +136,15 @@ class NativeTrainer(Trainer):
 
     def _inputs(self, batch: Batch) -> Batch:
         device = self.runtime.device
-        return {name: batch[name].to(device, non_blocking=True) for name in self.program.inputs}
+        return {name: sent_to(device, batch[name]) for name in self.program.inputs}
 
     def _copies(self) -> list[Tensor]:
         return [buffer.clone() for buffer in self.buffers.values()]
 
-    def _restore(self, before: list[Tensor], applied: Tensor) -> None:
+    def _restore(self, before: list[Tensor], applied: Tensor | None = None) -> None:
         """A pass changes buffers, even if its update is then skipped."""
         for buffer, old in zip(self.buffers.values(), before):
-            torch.where(applied, buffer, old, out=buffer)
+            buffer.copy_(old if applied is None else torch.where(applied, buffer, old))
 
     def _agree(self, outputs: Tensor | None, scale: Tensor) -> tuple[Tensor, Tensor]:
         """The global batch's mean outputs and each gradient's norm, the same on every rank."""
@@ -188,21 +213,6 @@ class NativeTrainer(Trainer):
         if self.scale.is_dynamic and "loss_scale" in state.facts:
             self.scale.load(*state.facts["loss_scale"])
         return True
-
-
-def _sent_to_host(report: Tensor) -> Callable[[], Tensor]:
-    """Start the copy, and return what waits for it."""
-    if not report.is_cuda:
-        return lambda: report
-    landing = torch.empty(report.shape, pin_memory=True).copy_(report, non_blocking=True)
-    landed = torch.cuda.Event()
-    landed.record()
-
-    def wait() -> Tensor:
-        landed.synchronize()
-        return landing
-
-    return wait
 
 
 @contextlib.contextmanager

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+import copy
+from typing import Any, Callable, Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ..protocol import TrainerState
 from .mesh import Mesh
 from .runtime import Runtime
 from .sharding import on_host, own_part, placed_like
+from .transfers import sent_to_host
 
 _PREFIX = "optimizer/"
 
@@ -39,23 +41,77 @@ class Updater:
             self.own = self.optimizer.optim
         else:
             self.optimizer = self.own = make(spec.groups(held))
+        #: If the last update is still to be judged: whether it was finite, and its undoing.
+        self.pending: tuple[Callable[[], Tensor], Callable[[], None]] | None = None
 
-    def step(self, rate: float, step: int, divisor: Tensor | None, finite: Tensor) -> None:
+    def step(
+        self, rate: float, step: int, divisor: Tensor | None, finite: Tensor, may_wait: bool
+    ) -> None:
+        """Unless the host `may_wait` to read `finite`, a bad update is made and then undone."""
+        self._settle()
         self.spec.set_rate(self.optimizer.param_groups, rate, step)
         if self.own.defaults.get("fused"):  # The kernel unscales and skips, with no sync.
             self.own.grad_scale, self.own.found_inf = divisor, 1 - finite.float()
-        elif not finite:
+            self.optimizer.step()
             return
-        elif divisor is not None:
-            for parameter in (p for group in self.own.param_groups for p in group["params"]):
+        if divisor is not None:
+            for parameter in _parameters(self.own):
                 own_part(parameter.grad).div_(divisor)
+        if not may_wait:
+            self._step_and_keep_if(finite)
+        elif finite:
+            self.optimizer.step()
+
+    def _step_and_keep_if(self, finite: Tensor) -> None:
+        """The next passes need the right weights, so the device chooses those.
+
+        The optimizer's state, part of which is on the host, can wait until the next update.
+        """
+        self.pending = sent_to_host(finite), _snapshot({self.optimizer, self.own})
+        weights = [own_part(parameter) for parameter in _parameters(self.optimizer)]
+        before = torch._foreach_mul(weights, 1)
         self.optimizer.step()
+        for weight, old in zip(weights, before):
+            torch.where(finite, weight, old, out=weight)
+
+    def _settle(self) -> None:
+        if self.pending:
+            (was_finite, undo), self.pending = self.pending, None
+            if not was_finite():
+                undo()
 
     def state(self) -> TrainerState:
+        self._settle()
         return named_state(self.own, self.held)
 
     def load(self, tensors: Mapping[str, Tensor], others: Mapping[str, Any]) -> None:
+        self.pending = None
         load_named_state(self.own, self.held, tensors, others)
+
+
+def _parameters(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _snapshot(optimizers: Collection[Any]) -> Callable[[], None]:
+    """Returns what puts their state, and their groups' counters, back as they are now."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                key: x if isinstance(key, str) and key == "params" else copied(x)
+                for key, x in value.items()
+            }
+        return value.clone() if isinstance(value, Tensor) else copy.copy(value)
+
+    kept = [(x, copied(x)) for each in optimizers for x in (each.state, *each.param_groups)]
+
+    def undo() -> None:
+        for live, old in kept:
+            live.clear()
+            live.update(old)
+
+    return undo
 
 
 def named_state(optimizer: Any, parameters: Mapping[str, Tensor]) -> TrainerState:

@@ -200,8 +200,11 @@ def test_a_batch_that_no_worker_can_load_saves_and_ends(action, flags, said, arg
     "error", [RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB"), MemoryError()]
 )
 def test_running_out_of_memory_names_flags_that_work(error, argv, tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise error
+
     with monkeypatch.context() as patch:
-        faults.raising(patch.setattr, 5, error)
+        patch.setattr("ipumae.core.models.program.Program.forward", fail)
         assert ipumae(*argv) == 2
     advice = "--batch_size 4 --global_batch_size 16"
     assert advice in capsys.readouterr().err

@@ -1,15 +1,20 @@
 """The CUDA path against the CPU's. Each test skips where there is no GPU."""
 
+import gc
+import re
+
 import pytest
 import torch
-from support import events, faults, ipumae, summary
+from support import events, ipumae, losses, summary
 from support.agreement import TASKS, assert_close, needs_fsdp, needs_pipelining, twenty
 from support.processes import Job, commands
 
-from ipumae.core.backends.native import loss_scale, trainer
+from ipumae.core.backends.native import loss_scale, passes, trainer
+from ipumae.core.backends.native.runtime import Runtime
 
 pytestmark = pytest.mark.cuda
 CUDA = ("--device", "cuda")
+COMMON = ("adamw", "adam", "sgd", "lamb", "lars", "lion", "muon", "rmsprop", "adadelta", "nadamw")
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +49,10 @@ def test_the_scaler_backs_off_until_updates_apply(data, tmp_path, monkeypatch):
     assert [record["step"] for record in events(tmp_path)] == list(range(1, 21))
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_a_step_never_waits_for_the_device(task, data, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("task", "opt"), [("pretrain", "adamw"), *(("finetune", opt) for opt in COMMON)]
+)
+def test_a_step_never_waits_for_the_device(task, opt, data, tmp_path, monkeypatch):
     step = trainer.NativeTrainer.step
 
     def watched(self, batch, rate, number):
@@ -57,14 +64,75 @@ def test_a_step_never_waits_for_the_device(task, data, tmp_path, monkeypatch):
 
     monkeypatch.setattr(trainer.NativeTrainer, "step", watched)
     flags = ("--precision", "fp16", "--clip_grad", 1, "--ema_decay", 0.9, "--drop_path", 0.1)
-    assert ipumae(*twenty(task, data, tmp_path, *CUDA, *flags, "--batch_size", 8)) == 0
+    assert (
+        ipumae(*twenty(task, data, tmp_path, *CUDA, *flags, "--batch_size", 8, "--opt", opt)) == 0
+    )
 
 
-def test_the_fused_optimizer_skips_a_nan(data, tmp_path, monkeypatch):
-    faults.nan_loss(monkeypatch.setattr, {7})
+@pytest.mark.parametrize("opt", ["adamw", "lamb"])
+def test_an_update_that_is_not_finite_is_skipped(opt, data, tmp_path, monkeypatch):
+    step = trainer.NativeTrainer.step
+
+    def spoilt(self, batch, rate, number):
+        factor = float("nan") if number in (1, 7) else 1
+        return step(self, {**batch, "target": batch["target"] * factor}, rate, number)
+
+    monkeypatch.setattr(trainer.NativeTrainer, "step", spoilt)
     for device in ("cpu", "cuda"):
-        assert ipumae(*twenty("finetune", data, tmp_path / device, "--device", device)) == 0
+        flags = ("--device", device, "--opt", opt, "--ema_decay", 0.9)
+        assert ipumae(*twenty("finetune", data, tmp_path / device, *flags)) == 0
+    assert summary(tmp_path / "cuda")["skipped"] == 2
     assert_close(tmp_path / "cuda", tmp_path / "cpu", 1e-3)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch records no passes")
+@pytest.mark.parametrize(
+    ("task", "flags"),
+    [
+        ("pretrain", "--contrast_weight 0.1 --adversarial_weight 0.1"),
+        ("finetune", "--batch_size 4 --drop_path 0.2 --freeze_blocks 1"),
+        ("finetune", "--linear_probe --finetune {start} --lr 0.1"),
+        ("finetune", "--lora_rank 2 --finetune {start} --teacher {teacher}"),
+        ("finetune", "--unlabelled {data}/val"),
+        ("finetune", "--config default_finetune --model cnn --dropout 0.3 --batch_size 8"),
+    ],
+)
+def test_a_recorded_pass_trains_as_a_plain_one(task, flags, data, on_cpu, tmp_path, monkeypatch):
+    flags = flags.format(data=data, start=on_cpu / "pretrain", teacher=on_cpu / "finetune").split()
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(replay(x)))
+    assert ipumae(*twenty(task, data, tmp_path / "recorded", *CUDA, *flags)) == 0
+    assert len(replays) >= 20
+    monkeypatch.setattr(passes.Passes, "record", lambda _: None)
+    assert ipumae(*twenty(task, data, tmp_path / "plain", *CUDA, *flags)) == 0
+    assert losses(tmp_path / "recorded") == pytest.approx(losses(tmp_path / "plain"), abs=2e-3)
+
+
+def test_the_micro_batch_follows_free_memory_at_one_global_batch(tmp_path, capsys):
+    def run(name, gigabytes):
+        total = torch.cuda.get_device_properties(0).total_memory
+        flags = "--config mae_base_pretrain --generated_data --depth 2 --decoder_depth 2"
+        flags += " --global_batch_size 256 --max_steps 3 --print_freq 1 --precision fp32"
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, gigabytes * 1e9 / total))
+        try:
+            assert ipumae("pretrain", *flags.split(), *CUDA, "--output", tmp_path / name) == 0
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        said = "".join(capsys.readouterr())
+        return int(re.findall(r"micro-batches have (\d+) images", said)[-1])
+
+    assert run("tight", 1.5) < 64 < run("ample", 1000)
+    assert losses(tmp_path / "tight") == pytest.approx(losses(tmp_path / "ample"), abs=1e-4)
+
+
+def test_float32_convolutions_are_exact_and_the_switch_is_put_back():
+    images, weight = torch.randn(8, 64, 32, 32).cuda(), torch.randn(64, 64, 3, 3).cuda()
+    exact = torch.conv2d(images.double(), weight.double())
+    with Runtime(images.device, "fp32").true_float32():
+        assert (torch.conv2d(images, weight) - exact).norm() < 1e-5 * exact.norm()
+    assert torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.slow

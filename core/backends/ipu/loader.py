@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import multiprocessing
 import shutil
-import signal
-import threading
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Generator, Iterator
 
@@ -14,18 +13,20 @@ import torch
 
 from ....util.data.collate import Collater
 from ....util.data.fields import row_bytes
+from ....util.data.loader import LostWorker
 from ....util.data.sampler import Key, Sampler
 from ....util.errors import Failure, UserError
 from ....util.process.signals import shielding_children
 from ...models.program import Batch
 from ...planning.plan import Plan
+from .loader_processes import Reporting, deaf_to_deaths, killing_after, noting_children, obey_parent
 from .options import training_options
 from .sdk import poptorch_module
 
 SHARED_MEMORY = Path("/dev/shm")
 _RING_SLOTS = 3
 _CHUNKS_AHEAD = 2  # For each of torch's workers.
-_REMEDY = "If memory ran out, lower --num_workers. The same command resumes from a checkpoint."
+_CLOSING_SECONDS = 2.0
 _MODES = {"normal": "Sync", "async": "Async", "rebatch": "AsyncRebatched"}
 
 
@@ -49,6 +50,44 @@ def load(plan: Plan, collater: Collater, sampler: Sampler) -> Iterator[Iterator[
     Stop signals must not reach the fetcher: on SIGINT it exits with 0, and its consumer then
     waits for ever.
     """
+    failures, line = multiprocessing.Pipe(duplex=False)
+    children: list[BaseProcess] = []
+
+    @contextlib.contextmanager
+    def explained(*kinds: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except kinds as error:
+            if failures.poll():
+                raise failures.recv() from None
+            raise _lost(error) from error
+
+    def in_time(source: Iterator[Batch]) -> Generator[Batch, None, None]:
+        while True:
+            # Not `yield from`: asking PopTorch's iterator for an iterator may start it again.
+            # An AssertionError is its way of saying that the fetcher died.
+            watchdog = killing_after(plan.settings.timeout, children)
+            with explained(AssertionError, RuntimeError, Failure), watchdog:
+                batch = next(source, None)
+            if batch is None:
+                return
+            yield batch
+
+    with failures, line, contextlib.ExitStack() as stack:
+        with explained(poptorch_module().Error, RuntimeError), shielding_children():
+            with noting_children(children):
+                loader = _loader(plan, Reporting(collater, line), sampler)
+                batches = in_time(iter(loader))
+            stack.enter_context(deaf_to_deaths())
+        try:
+            yield batches
+        finally:
+            with killing_after(_CLOSING_SECONDS, children):
+                batches.close()  # It holds the last reference to a synchronous loader's workers.
+                loader.terminate()
+
+
+def _loader(plan: Plan, collater: Reporting, sampler: Sampler) -> Any:
     poptorch, s = poptorch_module(), plan.settings
     mode = s.async_type or "rebatch"
     options: dict[str, Any] = {}
@@ -57,57 +96,28 @@ def load(plan: Plan, collater: Collater, sampler: Sampler) -> Iterator[Iterator[
     if mode == "rebatch":
         options["rebatched_worker_size"] = s.rebatched_worker_size
     if s.num_workers:  # Forked workers share the file list, and need not import torch again.
-        options.update(timeout=s.timeout, worker_init_fn=_obey_parent)
-        options.update(multiprocessing_context="fork")
-    with shielding_children():
-        loader = poptorch.DataLoader(
-            training_options(plan),
-            _Keys(len(sampler)),
-            batch_size=plan.batch.micro,
-            sampler=sampler,
-            collate_fn=collater,
-            num_workers=s.num_workers,
-            persistent_workers=False,
-            drop_last=True,
-            auto_distributed_partitioning=False,
-            mode=getattr(poptorch.DataLoaderMode, _MODES[mode]),
-            **options,
-        )
-        batches = _explaining(iter(loader))
-    try:
-        yield batches
-    except RuntimeError as error:  # torch raises this wherever we are when a worker dies.
-        if not str(error).startswith("DataLoader "):
-            raise
-        raise Failure(f"the loader failed: {str(error).strip()} {_REMEDY}") from error
-    finally:
-        batches.close()  # It holds the last reference to a synchronous loader's workers.
-        loader.terminate()
+        options.update(worker_init_fn=obey_parent, multiprocessing_context="fork")
+    return poptorch.DataLoader(
+        training_options(plan),
+        _Keys(len(sampler)),
+        batch_size=plan.batch.micro,
+        sampler=sampler,
+        collate_fn=collater,
+        num_workers=s.num_workers,
+        persistent_workers=False,
+        drop_last=True,
+        auto_distributed_partitioning=False,
+        mode=getattr(poptorch.DataLoaderMode, _MODES[mode]),
+        **options,
+    )
 
 
-def _explaining(batches: Iterator[Batch]) -> Generator[Batch, None, None]:
-    try:
-        # Not `yield from`: asking PopTorch's iterator for an iterator may start it again.
-        while (batch := next(batches, None)) is not None:
-            yield batch
-    except AssertionError as error:  # PopTorch's way of saying that its fetcher died.
-        raise Failure(
-            f"the loader's fetcher process died; its own message, if any, is above. {_REMEDY}"
-        ) from error
-
-
-def _obey_parent(_: int) -> None:
-    """A shielded worker must still end when its parent dies, or terminates it and waits."""
-    parent = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            sent = signal.sigtimedwait([signal.SIGTERM], 0.5)
-            if sent and sent.si_pid == parent:
-                break
-        os._exit(0)
-
-    threading.Thread(target=watch, daemon=True).start()
+def _lost(error: Exception) -> LostWorker:
+    return LostWorker(
+        f"the loader failed ({str(error).strip()}). One of its processes died, or stalled for "
+        "--timeout seconds; its own message, if any, is above. If memory ran out, lower "
+        "--num_workers."
+    )
 
 
 def check_shared_memory(plan: Plan, collater: Collater, instances_here: int) -> None:

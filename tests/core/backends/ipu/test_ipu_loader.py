@@ -1,6 +1,6 @@
 """PopTorch's loader gives the CPU's batches in every mode, and its failures have a cause."""
 
-# ruff: noqa: F401  (fixtures are imported by name)
+# ruff: noqa: F401, F811  (fixtures are imported by name)
 
 import os
 import shutil
@@ -8,12 +8,14 @@ import signal
 
 import pytest
 import torch
-from support.ipu import poptorch, run
+from support.ipu import compiled, poptorch, run
+from support.processes import living
 
 from ipumae.core.backends.ipu import loader
 from ipumae.core.backends.ipu.trainer import IpuTrainer
 from ipumae.core.backends.native.trainer import NativeTrainer
 from ipumae.util.data.collate import TrainingCollater
+from ipumae.util.errors import Outage
 
 pytestmark = pytest.mark.usefixtures("poptorch")
 MIXING = "--mixup 0.8 --cutmix 1 --mixup_mode pair --reprob 0.5 --drop_path 0.1"
@@ -76,15 +78,41 @@ def test_the_ring_is_checked_against_free_shared_memory(data, tmp_path, monkeypa
     run("pretrain", data, tmp_path / "run", "--device ipu --max_steps 1")
 
 
-def test_a_killed_worker_ends_the_run_with_the_cause(data, tmp_path, monkeypatch, capsys):
-    fill, ours = TrainingCollater.fill, os.getpid()
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "number"), [("normal", signal.SIGKILL), ("rebatch", signal.SIGSTOP)]
+)
+def test_a_lost_worker_changes_no_batch(
+    data, tmp_path, compiled, batches, monkeypatch, mode, number
+):
+    fill, ours, struck = TrainingCollater.fill, os.getpid(), tmp_path / "struck"
 
     def fatal(self, keys, batch):
-        if keys[0].step == 3 and os.getpid() != ours:
-            os.kill(os.getpid(), signal.SIGKILL)
+        if keys[0].step == 3 and os.getpid() != ours and not struck.exists():
+            struck.write_text(str(os.getpid()))
+            os.kill(os.getpid(), number)
         fill(self, keys, batch)
 
+    run("pretrain", data, tmp_path / "cpu", "--batch_size 4 --max_steps 4")
+    wanted = batches()
     monkeypatch.setattr(TrainingCollater, "fill", fatal)
-    flags = "--device ipu --async_type normal --num_workers 1 --timeout 20"
-    run("pretrain", data, tmp_path / "run", flags, code=1)
-    assert "error: the loader failed" in (said := capsys.readouterr().err) and "workers" in said
+    flags = f"--device ipu --async_type {mode} --num_workers 1 --timeout 2"
+    run("pretrain", data, tmp_path / "ipu", f"{flags} --batch_size 4 --max_steps 4")
+    torch.testing.assert_close(batches(), wanted, atol=0, rtol=0)
+    assert int(struck.read_text()) not in living()
+
+
+@pytest.mark.parametrize(("mode", "step"), [("normal", 2), ("rebatch", 1), ("rebatch", 2)])
+def test_a_readers_failure_keeps_its_words(
+    data, tmp_path, compiled, monkeypatch, capsys, mode, step
+):
+    fill = TrainingCollater.fill
+
+    def away(self, keys, batch):
+        if keys[0].step == step:
+            raise Outage("the disk is away.")
+        fill(self, keys, batch)
+
+    monkeypatch.setattr(TrainingCollater, "fill", away)
+    run("pretrain", data, tmp_path / "run", f"--device ipu --async_type {mode} --num_workers 1", 2)
+    assert "error: the disk is away.\n" in capsys.readouterr().err

@@ -23,7 +23,7 @@ def build(
 ) -> Backbone:
     """A network holding `tensors`, or else the random start that `seed` gives.
 
-    `s` has the rates of dropout and drop path, for a network that draws those itself.
+    `s` has the probabilities of dropout and drop path, for a network that draws those itself.
     """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

@@ -98,8 +98,8 @@ class Encoder(Backbone, Tunable):
 
     def with_prefix(self, tokens: Tensor) -> Tensor:
         first = self.cls_token + self.pos_embed[:, :1]
-        if self.prefix > 1:
-            first = torch.cat([first, self.reg_token], dim=1)
+        if self.prefix > 1:  # Indexing gives the gradient its parameter's strides.
+            first = torch.cat([first[0], self.reg_token[0]])[None]
         return torch.cat([first.expand(tokens.shape[0], -1, -1), tokens], dim=1)
 
     def _block(

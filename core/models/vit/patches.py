@@ -47,8 +47,10 @@ class Projection(nn.Conv2d):
     """Its weight has timm's convolution shape, and is applied to patches as a matmul."""
 
     def forward(self, patches: Tensor) -> Tensor:
-        # Permuting a lone channel would give the gradient other strides than the weight's.
-        weight = self.weight.permute(0, 2, 3, 1) if self.in_channels > 1 else self.weight
+        # Permuting one channel or one pixel would give the gradient other strides than the
+        # weight's, which fused AdamW refuses on torch 2.0.1.
+        moves = self.in_channels > 1 and self.kernel_size[0] > 1
+        weight = self.weight.permute(0, 2, 3, 1) if moves else self.weight
         return F.linear(patches.to(weight.dtype), weight.flatten(1), self.bias)
 
 

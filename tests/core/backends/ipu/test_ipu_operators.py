@@ -1,4 +1,4 @@
-"""Every program that goes to the IPU uses operators that PopTorch lowers, and keeps half narrow."""
+"""Every program that goes to the IPU uses operators that PopTorch lowers, and stays in fp16."""
 
 # ruff: noqa: F401, F811  (fixtures are imported by name)
 
@@ -34,6 +34,7 @@ CASES = [
     ("pretrain", "--teacher {dinov2} --teacher_size 24 --contrast_weight 0.1 --probe_data {data}"),
     ("finetune", "--loss bce --pos_weight 2"),
     ("finetune", "--linear_probe --opt sgd"),
+    ("finetune", "--regression --generated_data --mixup 0.8"),
     ("finetune", "--data_path {table} --val_split 0.25"),
     ("finetune", "--data_path {table} --val_split 0.25 --loss baikal"),
     ("finetune", "--data_path {table} --val_split 0.25 --multi_label"),
@@ -160,7 +161,7 @@ def test_a_planted_operator_is_found(programs, monkeypatch, planted, name):
 
 
 @on_the_sdks_torch
-@pytest.mark.parametrize(("task", "flags"), [x for x in CASES[:12] if "contrast" not in x[1]])
+@pytest.mark.parametrize(("task", "flags"), [x for x in CASES[:13] if "contrast" not in x[1]])
 def test_half_does_not_widen(programs, task, flags):
     assert types_in_blocks(programs(task, f"{flags} --precision fp16")) == {torch.float16}
 

@@ -1,0 +1,86 @@
+"""The Pod recipes and the commands that run several programs, on just enough IPUs."""
+
+# ruff: noqa: F401, F811  (fixtures are imported by name)
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import ipumae, summary
+from support.ipu import compiled, poptorch, run
+from support.weights import small
+
+from ipumae.core.planning import memory
+from ipumae.core.planning.plan import make_plan
+from ipumae.core.weights import export_weights
+from ipumae.util.config.request import read_request
+from ipumae.util.config.spec import ModelSpec
+
+DINOV2 = {"layer_scale": True, "global_pool": False, "classes": ()}
+
+
+@pytest.fixture(scope="module")
+def dinov2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("start") / "dinov2"
+    export_weights(small(**DINOV2, registers=2, depth=4), "timm", folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("flags", "start"),
+    [
+        ("--config dinov2_base_lora", {**DINOV2, "patch_size": 14}),
+        ("--config vit_base_self_training --unlabelled pool", {}),
+    ],
+)
+def test_the_few_label_recipes_fit_a_pod16(flags, start):
+    source = ModelSpec.of("classifier", **start)  # ViT-B.
+    plan = make_plan(read_request("finetune", flags.split()), "ipu", 1, source)
+    ipus = memory.estimate(plan.spec, plan.stages, plan.settings, plan.batch.micro, 1)
+    assert (plan.reserved_ipus, plan.batch.total, plan.spec.flat.embed_dim) == (16, 128, 768)
+    assert memory.overflow_mb(ipus) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "recipe", ["dinov2_base_lora", "vit_base_self_training --model none --unlabelled {data}"]
+)
+def test_compile_only_warms_every_program_of_a_recipe(
+    data, dinov2, tmp_path, compiled, monkeypatch, recipe
+):
+    programs = 3  # Training, validation, and features for the solved head or the pseudo-labels.
+
+    def command(data):
+        flags = f"--config {recipe.format(data=data)} --finetune {dinov2} --input_size 16"
+        flags += " --nb_classes 4 --replica 2 --batch_size 1 --accum_iter 7 --num_workers 0"
+        return ["finetune", *flags.split(), "--data_path", data, "--output", tmp_path / "run"]
+
+    monkeypatch.setenv("POPTORCH_DOUBLE_IPUS", "0")
+    assert ipumae(*command(tmp_path / "absent"), "--compile_only") == 0
+    monkeypatch.setenv("POPTORCH_DOUBLE_IPUS", "8")
+    assert ipumae(*command(data), "--max_steps", 1) == 0
+    assert [record.cache_hit for record in compiled] == [False] * programs + [True] * programs
+    assert not any(record.travelling for record in compiled)
+
+
+def test_heat_maps_beside_the_ipu_are_the_cpus(data, tmp_path, compiled):
+    weights = run("finetune", data, tmp_path / "run", "--max_steps 3")
+    for device in ("cpu", "ipu"):
+        flags = ["--weights", weights, "--data_path", data / "val" / "ant", "--device", device]
+        flags += ["--heatmaps", tmp_path / device, "--output", tmp_path / f"{device}.csv"]
+        assert ipumae("predict", *flags) == 0
+    cpu, ipu = (
+        np.stack([Image.open(path) for path in sorted((tmp_path / device).rglob("*.png"))])
+        for device in ("cpu", "ipu")
+    )
+    assert len(compiled) == 1 and len(cpu) == 4
+    np.testing.assert_array_equal(ipu, cpu)
+
+
+@pytest.mark.slow
+def test_fit_hands_one_ipu_from_stage_to_stage(data, dinov2, tmp_path, compiled, monkeypatch):
+    monkeypatch.setenv("POPTORCH_DOUBLE_IPUS", "1")
+    flags = ["--data_path", data, "--weights", dinov2, "--device", "ipu", "--num_workers", 0]
+    assert ipumae("fit", *flags, "--epochs", 1, "--output", tmp_path / "fit") == 0
+    stages = [summary(stage) for stage in (tmp_path / "fit" / "stages").iterdir()]
+    assert {stage["device"] for stage in stages} == {"ipu"}
+    assert {bool(stage["steps"]) for stage in stages} == {True, False}  # Probes and training.

@@ -16,10 +16,12 @@ from ipumae.util.tracking.log import start_console
 from ipumae.util.tracking.sinks import any_is_stuck
 
 COMMANDS = {
-    "demo": "pre-train, fine-tune and compare with a random start, in a few minutes",
+    "demo": "fit, pre-train and compare on a bundled sample, in a few minutes",
+    "fit": "find the best model for your images and labels in the time given",
+    "review": "list the labels that look wrong, and the images to label next",
     "pretrain": "pre-train a masked autoencoder on unlabelled images",
-    "finetune": "train or score a classifier",
-    "predict": "write each image's class to a CSV file",
+    "finetune": "train or score a classifier or a regression",
+    "predict": "write each image's class or value to a CSV file",
     "embed": "write each image's features to an .npz file",
     "reconstruct": "draw masked, rebuilt and original images side by side",
     "export": "write weights for timm, transformers, MAE or ONNX",
@@ -27,7 +29,7 @@ COMMANDS = {
     "pack": "pack a data set for fast loading",
     "compare": "measure whether pre-training helped",
     "report": "write the report of one run or several",
-    "doctor": "show what this machine can run, and check each device against the CPU",
+    "doctor": "test this machine's devices, launchers and speed, and write a file for a bug report",
 }
 
 

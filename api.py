@@ -1,25 +1,53 @@
-"""Trained weights from Python. docs/results.md is the manual.
+"""Training and trained weights from Python. docs/results.md is the manual.
 
->>> from ipumae.api import load
->>> model = load("runs/shoes")
->>> model.predict(["a.jpg", "b.jpg"]).labels
+>>> from ipumae.api import fit, load
+>>> model = fit("labels.csv", unlabelled="photos", time_limit="10m", output="runs/shoes")
+>>> load("runs/shoes").predict(["a.jpg", "b.jpg"]).labels
 ['sandal', 'boot']
 """
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, Union
 
 from ipumae.core.inference.model import Model
-from ipumae.core.inference.predictions import Embeddings, Predictions, Reconstructions
+from ipumae.core.inference.predictions import (
+    Embeddings,
+    Heatmaps,
+    Predictions,
+    Reconstructions,
+    Values,
+)
+from ipumae.core.scores import score
+from ipumae.core.workflows import embedded
 from ipumae.util.config.inference import Running, check
-from ipumae.util.errors import UserError
+from ipumae.util.data.sources import dataset_from_arrays, open_data, write_pack
+from ipumae.util.errors import Diverged, UserError
 
-__all__ = ["Embeddings", "Model", "Predictions", "Reconstructions", "UserError", "load"]
+__all__ = [
+    "Diverged",
+    "Embeddings",
+    "Heatmaps",
+    "Model",
+    "Predictions",
+    "Reconstructions",
+    "UserError",
+    "Values",
+    "dataset_from_arrays",
+    "finetune",
+    "fit",
+    "load",
+    "open_data",
+    "pretrain",
+    "score",
+    "write_pack",
+]
+
+_Path = Union[str, "os.PathLike[str]"]
 
 
-def load(weights: str | os.PathLike[str], **settings: Any) -> Model:
+def load(weights: _Path, **settings: Any) -> Model:
     """A model with its classes and preprocessing.
 
     `weights` is our file or run folder, a Hugging Face name or folder, an https address or a
@@ -28,3 +56,18 @@ def load(weights: str | os.PathLike[str], **settings: Any) -> Model:
     settings, weights or images raise `UserError`.
     """
     return Model(os.fspath(weights), check(Running, **settings))
+
+
+def fit(data_path: _Path, **settings: Any) -> Model:
+    """The best model that the time allows: `ipumae fit`, with its flags as keywords."""
+    return embedded.fit({"data_path": data_path, **settings})
+
+
+def pretrain(data_path: _Path | None = None, **settings: Any) -> Model | None:
+    """`ipumae pretrain`, with its flags as keywords. None after `dry_run` or `compile_only`."""
+    return embedded.train("pretrain", {"data_path": data_path, **settings})
+
+
+def finetune(data_path: _Path | None = None, **settings: Any) -> Model | None:
+    """`ipumae finetune`, with its flags as keywords. None after `dry_run` or `compile_only`."""
+    return embedded.train("finetune", {"data_path": data_path, **settings})

@@ -2,7 +2,8 @@
 
 A cell is one method on one draw of the labels. It sees those labels and no others, runs in
 processes of one thread, and is scored with its last weights. Finished cells are kept in --output,
-so the same command goes on where it stopped.
+so the same command goes on where it stopped. `fit` is the exception: it has a time limit, so it
+runs alone on every core, and is timed by the clock.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -33,11 +35,13 @@ from benchmarks import accuracy_data  # noqa: E402
 from benchmarks.accuracy_peers import PEERS  # noqa: E402
 from benchmarks.accuracy_routes import PRETRAININGS, ROUTES, SUITE  # noqa: E402
 from ipumae.core.evaluation.scores import mean_interval  # noqa: E402
+from ipumae.util.config.batch import usable_cores  # noqa: E402
 from ipumae.util.data.images import decode  # noqa: E402
-from ipumae.util.data.sources import DataSet, Samples, take_labels, write_pack  # noqa: E402
+from ipumae.util.data.sources import DataSet, Samples, open_data, take_labels, write_pack  # noqa: E402
 from ipumae.util.io.files import atomic, write_json  # noqa: E402
+from ipumae.util.io.run_folder import read_document  # noqa: E402
 
-SCORES = ("acc1", "balanced_acc", "auroc")
+SCORES = {"acc1": "Accuracy", "balanced_acc": "Balanced", "auroc": "AUROC", "rmse": "RMSE"}
 _LARGEST_SIDE = 300
 _LOCKS: dict[Path, threading.Lock] = defaultdict(threading.Lock)
 
@@ -50,10 +54,10 @@ class Cell:
     draw: int
 
 
-def cpu_seconds(argv: Sequence[object], log: Path) -> float:
+def cpu_seconds(argv: Sequence[object], log: Path, threads: int = 1) -> float:
     environment = {
         **os.environ,
-        "OMP_NUM_THREADS": "1",
+        "OMP_NUM_THREADS": str(threads),
         "XDG_CACHE_HOME": str(log.parent / "cache"),
     }
     environment.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
@@ -114,6 +118,8 @@ class Bench:
     def result(self, cell: Cell) -> dict[str, Any]:
         draw = self.prepared(cell)
         name, _, more = cell.method.partition(" ")
+        if name == "fit":
+            return self.fitted(cell, draw, more)
         if name in PEERS:
             path = draw / f"{name}-{self.args.side}.json"
             if not path.exists():
@@ -136,6 +142,29 @@ class Bench:
         folder = self.named(draw, name, flags + PRETRAININGS.get(start, ""))
         found = self.command("finetune", flags, folder, **places)
         return {**found, "seconds": found["seconds"] + spent}
+
+    def fitted(self, cell: Cell, draw: Path, flags: str) -> dict[str, Any]:
+        """`fit` is given the labels, the pool and no test image. It also says what it claimed."""
+        folder, command = self.named(draw, "fit", flags), ROOT / "ipumae.py"
+        if not (folder / "cell.json").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            is_number, run = cell.data in accuracy_data.REGRESSIONS, folder / "run"
+            data = open_data(str(draw / "labelled"), labelled=True, regression=is_number)
+            train = dataclasses.replace(data, test=None)
+            write_pack(folder / "train", train, decoded=data.train.decoded)
+            words = [f"--data_path={folder / 'train'}", f"--unlabelled={draw.parent / 'pool'}"]
+            words += [*shlex.split(flags), *["--regression"] * is_number, f"--output={run}"]
+            began = time.monotonic()
+            cpu_seconds([command, "fit", *words], folder / "log.txt", usable_cores())
+            seconds = time.monotonic() - began
+            words = ["--eval", f"--resume={run}", f"--data_path={draw / 'labelled'}"]
+            cpu_seconds([command, "finetune", *words], folder / "log.txt", usable_cores())
+            summary = read_document(run / "summary.json")
+            claim = {"metric": summary["metric"], **summary["leaderboard"][0]}
+            scores = read_document(run / "eval" / "summary.json")["eval"]
+            write_json(folder / "cell.json", {**scores, "seconds": seconds, "claim": claim})
+        return read_document(folder / "cell.json")
 
     def named(self, parent: Path, name: str, flags: str) -> Path:
         """Other flags make another cell."""
@@ -163,24 +192,37 @@ def _array(samples: Samples) -> np.ndarray:
 
 
 def row(cell: Cell, results: Sequence[dict[str, Any]]) -> str:
-    spreads = [mean_interval(result[score] for result in results) for score in SCORES]
-    figures = [f"{mean:.1f}" + ("" if half is None else f" ± {half:.1f}") for mean, half in spreads]
+    figures = []
+    for score in SCORES:
+        digits, values = 3 if score == "rmse" else 1, [result.get(score) for result in results]
+        mean, half = (None, None) if None in values else mean_interval(map(float, values))  # type: ignore[arg-type]
+        figures.append(" ± ".join(f"{x:.{digits}f}" for x in (mean, half) if x is not None))
     seconds = np.mean([result["seconds"] for result in results])
     return (
         f"| {cell.data} | {cell.labels} | `{cell.method}` | {' | '.join(figures)} | {seconds:.0f} |"
     )
 
 
+def claim_line(cell: Cell, result: dict[str, Any]) -> str:
+    claim = result["claim"]
+    (low, high), metric = claim["interval"], claim["metric"]
+    return (
+        f"{cell.data}, draw {cell.draw}: {claim['name']} in {result['seconds']:.0f} s. Claimed "
+        f"{metric} {claim['score']:.3g} ({low:.3g} to {high:.3g}) from {claim['basis']}; test "
+        f"{result[metric]:.3g}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--data_path", help="fashion, uneven, elpv, or a labelled set; else the suite"
+        "--data_path", help="fashion, uneven, elpv, severity, or a labelled set; else the suite"
     )
     parser.add_argument("--labels", type=int, nargs="+", default=[200], help="with --data_path")
     parser.add_argument(
         "--methods",
         nargs="+",
-        help=f"of {', '.join((*PEERS, *ROUTES))}; a route may be followed by flags, in quotes",
+        help=f"of {', '.join((*PEERS, *ROUTES))}, fit; a route may be followed by flags, in quotes",
     )
     parser.add_argument("--draws", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--side", type=int, default=112, help="input size of published weights")
@@ -189,7 +231,7 @@ def main() -> None:
     parser.add_argument("--output", default="runs/accuracy")
     args = parser.parse_args()
     for method in args.methods or ():
-        if method.split()[0] not in (*PEERS, *ROUTES):
+        if method.split()[0] not in (*PEERS, *ROUTES, "fit"):
             parser.error(f"unknown method {method}")
 
     suite = SUITE
@@ -200,15 +242,15 @@ def main() -> None:
         for (data, labels), routes in suite.items()
         for method in args.methods or (*PEERS, *routes)
     ]
-    print(
-        "| Data | Labels | Method | Accuracy | Balanced | AUROC | CPU seconds |"
-        + "\n|"
-        + "---|" * 7
-    )
+    bench, cells = Bench(args), [cell for cells in rows for cell in cells]
+    fits = [cell for cell in cells if cell.method.split()[0] == "fit"]
     with ThreadPoolExecutor(args.jobs) as pool:
-        results = pool.map(Bench(args).result, [cell for cells in rows for cell in cells])
-        for cells in rows:
-            print(row(cells[0], [next(results) for _ in cells]), flush=True)
+        list(pool.map(bench.result, [cell for cell in cells if cell not in fits]))
+    for cell in fits:
+        print(claim_line(cell, bench.result(cell)), flush=True)
+    print(f"| Data | Labels | Method | {' | '.join(SCORES.values())} | Seconds |\n|" + "---|" * 8)
+    for cells in rows:
+        print(row(cells[0], [bench.result(cell) for cell in cells]))
 
 
 if __name__ == "__main__":

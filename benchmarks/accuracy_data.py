@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
+from functools import partial
 from pathlib import Path
+from typing import Callable
 
 import numpy as np
 from PIL import Image
@@ -15,6 +17,7 @@ from ipumae.util.data.sources import DataSet, dataset_from_arrays, hold_out, ope
 IMBALANCE = 10
 _ELPV_TEST_IMAGES = 500
 _HELD_OUT = 0.2
+REGRESSIONS = ("severity",)
 
 
 def load(name: str, tuning: bool) -> DataSet:
@@ -37,18 +40,26 @@ def _fashion() -> DataSet:
         return dataset_from_arrays(splits, sample["classes"].tolist())
 
 
-def _elpv() -> DataSet:
-    """A defect is a probability over one half."""
+def _elpv(as_number: bool) -> DataSet:
+    """The probability of a defect; or as classes, whether it is over one half."""
     package = importlib.util.find_spec("elpv_dataset")
     if package is None or package.origin is None:
         raise SystemExit("The solar cells come with a package: pip install elpv-dataset")
     table = next(Path(package.origin).parent.rglob("labels.csv"))
     rows = [line.split() for line in table.read_text().splitlines()]
     images = np.stack([np.asarray(Image.open(table.parent / row[0])) for row in rows])
-    labels = np.array([float(row[1]) > 0.5 for row in rows], np.int32)
+    labels = np.array([float(row[1]) for row in rows])
+    labels = labels if as_number else (labels > 0.5).astype(np.int32)
     test, train = np.split(np.random.default_rng(0).permutation(len(rows)), [_ELPV_TEST_IMAGES])
     splits = {"train": (images[train], labels[train]), "test": (images[test], labels[test])}
-    return dataset_from_arrays(splits, ["no defect", "defect"])
+    return dataset_from_arrays(
+        splits, ["defect probability"] if as_number else ["no defect", "defect"]
+    )
 
 
-_BUILT_IN = {"fashion": _fashion, "uneven": _fashion, "elpv": _elpv}
+_BUILT_IN: dict[str, Callable[[], DataSet]] = {
+    "fashion": _fashion,
+    "uneven": _fashion,
+    "elpv": partial(_elpv, False),
+    "severity": partial(_elpv, True),
+}

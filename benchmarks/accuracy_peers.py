@@ -60,6 +60,14 @@ def extractor(method: str, side: int) -> Callable[[np.ndarray], np.ndarray]:
 
 def main(method: str, images: str, side: str, result: str) -> None:
     data, features = np.load(images), extractor(method, int(side))
+    if data["train_labels"].dtype.kind == "f":
+        ridge = linear_model.RidgeCV(np.logspace(-1, 6, 29))
+        model = pipeline.make_pipeline(preprocessing.StandardScaler(), ridge)
+        model = dummy.DummyRegressor() if method == "majority" else model
+        model.fit(features(data["train_images"]), data["train_labels"])
+        errors = model.predict(features(data["test_images"])) - data["test_labels"]
+        Path(result).write_text(json.dumps({"rmse": float(np.sqrt(np.square(errors).mean()))}))
+        return
     logistic = linear_model.LogisticRegressionCV(
         Cs=np.logspace(-3, 1, 9), scoring="neg_log_loss", max_iter=1000
     )

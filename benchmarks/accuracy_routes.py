@@ -24,10 +24,11 @@ ROUTES = {
 #: The routes for each data set and number of labels. More epochs give labels alone equal time.
 SUITE = {
     ("fashion", 500): (
-        *("cnn --epochs 225", "cnn_self", "vit_self"),
+        *("cnn --epochs 225", "cnn_self", "vit_self", "fit --weights none --time_limit 5m"),
         *(f"{start}_probe" for start in PRETRAININGS),
     ),
     ("fashion", 100): ("cnn --epochs 225", "cnn_self"),
     ("uneven", 500): ("cnn --epochs 125", "cnn_self --epochs 50"),
-    ("elpv", 200): ("probe", "lora"),
+    ("elpv", 200): ("probe", "lora", "fit --time_limit 10m"),
+    ("severity", 200): ("fit --time_limit 10m",),
 }

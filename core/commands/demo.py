@@ -13,16 +13,17 @@ from ...util.config.flags import parse
 from ...util.config.settings import DEVICES, NOT_NEGATIVE, POSITIVE
 from ...util.io.files import atomic, write_json
 from ...util.io.run_folder import read_document
-from . import compare, pretrain
+from . import compare, finetune, fit, pretrain
 
 SAMPLE = Path(__file__).resolve().parents[2] / "assets" / "fashion-mnist.npz"
 DEMO_VERSION = 1
 LABELS = 500
 # Each start's best rate in the same sweep, on held-out training images: see docs/compare.md.
 PRETRAINED_RATE, SCRATCH_RATE = 4e-3, 3e-3
+FIT_TIME = "2m"
 _DESCRIPTION = (
-    f"Pre-train a small MAE, fine-tune it on {LABELS} labels, and compare it with a random start. "
-    "The same command resumes."
+    f"Pre-train a small MAE, fine-tune it on {LABELS} labels, and compare it with a random start, "
+    "with the pixel baseline and with the best model that fit finds. The same command resumes."
 )
 log = logging.getLogger("ipumae")
 
@@ -43,12 +44,18 @@ def main(argv: list[str]) -> int:
     s = parse(DemoSettings, argv, "demo", _DESCRIPTION)
     folder = Path(s.output).expanduser()
     data, pretrained, compared = folder / "data", folder / "pretrain", folder / "compare"
+    fitted = folder / "fit"
     _unpack_sample(data)
-    shared = [f"--data_path={data}", f"--device={s.device}", "--eval_freq=1000"]
+    shared = [f"--data_path={data}", f"--device={s.device}"]
     if s.epochs:
         shared.append(f"--epochs={s.epochs}")
 
-    log.info("1. Pre-training on Zalando's Fashion-MNIST images, without their labels.")
+    log.info(f"1. The best model for {LABELS} labels of Zalando's Fashion-MNIST images.")
+    flags = f"--weights=none --time_limit={FIT_TIME} --max_labels={LABELS} --seed={s.seed}".split()
+    fit.main([*shared, *flags, f"--unlabelled={data}", f"--output={fitted}"])
+
+    shared.append("--eval_freq=1000")
+    log.info("\n2. Pre-training an MAE on the images, without their labels.")
     flags = f"--config=fashion_pretrain --seed={s.seed} --print_freq=100 --saveckp_freq=5".split()
     if code := pretrain.main([*shared, *flags, f"--output={pretrained}", "--eval_freq=5"]):
         return code
@@ -56,20 +63,40 @@ def main(argv: list[str]) -> int:
     with atomic(picture) as scratch:
         shutil.copyfile(max(pretrained.glob("pictures/step-*.png")), scratch)
 
-    log.info(f"\n2. Training on {LABELS} labels, from a random start and from those weights.")
+    log.info(f"\n3. Training on {LABELS} labels, from a random start and from those weights.")
     flags = f"--config=fashion_finetune --seeds={s.seed} --labels={LABELS} --val_split=0".split()
     flags += [f"--rates={PRETRAINED_RATE}", f"--scratch_rates={SCRATCH_RATE}"]
     compare.main([*shared, *flags, f"--weights={pretrained}", f"--output={compared}"])
 
-    scratch_row, pretrained_row = read_document(compared / "compare.json")["rows"]
-    scores = {"pretrained_acc1": pretrained_row["mean"], "scratch_acc1": scratch_row["mean"]}
+    comparison = read_document(compared / "compare.json")
+    (scratch_row, pretrained_row), baselines = comparison["rows"], comparison["baselines"]
+    best = read_document(fitted / "summary.json")
+    scores = {
+        "pixels_acc1": next(row["mean"] for row in baselines if row["name"] == "pixels"),
+        "scratch_acc1": scratch_row["mean"],
+        "pretrained_acc1": pretrained_row["mean"],
+        "best_acc1": _test_accuracy(best, fitted, shared),
+    }
     write_json(folder / "summary.json", {"format_version": DEMO_VERSION, **scores})
-    log.info(
-        f"\nTest accuracy: {scores['pretrained_acc1']:.1f}% pre-trained, "
-        f"{scores['scratch_acc1']:.1f}% from a random start.\n"
-        f"See {picture} and {pretrained / 'report.html'}."
+    titles = (
+        "Logistic regression on the pixels",
+        "A ViT from a random start",
+        "The same ViT, pre-trained as an MAE",
+        f"What fit chose: {best['leaderboard'][0]['title']}",
     )
+    log.info(f"\nTest accuracy from {LABELS} labels:")
+    for title, value in zip(titles, scores.values()):
+        log.info(f"  {value:.1f}%  {title}")
+    log.info(f"See {fitted / 'report.html'}, {picture} and {pretrained / 'report.html'}.")
     return 0
+
+
+def _test_accuracy(summary: dict, fitted: Path, shared: list[str]) -> float:
+    """On a slow machine the fit may have had no time to score the test split."""
+    if "test" in summary:
+        return summary["test"]["acc1"]
+    finetune.main([*shared[:2], "--eval", f"--resume={fitted}"])
+    return read_document(fitted / "eval" / "summary.json")["eval"]["acc1"]
 
 
 def _unpack_sample(folder: Path) -> None:

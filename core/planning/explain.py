@@ -48,11 +48,13 @@ def explain(plan: Plan) -> None:
     log.info(f"Model: {what}, input {size}")
     log.info(
         f"Global batch: {batch.total} = micro-batch {batch.micro} x accumulation "
-        f"{batch.accumulation} x replicas {batch.replicas}. Peak rate {s.lr:.3g}, {s.opt}, "
-        f"{s.sched}"
+        f"{batch.accumulation} x replicas {batch.replicas}. Peak learning rate {s.lr:.3g}, "
+        f"{s.opt}, {s.sched}"
     )
     if plan.schedule.warmup_steps >= plan.schedule.total_steps:
-        log.warning("The warm-up is as long as the run, so the rate never reaches its peak.")
+        log.warning(
+            "The warm-up is as long as the run, so the learning rate never reaches its peak."
+        )
     if plan.request.set_aside:
         log.info(f"Set aside or reduced, as not applying here: {'; '.join(plan.request.set_aside)}")
     if plan.devices > 1 or s.device == "ipu":
@@ -78,7 +80,7 @@ def explain(plan: Plan) -> None:
         log.info("--fsdp shards over the ranks. There is one, so nothing is sharded.")
     if batch.share % 2 and (s.mixup or s.cutmix or s.cutmix_minmax):
         log.info(
-            f"Each process loads an odd {batch.share} rows an update, so the last goes unmixed, "
+            f"Each process loads an odd {batch.share} images an update, so the last goes unmixed, "
             "and the result depends on the number of processes."
         )
     if (s.num_workers or 0) > usable_cores():

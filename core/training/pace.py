@@ -34,6 +34,8 @@ _OVERHEAD = 1.05
 _PLANNED_SHARE = 0.92
 #: About three seconds of two processor cores; and a guess for a network that we cannot count.
 _SLOW_FLOPS, _OTHER_FLOPS_PER_PIXEL = 5e11, 2e5
+#: What the heat maps of a classifier's report cost, in forward passes of one image.
+HEAT_MAP_PASSES = 60
 _MOST_TRIAL_UPDATES = 200
 
 log = logging.getLogger("ipumae")
@@ -46,7 +48,7 @@ class Pace:
     update: float
     #: A forward pass of one image, on all ranks together.
     image: float
-    #: Building the model and copying its weights, as a run's start and end do.
+    #: Building the model, copying its weights, and the report's heat maps.
     setup: float
 
     def epoch(self, plan: Plan) -> float:
@@ -100,13 +102,18 @@ def measure(
         setup = time.monotonic() - began
         update = _time_updates(run, seconds) * plan.batch.total / backend.plan.batch.total
         image = _time_evaluation(run, splits.data) or update / plan.batch.total / 3
-    return Pace(*ranks.largest([update, image, 2 * setup]))
+    maps = (
+        HEAT_MAP_PASSES * image * bool(plan.spec.classes and (splits.data.val or splits.data.test))
+    )
+    return Pace(*ranks.largest([update, image, 2 * setup + maps]))
 
 
 def _shortened(plan: Plan) -> Plan:
     """On the CPU, where time follows the number of images, a small batch stands for a large one."""
     s, batch = plan.settings, plan.batch
-    plan = dataclasses.replace(plan, request=plan.request.changed(max_steps=None))
+    plan = dataclasses.replace(
+        plan, request=plan.request.changed(max_steps=None, compile=bool(s.compile))
+    )
     if s.device != "cpu" or s.pipeline_ranks > 1 or batch.share * _flops(plan) < _SLOW_FLOPS:
         return plan
     micro = min(batch.micro, 2 * math.ceil(_SLOW_FLOPS / _flops(plan) / 2))
@@ -154,18 +161,23 @@ def within(plan: Plan, data: DataSet, pace: Pace, seconds: float) -> Plan:
         evaluations = max(1, min(_MOST_EVALUATIONS, evaluations))
         epochs = (spare - evaluations * evaluation) / epoch
     epochs = min(epochs, s.epochs if "epochs" in typed else MOST_EPOCHS)
-    if epochs * plan.schedule.steps_per_epoch < 1:
-        epochs = 0.5 / plan.schedule.steps_per_epoch
+    per_epoch = plan.schedule.steps_per_epoch
+    epochs = max(epochs, 1 / per_epoch)
 
     # Few whole epochs would waste much of the time, so each visits a part of the data.
     whole = math.ceil(epochs) if epochs < 10 else int(epochs)
     values: dict[str, Any] = {"epochs": whole}
-    values["epoch_fraction"] = s.epoch_fraction * min(1.0, epochs / whole)
+    updates = max(1, min(per_epoch, int(epochs * per_epoch / whole + 1e-9)))
+    if updates < per_epoch:
+        images = updates * plan.batch.total // s.crops_per_image or 1
+        values["epoch_fraction"] = min(s.epoch_fraction, images / len(data.train))
     if "eval_freq" not in typed:
         values["eval_freq"] = math.ceil(whole / evaluations)
     for name in {"warmup_epochs", "warmup_steps", "decay_epochs"} & plan.request.asked - typed:
         if old := getattr(s, name):  # A recipe's keep their share of the run.
-            values[name] = type(old)(old * epochs / s.epochs)
+            values[name] = type(old)(
+                old * whole / s.epochs * (updates / per_epoch if name == "warmup_steps" else 1)
+            )
     request = plan.request.changed(**values)
     updates = updates_per_epoch(request.settings, len(data.train), plan.batch.total)
     return dataclasses.replace(

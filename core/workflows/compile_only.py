@@ -7,9 +7,14 @@ import time
 
 from ...util.config.paths import is_here
 from ...util.config.request import Request
+from ...util.data.images import Reader
 from ...util.process.ranks import Ranks
 from ...util.tracking.recorder import Recorder
+from ..evaluation.runner import Runner
+from ..inference.placement import inference_backend
+from ..models import build
 from ..planning.explain import explain
+from ..planning.plan import Plan
 from ..training.assembly import assemble, backend_for, planned, starting_weights
 
 log = logging.getLogger("ipumae")
@@ -33,8 +38,18 @@ def compile_only(request: Request, ranks: Ranks) -> int:
             "cache unless it has as many: pass --nb_classes."
         )
     began = time.monotonic()
+    if s.device == "ipu" and plan.settings.solve_head:
+        _compile_features(plan, ranks)
     with backend.in_use():
         assemble(backend, splits, Recorder(), None)
     where = "The IPU Model keeps no cache." if s.ipu_model else f"Cache: {backend.plan.cache_dir}"
     log.info(f"Compiled in {time.monotonic() - began:.1f} s. {where}")
     return 0
+
+
+def _compile_features(plan: Plan, ranks: Ranks) -> None:
+    """The program whose features a solved head is fitted to."""
+    backend = inference_backend(plan.request, plan.spec, ranks)
+    reader = Reader(plan.spec.preprocessing, plan.settings.pixel_type or "uint8")
+    with backend.in_use():
+        Runner(backend, build(plan.spec).features(), reader).compile()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping, Sequence
@@ -63,8 +64,8 @@ class Request:
         if s.resume:
             path = Path(s.resume).expanduser()
             for folder in (path, path.parent, path.parent.parent):
-                is_solved = self.settings.eval and (folder / "summary.json").is_file()
-                if path.exists() and (is_solved or (folder / "checkpoints").is_dir()):
+                is_solved = self.settings.eval and os.path.isfile(folder / "summary.json")
+                if os.path.exists(path) and (is_solved or os.path.isdir(folder / "checkpoints")):
                     return folder
         return Path("runs") / ("eval" if s.eval else Path(s.config or self.task).stem)
 

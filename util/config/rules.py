@@ -94,7 +94,7 @@ def consistent(request: Request) -> Request:
         (not s.wandb, "wandb_project_name wandb_run_name", "it needs --wandb"),
         (not (s.wandb or s.tensorboard), "tags", "it needs --wandb or --tensorboard"),
         (bool(s.multi_label), "top_k class_parents", "it needs one label an image"),
-        (s.sched == "constant", "min_lr", "--sched constant never lowers the rate"),
+        (s.sched == "constant", "min_lr", "--sched constant never lowers the learning rate"),
         (s.lr is not None and s.min_lr > s.lr, "min_lr", "it is above --lr"),
         (warmup == 0, "warmup_lr", "there is no warm-up"),
         (s.linear_probe, "freeze freeze_blocks lora_rank", "--linear_probe trains only the head"),
@@ -201,6 +201,7 @@ def _for_ipu(request: Request) -> Request:
         request = request.reduced("precision", "fp16", "the IPU has no bfloat16; use --half")
     for names, reason in (
         ("compile kernels", "PopTorch always compiles for the IPU"),
+        ("dali", "DALI feeds a GPU"),
         ("fsdp", "an IPU splits a model by pipelining it over --ipus, and its state with --rts"),
         ("pipeline_ranks", "on the IPU, --ipus sets the devices of a pipeline"),
         ("grad_checkpointing", "an IPU pipeline always recomputes its blocks"),

@@ -71,7 +71,7 @@ class ModelSettings:
         None, "share of patches that are hidden; else 0.75", within="(0, 1)"
     )
     norm_pix_loss: Optional[bool] = pretraining(
-        None, "normalise each target patch by its own mean and deviation; else on"
+        None, "normalise each target patch by its own mean and standard deviation; else on"
     )
     global_pool: Optional[bool] = finetuning(None, "classify the mean of the patches; else on")
     cls_token: Optional[bool] = finetuning(None, "classify the class token instead")
@@ -136,9 +136,11 @@ class DataSettings:
     pages_as_bands: Optional[bool] = setting(None, PAGES)
     nodata: Optional[float] = setting(None, "pixel value that marks no data, as NaN always does")
     mean: Floats = setting(None, "mean of each channel, on a scale of 0 to 1")
-    std: Floats = setting(None, "deviation of each channel", within=POSITIVE)
+    std: Floats = setting(None, "standard deviation of each channel", within=POSITIVE)
     pixel_type: Optional[str] = setting(
-        None, "how pixels travel; else float32 if files are deep", choices=("uint8", "float32")
+        None,
+        "the type of a batch's pixels; else float32 for files of over 8 bits",
+        choices=("uint8", "float32"),
     )
     crop_pct: Optional[float] = setting(
         None, "share of the image that evaluation keeps, 1 for no crop; else 0.875", within="(0, 1]"
@@ -157,7 +159,7 @@ class DataSettings:
         choices=("normal", "async", "rebatch"),
     )
     rebatched_worker_size: Optional[int] = movable(
-        None, "rows that a worker loads at a time in rebatch mode; even", within=POSITIVE
+        None, "images that a worker loads at a time in rebatch mode; even", within=POSITIVE
     )
 
 
@@ -173,7 +175,7 @@ class ReadingSettings:
     )
     image_root: Optional[str] = movable(None, "where a table's images are; else beside it")
     label_separator: Optional[str] = setting(
-        None, "what parts the labels of one cell; the word space for a space"
+        None, "what separates the labels of one cell; the word space for a space"
     )
     ignore_files: Tuple[str, ...] = setting(
         (), "images or folders to leave out, by name or pattern: '*_mask.png'"
@@ -220,7 +222,7 @@ class AugmentSettings:
         0.5, "chance of cutmix when both are on", within=PROBABILITY
     )
     mixup_mode: str = finetuning(
-        "batch", "draw for each update, pair or row", choices=("batch", "pair", "elem")
+        "batch", "draw for each update, pair or image", choices=("batch", "pair", "elem")
     )
 
 
@@ -263,7 +265,9 @@ class LossSettings:
     adversarial_weight: float = pretraining(
         0.0, "weight of a discriminator's verdict on the rebuilt patches", within=NOT_NEGATIVE
     )
-    discriminator_lr: float = pretraining(2e-4, "the discriminator's own rate", within=POSITIVE)
+    discriminator_lr: float = pretraining(
+        2e-4, "the discriminator's learning rate", within=POSITIVE
+    )
 
 
 @dataclass(frozen=True)
@@ -316,22 +320,24 @@ class OptimizerSettings:
     weight_decay: float = setting(0.05, "never on biases, norms or tokens", within=NOT_NEGATIVE)
     layer_decay: Optional[float] = setting(
         None,
-        "rate factor for each layer down; else 0.75 to fine-tune weights, or 1",
+        "learning-rate factor for each layer down; else 0.75 to fine-tune weights, or 1",
         within="(0, 1]",
     )
     clip_grad: Optional[float] = setting(None, "largest gradient norm", within=POSITIVE)
-    blr: float = setting(1e-3, "peak rate for a global batch of 256", within=NOT_NEGATIVE)
-    lr: Optional[float] = setting(None, "peak rate, in place of --blr", within=NOT_NEGATIVE)
+    blr: float = setting(1e-3, "peak learning rate for a global batch of 256", within=NOT_NEGATIVE)
+    lr: Optional[float] = setting(
+        None, "peak learning rate, in place of --blr", within=NOT_NEGATIVE
+    )
     sched: str = setting("cosine", "the schedule", choices=("cosine", "linear", "step", "constant"))
     warmup_epochs: Optional[float] = setting(
         None, "epochs of warm-up; else a twentieth of the run", within=NOT_NEGATIVE
     )
     warmup_steps: Optional[int] = setting(None, "warm-up in updates instead", within=NOT_NEGATIVE)
-    warmup_lr: float = setting(0.0, "rate at the start of warm-up", within=NOT_NEGATIVE)
-    min_lr: float = setting(0.0, "least rate after warm-up", within=NOT_NEGATIVE)
+    warmup_lr: float = setting(0.0, "learning rate at the start of warm-up", within=NOT_NEGATIVE)
+    min_lr: float = setting(0.0, "least learning rate after warm-up", within=NOT_NEGATIVE)
     decay_epochs: float = setting(30.0, "epochs between drops of --sched step", within=POSITIVE)
     decay_rate: float = setting(0.1, "factor of each drop of --sched step", within="(0, 1]")
-    optimizer_step: int = setting(1, "updates for which a rate is held", within=POSITIVE)
+    optimizer_step: int = setting(1, "updates for which a learning rate is held", within=POSITIVE)
     ema_decay: Optional[float] = setting(None, "also keep an average of weights", within="(0, 1)")
     max_skips: int = movable(
         10, "non-finite updates in a row that end the run with exit 3", within=POSITIVE
@@ -344,7 +350,9 @@ class DeviceSettings:
 
     device: str = movable("auto", "auto is the IPU, else CUDA, else the CPU", choices=DEVICES)
     batch_size: Optional[int] = movable(
-        None, "micro-batch of one replica; else by the data's size", within="(0, 1e9]"
+        None,
+        "micro-batch of one replica; else by the data's size and a GPU's free memory",
+        within="(0, 1e9]",
     )
     gradient_accumulation_count: Optional[int] = movable(
         None,
@@ -360,7 +368,9 @@ class DeviceSettings:
     precision: str = movable("auto", "auto is the fastest that is safe", choices=PRECISIONS)
     half: Optional[bool] = movable(None, "the device's best 16-bit type; --no_half is float32")
     loss_scale: Optional[float] = movable(
-        None, "a fixed loss scale for fp16; else 1024 on the IPU, else dynamic", within=POSITIVE
+        None,
+        "a fixed loss scale for fp16; else 1024 on the IPU (up to 2^18 for an MAE), else dynamic",
+        within=POSITIVE,
     )
     pipeline: Ints = movable(
         None,
@@ -379,8 +389,13 @@ class DeviceSettings:
         choices=("auto", "torch", "zen"),
     )
     compile: Optional[bool] = movable(None, "use torch.compile; else in long CUDA runs")
+    dali: bool = movable(
+        False, "decode and crop training JPEGs with NVIDIA DALI, on the GPU if any"
+    )
     compile_only: bool = movable(False, "fill the compilation cache and exit; needs no data")
-    cache_dir: Optional[str] = movable(None, "the compilation cache; else under ~/.cache/ipumae")
+    cache_dir: Optional[str] = movable(
+        None, "the compilation cache; else torch's own, or for the IPU under ~/.cache/ipumae"
+    )
     timeout: float = movable(
         1800.0, "seconds to wait for a silent rank or loader worker", within=POSITIVE
     )
@@ -393,8 +408,8 @@ class IpuSettings:
 
     ipus: Optional[int] = movable(None, "IPUs in one replica; else planned", within="(0, 1e4]")
     use_als: bool = movable(False, "automatic loss scaling")
-    stochastic_rounding: bool = movable(True, "round half-precision training stochastically")
-    half_partials: bool = movable(True, "sum half-precision matmuls in half precision")
+    stochastic_rounding: bool = movable(True, "round fp16 training stochastically")
+    half_partials: bool = movable(True, "sum fp16 matmuls in fp16")
     float32_accumulators: bool = movable(False, "accumulate fp16 gradients in float32")
     offload_optimizer: bool = movable(False, "keep the optimizer's state in streaming memory")
     memory_proportion: Tuple[float, ...] = movable(

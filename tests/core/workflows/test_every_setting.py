@@ -104,6 +104,14 @@ CASES = {
     "val_split": weights("0.4", UNSPLIT),
     "split_seed": weights("1", UNSPLIT),
     "max_labels": weights("6"),
+    "fold": weights("2", UNSPLIT),
+    "max_val": Case("scores", "3"),
+    "test": Case("refused", f"{OFF} -> needs real data", "--generated_data"),
+    "regression": Case("refused", "-> one number an image", "--multi_label"),
+    "time_limit": Case("refused", "15 -> with its unit"),
+    "retry_seconds": Case("refused", "1 -> needs real data", "--generated_data"),
+    "accept_changed_data": Case("accepted", ""),
+    "dali": Case("refused", "-> DALI feeds a GPU", "--dry_run --device ipu"),
     "multi_label": weights("", TABLE),
     "ignore_labels": weights("c"),
     "bands": weights("2 1 0", "--mean 0.5 0.5 0.5 --std 0.2 0.2 0.2"),
@@ -220,6 +228,7 @@ CASES = {
             "use_als": "",
             "stochastic_rounding": OFF,
             "half_partials": OFF,
+            "float32_accumulators": "",
             "offload_optimizer": "",
             "memory_proportion": "0.3",
             "ipu_model": "",
@@ -297,14 +306,17 @@ class Bench:
         with pytest.MonkeyPatch.context() as patch, mock.patch.dict("os.environ") as environment:
             patch.setitem(sys.modules, "wandb", wandb)
             patch.setattr(backend, "load", load := mock.Mock(wraps=backend.load))
-            patch.setattr(torch, "compile", lambda f, **_: compiled.append(1) or f)
+            patch.setattr(
+                torch,
+                "compile",
+                lambda f, **_: compiled.append(environment.get("TORCHINDUCTOR_CACHE_DIR")) or f,
+            )
             patch.setattr(
                 Block,
                 "forward",
                 lambda *a: blocks.append(torch.is_anomaly_enabled()) or forward(*a),
             )
             code = ipumae(*self.argv(task, flags, output))
-            cache = environment.get("TORCHINDUCTOR_CACHE_DIR")
         assert code == (3 if "--lr 1e30" in flags and code else 0)
 
         def document(name):
@@ -324,7 +336,7 @@ class Bench:
                 [c[1][k] for k in ("project", "name", "tags")] for c in wandb.init.call_args_list
             ],
             "blocks": blocks,
-            "compiler": compiled and (len(compiled), cache, trained),
+            "compiler": compiled and (compiled, trained),
         }
 
 

@@ -359,7 +359,8 @@ def _some_value(field, rng):
 def test_any_settings_survive_flags_and_config_yml(task, tmp_path):
     rng = random.Random(0)
     fields = [f for f in fields_of(Settings).values() if f.rule.only in ("", task)]
-    fields = [f for f in fields if f.name not in ("config", "resume", "local_rank")]
+    unkept = ("config", "resume", "local_rank", "time_limit")  # The chosen length is kept instead.
+    fields = [f for f in fields if f.name not in unkept]
     for _ in range(10):
         values, argv = {f.name: _some_value(f, rng) for f in rng.sample(fields, 30)}, []
         for name, value in values.items():

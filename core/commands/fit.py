@@ -1,0 +1,23 @@
+"""`ipumae fit`: the best model that the time allows."""
+
+from __future__ import annotations
+
+import time
+
+from ...util.config.fitting import checked, fit_fields
+from ...util.config.flags import typed_flags
+
+_DESCRIPTION = (
+    "Find the best model for your images in the time given, and say how good it is. The same "
+    "command, run again, resumes."
+)
+
+
+def main(argv: list[str]) -> int:
+    began = time.monotonic()
+    own, shared = checked(typed_flags(fit_fields(), argv, "fit", _DESCRIPTION))
+
+    from ..workflows.fit.job import fit
+
+    fit(own, shared, began)
+    return 0

@@ -1,0 +1,73 @@
+"""Turning held-out logits into probabilities that can be trusted, and those into decisions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...util.data.fields import are_numbers
+from .scores import probabilities
+
+_TEMPERATURES = np.geomspace(1 / 8, 16, 57)
+_THRESHOLDS = np.linspace(0.02, 0.98, 97)
+#: A threshold leaves one half only for more than this gain.
+_NEGLIGIBLE = 0.002
+
+
+def losses(outputs: np.ndarray, labels: np.ndarray, doubt: float = 0.0) -> np.ndarray:
+    """Each image's log loss or squared error. `doubt` is the chance that a label is wrong."""
+    if are_numbers(labels):
+        return np.square(outputs[:, 0] - labels)
+    if labels.ndim == 2:
+        targets, known = np.clip(labels, doubt, 1 - doubt), labels >= 0
+        each = np.logaddexp(0, outputs) - targets * outputs
+        return (each * known).sum(1) / known.sum(1)
+    own = outputs[np.arange(len(labels)), labels]
+    return np.logaddexp.reduce(outputs, 1) - (1 - doubt) * own - doubt * outputs.mean(1)
+
+
+def temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The divisor of the logits with the least log loss.
+
+    As in Platt scaling the labels are doubted a little, so that a few images that are all right
+    do not make the model certain.
+    """
+    if are_numbers(labels):
+        return 1.0
+    doubt = 1 / (len(labels) + 2)
+    return float(min(_TEMPERATURES, key=lambda t: losses(logits / t, labels, doubt).mean()))
+
+
+def thresholds(logits: np.ndarray, several: bool, metric: str | None) -> tuple[float, ...] | None:
+    """One for each of several labels, or one for the second of two classes.
+
+    Each maximises the score that the calibrated probabilities expect, which is far steadier than
+    the score on a few labels. That is `metric` if a threshold changes it, and else F1.
+    """
+    if not several and logits.shape[1] != 2:
+        return None
+    chances = probabilities(logits, several).T
+    return tuple(_threshold(p, several, metric) for p in (chances if several else chances[1:]))
+
+
+def _threshold(p: np.ndarray, several: bool, metric: str | None) -> float:
+    given = p >= _THRESHOLDS[:, None]
+    hits, rejections = given @ p, ~given @ (1 - p)
+    positives, negatives = p.sum() + 1e-9, (1 - p).sum() + 1e-9
+    if metric == "acc1":
+        expected = (hits + rejections) / len(p)
+    elif metric == "balanced_acc":
+        expected = (hits / positives + rejections / negatives) / 2
+    else:
+        expected = 2 * hits / (given.sum(1) + positives)
+        if not several:
+            expected = (expected + 2 * rejections / ((~given).sum(1) + negatives)) / 2
+    good = _THRESHOLDS[expected >= expected.max() - _NEGLIGIBLE]
+    return round(float(good[np.abs(good - 0.5).argmin()]), 2)
+
+
+def decided(logits: np.ndarray, least: tuple[float, ...] | None, several: bool) -> np.ndarray:
+    """The logits, shifted so that the usual decision is the one at these thresholds."""
+    if least is None:
+        return logits
+    shifts = np.log(least) - np.log1p(-np.array(least))
+    return logits - (shifts if several else np.append(0.0, shifts))

@@ -1,0 +1,75 @@
+"""What nearest neighbours tell: near-duplicates, whether mirroring is safe, and a varied choice."""
+
+from __future__ import annotations
+
+import warnings
+
+import numpy as np
+
+from ...util.data.fields import are_numbers
+
+#: A near-duplicate is this much nearer than the image's fifth neighbour.
+_NEAR, _FIFTH = 0.25, 5
+#: And it correlates at least this well, which images of one plain class need not.
+_LEAST_CORRELATION = 0.95
+_SHORTLIST = 10
+
+
+def nearest(queries: np.ndarray, known: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Distances and indices, [queries, count], the nearest first."""
+    from sklearn.neighbors import NearestNeighbors
+
+    finder = NearestNeighbors(n_neighbors=min(count, len(known)), algorithm="brute")
+    return finder.fit(known).kneighbors(queries)
+
+
+def near_duplicates(pixels: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """[pairs, 2]: images in different parts that are copies, though resized or compressed again."""
+    centred = pixels - pixels.mean(1, keepdims=True)
+    norms = np.linalg.norm(centred, axis=1, keepdims=True)
+    textured = np.flatnonzero(norms[:, 0] > 1e-4)
+    if len(textured) < 2:
+        return np.zeros((0, 2), int)
+    unit, parts = centred[textured] / norms[textured], parts[textured]
+    distances, others = nearest(unit, unit, 1 + _FIFTH)
+    is_near = (distances <= _NEAR * distances[:, -1:]) & (distances**2 < 2 - 2 * _LEAST_CORRELATION)
+    rows, places = np.nonzero(is_near & (parts[others] != parts[:, None]))
+    pairs = np.sort(np.stack([rows, others[rows, places]], axis=1), axis=1)
+    return textured[np.unique(pairs, axis=0)]
+
+
+def mirroring_misleads(images: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether a nearest-neighbour classifier gets clearly worse once it has mirror images too.
+
+    That is so where left and right decide the label, as with arrows, letters or an offset.
+    """
+    count = len(images)
+    flat, mirrored = (x.reshape(count, -1) for x in (images, images[:, :, ::-1]))
+    errors = []
+    for known in (flat, np.concatenate([flat, mirrored])):
+        others = nearest(flat, known, 3)[1] % count
+        said = labels[others[np.arange(count), (others != np.arange(count)[:, None]).argmax(1)]]
+        wrong = np.abs(said - labels) if are_numbers(labels) else said != labels
+        errors.append(wrong.reshape(count, -1).mean(1))
+    harm = errors[1] - errors[0]
+    return bool(harm.mean() > 3 * harm.std() / np.sqrt(count))
+
+
+def varied_choice(features: np.ndarray, doubt: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Doubtful images that are unlike each other, the most doubtful first.
+
+    The most doubtful are clustered, weighted by doubt, and each cluster gives its central image
+    (Zhdanov, 2019).
+    """
+    from sklearn.cluster import KMeans
+
+    short = np.argsort(-doubt, kind="stable")[: _SHORTLIST * count]
+    if len(short) <= count:
+        return short
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of copies, which leave fewer clusters.
+        clusters = KMeans(count, n_init=1, random_state=seed)
+        clusters.fit(features[short], sample_weight=doubt[short] + 1e-9)
+    central = np.unique(nearest(clusters.cluster_centers_.astype(features.dtype), features[short], 1)[1])
+    others = np.setdiff1d(np.arange(len(short)), central)[: count - len(central)]
+    return short[np.union1d(central, others)]

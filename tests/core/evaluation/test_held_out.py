@@ -1,0 +1,149 @@
+"""Calibration, thresholds, intervals and neighbours, against plain formulas and simulations."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn import metrics
+from support import ROOT
+
+from ipumae.core.evaluation import calibration, neighbours, suspects
+from ipumae.core.evaluation.held_out import Judge
+from ipumae.core.evaluation.scores import probabilities
+from ipumae.util.data.sources import ArraySamples
+from ipumae.util.errors import UserError
+
+
+def drawn(count, classes, seed=0, spread=1.5, shift=0.0):
+    """True logits, and labels that are drawn from them."""
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(0, spread, (count, classes)) + shift * np.arange(classes)
+    return logits, (logits + rng.gumbel(size=logits.shape)).argmax(1)
+
+
+def judge_of(labels, classes, metric=None, groups=None):
+    samples = ArraySamples(np.zeros((len(labels), 1, 1), np.uint8), labels)
+    samples.groups = groups
+    return Judge(samples, tuple(map(str, range(classes))), metric)
+
+
+@pytest.fixture(scope="module")
+def clothes():
+    with np.load(ROOT / "assets" / "fashion-mnist.npz") as sample:
+        return sample["train_images"][:400], sample["train_labels"][:400]
+
+
+def test_the_loss_is_scikit_learns():
+    logits, labels = drawn(50, 4)
+    wanted = metrics.log_loss(labels, probabilities(logits))
+    assert calibration.losses(logits, labels).mean() == pytest.approx(wanted)
+    several = (logits + labels[:, None] > 1).astype(np.int8)
+    wanted = metrics.log_loss(several.ravel(), probabilities(logits, True).ravel())
+    assert calibration.losses(logits, several).mean() == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("factor", [0.4, 3.0])
+def test_the_temperature_undoes_too_little_or_too_much_confidence(factor):
+    logits, labels = drawn(4000, 5)
+    assert calibration.temperature(factor * logits, labels) == pytest.approx(factor, rel=0.1)
+
+
+def test_a_few_right_answers_do_not_make_a_model_certain():
+    labels = np.arange(10) % 2
+    logits = 2.0 * np.eye(2)[labels]
+    sure = probabilities(logits / calibration.temperature(logits, labels)).max()
+    assert sure == pytest.approx(1 - 0.5 / 12, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("metric", "measure"),
+    [
+        ("acc1", metrics.accuracy_score),
+        ("balanced_acc", metrics.balanced_accuracy_score),
+        (None, lambda *pair: metrics.f1_score(*pair, average="macro")),
+    ],
+)
+def test_a_threshold_is_nearly_the_best_for_its_score(metric, measure):
+    logits, labels = drawn(6000, 2, spread=1.0, shift=-2.5)
+    (threshold,), p = calibration.thresholds(logits, False, metric), probabilities(logits)[:, 1]
+    best = max(measure(labels, p >= t) for t in np.linspace(0.05, 0.7, 14))
+    assert measure(labels, p >= threshold) > best - 0.01
+    decided = calibration.decided(logits, (threshold,), False)
+    assert (decided.argmax(1) == (p >= threshold)).all()
+
+
+def test_intervals_hold_the_true_score_and_widen_for_groups():
+    held = []
+    for seed in range(40):
+        right = np.random.default_rng(seed).random(60) < 0.8
+        labels = np.arange(60) % 3
+        outputs = np.eye(3)[np.where(right, labels, (labels + 1) % 3)]
+        low, high = judge_of(labels, 3).verdict(outputs).interval
+        held.append(low <= 80 <= high)
+    assert sum(held) >= 36
+    copies = (np.repeat(labels, 10), 3)
+    alone = judge_of(*copies).verdict(np.repeat(outputs, 10, 0)).interval
+    grouped = judge_of(*copies, groups=np.arange(600) // 10).verdict(np.repeat(outputs, 10, 0))
+    assert np.ptp(grouped.interval) == pytest.approx(high - low, rel=0.2)
+    assert np.ptp(grouped.interval) > 2.5 * np.ptp(alone)
+    assert judge_of(labels, 3).verdict(np.eye(3)[labels]).interval[0] < 95
+
+
+@pytest.mark.parametrize("metric", [None, "auroc"])
+def test_models_are_compared_on_the_images_that_both_have(metric):
+    good, labels = drawn(400, 3)
+    judge, noisy = (
+        judge_of(labels, 3, metric),
+        good + np.random.default_rng(1).normal(0, 3, good.shape),
+    )
+    noisy[200:] = np.nan
+    good[200:] = -good[200:]
+    assert judge.lead(good, noisy) > 2 and judge.lead(noisy, good) < -2
+    assert judge.lead(good, good) == 0
+
+
+def test_a_score_of_another_kind_of_label_is_refused():
+    with pytest.raises(UserError, match="rmse is not a score for one label"):
+        judge_of(np.arange(4), 4, "rmse")
+
+
+def test_a_recompressed_copy_is_a_near_duplicate_and_another_trouser_is_not(clothes):
+    images, copies = clothes[0], []
+    for pixels in images[:5]:
+        file = io.BytesIO()
+        Image.fromarray(pixels).resize((56, 56)).save(file, "JPEG", quality=85)
+        copies.append(np.asarray(Image.open(file).resize((28, 28), Image.Resampling.LANCZOS)))
+    pixels = np.concatenate([images, copies]).reshape(405, -1).astype(np.float32)
+    parts = np.arange(405) >= 200
+    assert neighbours.near_duplicates(pixels, parts).tolist() == [[n, 400 + n] for n in range(5)]
+    assert not len(neighbours.near_duplicates(pixels, np.zeros(405)))
+
+
+def test_mirroring_misleads_only_where_left_and_right_decide(clothes):
+    images, labels = clothes[0][..., None].astype(np.float32), clothes[1]
+    assert not neighbours.mirroring_misleads(images, labels)
+    shoes, facing = (
+        images[np.isin(labels, (5, 7, 9))],
+        np.arange(np.isin(labels, (5, 7, 9)).sum()) % 2,
+    )
+    shoes[facing == 1] = shoes[facing == 1, :, ::-1]
+    assert neighbours.mirroring_misleads(shoes, facing)
+
+
+def test_a_choice_is_doubtful_and_covers_every_cluster():
+    rng = np.random.default_rng(0)
+    cluster = np.arange(400) % 4
+    features, doubt = 10 * np.eye(4)[cluster] + rng.normal(size=(400, 4)), np.zeros(400)
+    doubt[:40] = 0.9 - 0.1 * cluster[:40]
+    chosen = neighbours.varied_choice(features, doubt, 4, seed=0)
+    assert chosen.max() < 40 and cluster[chosen].tolist() == [0, 1, 2, 3]
+
+
+def test_suspicion_and_uncertainty():
+    logits = np.log([[0.7, 0.2, 0.1], [0.45, 0.5, 0.05]])
+    scores, suggested = suspects.suspicion(logits, np.array([2, 1]))
+    assert (scores, suggested.tolist()) == (pytest.approx([0.9, 0.5]), [0, 1])
+    assert suspects.uncertainty(logits, False) == pytest.approx([0.5, 0.95])
+    unknown = suspects.suspicion(np.array([[9.0, 0.0]]), np.array([[-1, 1]], np.int8))[0]
+    assert unknown == pytest.approx([0.5])

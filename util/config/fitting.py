@@ -1,0 +1,67 @@
+"""The settings of `fit`. Those that it shares with `finetune` go to every stage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Mapping, Optional, Tuple
+
+from ..errors import UserError
+from . import rules
+from .durations import seconds_in
+from .fields import Field, fields_of, setting
+from .paths import check_exists
+from .request import request_from
+from .settings import METRICS, POSITIVE, SOURCES, ReadingSettings, Settings
+
+#: How the labelled images are read, and where a network runs. `review` takes these too.
+DATA_FLAGS = (
+    *("seed", "multi_label", "regression", "ignore_labels", "bands", "pages_as_bands", "nodata"),
+    *("max_pixels", *fields_of(ReadingSettings)),
+)
+DEVICE_FLAGS = (
+    *("device", "precision", "half", "num_workers", "timeout"),
+    *("ipus", "replica", "ipu_model", "cache_dir"),
+)
+_SHARED = (*DATA_FLAGS, "max_labels", "max_bad_fraction", "hflip", "vflip", "rot90", *DEVICE_FLAGS)
+_CHOOSING = tuple(name for name in METRICS if name not in ("acc5", "parent_acc", "loss", "ece"))
+
+
+@dataclass(frozen=True)
+class FitSettings:
+    """Fit."""
+
+    data_path: str = setting(None, f"the labelled images: {SOURCES}", required=True)
+    output: str = setting(
+        "runs/fit", "the folder for the model, the report and the stages", aliases=("output_dir",)
+    )
+    unlabelled: Optional[str] = setting(
+        None, "also learn from these images", aliases=("unlabeled",)
+    )
+    time_limit: str = setting("15m", "the most time to spend: 90s, 15m or 2h")
+    weights: Tuple[str, ...] = setting(
+        (), "the pre-trained weights to try; else DINOv2. The word none downloads nothing"
+    )
+    best_metric: Optional[str] = setting(
+        None, "the score that chooses among the models; else the held-out loss", choices=_CHOOSING
+    )
+    epochs: Optional[int] = setting(None, "the most epochs of any stage", within=POSITIVE)
+
+
+def fit_fields() -> list[Field]:
+    return [*fields_of(FitSettings).values(), *(fields_of(Settings)[name] for name in _SHARED)]
+
+
+def checked(given: Mapping[str, Any]) -> tuple[FitSettings, dict[str, Any]]:
+    """Its own settings, and the flags of every stage."""
+    own = FitSettings(**{name: value for name, value in given.items() if name not in _SHARED})
+    shared = {name: value for name, value in given.items() if name in _SHARED}
+    shared = {"data_path": own.data_path, **shared}
+    seconds_in(own.time_limit)
+    if not own.output:
+        raise UserError("--output cannot be empty: the model is always saved.")
+    if "none" in map(str.lower, own.weights) and len(own.weights) > 1:
+        raise UserError("--weights none stands alone: nothing that you do not name is downloaded.")
+    rules.consistent(request_from("finetune", shared))
+    check_exists("data_path", own.data_path)
+    check_exists("unlabelled", own.unlabelled)
+    return own, shared

@@ -1,0 +1,153 @@
+"""A fit's page, from its summary.json: how good, compared with what, and what would help."""
+
+from __future__ import annotations
+
+import math
+import time
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from ..config.durations import in_words
+from ..io.files import check_version, write_text
+from ..io.run_folder import read_document
+from . import formats
+from .classes import class_views
+from .page import templates
+
+SUMMARY_VERSION = 1
+#: With fewer scored images an interval is too wide to rely on.
+_FEW_SCORED = 100
+_OTHER_SCORES = ("acc1", "balanced_acc", "auroc", "map", "macro_f1", "mae", "r2", "spearman")
+
+Summary = Mapping[str, Any]
+
+
+def write_fit_report(folder: Path, output: Path) -> None:
+    summary = read_document(folder / "summary.json")
+    check_version(summary.get("format_version"), SUMMARY_VERSION, folder / "summary.json")
+    metric, board, held_out = summary["metric"], summary["leaderboard"], summary.get("held_out", {})
+    chosen = board[0] if summary["chosen"] else None
+    details = read_document(folder / chosen["scored_in"] / "scores.json") if chosen else {}
+    points = summary["curve"].get("points", [])
+    text = (
+        templates()
+        .get_template("fit.html")
+        .render(
+            name=folder.resolve().name,
+            summary=summary,
+            chosen=chosen,
+            title=formats.score_title(metric),
+            shown=lambda value: formats.score(metric, value),
+            within=lambda entry: score_within(metric, entry["score"], entry["interval"]),
+            others=[
+                (formats.score_title(key), formats.score(key, held_out[key]))
+                for key in _OTHER_SCORES
+                if key != metric and held_out.get(key) is not None
+            ],
+            comparison=comparison(summary) if chosen else "",
+            advice=advice(summary),
+            board=_placed(board),
+            curve=_curve(points),
+            classes=class_views(details),
+            has_links=output.parent.resolve() == folder.resolve(),
+            written=time.strftime("%Y-%m-%d %H:%M %Z"),
+            running=summary["status"] == "running",
+        )
+    )
+    write_text(output, text)
+
+
+def score_within(metric: str, score: float | None, interval: Sequence[float] | None) -> str:
+    ends = " to ".join(formats.score(metric, end).rstrip("%") for end in interval or ())
+    return formats.score(metric, score) + (f" ({ends})" if ends else "")
+
+
+def comparison(summary: Summary) -> str:
+    baselines = {x["name"]: x for x in summary["leaderboard"] if not x["folder"]}
+
+    def named(names: Sequence[str]) -> str:
+        each = (baselines[name] for name in names)
+        shown = ((x["title"].lower(), formats.score(summary["metric"], x["score"])) for x in each)
+        return " or ".join(f"{title} ({score})" for title, score in shown)
+
+    if summary["unbeaten"]:
+        rivals = named(summary["unbeaten"])
+        if "majority" in summary["unbeaten"]:
+            return f"Nothing beats a baseline: no model is clearly better than {rivals}."
+        return f"No model beats the baseline clearly: it may be no better than {rivals}."
+    return f"It is clearly better than either baseline: {named(list(baselines))}."
+
+
+def advice(summary: Summary) -> list[str]:
+    """What would help, the most useful first."""
+    found = []
+    if "majority" in summary["unbeaten"] and summary["chosen"]:
+        found.append(
+            "Check the labels with `ipumae review`: so far the images do not predict them."
+        )
+    points = [x for x in summary["curve"].get("points", []) if x["score"] is not None][-3:]
+    if len(points) > 1:
+        doublings = math.log2(points[-1]["labels"] / points[0]["labels"])
+        step = (points[-1]["score"] - points[0]["score"]) / doublings
+        gain = -step if summary["metric"] in ("rmse", "mae") else step
+        low, high = points[-1]["interval"] or (0, 0)
+        size = formats.score(summary["metric"], gain).replace("%", " points")
+        if gain > (high - low) / 10:
+            found.append(
+                f"Label more images: each doubling has lately gained {size}. `ipumae review` "
+                "chooses which."
+            )
+        elif not found:
+            found.append(
+                "More labels have lately gained little, so look for wrong ones first, with "
+                "`ipumae review`."
+            )
+    if summary["unaffordable"]:
+        first = summary["unaffordable"][0]
+        found.append(
+            f"Allow more than {in_words(summary['time_limit'])}: there was no time for "
+            f"{first[0].lower() + first[1:] if first[1] == ' ' else first}."
+        )
+    elif summary["chosen"] and summary["leaderboard"][0]["images"] < min(
+        _FEW_SCORED, summary["labels"] / 2
+    ):
+        found.append("Allow more time, so that more folds narrow the interval.")
+    if not summary["has_unlabelled"]:
+        found.append("If you have images with no labels, pass them as --unlabelled.")
+    return found
+
+
+def _axis(entries: Sequence[Summary]) -> tuple[float, float]:
+    values = [x for entry in entries for x in (entry["score"], *(entry["interval"] or ()))]
+    values = [value for value in values if value is not None] or [0.0]
+    low, high = min(values), max(values)
+    return (low, high) if high > low else (low - 1, high + 1)
+
+
+def _placed(entries: Sequence[Summary]) -> list[dict[str, Any]]:
+    """Each entry with its score and the ends of its interval, as percentages along one axis."""
+    low, high = _axis(entries)
+    return [
+        {
+            **entry,
+            "places": [
+                round(100 * (value - low) / (high - low), 1)
+                for value in (entry["score"], *(entry["interval"] or [entry["score"]] * 2))
+                if entry["score"] is not None
+            ],
+        }
+        for entry in entries
+    ]
+
+
+def _curve(points: Sequence[Summary]) -> dict[str, Any]:
+    """Labels run along a logarithmic axis."""
+    placed = [point for point in _placed(points) if point["places"]]
+    if len(placed) < 2:
+        return {}
+    first, last = (math.log(placed[end]["labels"]) for end in (0, -1))
+    for point in placed:
+        point["across"] = round(100 * (math.log(point["labels"]) - first) / (last - first), 1)
+    low, high = _axis(points)
+    ticks = [(100 - place, low + place / 100 * (high - low)) for place in (0, 50, 100)]
+    return {"points": placed, "ticks": ticks}

@@ -48,14 +48,16 @@ class CompareSettings:
         "runs/compare", "the folder for all runs and the results", aliases=("output_dir",)
     )
     labels: Optional[Tuple[int, ...]] = setting(
-        None, "label budgets; else all the labels", within=POSITIVE
+        None, "numbers of labels to train with; else all", within=POSITIVE
     )
-    seeds: Tuple[int, ...] = setting((0, 1, 2), "a run for each", within=NOT_NEGATIVE)
+    seeds: Tuple[int, ...] = setting(
+        (0, 1, 2), "random seeds; one run for each", within=NOT_NEGATIVE
+    )
     rates: Tuple[float, ...] = setting(
-        (3e-4, 1e-3, 3e-3), "peak rates, swept with the first seed", within=POSITIVE
+        (3e-4, 1e-3, 3e-3), "peak learning rates to try with the first seed", within=POSITIVE
     )
     scratch_rates: Optional[Tuple[float, ...]] = setting(
-        None, "other rates for the random start", within=POSITIVE
+        None, "other learning rates for the random start", within=POSITIVE
     )
     views: Optional[Tuple[int, ...]] = setting(
         None,

@@ -41,6 +41,7 @@ class Labeller:
         #: The labels hold for the steps before this one.
         self.until = 1 + int(s.pseudo_warmup * total)
         self.labels = self._none()
+        self.files = torch.tensor(list(views.samples.fingerprint().encode()), dtype=torch.uint8)
 
     def _none(self) -> np.ndarray:
         if self.plan.spec.multi_label:
@@ -133,6 +134,7 @@ class Labeller:
         own = {
             "pool/until": torch.tensor([self.until]),
             "pool/labels": torch.from_numpy(self.labels),
+            "pool/files": self.files,
         }
         return {**own, **{f"teacher/{name}": x for name, x in self.teacher.items()}}
 
@@ -141,3 +143,7 @@ class Labeller:
         self.teacher = {
             n.partition("/")[2]: x for n, x in state.items() if n.startswith("teacher/")
         }
+        same_files = torch.equal(state.get("pool/files", self.files), self.files)
+        if not same_files or len(self.labels) != len(self.views.samples):
+            # After --accept_changed_data the labels are of other images, so a round begins now.
+            self.labels, self.until = self._none(), 0 if self.teacher else self.until

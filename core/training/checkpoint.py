@@ -76,6 +76,8 @@ class Checkpoint:
     #: The objective's host state, and the trained tensors that `weights` lacks or has changed.
     objective_state: Tensors
     trainer_state: TrainerState
+    #: The data's file lists and the length of an epoch. Older checkpoints have neither.
+    files: Tensors = field(default_factory=dict)
 
     def save(self, folder: Path, keep: int) -> Path:
         """The new checkpoint is on disk before an old one goes."""
@@ -84,6 +86,7 @@ class Checkpoint:
         header["trainer"] = self.trainer_state.facts
         extra = {f"state/task/{name}": t for name, t in self.objective_state.items()}
         extra.update({f"state/trainer/{n}": t for n, t in self.trainer_state.tensors.items()})
+        extra.update({f"state/files/{name}": t for name, t in self.files.items()})
         for name, dtype in _TALLY_LISTS.items():
             extra[f"state/tally/{name}"] = torch.tensor(header["tally"].pop(name), dtype=dtype)
         save_weights(path, self.weights, {"checkpoint": header}, extra)
@@ -107,7 +110,8 @@ class Checkpoint:
         record = Record(**{**values, "tally": Tally(**{**values["tally"], **lists})})
         plain = {name: t for name, t in tensors.items() if not name.startswith("state/")}
         weights = Weights(described(header, path), plain)
-        return cls(record, weights, _under("state/task/", tensors), trainer)
+        own, files = _under("state/task/", tensors), _under("state/files/", tensors)
+        return cls(record, weights, own, trainer, files)
 
 
 def _under(prefix: str, tensors: Tensors) -> Tensors:

@@ -147,13 +147,13 @@ class Monitor:
         self.newly_unreadable = set()
         fresh = sorted(found - self.unreadable - {-1})
         count, most = len(run.collater.samples), run.plan.settings.max_bad_fraction
-        bad, allowed = len(self.unreadable) + len(fresh), math.floor(round(most * count, 6))
-        if bad > allowed or -1 in found:
+        bad, limit = len(self.unreadable) + len(fresh), math.floor(round(most * count, 6))
+        if bad > limit or -1 in found:
             reason = "no readable training image could be found to replace an unreadable one"
-            if bad > allowed:
+            if bad > limit:
                 reason = (
                     f"{bad} of the {count} training images have been unreadable so far, and "
-                    f"--max_bad_fraction {most:g} allows {allowed}"
+                    f"--max_bad_fraction {most:g} allows {limit}"
                 )
             example = run.collater.complaint(max(found))
             raise UserError(f"{reason}. `ipumae check` lists them all. One is {example}").shared()

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import shlex
+from functools import partial
 from typing import Any
 
 from ...util.config.auto_defaults import governed
@@ -19,6 +20,7 @@ from ...util.process.ranks import Ranks
 from ..backends.protocol import Backend
 from ..planning.plan import Plan
 from .assembly import backend_for, planned
+from .changed_data import changes, split_as_before, with_old_schedule
 from .checkpoint import Checkpoint, Record
 from .splits import Splits
 
@@ -43,10 +45,14 @@ def prepare_resume(
     request = _continuing(request, checkpoint.record)
     try:
         plan, splits = _planned_as_stored(request, ranks, checkpoint)
+        if splits.facts and splits.digest() != checkpoint.record.data:
+            splits = ranks.by_first(partial(split_as_before, plan.request, splits, checkpoint))
         backend = backend_for(plan, ranks)
     except UserError as error:
         raise _refusal(request, str(error)) from None
     _check_same_run(backend.plan, splits.digest(), checkpoint.record)
+    _check_same_data(request, splits, checkpoint)
+    backend.plan = with_old_schedule(backend.plan, checkpoint)
     asked, batch = request.settings.gradient_accumulation_count, backend.plan.batch
     if asked not in (None, batch.accumulation):
         log.info(
@@ -102,35 +108,41 @@ def _continuing(request: Request, record: Record) -> Request:
 
 
 def _check_same_run(plan: Plan, data: dict[str, Any], record: Record) -> None:
-    """Refuse a change to the run's maths, and log any other."""
+    """Refuse a change to what the run computes, and log any other."""
     fields, now = fields_of(Settings), as_plain(plan.settings, record.task)
     before = {
         **as_plain(Settings(pages_as_bands=False, regression=False), record.task),
         **record.settings,
     }
-    changes = {
+    changed = {
         name: f"{name}: {show(before[name])} -> {show(value)}"
         for name, value in now.items()
         if value != before[name] and name not in (*_DERIVING, *_UNREMARKABLE)
     }
-    refused = [text for name, text in changes.items() if not fields[name].rule.movable]
+    refused = [text for name, text in changed.items() if not fields[name].rule.movable]
     iterations = before["device_iterations"]
     hold = math.ceil(before["optimizer_step"] / iterations) * iterations
     if hold != plan.schedule.hold:
-        refused.append(f"updates for which a rate is held: {hold} -> {plan.schedule.hold}")
+        refused.append(f"updates for which a learning rate is held: {hold} -> {plan.schedule.hold}")
     if "unlabelled" in record.data.keys() - data.keys():
         refused.append("the run has --unlabelled images")
-    for split, (count, digest) in data.items():
-        old_count, old_digest = record.data.get(split, (0, None))
-        if digest != old_digest:
-            refused.append(
-                f"the {split} file list changed ({old_count} -> {count} images; names, sizes and "
-                "labels count)"
-            )
     if refused:
         raise _refusal(plan.request, "\n  ".join(["these differ:", *refused]))
-    if changes:
-        log.info(f"Changed for this resume: {'; '.join(changes.values())}")
+    if changed:
+        log.info(f"Changed for this resume: {'; '.join(changed.values())}")
+
+
+def _check_same_data(request: Request, splits: Splits, checkpoint: Checkpoint) -> None:
+    lines = changes(splits, checkpoint)
+    if lines and not request.settings.accept_changed_data:
+        remedy = (
+            "Restore the files, or add --accept_changed_data to continue from step "
+            f"{checkpoint.record.tally.step} with the data as it is now."
+        )
+        raise _refusal(request, "\n  ".join(["its data has changed:", *lines]) + f"\n{remedy}")
+    if lines:
+        log.info("\n  ".join(["Continuing with changed data:", *lines]))
+        checkpoint.record.tally.unreadable.clear()  # These are places in the old list.
 
 
 def _refusal(request: Request, reason: str) -> UserError:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import time
 from typing import Any
+
+import torch
 
 from ...util.config.request import as_plain
 from ...util.errors import Failure
 from ..backends.protocol import Tensors, TrainerState
 from ..planning.costs import training_flops
 from ..weights import Weights, save_weights
+from . import file_lists
 from .checkpoint import Checkpoint, Record
 from .divergence import refuse_non_finite
 from .state import Run
@@ -48,7 +52,10 @@ class Saver:
         return time.monotonic() - self.saved_at > 60 * self.run.plan.settings.save_minutes
 
     def is_too_dear(self) -> bool:
-        """Whether another save like the last would overspend their share of the time."""
+        """Whether another save like the last would overspend their share of the time.
+
+        The first never does. The run's last save is allowed for too.
+        """
         now, took = time.monotonic(), self.took
         last = now - self.saved_at if took is None else took
         return self.spent + 2 * last > _FREE_S + _SHARE * (now - self.began)
@@ -80,10 +87,10 @@ class Saver:
         record = Record(request.task, settings, run.digest, tally, position, run.origin)
         own = {**unpublished, **{n: x.clone() for n, x in run.objective.host_state().items()}}
         state = TrainerState(state.tensors, copy.deepcopy(state.facts))
-        checkpoint = Checkpoint(record, Weights(spec, weights[""]), own, state)
 
         def write() -> None:
             run.recorder.sync()
+            checkpoint = Checkpoint(record, Weights(spec, weights[""]), own, state, self._files)
             checkpoint.save(request.output, request.settings.keep_checkpoints)
             for suffix, tensors in weights.items():
                 path = request.output / ("ema.safetensors" if suffix else "model.safetensors")
@@ -91,6 +98,11 @@ class Saver:
             self.took = time.monotonic() - self.saved_at
 
         self.writer.submit("checkpoint", write)
+
+    @functools.cached_property
+    def _files(self) -> Tensors:
+        lists = file_lists.as_tensors(self.run.validation.context.data)
+        return {**lists, "updates_per_epoch": torch.tensor(self.run.plan.schedule.steps_per_epoch)}
 
     def secure_first(self) -> None:
         """The first evaluation may run out of memory, and get the process killed.

@@ -112,14 +112,7 @@ def open_splits(
 
     if s.fold:
         data, held_out = _with_fold(data, s.fold, split_seed(s))
-    if s.unlabelled:
-        data = dataclasses.replace(
-            data,
-            pool=open_pool(
-                s.unlabelled, data, _pool_is_in_data(s), s.nodata, _choices(s, first_edition)
-            ),
-        )
-
+    data = with_pool(s, data, first_edition)
     if s.max_val and not data.val:
         request.without("max_val", "there are no validation images")
     elif s.max_val and data.val:
@@ -146,6 +139,13 @@ def open_splits(
         measure=partial(_measure, data.train, s.max_pixels, pages),
     )
     return Splits(data, facts, held_out)
+
+
+def with_pool(s: Settings, data: DataSet, first_edition: bool = False) -> DataSet:
+    if not s.unlabelled:
+        return data
+    pool = open_pool(s.unlabelled, data, _pool_is_in_data(s), s.nodata, _choices(s, first_edition))
+    return dataclasses.replace(data, pool=pool)
 
 
 def _pool_is_in_data(s: Settings) -> bool:

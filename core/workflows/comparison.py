@@ -17,6 +17,7 @@ from ...util.data.sources import read_parents
 from ...util.errors import Diverged, UserError
 from ...util.io.files import write_json
 from ...util.io.run_folder import read_document
+from ...util.report.formats import PLAIN_SCORES
 from ...util.tracking.log import quietly
 from ..evaluation.baselines import baseline_scores
 from ..evaluation.scores import LOWER_IS_BETTER, mean_interval
@@ -26,6 +27,7 @@ from . import preflight
 
 COMPARISON_VERSION = 1
 BASELINES = {"majority": "majority class", "pixels": "logistic regression on pixels"}
+_REGRESSION_BASELINES = {"majority": "mean of the labels", "pixels": "ridge regression on pixels"}
 RANDOM = "random start"
 _ARCHITECTURE = ("input_size", "patch_size", "in_chans", "embed_dim", "depth", "num_heads")
 _FEEDING = ("gelu_type", "bands", "nodata", "crop_pct")
@@ -137,15 +139,15 @@ class Comparison:
         write_json(path, {"format_version": COMPARISON_VERSION, "sha256": start.digest})
 
     def row(self, start: Start, labels: int | None) -> dict[str, Any]:
-        """Sweep the rates with the first seed, and run the other seeds at the best."""
+        """Sweep the learning rates with the first seed, and run the other seeds at the best."""
         first = {rate: self._run(start, labels, rate, self.seeds[0]) for rate in start.rates}
         finished = {rate: run for rate, run in first.items() if run}
         if not finished:
-            raise Diverged(f"{start.name} diverged at every rate. Try lower --rates.")
+            raise Diverged(f"{start.name} diverged at every learning rate. Try lower --rates.")
         rate = max(finished, key=lambda rate: _merit(finished[rate]))
         runs = [finished[rate], *(self._run(start, labels, rate, seed) for seed in self.seeds[1:])]
         if not all(runs):
-            raise Diverged(f"{start.name} diverged at rate {rate:g}. Try lower --rates.")
+            raise Diverged(f"{start.name} diverged at learning rate {rate:g}. Try lower --rates.")
         split = "test" if "test" in runs[0] else "best"
         metric = runs[0]["metric"]
         values = [run[split][metric] for run in runs]
@@ -188,7 +190,7 @@ class Comparison:
                 baseline_scores(data.train, scored, data.classes, fed, seed, parents=parents)
             )
         rows = []
-        for name, title in BASELINES.items():
+        for name, title in (_REGRESSION_BASELINES if s.regression else BASELINES).items():
             values = [scores[name][row["metric"]] for scores in found]
             mean, interval = mean_interval(values)
             shared = {key: row[key] for key in ("labels", "metric", "split")}
@@ -220,13 +222,13 @@ class Comparison:
         if request.settings.epochs and "eval_freq" not in request.typed:
             argv.append(f"--eval_freq={math.ceil(request.settings.epochs / _EVALUATIONS_IN_A_RUN)}")
 
-        title = f"{start.name}, {labels or 'all'} labels, rate {rate:g}, seed {seed}"
+        title = f"{start.name}, {labels or 'all'} labels, learning rate {rate:g}, seed {seed}"
         try:
             if read_document(folder / "summary.json").get("status") != "diverged":
                 with quietly():
                     code = preflight.main("finetune", argv)
                 if code:
-                    log.info("Stopped. The same command goes on from here.")
+                    log.info("Stopped. The same command continues from here.")
                     raise SystemExit(code)
         except Diverged:
             pass  # Its summary says so.
@@ -239,9 +241,18 @@ class Comparison:
         config = read_request("finetune", ["--config", str(folder)]).settings
         metric = config.best_metric
         parts = (("validation", summary.get("best")), ("test", summary.get("test")))
-        shown = [f"{name} {x[metric]:.2f}" for name, x in parts if x and x[metric] is not None]
+        shown = [
+            f"{name} {_figure(metric, x[metric])}"
+            for name, x in parts
+            if x and x[metric] is not None
+        ]
         log.info(f"{title}: {metric} on {', '.join(shown)}")
         return {**summary, "metric": metric, "labels": labels or summary["train_images"]}
+
+
+def _figure(metric: str, value: float, sign: str = "") -> str:
+    """A regression's errors may be of any size. Most other scores are percentages."""
+    return format(value, sign + (".4g" if metric in PLAIN_SCORES else ".2f"))
 
 
 def _merit(run: dict[str, Any]) -> float:
@@ -260,11 +271,11 @@ def add_gains(rows: list[dict[str, Any]]) -> None:
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
     def spread(value: float | None, interval: float | None, sign: str = "") -> str:
-        text = "" if value is None else f"{value:{sign}.2f}"
-        return text if interval is None else f"{text} ± {interval:.2f}"
+        text = "" if value is None else _figure(rows[-1]["metric"], value, sign)
+        return text if interval is None else f"{text} ± {_figure(rows[-1]['metric'], interval)}"
 
     first = rows[-1]
-    lines = [("labels", "start", "rate", f"{first['split']} {first['metric']}", "gain")]
+    lines = [("labels", "start", "learning rate", f"{first['split']} {first['metric']}", "gain")]
     for row in rows:
         rate = f"{row['lr']:g}" + "*" * row["lr_at_edge"] if "lr" in row else ""
         gain = spread(row.get("gain"), row.get("gain_interval"), "+")
@@ -280,7 +291,7 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
     elif first["interval"] is not None:
         text.append("± is a 95% interval over the scored images; one seed shows no spread of runs.")
     if any(row.get("lr_at_edge") for row in rows):
-        text.append("* The best rate was at an end of the sweep, so wider --rates may do better.")
+        text.append("* The best learning rate was the lowest or highest tried; try more --rates.")
     if first["split"] != "test":
         text.append("With no test split, the images that chose the weights also score them.")
     return "\n".join(text)

@@ -66,12 +66,12 @@ def nan_loss(patch, steps, rank=None):
     patch(Segment, "forward", forward)
 
 
-def in_loader(patch, at, action):
+def in_loader(patch, at, action, rank=None):
     """Call `action()` wherever the batch of step `at` is loaded."""
     original = TrainingCollater.fill
 
     def fill(self, keys, batch):
-        if keys[0].step == at:
+        if keys[0].step == at and rank in (None, Launch.detect().rank):
             action()
         original(self, keys, batch)
 

@@ -115,11 +115,13 @@ class _Pool:
 
     def start(self) -> None:
         for _ in range(self.size):
-            self.workers.append(self._hire())
+            self.workers.append(Worker())
+            self._start(self.workers[-1])
 
-    def _hire(self) -> Worker:
+    def _start(self, worker: Worker) -> None:
+        """It is on the list by now, so that it is killed even if this is interrupted."""
         try:
-            return Worker(self.collater, self.ring)
+            worker.start(self.collater, self.ring)
         except OSError as error:
             raise Failure(
                 f"cannot start a loader worker: {error.strerror or error}. Lower --num_workers."
@@ -183,7 +185,8 @@ class _Pool:
                 "raise --timeout; `ipumae check` looks for damaged files."
             )
         log.warning(f"Loader worker {lost.pid} {trouble}. A new one takes over its work.")
-        worker = self.workers[index] = self._hire()
+        worker = self.workers[index] = Worker()
+        self._start(worker)
         worker.losses = lost.losses + 1
         for order in lost.orders:
             worker.give(order)

@@ -78,7 +78,7 @@ class Ring:
 class Worker:
     """No method blocks for long, whatever state the process is in."""
 
-    def __init__(self, collater: Collater, ring: Ring) -> None:
+    def __init__(self) -> None:
         #: Those that it has not yet finished, the oldest first.
         self.orders: deque[Order] = deque()
         self._unsent = bytearray()
@@ -86,6 +86,8 @@ class Worker:
         self.losses = 0
         self.pid, self._end = 0, ""
         self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self, collater: Collater, ring: Ring) -> None:
         self.line, theirs = socket.socketpair()
         self.line.setblocking(False)
         with theirs, shielding_children(forked=True):
@@ -170,7 +172,8 @@ class Worker:
         if self.pid and not self._end:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
-        self.line.close()
+        if hasattr(self, "line"):
+            self.line.close()
 
     def collect(self, deadline: float) -> None:
         """One that hangs in a dead disk's driver ends when that lets go, and writes no more."""

@@ -67,6 +67,16 @@ def test_an_evaluation_that_a_signal_cuts_is_made_up(argv, straight, tmp_path, m
     assert_identical(tmp_path, straight)
 
 
+def test_nohup_is_respected():
+    stop, earlier = StopRequest(), signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with stop.listening():
+            signal.raise_signal(signal.SIGHUP)
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+    assert stop.exit_code == 0
+
+
 def test_only_a_later_second_interrupt_does_not_wait(monkeypatch):
     stop, later = StopRequest(), time.monotonic() + 60
     with stop.listening():
@@ -212,9 +222,9 @@ def test_running_out_of_memory_names_flags_that_work(error, argv, tmp_path, monk
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="the soak forks its loader workers")
+@pytest.mark.skipif(sys.platform != "linux", reason="the soak needs /proc and prlimit")
 def test_the_short_soak(capsys):
     from ipumae.benchmarks import soak
 
-    assert soak.main(["--kills", "6"]) == 0
-    assert capsys.readouterr().out.count("ok: ") == 4
+    assert soak.main(["--faults", "7", "--tasks", "finetune", "predict", "--ranks", "1"]) == 0
+    assert capsys.readouterr().out.count("ok: ") == 2

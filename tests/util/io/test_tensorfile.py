@@ -9,6 +9,7 @@ import signal
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import save
 from support.weights import same_tensors
 
 from ipumae.util.errors import UserError
@@ -89,3 +90,12 @@ def test_a_write_that_runs_out_of_room_keeps_the_old_file(path):
         signal.signal(signal.SIGXFSZ, handler)
     assert same_tensors(read_tensors(path)[0], TENSORS)
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_the_bytes_are_those_of_the_formats_own_writer(tmp_path):
+    kinds = "bool uint8 int8 int16 float16 bfloat16 int32 float32 float64 int64".split()  # noqa: SIM905
+    tensors = {kind: torch.arange(6).view(2, 3).to(getattr(torch, kind)) for kind in kinds}
+    tensors.update(scalar=torch.tensor(2.5), empty=torch.zeros(0, 3))
+    write_tensors(tmp_path / "x", tensors, HEADER)
+    with safe_open(str(tmp_path / "x"), "pt") as file:
+        assert (tmp_path / "x").read_bytes() == save(tensors, file.metadata())

@@ -62,8 +62,17 @@ def test_ranks_are_not_misled_by_what_a_failed_meeting_left(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def _forwards_warnings():
+    from torch.distributed.run import get_args_parser
+
+    return "--shutdown-timeout" in get_args_parser().format_help()
+
+
 def _torchrun():
     address = ["--master_addr", "127.0.0.1", "--master_port", str(free_port())]
+    if _forwards_warnings():
+        address += ["--signals-to-handle", "SIGTERM,SIGINT,SIGHUP,SIGUSR1"]
+        address += ["--shutdown-timeout", "240"]
     return [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", *address]
 
 
@@ -107,7 +116,8 @@ def test_a_real_launcher_agrees_with_one_process_and_stops_on_a_signal(launcher,
         assert process.poll() is None, transcript.read_text()
         family = _descendants(process.pid)
         assert len(family) >= 4  # Two ranks, with a worker each.
-        os.killpg(process.pid, signal.SIGTERM)
+        is_warned = launcher is _torchrun and _forwards_warnings()
+        os.killpg(process.pid, signal.SIGUSR1 if is_warned else signal.SIGTERM)
         process.wait(PATIENCE_S)
         wait_until(lambda: not living().keys() & family, seconds=10)
     finally:

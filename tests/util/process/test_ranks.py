@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from support.processes import Job, wait_until
 
+from ipumae.util.process import exits, network
 from ipumae.util.process.launch import Launch
 from ipumae.util.process.ranks import joined, leave
 
@@ -46,3 +47,49 @@ def _leave_a_busy_group(folder, subgroup):
 def test_leaving_waits_for_gloos_threads_and_ends_them(subgroup, tmp_path):
     job = Job(2, _leave_a_busy_group, tmp_path, subgroup)
     assert job.codes() == [0, 0], job.text
+
+
+DUPLICATE = """NCCL error in: NCCLUtils.hpp:275, invalid usage
+ncclInvalidUsage: This usually reflects invalid usage of NCCL library.
+Last error:
+Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 3b000
+Exception raised from create at NCCLUtils.cpp:77 (most recent call first):
+frame #0: c10::Error::Error()"""
+
+
+def test_a_lone_failure_keeps_its_cause_and_exits_without_closing_the_group(tmp_path, monkeypatch):
+    def command():
+        with joined(Launch(0, 2), tmp_path, 60):
+            raise RuntimeError(DUPLICATE)
+
+    hooks, said = [], []
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(exits, "_hurry", False)
+    monkeypatch.setattr(exits, "_write", said.append)
+    monkeypatch.setattr(exits.atexit, "register", lambda *hook: hooks.append(hook))
+    assert exits.exit_code_of(command) == 1
+    assert hooks == [(os._exit, 1)]
+    assert "Duplicate GPU detected" in said[0]
+    assert "lost contact" not in said[0] and "frame #" not in said[0]
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs Linux")
+@pytest.mark.parametrize(
+    ("own", "master", "local_size", "expected"),
+    [
+        ("127.0.1.1", "far", 2, "towards"),
+        ("127.0.1.1", "here", 2, "eth7"),
+        ("127.0.1.1", "far", 4, None),
+        ("127.0.1.1", "localhost", 2, None),
+        ("192.0.2.2", "far", 2, None),
+    ],
+)
+def test_gloo_is_steered_off_loopback(own, master, local_size, expected, tmp_path, monkeypatch):
+    assert network.interface_towards("127.0.0.1") == "lo"
+    (tmp_path / "route").write_text("Iface Destination\nib0 000200C0\neth7 00000000\n")
+    monkeypatch.setattr(network, "_ROUTES", tmp_path / "route")
+    monkeypatch.setattr(network, "_address", lambda name: "192.0.2.1" if name == "far" else own)
+    monkeypatch.setattr(network, "interface_towards", {"192.0.2.1": "towards"}.get)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    monkeypatch.setenv("MASTER_ADDR", master)
+    assert network.gloo_interface(Launch(0, 4, 0, local_size)) == expected

@@ -10,6 +10,7 @@ import sys
 import termios
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from ipumae.util.config.batch import usable_cores
 from ipumae.util.data import loader
 from ipumae.util.data.collate import TrainingCollater
 from ipumae.util.data.images import Augmenter
+from ipumae.util.errors import Diverged
 from ipumae.util.tracking import sinks
 
 FLAGS = ("--depth", 1, "--num_workers", 0)
@@ -173,6 +175,18 @@ def test_a_sink_that_fails_or_hangs_does_not_stop_training(
     assert len(events(tmp_path)) == 2
     assert capsys.readouterr().err.count("W&B failed, and the run goes on without it") == 1
     assert ((os._exit, 0) in hooks) == hangs
+
+
+@pytest.mark.parametrize(("error", "code"), [(ValueError(), 1), (Diverged("NaN"), 3)])
+def test_wandb_goes_on_offline_and_gets_the_exit_code(error, code, data, tmp_path, monkeypatch):
+    wandb = mock.MagicMock()
+    wandb.init.side_effect = [TimeoutError("timed out"), run := mock.MagicMock()]
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    faults.raising(monkeypatch.setattr, 2, error)
+    assert commands(tiny("pretrain", data, tmp_path, *FLAGS, "--wandb")) == code
+    assert wandb.init.call_args.kwargs["mode"] == "offline"
+    assert "train/loss" in run.log.call_args.args[0]
+    run.finish.assert_called_once_with(exit_code=code)
 
 
 def _offline(home, *argvs):

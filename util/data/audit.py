@@ -33,6 +33,7 @@ from .sources.strings import some
 from .sources.visit import Unreadable, visit
 
 VERSION = 1
+_MEASURES = ("min", "median", "max", "mean", "std")
 log = logging.getLogger("ipumae")
 
 
@@ -169,12 +170,11 @@ def _labels(listing: Listing, multi: bool | None, ignore_labels: Sequence[str]) 
 
 def _numbers(listing: Listing, multi: bool | None, ignore_labels: Sequence[str]) -> dict[str, Any]:
     dataset = build_dataset(listing, True, multi, ignore_labels, regression=True)
-    measures = {"min": np.min, "median": np.median, "max": np.max, "mean": np.mean, "std": np.std}
     numbers = {}
     for split, part in dataset.splits.items():
         assert part.labels is not None
         if len(known := part.labels[np.isfinite(part.labels)]):
-            found = {name: float(measure(known)) for name, measure in measures.items()}
+            found = {name: float(getattr(np, name)(known)) for name in _MEASURES}
             numbers[split] = {"count": len(known), **found}
     return {"classes": {}, "multi_label": False, "label_problem": None, "numbers": numbers}
 
@@ -274,7 +274,7 @@ def _statistics(
     max_pixels: int,
     pages: bool,
 ) -> dict[str, Any]:
-    """Mean and deviation of the training images that have the commonest kind of bands."""
+    """Mean and standard deviation of the training images that have the commonest kind of bands."""
     file_bands = census.shapes[:, 2]
     usable = file_bands > 0
     training = usable & (listing.layout.splits == TRAIN)

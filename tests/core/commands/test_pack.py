@@ -1,5 +1,6 @@
 """`ipumae pack`, and reading packs."""
 
+import contextlib
 import json
 import logging
 import multiprocessing
@@ -239,7 +240,8 @@ def killed_at(row, source, output, *flags):
 
 
 @pytest.mark.parametrize(
-    ("change", "kept"), [("none", 15), ("edit", 7), ("mend", 2), ("damage", 0), ("flags", 0)]
+    ("change", "kept"),
+    [("none", 15), ("edit", 7), ("rename", 9), ("mend", 2), ("damage", 0), ("flags", 0)],
 )
 def test_a_killed_pack_goes_on_and_equals_a_calm_one(tmp_path, monkeypatch, change, kept):
     source = make_tree(tmp_path / "data", *MANY, shape=(300, 300, 3))
@@ -249,6 +251,8 @@ def test_a_killed_pack_goes_on_and_equals_a_calm_one(tmp_path, monkeypatch, chan
     assert not (tmp_path / "pack").exists()
     if change == "edit":
         os.utime(tmp_path / "data" / MANY[7], (0, 0))
+    elif change == "rename":
+        (tmp_path / "data" / MANY[9]).rename(tmp_path / "data/a/99.png")
     elif change == "mend":
         bad.write_bytes(good)
     elif change == "damage":
@@ -289,3 +293,13 @@ def test_a_pack_that_was_set_aside_by_a_killed_process_comes_back(tmp_path):
     with pack_writer.scratch_for(output), pytest.raises(UserError, match="another process"):
         pack(source, output, "--overwrite")
     assert len(open_images(str(output))) == 1
+
+
+def test_a_stored_pack_of_numbers_and_a_stored_journal_still_open(tmp_path):
+    data = open_data(str(ROOT / "tests/fixtures/pack-v2-numbers"), labelled=True, regression=True)
+    assert data.classes == ("age",) and data.train.read(2).ravel().tolist() == [8, 9, 10, 11]
+    np.testing.assert_array_equal(data.train.labels, [-0.5, np.nan, 1e6])
+    folder = shutil.copytree(ROOT / "tests/fixtures/pack-journal-v1", tmp_path / "partial")
+    with contextlib.closing(pack_writer.Journal(folder, "key")) as journal:
+        first, reason, second = journal.earlier(lambda row, entry: True)
+    assert (first.shape, reason, second.offset, journal.end) == ([2, 2, 1], "it is cut", 64, 68)

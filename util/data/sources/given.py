@@ -39,10 +39,10 @@ def given_images(
     items = list(images) if isinstance(images, Iterable) and not is_one else [images]
     if not items:
         raise UserError("there are no images: the list is empty.")
-    items = [_checked(item) for item in items]
-    if not all(isinstance(item, str) for item in items):
-        return _GivenSamples(items, start)
-    files = FileSamples("", Names.of(items), np.array(list(map(file_size, items)), np.int64))
+    checked = [_checked(item) for item in items]
+    if not all(isinstance(item, str) for item in checked):
+        return _GivenSamples(checked, start)
+    files = FileSamples("", Names.of(checked), np.array(list(map(file_size, checked)), np.int64))
     files.retry_seconds = (choices or Choices()).retry_seconds
     return files
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import glob
 import logging
 import os
-import re
 import stat
 import time
 from collections import Counter
@@ -16,7 +14,7 @@ import numpy as np
 
 from ...config.inference import check
 from ...config.settings import ReadingSettings
-from ...errors import UserError, did_you_mean
+from ...errors import UserError
 from .archives import ARCHIVE_SUFFIXES
 from .cells import ROWS, as_list, listed
 from .choices import TABLE_FLAGS, Choices, flag, pack_command
@@ -30,6 +28,7 @@ from .listing import Listing
 from .npz import list_npz
 from .pack_format import DATA, INDEX, MANIFEST, check_nodata, is_pack, list_pack
 from .parquet import image_columns, list_parquet
+from .patterns import expand
 from .samples import MISSING, Samples
 from .shards import list_shards
 from .storage import PASSING, FileSamples, file_size, outage, pauses
@@ -40,7 +39,6 @@ from .walk import Found, ending, has_image_signature, is_image_name, is_special,
 
 log = logging.getLogger("ipumae")
 
-MOST_SHARDS = 1_000_000
 _UNREAD_ARCHIVES = (".tar.zst", ".7z", ".rar")
 #: The endings of each kind of file that holds many images, in order of preference.
 _CONTAINERS = ((".tar",), (".parquet",), (".npz",), ARCHIVE_SUFFIXES)
@@ -211,7 +209,7 @@ def _came_back(samples: Samples) -> bool:
 def _list(path: str, choices: Choices) -> Listing:
     file_size(path)  # It raises where the storage fails, which `exists` takes for absence.
     if not os.path.exists(path):
-        return _list_files(path, _expand(path), choices)
+        return _list_files(path, expand(path), choices)
     folder, name = os.path.split(path)
     if name in (MANIFEST, INDEX, DATA) and is_pack(folder):
         path = folder or "."
@@ -317,41 +315,3 @@ def _list_files(path: str, files: list[str], choices: Choices) -> Listing:
     sizes = np.array([os.path.getsize(file) for file in chosen], np.int64)
     samples = FileSamples(root, Names.of(names), sizes)
     return Listing(path, "files", samples, folder_layout(path, names), ignored)
-
-
-def _expand(pattern: str) -> list[str]:
-    """The files of a pattern with braces or wildcards. Each that braces spell out must exist."""
-    if re.match(r"(\w+://|pipe:)", pattern):
-        raise UserError(f"{pattern} is not a local path. Download or mount the data first.")
-    files: list[str] = []
-    for path in expand_braces(pattern):
-        matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
-        if not matches:
-            folder, name = os.path.split(path.rstrip("/"))
-            near = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
-            verb = "matches no file" if re.search(r"[*?]", path) else "does not exist"
-            raise UserError(
-                f"{path or repr(path)} {verb}. Give {KINDS}."
-                + did_you_mean(name, near[:1000], os.path.join(folder, ""))
-            )
-        files += matches
-    return list(dict.fromkeys(files))
-
-
-def expand_braces(pattern: str) -> list[str]:
-    """The paths that `{a,b}` and `{000..127}` stand for, in the shell's order."""
-    pieces = re.split(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*(?:,[^{},]*)+)\}", pattern)
-    paths = pieces[:1]
-    for inside, after in zip(pieces[1::2], pieces[2::2]):
-        choices: Sequence[object] = inside.split(",")
-        width = 0
-        if len(choices) == 1:
-            ends = inside.split("..")
-            first, last = map(int, ends)
-            choices = range(first, last + 1) if first <= last else range(first, last - 1, -1)
-            if any(len(end) > 1 and end.startswith("0") for end in ends):
-                width = max(map(len, ends))
-        if len(paths) * len(choices) > MOST_SHARDS:
-            raise UserError(f"{pattern} stands for over {MOST_SHARDS:,} files. Check its range.")
-        paths = [path + str(choice).zfill(width) + after for path in paths for choice in choices]
-    return paths

@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     shape: list[int]
     dtype: str
     shrunk: bool
-    source: list[int]  # The size and time of the file that it came from.
+    source: list[int]  # A checksum of its name, and the size and time of its file.
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import shutil
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator
@@ -42,7 +43,7 @@ from .samples import Samples
 from .shrink import shrink, shrunk_shape, usual_nodata
 from .storage import StoredSamples, stamp
 from .strings import some
-from .visit import Unreadable, visit
+from .visit import Unreadable, attempt, visit
 
 log = logging.getLogger("ipumae")
 
@@ -72,23 +73,22 @@ class _Packer:
         is_stored = isinstance(samples, StoredSamples)
         where = os.path.realpath(samples.root) if is_stored else os.urandom(8).hex()
         options = [getattr(self, field.name) for field in dataclasses.fields(self)[1:]]
-        return [where, samples.fingerprint(), *options]
+        return [where, *options]
 
     def source(self, index: int) -> list[int]:
-        if isinstance(self.samples, StoredSamples):
+        if file := self.samples.file_of(index):
             with contextlib.suppress(OSError, ValueError):
-                return list(stamp(self.samples.file_of(index)))
+                return [zlib.crc32(os.fsencode(self.samples.names[index])), *stamp(file)]
         return []
 
     def holds(self, index: int, entry: Entry | str) -> bool:
         """Whether packing this image again would give what an earlier attempt got."""
+        if index >= len(self.samples):
+            return False
         if isinstance(entry, Entry):
-            return entry.source == self.source(index)
-        try:
-            self(index)
-        except (OSError, BadImage):
-            return True
-        return False
+            return bool(entry.source) and entry.source == self.source(index)
+        again = attempt(self, index)
+        return isinstance(again, Unreadable) and again.reason == entry
 
     def __call__(self, index: int) -> tuple[np.ndarray, bool, list[int]]:
         """The array to store, whether it was shrunk, and its source's stamp."""
@@ -278,7 +278,9 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
     dtypes: dict[str, int] = {}
     bad, shrunk = [], False
     (folder / BAD_FILES).unlink(missing_ok=True)
-    with contextlib.closing(Journal(folder, packer.key())) as journal:
+    with contextlib.closing(
+        Journal(folder, [packer.key(), listing.flags.get("path_column")])
+    ) as journal:
         for row, entry in enumerate(_entries(journal, packer, workers)):
             if isinstance(entry, str):
                 bad.append(f"{samples.name(row)}: {entry}")

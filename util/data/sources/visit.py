@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Callable, Iterator, TypeVar
 
@@ -22,22 +23,24 @@ class Unreadable:
     reason: str
 
 
+def attempt(work: Callable[[int], T], index: int) -> T | Unreadable:
+    try:
+        return work(index)
+    except BadImage as error:
+        return Unreadable(str(error))
+    except OSError as error:
+        return Unreadable(error.strerror or str(error))
+
+
 def visit(
     work: Callable[[int], T], count: int, workers: int | None, title: str
 ) -> Iterator[T | Unreadable]:
     """`work` of each index, with a progress bar on a terminal. None is a worker for each core."""
     from tqdm import tqdm
 
-    def attempt(index: int) -> T | Unreadable:
-        try:
-            return work(index)
-        except BadImage as error:
-            return Unreadable(str(error))
-        except OSError as error:
-            return Unreadable(error.strerror or str(error))
-
     workers = min(_cores(), MOST_WORKERS) if workers is None else workers
-    results = _threaded(attempt, count, workers) if workers > 1 else map(attempt, range(count))
+    one = partial(attempt, work)
+    results = _threaded(one, count, workers) if workers > 1 else map(one, range(count))
     yield from tqdm(results, title, count, leave=False, unit=" images", disable=None)
 
 

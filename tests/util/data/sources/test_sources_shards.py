@@ -13,7 +13,7 @@ from support.source_files import contents, make_tar, make_tree, png_of
 
 from ipumae.util.data.sources import Choices, list_source, open_data, open_images, shards
 from ipumae.util.data.sources.index_cache import cached
-from ipumae.util.data.sources.opening import expand_braces
+from ipumae.util.data.sources.patterns import expand_braces
 from ipumae.util.data.sources.tar import members
 from ipumae.util.errors import UserError
 

@@ -116,6 +116,9 @@ class Evaluator(abc.ABC):
     def __call__(self, batch: Batch) -> Tensor:
         """One float32 row on the CPU for each of the batch's."""
 
+    def expect(self, images: int) -> None:  # noqa: B027
+        """Prepare whatever a job of so many images would repay."""
+
     def start(self, batch: Batch) -> Callable[[], Tensor]:
         """Begin a call, and return what waits for its result. The batch may be reused at once.
 

@@ -68,7 +68,7 @@ def started(job: Job, suffixes: Sequence[str]) -> Iterator[tuple[Engine, Samples
     from ...util.process.ranks import joined
     from ..inference.engine import Engine
 
-    with joined(Launch.detect(), output.parent, job.timeout) as ranks:
+    with joined(Launch.detect(), output.parent, job.timeout) as ranks, ranks.together(lambda: True):
         engine = Engine(job.weights, job, ranks)
         check_nodata(samples, engine.spec.nodata)
         if ranks.size > 1:

@@ -49,6 +49,8 @@ class FeatureCache:
         known = ranks.by_first(lambda: self._read(set(keys)))
         missing = [index for index, key in enumerate(keys) if key not in known]
         log.info(f"Features of {len(keys):,} images: {len(keys) - len(missing):,} are cached.")
+        if missing:
+            self.runner.expect(len(samples))
         unreadable: list[str] = []
         new: dict[str, np.ndarray] = {}
         try:

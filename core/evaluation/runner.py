@@ -60,6 +60,11 @@ class Runner:
         layout = layout_of(self.reader, self.program.fields)
         self.evaluator.compile(blank_batch(layout, self.evaluator.rows))
 
+    def expect(self, images: int) -> None:
+        """Say how large the whole job is, which may make faster kernels worth building."""
+        if self.backend.plan.settings.kernels != "torch":
+            self.evaluator.expect(images)
+
     def stream(self, samples: Samples, weights: Tensors) -> Iterator[Rows]:
         """This rank's batches, in order. Padding gives every rank the same number of them."""
         with self.holding(weights), contextlib.closing(self.run(samples, len)) as batches:

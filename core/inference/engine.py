@@ -16,15 +16,17 @@ import torch
 from torch import nn
 
 from ...util.config.inference import IPU_ONLY, Embedding, Running, check
+from ...util.config.spec import ModelSpec
 from ...util.data.images import Reader
 from ...util.data.sources import Choices, Images, Samples, given_images
 from ...util.errors import UserError, did_you_mean
 from ...util.process.launch import Launch
 from ...util.process.ranks import Ranks
 from ..backends.choice import choose_device
+from ..backends.protocol import Tensors
 from ..evaluation.heatmaps import heatmaps
 from ..evaluation.runner import Rows, Runner
-from ..models import build
+from ..models import build, outline
 from ..models.backbone import Backbone
 from ..models.program import Batch, Program
 from ..weights import adapt, load_weights
@@ -63,8 +65,10 @@ class Engine:
         spec, tensors = settings.applied_to(weights.spec), weights.tensors
         if spec.preprocessing.input_size != weights.spec.preprocessing.input_size:
             tensors = adapt(weights, spec, seed=0)
-        self.network = build(spec, tensors).eval()
+        self.network = _holding(spec, tensors).eval()
         self.spec = self.network.spec.flat
+        #: The images of a job that is run in parts, so that each part gets the same kernels.
+        self.job_size = 0
 
     def predicting(self, threshold: float | None = None) -> Task[Predictions | Values]:
         finish = functools.partial(self._predicted, self.thresholds(threshold))
@@ -175,6 +179,7 @@ class Engine:
 
         with backend.in_use():
             runner = Runner(backend, program, reader or self.reader(), seed)
+            runner.expect(max(self.job_size, len(source) if isinstance(source, Samples) else 0))
             with runner.holding(weights):
                 for start, samples in self._chunks(source, runner.evaluator.rows):
                     batches = runner.run(samples, functools.partial(look, samples))
@@ -235,6 +240,18 @@ class Engine:
                 )
                 return True
         return False
+
+
+def _holding(spec: ModelSpec, tensors: Tensors) -> Backbone:
+    """As `build`, which would spend seconds on a large ViT's random start."""
+    if not spec.is_vit:
+        return build(spec, tensors)
+    network = outline(spec)
+    for name, values in tensors.items():
+        owner, _, leaf = name.rpartition(".")
+        own = nn.Parameter(values.clone(), network.get_parameter(name).requires_grad)
+        setattr(network.get_submodule(owner), leaf, own)
+    return network
 
 
 def _are_paths(items: list[Any]) -> bool:

@@ -30,6 +30,8 @@ def inference_backend(request: Request, spec: ModelSpec, ranks: Ranks) -> Backen
         values["replica"] = None
     # In 16 bits an image's result would move with the batch size and the processor.
     values["half"] = bool(values["half"])
+    if request.settings.kernels == "torch":
+        values["kernels"] = "torch"
     values["multi_label"] = spec.multi_label
     task = "pretrain" if spec.has_decoder else "finetune"
     placed = dataclasses.replace(request, task=task, settings=Settings(eval=True, **values))

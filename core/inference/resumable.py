@@ -35,7 +35,7 @@ class Resumable:
         self.engine, self.samples, self.output = engine, samples, output
         self.max_bad_fraction, self.ranks = max_bad_fraction, engine.ranks
         self.replaces = self.ranks.told_by(0, output.exists())
-        self.written = 0
+        self.written, engine.job_size = 0, len(samples)
         self.unreadable: list[str] = []
         self.stamps = _stamps(samples) if self.ranks.is_first else np.zeros(0)
 

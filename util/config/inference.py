@@ -66,6 +66,11 @@ class Placement:
     precision: str = setting(
         "auto", "auto is fp32, whose results do not move with the batch size", choices=PRECISIONS
     )
+    kernels: str = setting(
+        "auto",
+        "auto uses our own CPU code for long jobs, where it is faster than torch's",
+        choices=("auto", "torch"),
+    )
     batch_size: Optional[int] = setting(
         None, "images at a time on one replica; else by the device", within=POSITIVE
     )

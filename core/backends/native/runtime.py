@@ -12,6 +12,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from ....util.config.request import Request
+from ....util.config.spec import ModelSpec
 from ....util.errors import UserError
 from ....util.process.launch import Launch
 from ...models.kernels import Kernels
@@ -133,6 +134,12 @@ def _precision(request: Request, device: torch.device) -> str:
     return s.precision
 
 
+def zen_would_win(spec: ModelSpec, flops: int) -> bool:
+    """`flops` are those of one pass through the first block."""
+    is_large = spec.flat.embed_dim >= _LEAST_ZEN_WIDTH and flops >= _LEAST_ZEN_FLOPS
+    return is_large and zen.suits_processor()
+
+
 def _uses_zen(plan: Plan, device: torch.device, precision: str) -> bool:
     """The choice rests on no timing, so that a resume makes the same one."""
     s, unfit = plan.settings, None
@@ -145,8 +152,7 @@ def _uses_zen(plan: Plan, device: torch.device, precision: str) -> bool:
     elif not plan.spec.is_vit:
         unfit = "they are for our own ViT"
     flops = plan.batch.micro * sum(cost.flops for cost in segment_costs(plan.spec)[1:2])
-    is_large = plan.spec.flat.embed_dim >= _LEAST_ZEN_WIDTH and flops >= _LEAST_ZEN_FLOPS
-    would_win = not unfit and is_large and zen.suits_processor()
+    would_win = not unfit and zen_would_win(plan.spec, flops)
     if s.kernels == "torch" or (s.kernels == "auto" and not would_win):
         return False
     reason = unfit or zen.obstacle()

@@ -1,6 +1,7 @@
 """`predict`: all classes, thresholds, regression and heat maps."""
 
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 import torch
 from PIL import Image
 from support import marks, write_images
-from support.results import command, predict, weights_file
+from support.results import command, embed, predict, weights_file
 
 from ipumae.api import UserError, load
+from ipumae.core.backends.native import evaluator, zen
 from ipumae.core.weights import Weights, load_weights, save_weights
 
 
@@ -162,3 +164,21 @@ def test_each_picture_has_a_safe_name_of_its_own(tmp_path, monkeypatch, capsys):
         assert command("predict", weights, data, "q.csv", "--heatmaps", folder) == 2
         assert message in capsys.readouterr().err
     assert sorted(os.listdir("a")) == ["x.bmp", "x.png"]
+
+
+@pytest.mark.slow
+def test_a_long_job_takes_the_zen_kernels(images, tmp_path, monkeypatch, capsys):
+    if zen.obstacle():
+        pytest.skip(zen.obstacle())
+    weights = weights_file(tmp_path, embed_dim=192, num_heads=3, input_size=(64, 64))
+    data = shutil.copytree(images, tmp_path / "data")
+    np.save(data / "a" / "huge.npy", np.full((16, 16, 3), 3e38, np.float32))
+    monkeypatch.setattr(zen, "suits_processor", lambda: True)
+    short = embed(weights, data, tmp_path / "f.npz")
+    monkeypatch.setattr(evaluator, "_LEAST_ZEN_JOB_FLOPS", 1e9)
+    declined = embed(weights, data, tmp_path / "f.npz", "--kernels", "torch")
+    assert "Zen" not in capsys.readouterr().out and np.array_equal(short[1], declined[1])
+    paths, features = embed(weights, data, tmp_path / "f.npz")
+    assert "Using the Zen kernels" in capsys.readouterr().out
+    assert paths == short[0] and len(paths) == 8
+    assert 0 < abs(features - short[1]).max() < 1e-4

@@ -1,12 +1,15 @@
 """`ipumae.api`."""
 
 import itertools
+import multiprocessing
+import os
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from support.images import opened, picture, pillow, saved, tiff
+from support.processes import Job, living
 from support.results import embed, predict, weights_file
 from support.weights import CLASSES, close, pixel_values, transformers_model
 
@@ -141,3 +144,26 @@ def test_an_iterator_is_read_only_as_far_as_is_needed(model, tmp_path):
     for nothing, message in (([], "no images"), ([b"text"] * 5, "none of the 5 images")):
         with pytest.raises(UserError, match=message):
             model.predict(iter(nothing))
+
+
+def labels_by_workers(weights, file):
+    return load(weights, device="cpu", num_workers=2).predict([file] * 512).labels
+
+
+def in_a_pool_and_then_abandoned(weights, file):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        theirs = pool.apply(labels_by_workers, (weights, file))
+    multiprocessing.set_start_method(None, force=True)
+    for batch in load(weights, device="cpu", num_workers=2).predict_batches([file] * 512):
+        assert theirs == batch.labels * 8
+        assert os.getpid() in (parent for parent, _ in living().values())
+        break
+    assert os.getpid() not in (parent for parent, _ in living().values())
+    assert multiprocessing.get_start_method(allow_none=True) is None
+    return 0
+
+
+@pytest.mark.slow
+def test_workers_run_in_a_pool_and_end_with_the_loop(weights, tmp_path):
+    (tmp_path / "a.png").write_bytes(saved(RGB, "PNG"))
+    Job(1, in_a_pool_and_then_abandoned, weights, tmp_path / "a.png").succeed()

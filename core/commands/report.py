@@ -10,7 +10,9 @@ from typing import Optional, Tuple
 from ...util.config.fields import setting
 from ...util.config.flags import parse
 from ...util.errors import UserError
+from ...util.io.run_folder import read_document
 from ...util.report import RUN_FILES, write_report
+from ...util.report.fit_page import write_fit_report
 
 PAGE = "report.html"
 
@@ -33,7 +35,16 @@ def main(argv: list[str]) -> int:
         output /= PAGE
     elif output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {output} is not a folder, so its name must end in .html.")
-    write_report(runs, output)
+    fits = [run for run in runs if read_document(run / "summary.json").get("task") == "fit"]
+    if fits and len(runs) > 1:
+        raise UserError(
+            f"{fits[0]} is the folder of a fit, which has no curves to overlay. Name the runs in "
+            f"{fits[0] / 'stages'} instead."
+        )
+    if fits:
+        write_fit_report(fits[0], output)
+    else:
+        write_report(runs, output)
     print(f"Wrote {output}")
     return 0
 

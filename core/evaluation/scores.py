@@ -26,17 +26,17 @@ _Facts = Dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Scores:
-    """Ready for JSON. A classifier's scores are percentages, and any is None where it is undefined."""
+    """Ready for JSON. A classifier's scores are percentages. An undefined score is None."""
 
     summary: dict[str, Any]
     #: {name, support, precision, recall, f1} of each class.
     per_class: list[dict[str, Any]]
     #: [true, predicted, count] of each cell that is not zero. Empty with several labels.
     confusion: list[list[int]]
-    #: {index, label, predicted, probability}, most confident first. `index` is a given sample; `label`
-    #: and `predicted` are class indices. With several labels a mistake is one class: `label` is
-    #: None if it was wrongly given, and `predicted` is None if it was missed.
-    #: In a regression they are the largest errors, and `label` and `predicted` are values.
+    #: {index, label, predicted, probability}, most confident first. `index` is a given sample.
+    #: `label` and `predicted` are class indices. With several labels a mistake is one class:
+    #: `label` is None if it was wrongly given, and `predicted` is None if it was missed. In a
+    #: regression these are the largest errors, and `label` and `predicted` are values.
     mistakes: list[dict[str, Any]]
     #: [label, predicted] of up to 500 samples of a regression.
     points: list[list[float]] = field(default_factory=list)
@@ -85,7 +85,7 @@ class Task:
 def score_batches(batches: Batches, task: Task, gather: Gather = lambda own: [own]) -> Scores:
     """`score`, with a few numbers kept for each sample and none of the logits.
 
-    A classifier's `batches` are gone through twice. Each rank gives its own, and all get the scores.
+    A classifier's `batches` are gone through twice. Each rank gives its own; all get the result.
     """
     if are_numbers(task.labels):
         parts = [{"row": rows, "value": x[:, 0]} for rows, x in _blocks(batches, task)]

@@ -47,13 +47,17 @@ def one_round(open_batches: Any, args: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def ours(task: str, path: Path, args: argparse.Namespace, ring: bool = True) -> Iterator[Any]:
-    flags = f"--config mae_base_{task} --batch_size {args.batch_size} --val_split 0 --device cpu"
+def ours(
+    task: str, path: Path, args: argparse.Namespace, ring: bool = True, dali: bool = False
+) -> Iterator[Any]:
+    device = "cuda" if dali and torch.cuda.is_available() else "cpu"
+    flags = f"--config mae_base_{task} --batch_size {args.batch_size} --val_split 0"
+    flags += f" --device {device}" + " --dali" * dali
     flags += f" --gradient_accumulation_count 1 --num_workers {args.num_workers}"
     flags += " --no_fast_decode" * args.no_fast_decode
     request = read_request(task, [*flags.split(), "--data_path", str(path)])
     splits = open_splits(request)
-    plan = make_plan(request, "cpu", 1, None, splits.facts)
+    plan = make_plan(request, device, 1, None, splits.facts)
     s, samples, rows = plan.settings, splits.data.train, plan.batch.total
     reader = Reader(plan.spec.preprocessing, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
     fields = objective_for(request)(outline(plan.spec), plan, splits.data).fields
@@ -122,6 +126,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=24, help="batches in a turn")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contender takes")
     parser.add_argument("--no_fast_decode", action="store_true", help="decode JPEGs at full scale")
+    parser.add_argument("--dali", action="store_true", help="add --dali, on a GPU if there is one")
     parser.add_argument("--json", action="store_true", help="end with the ratios as JSON")
     args = parser.parse_args()
 
@@ -140,6 +145,8 @@ def main() -> None:
             "timm": partial(peer, "finetune", files, args),
             "finetune": partial(ours, "finetune", files, args),
         }
+        if args.dali:
+            contenders["DALI"] = partial(ours, "pretrain", files, args, dali=True)
         results = compete(contenders, args.rounds, warm_up=1)
 
     images = args.batches * args.batch_size / max(1, args.num_workers)
@@ -158,6 +165,8 @@ def main() -> None:
         ratio = results[name].rate(images) / results[other].rate(images)
         rival = f"DataLoader {results[other].describe(images)}"
         print(f"{name:12}{results[name].describe(images):28}{rival:40}{ratio:.2f}")
+    if args.dali:
+        print(f"{'--dali':12}{results['DALI'].describe(images)}, with DALI's own threads beside")
     if args.json:
         print(json.dumps(ratios))
 

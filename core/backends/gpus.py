@@ -7,7 +7,10 @@ import re
 import subprocess
 import warnings
 
-_OTHER_BUILD = "Install a torch that suits it; the CUDA 12.6 build runs on older drivers and cards"
+_OTHER_BUILD = (
+    "Install a build that suits it: the one for CUDA 12.6 takes older drivers and cards, and "
+    "docs/hardware.md says how"
+)
 
 
 def unusable_gpu() -> str | None:

@@ -176,7 +176,7 @@ def plan_loader(request: Request, batch: BatchPlan, device: str) -> Request:
     one_row = batch.share * batch.iterations == 1
     if request.settings.async_type == "rebatch" and device == "ipu" and one_row:
         request = request.changed(async_type=s.async_type or "async")
-        request = request.reduced("async_type", "async", "PopTorch cannot rebatch one row")
+        request = request.reduced("async_type", "async", "PopTorch cannot rebatch one sample")
     if request.settings.async_type != "rebatch":
         return request.without("rebatched_worker_size", "it needs --async_type rebatch")
 
@@ -192,5 +192,5 @@ def plan_loader(request: Request, batch: BatchPlan, device: str) -> Request:
         "rebatched_worker_size",
         chunk,
         f"a chunk must be even, so that it splits no mixup pair, and within a process's {share} "
-        f"rows of an update (an odd number of them is loaded whole); try {chunk}",
+        f"samples of an update (an odd number of them is loaded whole); try {chunk}",
     )

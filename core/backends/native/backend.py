@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from typing import Iterator
+from typing import Callable, Iterator
 
 import torch
 
-from ....util.data.collate import Collater
+from ....util.data.collate import Collater, TrainingCollater
+from ....util.data.crops import CropCollater
 from ....util.data.loader import load
 from ....util.data.sampler import Sampler
 from ....util.process.ranks import Ranks
 from ...models.program import Batch, Program
 from ...planning.plan import Plan
-from ..protocol import Backend, Evaluator, Trainable, Trainer
+from ..protocol import Backend, Evaluator, Tensors, Trainable, Trainer
 from .compiling import compiler_settings, compiler_works, is_worth_compiling
+from .dali import DaliDecoder, check_dali
 from .evaluator import NativeEvaluator
 from .memory import ADVICE_FOR_STATE, advising
 from .mesh import Mesh
@@ -43,6 +45,8 @@ class NativeBackend(Backend):
             require_torch("2.8", "--pipeline_ranks")
         if s.fsdp:
             require_torch("2.8", "--fsdp")
+        if s.dali:
+            check_dali(plan)
         if s.compile:
             require_torch("2.5", "--compile_only" if s.compile_only else "--compile")
 
@@ -66,6 +70,11 @@ class NativeBackend(Backend):
     def loader(self, collater: Collater, sampler: Sampler) -> Iterator[Iterator[Batch]]:
         s = self.plan.settings
         uploader = Uploader(self.runtime.device) if self.runtime.is_cuda else None
+        finish: Callable[[Tensors], Tensors] = uploader.send if uploader else dict
+        if s.dali:
+            assert isinstance(collater, TrainingCollater)
+            finish = DaliDecoder(collater, sampler.batches(), uploader)
+            collater = CropCollater(collater)
         with load(
             collater,
             sampler.batches(),
@@ -73,7 +82,7 @@ class NativeBackend(Backend):
             workers=s.num_workers or 0,
             chunk=s.rebatched_worker_size,
             ahead=s.async_type != "normal",
-            finish=uploader.send if uploader else dict,
+            finish=finish,
             timeout=s.timeout,
         ) as batches:
             yield map(uploader.receive, batches) if uploader else batches
@@ -83,8 +92,8 @@ class NativeBackend(Backend):
         mesh = Mesh(self.ranks, s.pipeline_ranks, self.runtime.device, s.timeout)
         if self.runtime.is_cuda and mesh.replicas > 1 and self.plan.batch.share < _LEAST_BUSY_SHARE:
             log.info(
-                f"Each GPU gets only {self.plan.batch.share} images an update, so it will be partly "
-                "idle. If the data allows it, raise --global_batch_size."
+                f"Each GPU gets only {self.plan.batch.share} images an update, so it will be "
+                "partly idle. If the data allows it, raise --global_batch_size."
             )
         compiled = self.will_compile and compiler_works(self.runtime.device, bool(s.compile))
         with advising(ADVICE_FOR_STATE):

@@ -79,11 +79,12 @@ def _bytes(tensor: Tensor) -> int:
 
 
 @contextlib.contextmanager
-def buffers_kept(module: nn.Module) -> Iterator[None]:
+def _buffers_kept(program: Trainable) -> Iterator[None]:
     """Undo what trial passes do to running statistics."""
-    before = [buffer.clone() for buffer in module.buffers()]
+    buffers = [x for x in program.tensors().values() if not isinstance(x, nn.Parameter)]
+    before = [buffer.clone() for buffer in buffers]
     yield
-    for buffer, old in zip(module.buffers(), before):
+    for buffer, old in zip(buffers, before):
         buffer.copy_(old)
 
 
@@ -103,6 +104,7 @@ class Passes:
             program.segments = nn.ModuleList(recomputed(program.chain))
             program.network.recompute()
         self.is_sharded = plan.settings.fsdp and mesh.replicas > 1
+        self.caches_casts = not self.is_sharded
         self.root: Any = program
         self.rows = plan.batch.micro
         if not runtime.is_cuda and not program.rows_interact and plan.spec.is_vit:
@@ -151,7 +153,7 @@ class Passes:
             def work() -> None:
                 self._alone(self.blank(rows), torch.ones((), device=device))
 
-            with self.runtime.own_generator(), buffers_kept(self.program):
+            with self.runtime.own_generator(), _buffers_kept(self.program):
                 spent = peak_bytes(work, device, state)
             self.program.zero_grad(set_to_none=True)
             return spent
@@ -220,7 +222,7 @@ class Passes:
         results = []
         # One autocast region for the whole update casts each weight once, not once a pass.
         with self.runtime.own_generator() as generator, self.runtime.autocast(
-            cache=not self.is_sharded
+            cache=self.caches_casts
         ):
             for start in range(0, count, self.rows):
                 part = {name: values[start : start + self.rows] for name, values in batch.items()}

@@ -52,6 +52,7 @@ class NativeTrainer(Trainer):
         if compiled:
             ends = runtime.is_cuda and plan.spec.is_vit and self.passes.is_resizable
             compile_parts(program, ends)
+            self.passes.caches_casts = False  # As in a recording, which then needs no new compile.
         self.trained = {name: x for name, x in self.held.items() if x.requires_grad}
         self.buffers = {n: x for n, x in self.held.items() if not isinstance(x, torch.nn.Parameter)}
         places = [self.trainable.index(name) for name in self.trained]

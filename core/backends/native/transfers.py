@@ -43,12 +43,16 @@ class Uploader:
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, torch.cuda.Stream(device)
 
-    def send(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Any thread may call this."""
+    def send(
+        self, batch: Mapping[str, Tensor], then: Callable[[dict[str, Tensor]], None] | None = None
+    ) -> dict[str, Tensor]:
+        """Any thread may call this. `then` works on the copy, on the same stream."""
         moved = _OnItsWay()
         with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
             for name, values in batch.items():
                 moved[name] = values.clone() if name in HOST_ONLY else sent_to(self.device, values)
+            if then:
+                then(moved)
             moved.landed = self.stream.record_event()
         return moved
 

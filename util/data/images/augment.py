@@ -58,6 +58,11 @@ class Augmenter:
                 self._policy.erase(views[i], _seed(draw[_ERASE_SEED]))
         return views
 
+    def geometry(self, image: OpenImage, rng: np.random.Generator) -> tuple[Box, bool, bool]:
+        """The box of an unturned view, and whether it is flipped across and down."""
+        draw, s = rng.random(_DRAWS).tolist(), self.settings
+        return self._region(image, draw, 0).box, draw[_HFLIP] < s.hflip, draw[_VFLIP] < s.vflip
+
     def _region(self, image: OpenImage, draw: list[float], turns: int) -> Region:
         rows, columns = self.reader.spec.input_size
         size = (columns, rows) if turns % 2 else (rows, columns)

@@ -8,20 +8,23 @@ import pytest
 import torch
 from support import events, faults, losses, summary
 from support.agreement import assert_identical
+from support.processes import Job, commands
 from support.small_runs import refusal, small, small_argv, without_reports  # noqa: F401
 
 from ipumae.core.backends import gpus
-from ipumae.core.backends.native import backend, compiling
+from ipumae.core.backends.native import backend, compiling, passes
 from ipumae.core.backends.native.evaluator import NativeEvaluator
 from ipumae.core.backends.native.memory import fitting_size
 from ipumae.core.backends.native.runtime import Runtime
 from ipumae.core.backends.native.updater import Updater
+from ipumae.core.backends.protocol import Trainable
 from ipumae.core.models.program import Program
 from ipumae.core.planning.plan import make_plan
 from ipumae.util.config import batch
 from ipumae.util.config.architecture import DataFacts
 from ipumae.util.config.request import read_request
 from ipumae.util.errors import UserError
+from ipumae.util.process.launch import Launch
 
 GPU = Runtime(torch.device("cuda", 0), "bf16")
 EIGHT = "--epochs 2 --batch_size 16 --num_workers 0"
@@ -230,3 +233,37 @@ def test_tf32_is_off_in_float32_and_then_put_back():
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+def sized_for(rooms, argv):
+    """Each rank sizes its passes as on a GPU, on which an image takes a gigabyte."""
+    seen, forward, distribute = [], Program.forward, passes.Passes.distribute
+
+    def watched(self, inputs):
+        seen.extend([len(inputs["images"])] * isinstance(self, Trainable))
+        return forward(self, inputs)
+
+    def sizing(self):
+        self.rows = 4
+        self._fit_to_memory()
+        return distribute(self)
+
+    def peak(work, *_):
+        work()
+        return seen[-1] * 1e9
+
+    Program.forward, passes.Passes.distribute, passes.peak_bytes = watched, sizing, peak
+    passes.usable_bytes = lambda _: rooms[Launch.detect().rank] * 1e9
+    torch.cuda.reset_peak_memory_stats = lambda _: None
+    assert commands(argv) == 0
+    assert seen[-1] == 8
+    return 0
+
+
+@pytest.mark.slow
+def test_ranks_grow_their_passes_as_far_as_the_fullest_gpu_lets_them(data, tmp_path):
+    flags = "--epochs 4 --global_batch_size 32 --drop_path 0.2 --num_workers 0"
+    argv = small_argv("finetune", data, tmp_path / "two", flags)
+    Job(2, sized_for, (100, 9), argv).succeed()
+    one = small("finetune", data, tmp_path / "one", flags)
+    assert losses(tmp_path / "two") == pytest.approx(losses(one), abs=1e-5)

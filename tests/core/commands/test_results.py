@@ -310,15 +310,16 @@ def test_the_ipu_backend_agrees(
     classifier, mae, images, tmp_path, double, capsys, flags, tolerance
 ):
     def results(*flags):
-        rows = predict(classifier, images, tmp_path / "p.csv", *flags)
+        rows = predict(classifier, images, tmp_path / "p.csv", "--heatmaps", tmp_path / "m", *flags)
+        maps = [np.asarray(Image.open(file), int) for file in sorted((tmp_path / "m").iterdir())]
         assert command("reconstruct", mae, images, tmp_path / "r.png", *flags) == 0
         sheet = np.asarray(Image.open(tmp_path / "r.png"), int)
         features = embed(mae, images, tmp_path / "f.npz", *flags)[1]
-        return [float(row["probability"]) for row in rows], features, sheet
+        return [float(row["probability"]) for row in rows], features, sheet, maps
 
     ours, theirs = results(*double, *flags.split()), results()
     assert capsys.readouterr().out.count("Device: ipu") == 3
-    for got, expected, limit in zip(ours, theirs, (tolerance, tolerance, 1)):
+    for got, expected, limit in zip(ours, theirs, (tolerance, tolerance, 1, 1)):
         assert abs(np.subtract(got, expected)).max() <= limit
 
 

@@ -14,7 +14,8 @@ from ..errors import UserError, did_you_mean
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH.update({"false": False, "no": False, "off": False, "0": False})
-_TOO_LARGE = 2**64
+# Beyond these, arithmetic on a count or on a rate overflows.
+_TOO_LARGE = {int: 2**64, float: 1e150}
 # But for those that stand for the bytes of a file name which is not UTF-8.
 _LONE_SURROGATE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
@@ -108,7 +109,7 @@ class Field:
             raise UserError(f"{where} must be {kind}, not {text!r}.{hint}")
         if self.rule.within and not _inside(number, self.rule.within):
             raise UserError(f"{where} must be in {self.rule.within}, not {text}.")
-        if (self.element is int or self.rule.within) and abs(number) >= _TOO_LARGE:
+        if (self.element is int or self.rule.within) and abs(number) >= _TOO_LARGE[self.element]:
             raise UserError(f"{where} {text[:40]} is too large. Check its zeros.")
         return number
 

@@ -30,7 +30,7 @@ job=(finetune.py --config tiny_finetune --generated_data --nb_classes 10 --devic
 
 "$python" "${job[@]}" --output "$work/one" >/dev/null
 for n in 0 1; do
-    GLOO_SOCKET_IFNAME=wire ip netns exec "${hosts[n]}" "$python" -m torch.distributed.run \
+    ip netns exec "${hosts[n]}" "$python" -m torch.distributed.run \
         --nnodes 2 --node_rank "$n" --nproc_per_node 1 --master_addr 192.0.2.1 --master_port 29500 \
         "${job[@]}" --output "$work/two" &
     pids+=($!)

@@ -15,9 +15,8 @@ import urllib.request
 from pathlib import Path
 from typing import Any, Callable, Iterator, Optional
 
-from tqdm import tqdm
-
 from ...util.errors import UserError
+from ...util.io.bar import Bar
 from ...util.io.files import atomic, cache_folder
 
 log = logging.getLogger("ipumae")
@@ -132,7 +131,7 @@ def download(address: str) -> Path:
         escaped = urllib.parse.quote(address, safe="%/:=&?~#+!$,;'@()*[]")
         response = urllib.request.build_opener(_SafeRedirects).open(escaped, timeout=_SILENCE_S)
     size = response.length
-    bar = tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None)
+    bar = Bar(total=size, unit="B", unit_scale=True, leave=False, disable=None)
     with response, bar, atomic(path) as scratch, scratch.open("wb") as file:
         while True:
             with _fetching(address):

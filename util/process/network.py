@@ -21,7 +21,7 @@ def gloo_interface(launch: Launch) -> str | None:
     on_one_host = launch.local_size == launch.size or _is_loopback(master)
     if on_one_host or sys.platform != "linux" or "GLOO_SOCKET_IFNAME" in os.environ:
         return None
-    if not _is_loopback(_address(socket.gethostname())):
+    if not _is_loopback(_own_address()):
         return None
     address = _address(master)
     return _default_interface() if _is_loopback(address) else interface_towards(address)
@@ -45,8 +45,15 @@ def _default_interface() -> str | None:
     return None
 
 
+def _own_address() -> str:
+    """As in gloo, that is loopback if the host's name has no address that can be listened on."""
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        probe.bind((_address(socket.gethostname()), 0))
+        return str(probe.getsockname()[0])
+    return "127.0.0.1"
+
+
 def _address(name: str) -> str:
-    """Loopback for a name that has no address, as in gloo."""
     with contextlib.suppress(OSError, UnicodeError):
         if name:
             return socket.gethostbyname(name)

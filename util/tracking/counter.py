@@ -8,7 +8,7 @@ import sys
 from time import monotonic
 from typing import Callable, Iterator
 
-from tqdm import tqdm
+from ..io.bar import Bar
 
 _SECONDS_BETWEEN_LINES = 10.0
 log = logging.getLogger("ipumae")
@@ -18,7 +18,7 @@ log = logging.getLogger("ipumae")
 def counting(total: int) -> Iterator[Callable[[int], object]]:
     """Yields the function to call with each number of images done."""
     if sys.stderr.isatty():
-        with tqdm(total=total, unit=" images", leave=False, dynamic_ncols=True, delay=1) as bar:
+        with Bar(total=total, unit=" images", leave=False, dynamic_ncols=True, delay=1) as bar:
             yield bar.update
         return
     done, start = 0, monotonic()
@@ -29,7 +29,7 @@ def counting(total: int) -> Iterator[Callable[[int], object]]:
         done, now = done + count, monotonic()
         if now - last >= _SECONDS_BETWEEN_LINES and 0 < done < total:
             last, rate = now, done / (now - start)
-            left = tqdm.format_interval((total - done) / rate)
+            left = Bar.format_interval((total - done) / rate)
             log.info(f"{done:,}/{total:,} images, {rate:,.1f} images/s, {left} left")
 
     yield advance

@@ -43,9 +43,9 @@ class _Console(logging.Handler):
         text = text.encode(encoding, "backslashreplace").decode(encoding)
         with contextlib.suppress(OSError):  # A closed pipe must not end a run.
             if sys.stderr and sys.stderr.isatty():
-                from tqdm import tqdm
+                from ..io.bar import Bar
 
-                tqdm.write(text, stream)
+                Bar.write(text, stream)
                 stream.flush()
             else:
                 print(text, file=stream, flush=True)

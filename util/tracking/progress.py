@@ -6,7 +6,7 @@ import logging
 import sys
 from typing import Any, Mapping
 
-from tqdm import tqdm
+from ..io.bar import Bar
 
 log = logging.getLogger("ipumae")
 
@@ -14,7 +14,7 @@ log = logging.getLogger("ipumae")
 class Progress:
     def __init__(self, first: int, last: int, epochs: int, shown: bool) -> None:
         self.last, self.epochs = last, epochs
-        self.bar = tqdm(
+        self.bar = Bar(
             initial=first,
             total=last,
             disable=not (shown and sys.stderr.isatty()),
@@ -31,7 +31,7 @@ class Progress:
         speed = record["images_per_s"]
         state = f"{speed:,.{int(speed < 100)}f} images/s, data wait {record['data_wait']:.0%}"
         self.bar.set_postfix_str(f"loss {record['loss']:.3g}, {state}", refresh=False)
-        left = tqdm.format_interval(max(0, self.last - record["step"]) * seconds_per_step)
+        left = Bar.format_interval(max(0, self.last - record["step"]) * seconds_per_step)
         log.info(
             f"step {record['step']}/{self.last}, epoch {record['epoch']}/{self.epochs}: "
             f"lr {record['lr']:.3g}, loss {record['loss']:.4f}, {state}, {left} left",

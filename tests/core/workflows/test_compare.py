@@ -1,6 +1,7 @@
 """`ipumae compare`."""
 
 import json
+import os
 import shutil
 import signal
 
@@ -13,6 +14,7 @@ from support import PLAIN, ipumae, summary, train, write_images
 from support.weights import small
 
 from ipumae.core.backends.native.trainer import NativeTrainer
+from ipumae.core.training.checkpoint import Checkpoint
 from ipumae.core.weights import load_weights, save_weights
 
 SMALL = ("--embed_dim", 16, "--depth", 1, "--num_heads", 2, "--patch_size", 16)
@@ -142,3 +144,18 @@ def test_the_baselines_and_a_random_start_of_the_very_same_network(tmp_path, cap
         (x.tensors["cls_token"] - start.tensors["cls_token"]).abs().max() for x in (trained, random)
     ]
     assert moved[0] < 1e-6 < 1e-2 < moved[1]
+
+
+def test_a_signal_during_a_runs_last_save_stops_the_comparison(
+    weights, data, tmp_path, monkeypatch
+):
+    save = Checkpoint.save
+
+    def signalled(*arguments):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return save(*arguments)
+
+    monkeypatch.setattr(Checkpoint, "save", signalled)
+    with pytest.raises(SystemExit, match="143"):
+        compare(weights, data, tmp_path, "--seeds", 0, "--rates", 1e-3, "--labels", 8)
+    assert len(list(tmp_path.glob("*/*/summary.json"))) == 1

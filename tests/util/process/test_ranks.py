@@ -87,6 +87,7 @@ def test_a_lone_failure_keeps_its_cause_and_exits_without_closing_the_group(tmp_
 def test_gloo_is_steered_off_loopback(own, master, local_size, expected, tmp_path, monkeypatch):
     assert network.interface_towards("127.0.0.1") == "lo"
     (tmp_path / "route").write_text("Iface Destination\nib0 000200C0\neth7 00000000\n")
+    monkeypatch.setattr(network, "_own_address", lambda: own)
     monkeypatch.setattr(network, "_ROUTES", tmp_path / "route")
     monkeypatch.setattr(network, "_address", lambda name: "192.0.2.1" if name == "far" else own)
     monkeypatch.setattr(network, "interface_towards", {"192.0.2.1": "towards"}.get)

@@ -55,7 +55,7 @@ class ShardSamples(ContainedSamples):
 
 def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -> Listing:
     """The images of `shards`, which are relative to `root`."""
-    from tqdm import tqdm
+    from ...io.bar import Bar
 
     inner: list[str] = []
     labels: list[str] = []
@@ -63,7 +63,7 @@ def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -
     places = array("q")
     suffixes = "first" if choices.first_edition else sorted(image_suffixes())
     question = f"shard {sys.getfilesystemencoding()} {choices.regression} {suffixes}"
-    for number, shard in enumerate(tqdm(shards, "list", leave=False, disable=None, delay=2)):
+    for number, shard in enumerate(Bar(shards, "list", leave=False, disable=None, delay=2)):
         file = os.path.join(root, shard)
         images, unused = cached(file, question, partial(_read_shard, file, choices))
         others += unused

@@ -36,12 +36,12 @@ def visit(
     work: Callable[[int], T], count: int, workers: int | None, title: str
 ) -> Iterator[T | Unreadable]:
     """`work` of each index, with a progress bar on a terminal. None is a worker for each core."""
-    from tqdm import tqdm
+    from ...io.bar import Bar
 
     workers = min(_cores(), MOST_WORKERS) if workers is None else workers
     one = partial(attempt, work)
     results = _threaded(one, count, workers) if workers > 1 else map(one, range(count))
-    yield from tqdm(results, title, count, leave=False, unit=" images", disable=None)
+    yield from Bar(results, title, count, leave=False, unit=" images", disable=None)
 
 
 def _threaded(work: Callable[[int], T], count: int, workers: int) -> Iterator[T]:

@@ -350,7 +350,10 @@ def _some_value(field, rng):
     def one():
         if field.element is str:
             return rng.choice(rule.choices or ["a b", "no", "1e3", "é: #x", "~x", "a,b", "'", "%s"])
-        return rng.randint(1, 999) if field.element is int else rng.random() * 0.49 + 1e-9
+        if field.element is int:
+            most = float(rule.within[1:-1].split(",")[1]) if rule.within else 9999
+            return rng.randint(1, int(min(most, 9999)))
+        return rng.random() * 0.49 + 1e-9
 
     return [one() for _ in range(rng.choice(rule.count or (1, 3)))] if field.is_list else one()
 

@@ -47,7 +47,10 @@ def test_an_installed_copy_runs_beside_a_users_own_util_package(checkout, tmp_pa
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(work), str(site)])}
     if source == "wheel":
         call(site / "bin" / "ipumae", "demo", "--epochs", 1, "--output", "out", cwd=work, env=env)
-        assert json.loads((work / "out" / "summary.json").read_text())["pretrained_acc1"] > 10
+        scores = json.loads((work / "out" / "summary.json").read_text())
+        assert scores["pretrained_acc1"] > 10
+        assert min(scores["pixels_acc1"], scores["best_acc1"]) > 60
+        assert "How good is it?" in (work / "out" / "fit" / "report.html").read_text()
         assert (work / "out" / "reconstructions.png").exists()
         assert (work / "out" / "pretrain" / "report.html").exists()
     else:

@@ -43,7 +43,8 @@ def explain(plan: Plan) -> None:
     parameters = sum(cost.parameters for cost in segment_costs(spec))
     size = "x".join(map(str, spec.preprocessing.image_shape))
     what = "MAE" if spec.has_decoder else "ViT" if spec.is_vit else str(spec.backbone)
-    what += f" for {len(spec.classes):,} classes" * bool(spec.classes)
+    if spec.classes:
+        what += " for regression" if spec.regression else f" for {len(spec.classes):,} classes"
     what += f", {parameters / 1e6:.2f}M parameters, {spec.backbone}" * spec.is_vit
     log.info(f"Model: {what}, input {size}")
     log.info(

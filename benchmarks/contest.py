@@ -71,16 +71,15 @@ def _serve(contender: Contender, pipe: Any, warm_up: int) -> None:
 def forget_peak_memory() -> None:
     """Set-up and compilation are not the step's."""
     if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_memory_mb() -> float:
-    """The GPU's reserved peak where one is in use; else the process's resident peak (Linux)."""
+    """The GPU's allocated peak where one is in use; else the process's resident peak (Linux)."""
     if torch.cuda.is_initialized():
-        return torch.cuda.max_memory_reserved() / 1e6
+        return torch.cuda.max_memory_allocated() / 1e6
     return float(_proc_value("/proc/self/status", "VmHWM", "nan").split()[0]) * 1024 / 1e6
 
 

@@ -103,8 +103,8 @@ class NativeBackend(Backend):
         return NativeEvaluator(program, self.plan.batch.micro, self.runtime)
 
     def peak_memory_mb(self) -> float:
-        if self.runtime.is_cuda:  # A recorded pass's memory is reserved, but not allocated.
-            return torch.cuda.max_memory_reserved(self.runtime.device) / 1e6
+        if self.runtime.is_cuda:
+            return torch.cuda.max_memory_allocated(self.runtime.device) / 1e6
         return super().peak_memory_mb()
 
     @contextlib.contextmanager

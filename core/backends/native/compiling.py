@@ -18,9 +18,9 @@ from ..protocol import Trainable
 from .runtime import Runtime, torch_is_at_least
 
 log = logging.getLogger("ipumae")
-#: Compiling takes about a minute, and saves a quarter of the time or more.
+#: By estimate, compiling takes a minute and saves a quarter of the time.
 _SECONDS_THAT_REPAY = 300
-#: An H100's uncompiled speed in 16 bits. Other cards are slower, and repay it sooner.
+#: An H100's estimated uncompiled speed in 16 bits. Slower cards repay it sooner.
 _FLOPS_OF_A_MULTIPROCESSOR = 1.5e12
 #: Each shape of a block is one, and a process may train several models.
 _MOST_VARIANTS = 64

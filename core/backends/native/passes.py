@@ -24,12 +24,11 @@ from ...planning.stages import stack_of
 from ..protocol import Trainable
 from .memory import fitting_size, peak_bytes, usable_bytes
 from .mesh import Mesh
-from .replay import Replay
-from .runtime import Runtime, torch_is_at_least
+from .runtime import Runtime
 from .sharding import shard
 
 log = logging.getLogger("ipumae")
-#: Larger passes are no faster.
+#: By then a pass has thousands of tokens, and a larger one has nothing left to gain.
 _MOST_GPU_ROWS = 512
 
 
@@ -99,12 +98,10 @@ class Passes:
     ) -> None:
         self.program, self.plan, self.runtime, self.mesh = program, plan, runtime, mesh
         self.layout = layout
-        self.replay: Replay | None = None
         if plan.settings.grad_checkpointing:
             program.segments = nn.ModuleList(recomputed(program.chain))
             program.network.recompute()
         self.is_sharded = plan.settings.fsdp and mesh.replicas > 1
-        self.caches_casts = not self.is_sharded
         self.root: Any = program
         self.rows = plan.batch.micro
         if not runtime.is_cuda and not program.rows_interact and plan.spec.is_vit:
@@ -151,7 +148,9 @@ class Passes:
 
         def cost(rows: int) -> float:
             def work() -> None:
-                self._alone(self.blank(rows), torch.ones((), device=device))
+                with self.runtime.autocast():
+                    outputs = self.program(self.blank(rows))
+                outputs[0].backward()
 
             with self.runtime.own_generator(), _buffers_kept(self.program):
                 spent = peak_bytes(work, device, state)
@@ -168,13 +167,10 @@ class Passes:
         self._resize(-int(self.mesh.ranks.largest([-own])[0]))
 
     def back_off(self) -> bool:
-        """After running out of memory, try less. Other ranks would be left waiting, so alone."""
-        if self.replay:
-            self.replay = None
-        elif self.is_resizable and self.rows > 1 and self.mesh.everyone is None:
-            self._resize(max(n for n in divisors(self.plan.batch.share) if n < self.rows))
-        else:
+        """After running out of memory, try less. Not among ranks, which would be left waiting."""
+        if not self.is_resizable or self.rows == 1 or self.mesh.everyone is not None:
             return False
+        self._resize(max(n for n in divisors(self.plan.batch.share) if n < self.rows))
         return True
 
     def _resize(self, rows: int) -> None:
@@ -184,27 +180,6 @@ class Passes:
                 f"{self.rows}. The global batch is still {self.plan.batch.total}."
             )
         self.rows = rows
-
-    def record(self) -> None:
-        """Only our own networks: another's Python may take other paths from step to step."""
-        s, specs = self.plan.settings, (self.plan.spec, self.plan.teacher or self.plan.spec)
-        if (
-            not (self.runtime.is_cuda and torch_is_at_least("2.5"))
-            or self.mesh.everyone is not None
-        ):
-            return
-        if s.debug or s.grad_checkpointing or any(spec.flat.timm_model for spec in specs):
-            return
-        trained = list(self.program.trainable().values())
-        with contextlib.suppress(torch.cuda.OutOfMemoryError), self.runtime.own_generator():
-            self.replay = Replay(self._alone, self.blank(self.rows), trained)
-
-    def _alone(self, batch: Batch, factor: Tensor) -> Tensor:
-        """A pass that shares nothing with other passes or ranks."""
-        with self.runtime.autocast(cache=False):
-            outputs = self.program(batch)
-        (outputs[0] * factor).backward()
-        return outputs.detach()
 
     def _leaves_some_unused(self, blank: Batch) -> bool:
         """As a mixture of experts does. DDP would wait for their gradients, unless it is told."""
@@ -222,15 +197,12 @@ class Passes:
         results = []
         # One autocast region for the whole update casts each weight once, not once a pass.
         with self.runtime.own_generator() as generator, self.runtime.autocast(
-            cache=self.caches_casts
+            cache=not self.is_sharded
         ):
             for start in range(0, count, self.rows):
                 part = {name: values[start : start + self.rows] for name, values in batch.items()}
                 row = self.mesh.replica * self.plan.batch.share + start
                 generator.manual_seed(torch_seed(self.plan.settings.seed, step, row))
-                if self.replay:
-                    results.append(self.replay(part, factor, alone=self.rows == count))
-                    continue
                 silent = self.root is not self.program and start + self.rows < count
                 with self.root.no_sync() if silent else contextlib.nullcontext():
                     outputs = self.root(part)

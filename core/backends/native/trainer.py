@@ -52,7 +52,6 @@ class NativeTrainer(Trainer):
         if compiled:
             ends = runtime.is_cuda and plan.spec.is_vit and self.passes.is_resizable
             compile_parts(program, ends)
-            self.passes.caches_casts = False  # As in a recording, which then needs no new compile.
         self.trained = {name: x for name, x in self.held.items() if x.requires_grad}
         self.buffers = {n: x for n, x in self.held.items() if not isinstance(x, torch.nn.Parameter)}
         places = [self.trainable.index(name) for name in self.trained]
@@ -75,17 +74,17 @@ class NativeTrainer(Trainer):
 
         Those passes are made here, so a resumed run sums as an unbroken one does.
         """
+        if not self.compiled and self.mesh.everyone is None:
+            return
         before = self._copies()
-        if self.compiled or self.mesh.everyone is not None:
-            for _ in range(self.passes.warm_ups if self.mesh.replicas > 1 else 1):
-                outputs = self._run_passes(
-                    lambda: self.passes.blank(self.passes.rows), self.scale.base, 0, before
-                )
-                self._clear_gradients()
-            count = 0 if outputs is None else len(outputs)
-            self.output_count = int(self.mesh.ranks.largest([count])[0])
-        self.passes.record()
+        for _ in range(self.passes.warm_ups if self.mesh.replicas > 1 else 1):
+            outputs = self._run_passes(
+                lambda: self.passes.blank(self.passes.rows), self.scale.base, 0, before
+            )
+            self._clear_gradients()
         self._restore(before)
+        count = 0 if outputs is None else len(outputs)
+        self.output_count = int(self.mesh.ranks.largest([count])[0])
 
     def step(self, batch: Batch, rate: float, step: int) -> list[Outcome]:
         scale, before = self.scale.value(), self._copies()

@@ -9,7 +9,7 @@ from support import events, ipumae, losses, summary
 from support.agreement import TASKS, assert_close, needs_fsdp, needs_pipelining, twenty
 from support.processes import Job, commands
 
-from ipumae.core.backends.native import loss_scale, passes, trainer
+from ipumae.core.backends.native import loss_scale, trainer
 from ipumae.core.backends.native.runtime import Runtime
 
 pytestmark = pytest.mark.cuda
@@ -83,29 +83,6 @@ def test_an_update_that_is_not_finite_is_skipped(opt, data, tmp_path, monkeypatc
         assert ipumae(*twenty("finetune", data, tmp_path / device, *flags)) == 0
     assert summary(tmp_path / "cuda")["skipped"] == 2
     assert_close(tmp_path / "cuda", tmp_path / "cpu", 1e-3)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch records no passes")
-@pytest.mark.parametrize(
-    ("task", "flags"),
-    [
-        ("pretrain", "--contrast_weight 0.1 --adversarial_weight 0.1"),
-        ("finetune", "--batch_size 4 --drop_path 0.2 --freeze_blocks 1"),
-        ("finetune", "--linear_probe --finetune {start} --lr 0.1"),
-        ("finetune", "--lora_rank 2 --finetune {start} --teacher {teacher}"),
-        ("finetune", "--unlabelled {data}/val"),
-        ("finetune", "--config default_finetune --model cnn --dropout 0.3 --batch_size 8"),
-    ],
-)
-def test_a_recorded_pass_trains_as_a_plain_one(task, flags, data, on_cpu, tmp_path, monkeypatch):
-    flags = flags.format(data=data, start=on_cpu / "pretrain", teacher=on_cpu / "finetune").split()
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda x: replays.append(replay(x)))
-    assert ipumae(*twenty(task, data, tmp_path / "recorded", *CUDA, *flags)) == 0
-    assert len(replays) >= 20
-    monkeypatch.setattr(passes.Passes, "record", lambda _: None)
-    assert ipumae(*twenty(task, data, tmp_path / "plain", *CUDA, *flags)) == 0
-    assert losses(tmp_path / "recorded") == pytest.approx(losses(tmp_path / "plain"), abs=2e-3)
 
 
 def test_the_micro_batch_follows_free_memory_at_one_global_batch(tmp_path, capsys):

@@ -44,6 +44,9 @@ def constants_digest(program: Program, plan: Plan) -> str:
     }
     variables = [*program.named_parameters(), *program.named_buffers()]
     stand_ins = {name: torch.empty_like(tensor, device="meta") for name, tensor in variables}
+    # PopTorch makes a constant of an integer buffer, such as a teacher's order of classes.
+    integers = [x.tolist() for x in program.buffers() if not x.is_floating_point()]
     with torch.no_grad(), _Noting() as noting:
+        noting.digest.update(repr(integers).encode())
         torch.func.functional_call(program, stand_ins, (batch,))
     return noting.digest.hexdigest()[:16]

@@ -61,6 +61,8 @@ class Staged(nn.Module):
             for module in (x for x in program.modules() if not hasattr(x, "keeps_float32")):
                 for parameter in module.parameters(recurse=False):
                     parameter.data = parameter.data.half()
+        for tensor in (*program.parameters(), *program.buffers()):
+            tensor.data = tensor.data.contiguous()  # PopTorch copies the memory as it lies.
 
         #: The subfolder of the executable cache.
         self.constants = constants_digest(program.train(training), plan)

@@ -5,13 +5,15 @@
 import numpy as np
 import pytest
 from PIL import Image
-from support import ipumae, summary
+from support import ipumae, summary, write_images
 from support.ipu import compiled, poptorch, run
 from support.weights import small
 
 from ipumae.core.planning import memory
 from ipumae.core.planning.plan import make_plan
+from ipumae.core.training import pace
 from ipumae.core.weights import export_weights
+from ipumae.core.workflows.fit import policy, search
 from ipumae.util.config.request import read_request
 from ipumae.util.config.spec import ModelSpec
 
@@ -77,10 +79,17 @@ def test_heat_maps_beside_the_ipu_are_the_cpus(data, tmp_path, compiled):
 
 
 @pytest.mark.slow
-def test_fit_hands_one_ipu_from_stage_to_stage(data, dinov2, tmp_path, compiled, monkeypatch):
+def test_fit_hands_one_ipu_from_stage_to_stage(dinov2, tmp_path, compiled, monkeypatch):
     monkeypatch.setenv("POPTORCH_DOUBLE_IPUS", "1")
+    monkeypatch.setattr(pace, "_MOST_TRIAL_UPDATES", 2)
+    monkeypatch.setattr(search, "ENOUGH_SCORED", 1)  # One fold.
+    monkeypatch.setattr(policy, "_learn_anew", lambda *_: None)  # It repeats the same moves.
+    data = write_images(tmp_path / "data", {"ant": 10, "bee": 10}, size=(16, 16))
     flags = ["--data_path", data, "--weights", dinov2, "--device", "ipu", "--num_workers", 0]
-    assert ipumae("fit", *flags, "--epochs", 1, "--output", tmp_path / "fit") == 0
+    assert (
+        ipumae("fit", *flags, "--epochs", 1, "--time_limit", "9h", "--output", tmp_path / "fit")
+        == 0
+    )
     stages = [summary(stage) for stage in (tmp_path / "fit" / "stages").iterdir()]
     assert {stage["device"] for stage in stages} == {"ipu"}
     assert {bool(stage["steps"]) for stage in stages} == {True, False}  # Probes and training.

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401, F811  (fixtures are imported by name)
 
+import math
 import os
 import threading
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from support import losses, summary, tensors
 from support.ipu import TWENTY, compiled, poptorch, run
+from support.weights import small
 
 from ipumae.core.models.losses import Criterion
 from ipumae.core.weights import load_weights, save_weights
@@ -72,7 +74,9 @@ def test_another_loss_scale_or_accumulator_keeps_the_moments(data, tmp_path, com
     straight = run("pretrain", data, tmp_path / "straight", f"{flags} --max_steps 4")
     run("pretrain", data, tmp_path / "moved", f"{flags} --max_steps 2 --loss_scale 64")
     assert compiled[-1].optimizer["accumType"]  # It is fp16.
-    moved = run("pretrain", data, tmp_path / "moved", f"{flags} --max_steps 4 --float32_accumulators")
+    moved = run(
+        "pretrain", data, tmp_path / "moved", f"{flags} --max_steps 4 --float32_accumulators"
+    )
     assert not compiled[-1].optimizer["accumType"]
     torch.testing.assert_close(tensors(moved), tensors(straight), atol=1e-6, rtol=0)
 
@@ -118,3 +122,27 @@ def test_compiling_offline_under_poprun_fills_the_real_runs_cache(
     run("pretrain", data, tmp_path / "run", f"{flags} --compile_only")
     run("pretrain", data, tmp_path / "run", flags)
     assert [record.cache_hit for record in compiled] == [False, False, True, True]
+
+
+def test_the_cache_never_serves_another_teachers_class_order(data, tmp_path):
+    for name, classes in (("first", "ant bee cat dog"), ("second", "dog cat bee ant")):
+        save_weights(tmp_path / f"{name}.safetensors", small(classes=tuple(classes.split())))
+        flags = f"--teacher {tmp_path / name}.safetensors --batch_size 4 --max_steps 3 --lr 0.01"
+        flags += " --warmup_steps 0 --opt_eps 1e-6"
+        ipu = run("finetune", data, tmp_path / name, f"{flags} {ONE_IPU}")
+    cpu = run("finetune", data, tmp_path / "cpu", flags)
+    assert losses(ipu) == pytest.approx(losses(cpu), abs=1e-5)
+
+
+def test_a_buffer_with_other_strides_reaches_the_ipu_in_order(
+    data, tmp_path, compiled, monkeypatch
+):
+    begin = Criterion.__init__
+
+    def strided(self, *args):
+        begin(self, *args)
+        self.weights = torch.ones(4, 2)[:, 0]
+
+    monkeypatch.setattr(Criterion, "__init__", strided)
+    folder = run("finetune", data, tmp_path / "run", f"{ONE_IPU} --max_steps 1")
+    assert losses(folder) == pytest.approx([math.log(4)], abs=0.01)

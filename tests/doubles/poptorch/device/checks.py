@@ -51,7 +51,7 @@ def final_loss(graph):
 
 
 def check_buffers(graph, options):
-    changed = {slot for node in graph.nodes if node.op._schema.is_mutable for slot in node.changes}
+    changed = {slot for node in graph.nodes for slot in node.changes}
     replicated = options["replication_factor"] > 1 and options["broadcast_buffers"]
     if replicated and changed.intersection(graph.variables.values()):
         raise Error("A buffer changes in place: with replicas, call broadcastBuffers(False)")

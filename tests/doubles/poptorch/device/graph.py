@@ -113,7 +113,9 @@ class Graph:
         self.types, self.sources, self.upstream = [], [], []
         self._slots, self._alive = {}, []
         parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
-        self.variables = {name: self._add(t) for name, t in {**parameters, **buffers}.items()}
+        # PopART's variables are floats, so an integer buffer is compiled in as a constant.
+        held = {n: t for n, t in {**parameters, **buffers}.items() if t.is_floating_point()}
+        self.variables = {name: self._add(tensor) for name, tensor in held.items()}
         self.names = {id(tensor): name for name, tensor in parameters.items()}
         self.unfrozen = [name for name, tensor in parameters.items() if tensor.requires_grad]
         leaves, layout = tree_flatten((args, kwargs))
@@ -132,7 +134,8 @@ class Graph:
                 for name, buffer in buffers.items():
                     buffer.data.copy_(before[name])
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-            if self._slots.get(id(tensor)) != self.variables.get(name, -1):
+            moved = self._slots.get(id(tensor)) != self.variables.get(name, -1)
+            if moved and tensor.is_floating_point():
                 raise Error(f"{name} is reassigned in the forward method", python=True)
         self._results = [self._refer(x) for x in self._results]
         self.outputs = [x.index for x in self._results if isinstance(x, Slot)]

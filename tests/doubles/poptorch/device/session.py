@@ -170,6 +170,9 @@ class Session:
         self._replicas = self._state = None
 
     def write_weights(self, tensors):
+        for name in self.graph.variables:
+            if not tensors[name].is_contiguous():
+                raise Error(f"{name} is not contiguous: PopTorch would copy its memory as it lies")
         self._host_weights = _cloned({name: tensors[name] for name in self.graph.variables})
         self._upload()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
 from typing import Callable, Iterator, Sequence
 
@@ -18,6 +19,7 @@ _USABLE = 0.7
 
 
 def usable_bytes(device: torch.device) -> float:
+    gc.collect()  # A trainer that was thrown away holds its memory in reference cycles.
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return _USABLE * (torch.cuda.mem_get_info(device)[0] + cached)
 

@@ -2,9 +2,10 @@
 
     python -m benchmarks.saving [--folder DISK]
 
-The loop, the weights, the optimizer's state and the files are real. The device is not: an update
-or an evaluation sleeps for as long as an H100 would work. Every evaluation is a new best, which is
-the most writing that a run can do. The share is of that device time plus the waiting.
+The loop, the weights, the optimizer's state and the files are real. The loader and the device are
+not: an update or an evaluation sleeps for as long as an H100 is estimated to work. Every evaluation
+is a new best, which is the most writing that a run can do. The share is of the device's time plus
+the waiting.
 """
 
 from __future__ import annotations
@@ -87,6 +88,12 @@ def blank_loader(_: Any, collater: Any, sampler: Any) -> ContextManager[Any]:
     return contextlib.nullcontext(itertools.repeat(batch))
 
 
+def blank_evaluation_loader(_: Any, collater: Any, batches: Any, rows: int) -> ContextManager[Any]:
+    batch = blank_batch(collater.layout, rows)
+    batch["unread"][:] = -1
+    return contextlib.nullcontext({**batch, "sample": torch.tensor(keys)} for keys in batches)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images_per_s", type=float, default=2000, help="in training")
@@ -100,6 +107,9 @@ def main() -> None:
         stack.enter_context(mock.patch.object(NativeTrainer, "step", lambda *x: device.step(*x)))
         stack.enter_context(mock.patch.object(NativeBackend, "evaluator", lambda *_: device))
         stack.enter_context(mock.patch.object(NativeBackend, "loader", blank_loader))
+        stack.enter_context(
+            mock.patch.object(NativeBackend, "evaluation_loader", blank_evaluation_loader)
+        )
         stack.enter_context(
             mock.patch("ipumae.core.workflows.training_job.is_slow_to_start", lambda *_: False)
         )

@@ -76,7 +76,7 @@ class Checkpoint:
     #: The objective's host state, and the trained tensors that `weights` lacks or has changed.
     objective_state: Tensors
     trainer_state: TrainerState
-    #: The data's file lists and the length of an epoch. Older checkpoints have neither.
+    #: The data's file lists, an epoch's length, and any records that a full disk refused.
     files: Tensors = field(default_factory=dict)
 
     def save(self, folder: Path, keep: int) -> Path:

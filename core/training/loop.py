@@ -98,7 +98,7 @@ def _put_away(run: Run, monitor: Monitor, saver: Saver) -> None:
 def _updates(run: Run, monitor: Monitor, saver: Saver, watch: Watch) -> None:
     s, schedule, tally = run.plan.settings, run.plan.schedule, run.tally
     if tally.owes_evaluation:
-        _evaluate(run, published_weights(run))
+        _evaluate(run)
     has_had_enough = False
     with Feed(run) as feed:
         while tally.step < run.last_step and not run.has_finished():
@@ -138,7 +138,7 @@ def _updates(run: Run, monitor: Monitor, saver: Saver, watch: Watch) -> None:
             weights = saver.save() if saving and is_sound else None
             if tally.owes_evaluation:
                 saver.secure_first()
-                _evaluate(run, weights or published_weights(run))
+                _evaluate(run, weights)
             run.recorder.writer.wait(0)
             if run.recorder.report_is_due():
                 summarise(run, "running")
@@ -151,13 +151,13 @@ def _hand_over_weights(run: Run, monitor: Monitor) -> None:
         run.objective.take_weights(run.tally.step + 1, published_weights(run)[""])
 
 
-def _evaluate(run: Run, weights: dict[str, Tensors], interim: bool = False) -> None:
+def _evaluate(run: Run, weights: dict[str, Tensors] | None = None, interim: bool = False) -> None:
     """One that is cut short leaves no trace, since a resume makes it again."""
     tally = run.tally
     results, position = copy.deepcopy(tally.results), run.recorder.position()
     try:
         with tally.timing("validation"):
-            run.validation.evaluate(tally.step, weights, interim)
+            run.validation.evaluate(tally.step, weights or published_weights(run), interim)
             run.ranks.largest([])
     except BaseException:
         tally.results.clear()
@@ -188,6 +188,6 @@ def _conclude(run: Run, monitor: Monitor, saver: Saver) -> str:
         with tally.timing("validation"):
             run.validation.finish(tally.step, weights or published_weights(run))
     elif not schedule.ends_epochs(tally.step - run.plan.batch.iterations, tally.step, s.eval_freq):
-        _evaluate(run, weights or published_weights(run), interim=True)
+        _evaluate(run, weights, interim=True)
     saver.flush()
     return "finished" if finished else "stopped"

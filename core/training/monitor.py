@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
-from ...util.errors import Diverged, UserError
+from ...util.errors import Diverged, Failure, UserError
 from ...util.tracking.progress import Progress
 from ..backends.protocol import Outcome
 from ..models.program import Batch
@@ -62,7 +62,11 @@ class Monitor:
         self.progress.reach(self.tally.step, self.run.plan.schedule.epoch_of(self.tally.step))
         while self.unreported:
             event, step, record = self.unreported.popleft()
-            self.run.recorder.record(event, step, record)
+            try:
+                self.run.recorder.record(event, step, record)
+            except Failure:  # The recorder keeps what it cannot write, so it gets the rest too.
+                self.report()
+                raise
             if event == "train":
                 self.progress.show({"step": step, **record}, self.speed[0])
 

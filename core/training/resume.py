@@ -91,10 +91,19 @@ def rewind(request: Request, path: Path, checkpoint: Checkpoint) -> str | None:
             if later.name > path.name:  # Damaged, and it would push whole ones out.
                 with writing(later):
                     later.replace(later.with_suffix(".damaged"))
+        _complete_records(folder / "metrics.jsonl", checkpoint)
         return checkpoint.record.origin
     if path.parent.name == "checkpoints":
         _inherit_history(source, folder, checkpoint.record.tally.step)
     return str(Path(request.settings.resume or "").expanduser().resolve())
+
+
+def _complete_records(path: Path, checkpoint: Checkpoint) -> None:
+    if "unwritten_records" in checkpoint.files:
+        rest = checkpoint.files["unwritten_records"].numpy().tobytes()
+        with writing(path), path.open("ab") as file:
+            file.truncate(min(file.tell(), checkpoint.record.metrics_bytes - len(rest)))
+            file.write(rest)
 
 
 def _inherit_history(source: Path, folder: Path, step: int) -> None:

@@ -43,7 +43,7 @@ class Saver:
         self.run, self.writer = run, run.recorder.writer
         self.began = self.saved_at = time.monotonic()
         self.saved_step: int | None = None
-        #: How long each save took to reach the disk; None while it is on its way.
+        #: How long the last save took to reach the disk; None while it is on its way.
         self.took: float | None = 0.0
         self.spent = 0.0
         self.is_secured = False
@@ -65,8 +65,9 @@ class Saver:
         run = self.run
         if self.saved_step == run.tally.step:
             return None
-        self.flush()  # One copy of the state at a time.
         with run.tally.timing("saving"):
+            # One copy of the state at a time.
+            run.ranks.by_first(lambda: self.writer.wait(None if self.took is None else 0))
             started = time.monotonic()
             with run.in_trainer():
                 trained, state = run.trainer.weights(), run.trainer.state_dict()
@@ -86,11 +87,13 @@ class Saver:
         settings, position = as_plain(request.settings, request.task), run.recorder.position()
         record = Record(request.task, settings, run.digest, tally, position, run.origin)
         own = {**unpublished, **{n: x.clone() for n, x in run.objective.host_state().items()}}
+        unwritten = torch.tensor(list(run.recorder.unwritten), dtype=torch.uint8)
         state = TrainerState(state.tensors, copy.deepcopy(state.facts))
 
         def write() -> None:
             run.recorder.sync()
-            checkpoint = Checkpoint(record, Weights(spec, weights[""]), own, state, self._files)
+            files = {**self._files, **({"unwritten_records": unwritten} if len(unwritten) else {})}
+            checkpoint = Checkpoint(record, Weights(spec, weights[""]), own, state, files)
             checkpoint.save(request.output, request.settings.keep_checkpoints)
             for suffix, tensors in weights.items():
                 path = request.output / ("ema.safetensors" if suffix else "model.safetensors")

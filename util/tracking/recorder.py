@@ -35,6 +35,8 @@ class Recorder:
         self.writer = BackgroundWriter()
         #: Of a job that ends without an exception, for W&B.
         self.exit_code = 0
+        #: Records that a full disk has refused. They count in `position`.
+        self.unwritten = b""
 
     def in_background(self, name: str, write: Callable[[], object]) -> None:
         """Write large files while training goes on. A newer `write` replaces one that waits."""
@@ -70,13 +72,11 @@ class FolderRecorder(Recorder):
         super().__init__()
         self.folder, self.sinks, self.metrics = folder, sinks, metrics
         self.reported = time.monotonic()
-        self.unwritten = b""
 
     def in_background(self, name: str, write: Callable[[], object]) -> None:
         self.writer.submit(name, write)
 
     def _write_records(self) -> None:
-        """What a full disk refuses is kept, and tried again before the next checkpoint."""
         with writing(self.folder / "metrics.jsonl"):
             while self.unwritten:
                 self.unwritten = self.unwritten[os.write(self.metrics, self.unwritten) :]
@@ -118,12 +118,13 @@ class FolderRecorder(Recorder):
     def position(self) -> int:
         with contextlib.suppress(Failure):  # Records are not worth a checkpoint.
             self._write_records()
-        return os.fstat(self.metrics).st_size
+        return os.fstat(self.metrics).st_size + len(self.unwritten)
 
     def forget_from(self, position: int) -> None:
-        self.unwritten = b""
         with contextlib.suppress(OSError):
-            os.ftruncate(self.metrics, position)
+            written = min(position, os.fstat(self.metrics).st_size)
+            self.unwritten = self.unwritten[: position - written]
+            os.ftruncate(self.metrics, written)
 
     def sync(self) -> None:
         with contextlib.suppress(OSError):

@@ -95,6 +95,18 @@ def _reporting(patch):
     around(patch, FolderRecorder, "record", fail)
 
 
+def _recording(patch):
+    """No record can be written from the end of an epoch on."""
+
+    def fill(record, recorder, event, step, values):
+        if (event, step) == ("train", 8):
+            with open(recorder.folder / "metrics.jsonl", "rb") as unwritable:
+                os.dup2(unwritable.fileno(), recorder.metrics)
+        record()
+
+    around(patch, FolderRecorder, "record", fill)
+
+
 def _writing(patch):
     errors = [UserError("the planted cause")]
     around(patch, Checkpoint, "save", lambda save, *_: raise_(errors.pop()) if errors else save())
@@ -114,6 +126,7 @@ def _stalling(patch, rank=None):
         (_reading, 2, 6),
         (_scoring, 2, 8),
         (_reporting, 1, 8),
+        (_recording, 2, 8),
         (_writing, 2, 12),
         (_stalling, 143, 6),
     ],

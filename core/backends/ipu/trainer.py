@@ -88,6 +88,11 @@ class IpuTrainer(Trainer):
     def compile(self) -> None:
         batch = blank_batch(self.layout, self.plan.batch.share * self.plan.batch.iterations)
         self.turns.compile(self.executor, self.model.arguments(batch))
+        # PopTorch's subclasses read all weights back when one is touched, even for its shape. On
+        # one instance alone, that would hang the job. We read them back ourselves.
+        for tensor in (*self.program.parameters(), *self.program.buffers()):
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            tensor.__class__ = torch.nn.Parameter if is_parameter else torch.Tensor
 
     def step(self, batch: Batch, rate: float, step: int) -> list[Outcome]:
         due = len(self.journal) * self.plan.batch.iterations >= self.plan.settings.snapshot_steps

@@ -180,7 +180,8 @@ class PoplarExecutor:
         self._session = None
         if self._training and _trainers.pop(self.model, None):
             for tensor in self._tensors().values():
-                tensor.__class__ = type(tensor).__base__
+                if type(tensor).__name__ == "Watched":
+                    tensor.__class__ = type(tensor).__base__
 
     def copyWeightsToHostIfNeeded(self):
         stale = self._weights_stale

@@ -19,6 +19,8 @@ from support.ipu import (
     small,
 )
 
+from ipumae.util.tracking import recorder
+
 pytestmark = pytest.mark.usefixtures("poptorch")
 RICH = "--layer_decay 0.7 --clip_grad 0.5 --drop_path 0.2 --opt_eps 1e-6 --optimizer_step 2"
 ONE_IPU = "--device ipu --ipus 1 --async_type normal"
@@ -101,7 +103,9 @@ def test_the_settings_reach_the_compiler(data, tmp_path, compiled):
     assert training.optimizer["accumType"]
 
 
-def test_weights_are_not_read_back_in_the_step_loop(data, tmp_path, compiled):
+def test_weights_are_not_read_back_in_the_step_loop(data, tmp_path, compiled, monkeypatch):
+    # Only the first instance writes the summary, so a read for it would hang the others.
+    monkeypatch.setattr(recorder, "_REPORT_EVERY_S", -1)
     run("finetune", data, tmp_path / "run", f"{TWENTY} {ONE_IPU} --batch_size 2 --max_steps 8")
     programs = compiled[-1].programs
     steps = [index for index, name in enumerate(programs) if name == "Step"]

@@ -10,7 +10,7 @@ is, so the same is added for a faded copy of the image.
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any, Sequence, cast
 
 import numpy as np
 import torch
@@ -60,7 +60,8 @@ def _evidence(network: Backbone, images: Tensor, chosen: Tensor) -> Tensor:
         difference = planes - planes.mean((2, 3), keepdim=True)
 
         def add(gradient: Tensor) -> None:
-            found = (difference * _planes(network, layer, gradient)).sum(1, keepdim=True)
+            slopes = cast(Tensor, _planes(network, layer, gradient))
+            found = (difference * slopes).sum(1, keepdim=True)
             # What lowers a number explains it as much as what raises it.
             found = found.abs() if network.spec.regression else found.relu()
             by_grid[found.shape] = found + by_grid.get(found.shape, 0)

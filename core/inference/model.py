@@ -23,7 +23,7 @@ from ..evaluation.reconstruction import are_8_bit, evenly_spaced
 from ..evaluation.runner import none_read
 from ..models.backbone import Backbone
 from ..models.vit.mae import MaskedAutoencoder
-from .engine import Engine, Task
+from .engine import Engine, Source, Task
 from .predictions import Embeddings, Heatmaps, Predictions, Reconstructions, Result, Values
 
 R = TypeVar("R", bound=Result)
@@ -145,8 +145,11 @@ class Model:
 
     def _batches(self, task: Task[R], images: Images) -> Generator[R, None, None]:
         in_memory = isinstance(images, Sequence) or hasattr(images, "__array__")
-        lazy = isinstance(images, Iterable) and not in_memory
-        source = iter(images) if lazy else self._engine.given(images)
+        source: Source
+        if isinstance(images, Iterable) and not in_memory:
+            source = iter(images)
+        else:
+            source = self._engine.given(images)
         with contextlib.closing(task(source)) as batches:
             yield from _reported(batches, len(source) if isinstance(source, Samples) else 0)
 

@@ -59,7 +59,8 @@ def test_a_deep_ramp_reaches_the_model_alike_in_training_evaluation_and_predicti
     seen, forward = [], Patches.forward
 
     def watched(self, images, *rest):
-        seen.append((self.training, images.numpy().copy()))
+        if not images.requires_grad:  # The report's heat maps also run a faded copy.
+            seen.append((self.training, images.numpy().copy()))
         return forward(self, images, *rest)
 
     monkeypatch.setattr(Patches, "forward", watched)

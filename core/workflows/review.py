@@ -130,7 +130,7 @@ class _Reviewer:
         rows = np.flatnonzero(np.isfinite(outputs).all(1))
         scores, suggested = suspects.suspicion(outputs[rows], labels[rows])
         return [
-            Case(*places[rows[n]], float(scores[n]), suggested[n])
+            Case(places[rows[n]][0], places[rows[n]][1], float(scores[n]), suggested[n])
             for n in np.argsort(-scores, kind="stable")
         ]
 

@@ -107,7 +107,7 @@ class Review:
                 ],
                 to_label=[self._shown(x) for x in self.to_label],
                 duplicates=[
-                    [{"split": split, **self._image(*place)} for split, *place in pair]
+                    [{"split": split, **self._image(part, index)} for split, part, index in pair]
                     for pair in self.duplicates[:_MOST_PAIRS]
                 ],
                 notes=self.notes,
@@ -174,7 +174,7 @@ def _as_file(case: Case, folder: Path, number: int) -> str:
     name = _path(case.samples, case.place)
     if os.path.isfile(name):
         return name
-    content = case.samples.read(case.place)
+    content: Any = case.samples.read(case.place)
     suffix = os.path.splitext(name)[1] or ".png"
     if isinstance(content, np.ndarray):
         import imagecodecs

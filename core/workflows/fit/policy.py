@@ -30,7 +30,7 @@ def spend(search: Search, weights: Sequence[str], unlabelled: str | None, pool_i
     for start in _starts(search, weights):
         _probe(search, start)
     probed = _ranked(search, [each for each in search.candidates.values() if each.is_probe])
-    none_suits = bool(search.unbeaten())
+    none_suits = search.journal.remembered("whether none suits", lambda: bool(search.unbeaten()))
     if none_suits:  # This also makes sure of a usable model, within seconds.
         title = "A probe of random features"
         if not search.probe("random-cnn-probe", title, {"model": "cnn"}):
@@ -97,7 +97,8 @@ def _probe(search: Search, reference: str) -> None:
     """Published weights climb a ladder of sizes, from the cheapest, while the time allows."""
     source = search.stages.start(reference)
     assert source
-    name, flags = _name(search, reference), {"finetune": reference}
+    name = _name(search, reference)
+    flags: Flags = {"finetune": reference}
     channels, fed = search.stages.facts.channels, source.spec.preprocessing
     if channels != fed.in_chans and not {channels, fed.in_chans} <= {1, 3}:
         flags = {**flags, "in_chans": channels}

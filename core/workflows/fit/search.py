@@ -12,7 +12,6 @@ from typing import Any, Callable
 import numpy as np
 
 from ....util.config.durations import in_words
-from ....util.io.run_folder import read_document
 from ....util.report import formats
 from ....util.report.fit_page import score_within
 from ....util.tracking.log import quietly
@@ -106,7 +105,7 @@ class Search:
         """Seconds, after those that the best model will need for the test split."""
         test = self.test_images * self.best.seconds_an_image if self.best else 0
         kept = test if test < TEST_SHARE * self.limit else 0
-        return _PLANNED_SHARE * self.limit - kept - self.journal.spent
+        return self.stages.ranks.told_by(0, _PLANNED_SHARE * self.limit - kept - self.journal.spent)
 
     def note(self, text: str) -> None:
         self.notes.append(text)
@@ -153,8 +152,10 @@ class Search:
             if solving >= share * self.left:
                 return False
             with quietly():
-                speed = self.stages.outputs(self.stages.untrained(own)).seconds_an_image(e.train)
-            return (images + HEAT_MAP_PASSES) * speed + 2 * solving < share * self.left
+                began, model = time.monotonic(), self.stages.outputs(self.stages.untrained(own))
+                building, speed = time.monotonic() - began, model.seconds_an_image(e.train)
+            needed = (images + HEAT_MAP_PASSES) * speed + 2 * solving + 4 * building
+            return needed < share * self.left
 
         def held_out() -> np.ndarray:
             log.info(f"{title}:")
@@ -174,8 +175,7 @@ class Search:
             features = self.evidence.features(
                 self.stages.outputs(self.stages.weights(name)).features
             )
-        path = self.stages.root / name / "summary.json"
-        return features, self.stages.ranks.by_first(lambda: read_document(path)["logistic_c"])
+        return features, self.stages.summary(name)["logistic_c"]
 
     def _speed(self, stage: str) -> float:
         def measured() -> float:
@@ -215,6 +215,7 @@ class Search:
             if not len(self.judge.rows(found)):
                 break
             outputs[e.parts[parts]] = found[e.parts[parts]]
+            spent = max(spent, self.stages.busy_seconds(self._fold_name(name, parts)))
             seconds, parts = seconds + spent, parts + 1
         if not parts:
             self.note(f"{route.title} is left out: it diverged, or ran out of time.")
@@ -312,8 +313,9 @@ class Search:
         """A trained model is replaced only for more than luck, since its rivals are much alike."""
         best, verdict = self.best, candidate.verdict
         margin = 0 if best is None or best.is_probe else 1
-        helps = candidate.stage and (
-            best is None or self.judge.lead(candidate.outputs, best.outputs) > margin
+        helps = candidate.stage and self.journal.remembered(
+            f"whether {candidate.name} helps",
+            lambda: best is None or self.judge.lead(candidate.outputs, best.outputs) > margin,
         )
         self.candidates[candidate.name], self.best = candidate, candidate if helps else best
         metric = self.judge.metric

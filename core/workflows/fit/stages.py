@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import os
+import time
 from pathlib import Path
 from typing import Any, Dict
 
@@ -90,10 +91,12 @@ class Stages:
         source = self.start(own.get("finetune"))
         spec, published = (source.spec, source.published) if source else (None, False)
         with quietly():
+            began = time.monotonic()
             plan, splits = planned(self.request(task, own), self.ranks, spec, published)
+            opening = time.monotonic() - began
             tensors = adapt(source, plan.spec, plan.settings.seed) if source else None
             pace = measure(plan, splits, tensors, self.ranks, _TRIAL_S)
-        fixed = 1 + pace.setup + 2 * pace.scoring(plan, splits.data.val)
+        fixed = 1 + opening + pace.setup + 2 * pace.scoring(plan, splits.data.val)
         return {"epoch": pace.epoch(plan), "fixed": fixed, "updates": plan.schedule.steps_per_epoch}
 
     def run(self, task: str, name: str, own: Flags, deadline: float = math.inf) -> float:
@@ -107,8 +110,15 @@ class Stages:
             return 0.0
         if code:
             raise SystemExit(code)
-        summary = self.ranks.by_first(lambda: read_document(self.root / name / "summary.json"))
+        summary = self.summary(name)
         return 1.0 if summary["status"] == "finished" else summary["steps"] / summary["total_steps"]
+
+    def summary(self, name: str) -> dict[str, Any]:
+        return self.ranks.by_first(lambda: read_document(self.root / name / "summary.json"))
+
+    def busy_seconds(self, name: str) -> float:
+        """Over all the calls that a pre-empted stage took."""
+        return sum(self.summary(name).get("seconds", {}).values())
 
     def weights(self, name: str) -> Weights:
         """The last ones: the best ones were chosen by the images that would score them."""

@@ -239,7 +239,7 @@ class Comparison:
         if "best" not in summary and ("test" not in summary or len(start.rates) > 1):
             raise UserError("there are no validation images to choose by. Raise --val_split.")
         config = read_request("finetune", ["--config", str(folder)]).settings
-        metric = config.best_metric
+        metric = str(config.best_metric)
         parts = (("validation", summary.get("best")), ("test", summary.get("test")))
         shown = [
             f"{name} {_figure(metric, x[metric])}"

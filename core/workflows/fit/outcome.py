@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ....util.config.durations import in_words
-from ....util.config.keywords import command_line
 from ....util.data.sources import DataSet
 from ....util.io.files import write_json
 from ....util.io.run_folder import read_document
@@ -89,9 +88,7 @@ class Outcome:
                     "interval": found["interval"],
                 }
             else:
-                flags = {"eval": True, "resume": str(self.folder), "data_path": "SPLIT"}
-                command = command_line("finetune", flags)
-                search.note(f"There was no time to score the {name} split. Run {command}")
+                search.note(f"There was no time to score the {name} split. `finetune --eval` can.")
 
     def _summary(self, status: str) -> dict[str, Any]:
         search, best = self.search, self.search.best

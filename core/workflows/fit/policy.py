@@ -21,6 +21,9 @@ _LEARN = Length(least=100, enough=6000, epochs=30, check_share=0.25)
 _SMALL_SIDE = 64
 _LEAST_MAE_IMAGES, _LEAST_MAE_EPOCHS, _MOST_MAE_EPOCHS = 1000, 30, 400
 
+#: Goes on until the given number of seconds is left.
+Line = Callable[[float], None]
+
 log = logging.getLogger("ipumae")
 
 
@@ -30,7 +33,9 @@ def spend(search: Search, weights: Sequence[str], unlabelled: str | None, pool_i
     for start in _starts(search, weights):
         _probe(search, start)
     probed = _ranked(search, [each for each in search.candidates.values() if each.is_probe])
-    none_suits = search.journal.remembered("whether none suits", lambda: bool(search.unbeaten()))
+    none_suits = search.journal.remembered(
+        "whether none suits", lambda: bool(search.unbeaten(margin=1))
+    )
     if none_suits:  # This also makes sure of a usable model, within seconds.
         title = "A probe of random features"
         if not search.probe("random-cnn-probe", title, {"model": "cnn"}):
@@ -38,30 +43,24 @@ def spend(search: Search, weights: Sequence[str], unlabelled: str | None, pool_i
     assert search.best
     search.draw_curve(search.best)
 
-    # Each line of attack gets an equal share of the time, and passes on what it does not use.
-    lines: list[Callable[[float], None]] = []
-    if probed:
-        lines.append(functools.partial(_adapt, search, probed, pool))
-    if none_suits or max(facts.size) <= _SMALL_SIDE:
-        lines.append(functools.partial(_learn_anew, search, pool))
+    # The promising lines share the time equally, and the others get what those leave.
+    promising: list[Line] = [functools.partial(_adapt, search, probed, pool)] if probed else []
+    others: list[Line] = []
+    is_small = max(facts.size) <= _SMALL_SIDE
+    (promising if none_suits or is_small else others).append(
+        functools.partial(_learn_anew, search, pool)
+    )
     if unlabelled and pool_images >= _LEAST_MAE_IMAGES:
-        pretraining = functools.partial(_pretrain, search, unlabelled, pool)
-        if none_suits and _mae_epochs(
-            search, "a share", unlabelled, search.left / (len(lines) + 1)
-        ):
-            lines.append(pretraining)
-        else:  # It gets only the time that the others leave.
-            lines[-1] = functools.partial(_one_after_another, lines[-1], pretraining)
-    for index, line in enumerate(lines):
-        later = len(lines) - index - 1
+        share = search.left / (len(promising) + 1)
+        pays = none_suits and _mae_epochs(search, "a share", unlabelled, share)
+        (promising if pays else others).append(
+            functools.partial(_pretrain, search, unlabelled, pool)
+        )
+    for index, line in enumerate(promising, 1):
+        later = len(promising) - index
         line(search.left * later / (later + 1))
-
-
-def _one_after_another(
-    first: Callable[[float], None], second: Callable[[float], None], until: float
-) -> None:
-    first(until)
-    second(until)
+    for line in others:
+        line(0.0)
 
 
 def _starts(search: Search, asked: Sequence[str]) -> list[str]:

@@ -27,6 +27,7 @@ CLEARLY = 2.0
 _PLANNED_SHARE, TEST_SHARE = 0.97, 0.15
 #: A run that the deadline stops is used if its learning rate has mostly decayed.
 _NEARLY_DONE = 0.7
+_FEW_SCORED = 100
 
 log = logging.getLogger("ipumae")
 
@@ -124,13 +125,13 @@ class Search:
         verdict, parts = self.judge.verdict(outputs), len(self.evidence.parts)
         self._enter(Candidate(name, title, outputs, verdict, seconds, parts))
 
-    def unbeaten(self) -> list[Candidate]:
-        """The baselines that the best model is not clearly better than."""
+    def unbeaten(self, margin: float = CLEARLY) -> list[Candidate]:
+        """The baselines that the best model does not lead by this many standard errors."""
         return [
             each
             for each in self.candidates.values()
             if not each.stage
-            and not (self.best and self.judge.lead(self.best.outputs, each.outputs) > CLEARLY)
+            and not (self.best and self.judge.lead(self.best.outputs, each.outputs) > margin)
         ]
 
     def probe(
@@ -310,9 +311,8 @@ class Search:
             )
 
     def _enter(self, candidate: Candidate) -> Candidate:
-        """A trained model is replaced only for more than luck, since its rivals are much alike."""
         best, verdict = self.best, candidate.verdict
-        margin = 0 if best is None or best.is_probe else 1
+        margin = 0 if best is None or _may_win_narrowly(candidate, best) else 1
         helps = candidate.stage and self.journal.remembered(
             f"whether {candidate.name} helps",
             lambda: best is None or self.judge.lead(candidate.outputs, best.outputs) > margin,
@@ -327,3 +327,13 @@ class Search:
         )
         self.on_change()
         return candidate
+
+
+def _may_win_narrowly(candidate: Candidate, best: Candidate) -> bool:
+    """Training seldom harms the probe that it starts from. Any other lead on few images may be luck."""
+    if not best.is_probe:
+        return False
+    is_same_start = all(
+        candidate.flags.get(x) == best.flags.get(x) for x in ("finetune", "input_size")
+    )
+    return candidate.is_probe or is_same_start or candidate.verdict.images >= _FEW_SCORED

@@ -111,7 +111,7 @@ def _prepare(
         if reference.lower() != "none" and not is_remote(reference):
             with quietly():
                 load_weights(reference)
-    journal.check_same(identity)
+    journal.check_same(identity, whole)
     journal.remembered("time limit", lambda: limit)
 
     findings = journal.remembered("audit", lambda: ranks.by_first(lambda: _audit(s, whole, limit)))

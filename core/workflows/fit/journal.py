@@ -13,10 +13,13 @@ from typing import Any, Callable, Mapping
 
 import numpy as np
 
+from ....util.data.sources import DataSet
 from ....util.errors import UserError
 from ....util.io.files import atomic, check_version, to_json, write_json
 from ....util.io.run_folder import read_document
+from ....util.io.tensorfile import read_tensors, write_tensors
 from ....util.process.ranks import Ranks
+from ...training import file_lists
 
 JOURNAL_VERSION = 1
 JOURNAL = "fit.json"
@@ -70,17 +73,35 @@ class Journal:
         seconds = self.remembered(f"seconds of {name}", timed)
         return self.ranks.by_first(lambda: np.load(path)), seconds
 
-    def check_same(self, now: Mapping[str, Any]) -> None:
+    def check_same(self, now: Mapping[str, Any], data: DataSet) -> None:
         """Refuse to go on with other data or settings than the fit began with."""
-        now = json.loads(to_json(now))
-        before = self.remembered("identity", lambda: now)
+        now, path = json.loads(to_json(now)), self.folder / "held_out" / "files.safetensors"
+
+        def first() -> Any:
+            self.ranks.by_first(lambda: write_tensors(path, file_lists.as_tensors(data), {}))
+            return now
+
+        before = self.remembered("identity", first)
         changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
-        if changed:
-            raise UserError(
-                f"cannot resume the fit in {self.folder}: it began with another "
-                f"{', '.join(changed)}. Choose another --output."
-            ).shared()
+        if not changed:
+            return
+        lists = read_tensors(path)[0] if path.exists() else {}
+        named = [
+            f"\n  {split} images: {line}"
+            for split, part in file_lists.parts_of(data).items()
+            if (files := file_lists.stored(lists, split))
+            for line in file_lists.differences(files, part)
+        ]
+        raise UserError(
+            f"cannot resume the fit in {self.folder}: it began with another {', '.join(changed)}."
+            f"{''.join(named)}\nIts scores would no longer compare. Undo the change, or choose "
+            "another --output: features are cached, so the probes are quick to repeat."
+        ).shared()
 
     def save(self) -> None:
-        document = {"format_version": JOURNAL_VERSION, "seconds": self.spent, "answers": self.answers}
+        document = {
+            "format_version": JOURNAL_VERSION,
+            "seconds": self.spent,
+            "answers": self.answers,
+        }
         self.ranks.by_first(lambda: write_json(self.folder / JOURNAL, document))

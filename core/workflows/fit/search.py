@@ -330,7 +330,7 @@ class Search:
 
 
 def _may_win_narrowly(candidate: Candidate, best: Candidate) -> bool:
-    """Training seldom harms the probe that it starts from. Any other lead on few images may be luck."""
+    """Training seldom harms its own probe. Any other lead on few images may be luck."""
     if not best.is_probe:
         return False
     is_same_start = all(

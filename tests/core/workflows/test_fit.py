@@ -220,3 +220,9 @@ def test_another_runs_folder_is_left_alone(data, images, tmp_path, capsys):
     before = (train("pretrain", data, tmp_path, "--max_steps", 1) / "summary.json").read_text()
     assert "holds another run" in refusal(capsys, *usual(images, tmp_path))
     assert (tmp_path / "summary.json").read_text() == before
+
+
+def test_a_file_that_is_gone_is_named(fitted, images, tmp_path, capsys):
+    copy = shutil.copytree(images, tmp_path / "copy")
+    (copy / "data/train/ant/003.png").unlink()
+    assert "1 gone: train/ant/003.png" in refusal(capsys, *usual(copy, copy / "run"))

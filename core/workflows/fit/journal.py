@@ -41,8 +41,8 @@ class Journal:
             check_version(stored.get("format_version"), JOURNAL_VERSION, path)
         elif any(self.folder.glob("*.safetensors")) or (self.folder / "summary.json").exists():
             raise UserError(
-                f"{self.folder} holds another run, or a fit whose {JOURNAL} is lost. Choose another "
-                "--output."
+                f"{self.folder} holds another run, or a fit whose {JOURNAL} is lost. Choose "
+                "another --output."
             )
         return stored
 

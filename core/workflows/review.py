@@ -121,8 +121,8 @@ class _Reviewer:
         outputs = self._held_out({name: model.features(part) for name, part in self.parts.items()})
         if not is_unbiased:
             self._note(
-                "These weights may have learnt the wrong labels too, so a linear model of the "
-                "pixels has half the say. Weights that have seen no labels find more."
+                "These weights may have learnt the wrong labels too, so their predictions are "
+                "averaged with those from the pixels. Weights that saw no labels find more."
             )
             outputs = (outputs + self._held_out(self.pixels, rescale=False)) / 2
         labels = np.concatenate([np.asarray(part.labels) for part in self.parts.values()])

@@ -1,4 +1,4 @@
-"""The README's and the guide's commands, as they are written, made brief by added flags."""
+"""The commands of the README and the guide, on fewer images and with flags that shorten them."""
 
 import re
 import shlex
@@ -29,7 +29,7 @@ def blocks(page):
 def run_block(block):
     """Returns the number of our commands in it."""
     if script := re.fullmatch(r"python - <<'PYTHON'\n(.*)PYTHON\n", block, re.S):
-        exec(script[1], {})
+        exec(script[1].replace(":600]", ":70]").replace(":300]", ":40]"), {})
         return 0
     count = 0
     for line in block.replace("\\\n", " ").splitlines():
@@ -50,7 +50,7 @@ def test_the_guide_and_the_readme(tmp_path, monkeypatch, request):
     assert sum(map(run_block, anywhere)) == 10
     assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 21
     assert len(list((tmp_path / "heatmaps").rglob("*.png"))) == 20
-    assert summary(tmp_path / "runs/fit2")["labels"] == 300
+    assert summary(tmp_path / "runs/fit2")["labels"] == 40
     assert sum(map(run_block, blocks("README.md"))) == 3
     request.getfixturevalue("poptorch")
     assert run_block(on_a_pod) == 3

@@ -5,8 +5,11 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import logging
+import signal
 
 import pytest
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the jobs under test would ignore it.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from dataclasses import dataclass
 from typing import Any, List, Sequence, Tuple
@@ -135,12 +136,20 @@ class _Fit:
         return weight, rows[:, -1] - weight @ self.scaler.mean_
 
 
+@functools.lru_cache(maxsize=None)
+def _thread_pools() -> Any:
+    """NumPy's and SciPy's BLAS threads spin against each other in L-BFGS: one is faster."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
 def _rows(model: Any, strength: float, x: np.ndarray, y: np.ndarray, classes: int) -> np.ndarray:
     """Each class's softmax weights, with its bias last."""
     rows, present = np.zeros((classes, x.shape[1] + 1)), np.unique(y)
     rows[:, -1], rows[present, -1] = _NEVER, 0
     if len(present) > 1:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _thread_pools().limit(limits=1):
             warnings.simplefilter("ignore")  # Of many classes, or a fit that is nearly there.
             model.set_params(C=strength).fit(x, y)
         found = np.column_stack([model.coef_, model.intercept_])

@@ -14,7 +14,7 @@ from ....util.data.sources import DataSet, Samples, take_labels
 from ....util.errors import UserError
 from ...evaluation import neighbours
 from ...evaluation.baselines import constant_outputs, pixel_features
-from ...evaluation.held_out import Judge
+from ...evaluation.held_out import Judge, Verdict
 from ...evaluation.logistic import fitted, solve
 from ...training.splits import fold_numbers
 
@@ -93,7 +93,10 @@ class Evidence:
         return known, known if self.folds is not None else extract(self.judge.samples)
 
     def linear(
-        self, features: tuple[np.ndarray, np.ndarray], strength: float, rescale: bool = True,
+        self,
+        features: tuple[np.ndarray, np.ndarray],
+        strength: float,
+        rescale: bool = True,
         share: float = 1.0,
     ) -> np.ndarray:
         """The held-out outputs of a linear head that learns from this share of the labels."""
@@ -108,15 +111,22 @@ class Evidence:
             outputs[part] = unseen[part] @ weight.T + bias
         return outputs
 
-    def curve(self, features: tuple[np.ndarray, np.ndarray], strength: float) -> list[dict[str, Any]]:
-        """A linear head's score against the number of labels that it learns from."""
+    def curve(
+        self, features: tuple[np.ndarray, np.ndarray], strength: float, whole: Verdict
+    ) -> list[dict[str, Any]]:
+        """A linear head's score against the number of labels; `whole` is that from all of them."""
         labels = len(self.train) * (1 if self.folds is None else 1 - 1 / len(self.parts))
         least = max(_LEAST_CURVE_LABELS, len(self.judge.classes))
         points = []
         for share in (*(x for x in _CURVE_SHARES if x * labels >= least), 1.0):
-            verdict = self.judge.verdict(self.linear(features, strength, share=share))
+            outputs = self.linear(features, strength, share=share) if share < 1 else None
+            verdict = whole if outputs is None else self.judge.verdict(outputs)
             points.append(
-                {"labels": round(share * labels), "score": verdict.score, "interval": verdict.interval}
+                {
+                    "labels": round(share * labels),
+                    "score": verdict.score,
+                    "interval": verdict.interval,
+                }
             )
         return points
 

@@ -188,7 +188,7 @@ class Search:
 
     def draw_curve(self, probe: Candidate) -> None:
         points = self.journal.remembered(
-            "curve", lambda: self.evidence.curve(*self._probe_features(probe.name))
+            "curve", lambda: self.evidence.curve(*self._probe_features(probe.name), probe.verdict)
         )
         self.curve = {"name": probe.name, "title": probe.title, "points": points}
 

@@ -16,7 +16,7 @@ from .stages import Flags, is_remote
 _PUBLISHED, _FOR_ACCELERATORS = "facebook/dinov2-small", "facebook/dinov2-base"
 #: Published weights need only a nudge. A new network keeps gaining, so its check is kept short.
 _NUDGE = Length(least=30, enough=150, epochs=5, check_share=0.45)
-_LEARN = Length(least=100, enough=6000, epochs=30, check_share=0.25)
+_LEARN = Length(least=100, enough=6000, epochs=30, check_share=0.2)
 #: Up to this size, a small network of one's own can beat published features.
 _SMALL_SIDE = 64
 _LEAST_MAE_IMAGES, _LEAST_MAE_EPOCHS, _MOST_MAE_EPOCHS = 1000, 30, 400

@@ -312,10 +312,12 @@ class Search:
 
     def _enter(self, candidate: Candidate) -> Candidate:
         best, verdict = self.best, candidate.verdict
-        margin = 0 if best is None or _may_win_narrowly(candidate, best) else 1
         helps = candidate.stage and self.journal.remembered(
             f"whether {candidate.name} helps",
-            lambda: best is None or self.judge.lead(candidate.outputs, best.outputs) > margin,
+            lambda: (
+                best is None
+                or self.judge.lead(candidate.outputs, best.outputs) > _margin(candidate, best)
+            ),
         )
         self.candidates[candidate.name], self.best = candidate, candidate if helps else best
         metric = self.judge.metric
@@ -329,11 +331,14 @@ class Search:
         return candidate
 
 
-def _may_win_narrowly(candidate: Candidate, best: Candidate) -> bool:
-    """Training seldom harms its own probe. Any other lead on few images may be luck."""
+def _margin(candidate: Candidate, best: Candidate) -> int:
+    """The standard errors by which a model must lead the best so far."""
     if not best.is_probe:
-        return False
-    is_same_start = all(
-        candidate.flags.get(x) == best.flags.get(x) for x in ("finetune", "input_size")
-    )
-    return candidate.is_probe or is_same_start or candidate.verdict.images >= _FEW_SCORED
+        return 1
+    if candidate.is_probe:
+        return 0
+    if "finetune" not in best.flags:  # Random features are a stopgap, and a check is a short run.
+        return -1
+    # Training seldom harms its own probe. Any other lead on few images may be luck.
+    is_own = all(candidate.flags.get(x) == best.flags.get(x) for x in ("finetune", "input_size"))
+    return 0 if is_own or candidate.verdict.images >= _FEW_SCORED else 1

@@ -20,7 +20,7 @@ DEMO_VERSION = 1
 LABELS = 500
 # Each start's best rate in the same sweep, on held-out training images: see docs/compare.md.
 PRETRAINED_RATE, SCRATCH_RATE = 4e-3, 3e-3
-FIT_TIME = "2m"
+FIT_TIME, QUICK_FIT_TIME = "2m", "15s"
 _DESCRIPTION = (
     f"Pre-train a small MAE, fine-tune it on {LABELS} labels, and compare it with a random start, "
     "with the pixel baseline and with the best model that fit finds. The same command resumes."
@@ -51,7 +51,8 @@ def main(argv: list[str]) -> int:
         shared.append(f"--epochs={s.epochs}")
 
     log.info(f"1. The best model for {LABELS} labels of Zalando's Fashion-MNIST images.")
-    flags = f"--weights=none --time_limit={FIT_TIME} --max_labels={LABELS} --seed={s.seed}".split()
+    limit = QUICK_FIT_TIME if s.epochs else FIT_TIME
+    flags = f"--weights=none --time_limit={limit} --max_labels={LABELS} --seed={s.seed}".split()
     fit.main([*shared, *flags, f"--unlabelled={data}", f"--output={fitted}"])
 
     shared.append("--eval_freq=1000")

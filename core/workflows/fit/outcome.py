@@ -167,6 +167,8 @@ def conclusion(summary: dict[str, Any], folder: Path) -> str:
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     chosen = summary["leaderboard"][0]
     lines += ["", f"Chosen: {chosen['title']}. Its score rests on {chosen['basis']}."]
+    if chosen["folder"] != chosen["scored_in"]:
+        lines[-1] += " It was then trained on all the labels, which usually adds a little."
     for split in ("validation", "test"):
         if found := summary.get(split):
             shown = score_within(metric, found["score"], found["interval"])

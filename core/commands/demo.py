@@ -10,6 +10,7 @@ from typing import Optional
 
 from ...util.config.fields import setting
 from ...util.config.flags import parse
+from ...util.config.request import read_request
 from ...util.config.settings import DEVICES, NOT_NEGATIVE, POSITIVE
 from ...util.io.files import atomic, write_json
 from ...util.io.run_folder import read_document
@@ -20,6 +21,7 @@ DEMO_VERSION = 1
 LABELS = 500
 # Each start's best rate in the same sweep, on held-out training images: see docs/compare.md.
 PRETRAINED_RATE, SCRATCH_RATE = 4e-3, 3e-3
+MAE_EPOCHS = 18
 FIT_TIME, QUICK_FIT_TIME = "2m", "15s"
 _DESCRIPTION = (
     f"Pre-train a small MAE, fine-tune it on {LABELS} labels, and compare it with a random start, "
@@ -36,7 +38,7 @@ class DemoSettings:
     device: str = setting("auto", "auto is the IPU, else CUDA, else the CPU", choices=DEVICES)
     seed: int = setting(0, "seed of every random choice", within=NOT_NEGATIVE)
     epochs: Optional[int] = setting(
-        None, "epochs of every run, for a quick check; else the recipes'", within=POSITIVE
+        None, "epochs of every run, for a quick check; else the demo's own", within=POSITIVE
     )
 
 
@@ -58,6 +60,7 @@ def main(argv: list[str]) -> int:
     shared.append("--eval_freq=1000")
     log.info("\n2. Pre-training an MAE on the images, without their labels.")
     flags = f"--config=fashion_pretrain --seed={s.seed} --print_freq=100 --saveckp_freq=5".split()
+    flags.append(f"--epochs={s.epochs or _mae_epochs(pretrained)}")
     if code := pretrain.main([*shared, *flags, f"--output={pretrained}", "--eval_freq=5"]):
         return code
     picture = folder / "reconstructions.png"
@@ -90,6 +93,13 @@ def main(argv: list[str]) -> int:
         log.info(f"  {value:.1f}%  {title}")
     log.info(f"See {fitted / 'report.html'}, {picture} and {pretrained / 'report.html'}.")
     return 0
+
+
+def _mae_epochs(folder: Path) -> int:
+    """A run that has begun keeps its length, whichever release began it."""
+    if not (folder / "config.yml").exists():
+        return MAE_EPOCHS
+    return read_request("pretrain", [f"--config={folder}"]).settings.epochs or MAE_EPOCHS
 
 
 def _test_accuracy(summary: dict, fitted: Path, shared: list[str]) -> float:

@@ -331,14 +331,14 @@ class Search:
         return candidate
 
 
-def _margin(candidate: Candidate, best: Candidate) -> int:
+def _margin(candidate: Candidate, best: Candidate) -> float:
     """The standard errors by which a model must lead the best so far."""
     if not best.is_probe:
         return 1
     if candidate.is_probe:
         return 0
     if "finetune" not in best.flags:  # Random features are a stopgap, and a check is a short run.
-        return -1
+        return -CLEARLY
     # Training seldom harms its own probe. Any other lead on few images may be luck.
     is_own = all(candidate.flags.get(x) == best.flags.get(x) for x in ("finetune", "input_size"))
     return 0 if is_own or candidate.verdict.images >= _FEW_SCORED else 1

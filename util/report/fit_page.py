@@ -91,7 +91,9 @@ def advice(summary: Summary) -> list[str]:
         step = (points[-1]["score"] - points[0]["score"]) / doublings
         gain = -step if summary["metric"] in ("rmse", "mae") else step
         low, high = points[-1]["interval"] or (0, 0)
-        size = formats.score(summary["metric"], gain).replace("%", " points")
+        is_percent = "%" in formats.score(summary["metric"], gain)
+        title = formats.score_title(summary["metric"])
+        size = f"{gain:.1f} points" if is_percent else f"{gain:.2g} in {title}"
         if gain > (high - low) / 10:
             found.append(
                 f"Label more images: each doubling has lately gained {size}. `ipumae review` "

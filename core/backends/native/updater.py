@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from typing import Any, Callable, Collection, Mapping
 
@@ -11,9 +12,11 @@ from torch import Tensor
 from ..optimizers import OptimizerSpec, native_optimizer
 from ..protocol import TrainerState
 from .mesh import Mesh
+from .processor import processor
 from .runtime import Runtime
 from .sharding import on_host, own_part, placed_like
 from .transfers import sent_to_host
+from .widening import WidenedProducts
 
 _PREFIX = "optimizer/"
 
@@ -41,6 +44,8 @@ class Updater:
             self.own = self.optimizer.optim
         else:
             self.optimizer = self.own = make(spec.groups(held))
+        #: Muon orthogonalises in bfloat16, whatever the run's precision.
+        self.widens = "muon" in s.opt and not runtime.is_cuda and not processor().has_bf16
         #: If the last update is still to be judged: whether it was finite, and its undoing.
         self.pending: tuple[Callable[[], Tensor], Callable[[], None]] | None = None
 
@@ -57,10 +62,11 @@ class Updater:
         if divisor is not None:
             for parameter in _parameters(self.own):
                 own_part(parameter.grad).div_(divisor)
-        if not may_wait:
-            self._step_and_keep_if(finite)
-        elif finite:
-            self.optimizer.step()
+        with WidenedProducts() if self.widens else contextlib.nullcontext():
+            if not may_wait:
+                self._step_and_keep_if(finite)
+            elif finite:
+                self.optimizer.step()
 
     def _step_and_keep_if(self, finite: Tensor) -> None:
         """The next passes need the right weights, so the device chooses those.

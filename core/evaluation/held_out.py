@@ -42,7 +42,8 @@ class Judge:
         self.several, numbers = labels.ndim == 2, are_numbers(labels)
         self.metric = asked or ("rmse" if numbers else "map" if self.several else "acc1")
         if (self.metric in _NUMBER_METRICS) != numbers or (asked == "map" and not self.several):
-            kind = "numbers" if numbers else "several labels" if self.several else "one label an image"
+            labels = "several labels" if self.several else "one label an image"
+            kind = "numbers" if numbers else labels
             raise UserError(f"--best_metric {asked} is not a score for {kind}.")
         #: The images that may be scored.
         self.fair = are_known(labels)
@@ -94,7 +95,7 @@ class Judge:
         return score(outputs, self.labels[rows], self.classes, excluded=excluded).summary
 
     def _resamples(self, rows: np.ndarray) -> list[np.ndarray]:
-        """The bootstrap. A group's images are drawn together, since they succeed or fail together."""
+        """The bootstrap. A group's images are drawn together, since they tend to fail together."""
         groups = np.arange(len(rows)) if self.samples.groups is None else self.samples.groups[rows]
         names, member = np.unique(groups, return_inverse=True)
         counts = np.random.default_rng(0).multinomial(

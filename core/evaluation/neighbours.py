@@ -70,6 +70,7 @@ def varied_choice(features: np.ndarray, doubt: np.ndarray, count: int, seed: int
         warnings.simplefilter("ignore")  # Of copies, which leave fewer clusters.
         clusters = KMeans(count, n_init=1, random_state=seed)
         clusters.fit(features[short], sample_weight=doubt[short] + 1e-9)
-    central = np.unique(nearest(clusters.cluster_centers_.astype(features.dtype), features[short], 1)[1])
+    centres = clusters.cluster_centers_.astype(features.dtype)
+    central = np.unique(nearest(centres, features[short], 1)[1])
     others = np.setdiff1d(np.arange(len(short)), central)[: count - len(central)]
     return short[np.union1d(central, others)]

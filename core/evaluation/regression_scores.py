@@ -13,7 +13,7 @@ _MOST_MISTAKES, _MOST_POINTS = 24, 500
 def regression_scores(
     predicted: np.ndarray, labels: np.ndarray, rows: np.ndarray
 ) -> tuple[dict[str, Any], list[dict[str, Any]], list[list[float]]]:
-    """The summary, the largest errors and some points, as in `Scores`. `rows` number the samples."""
+    """The summary, the largest errors and some points, as in `Scores`. `rows` index the samples."""
     predicted, labels = predicted.astype(np.float64), labels.astype(np.float64)
     errors, n = np.abs(predicted - labels), len(labels)
     names = ("loss", "rmse", "rmse_low", "rmse_high", *METRICS[1:])

@@ -47,7 +47,8 @@ class Outputs:
         with self.backend.in_use():
             runner = Runner(self.backend, self.network.features(), self.reader)
             on_cpu = self.backend.plan.settings.device == "cpu"
-            count = (_IMAGES_TO_TIME if on_cpu else 4 * runner.evaluator.rows) * self.backend.ranks.size
+            each = _IMAGES_TO_TIME if on_cpu else 4 * runner.evaluator.rows
+            count = each * self.backend.ranks.size
             for images in (1, min(count, len(samples))):
                 began = time.monotonic()
                 runner.gather(samples.subset(range(images)), self.weights.tensors)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ...util.io.run_folder import read_document
 import contextlib
 import dataclasses
 import os
@@ -20,6 +19,7 @@ from ...util.config import rules
 from ...util.config.recipes import named_recipes
 from ...util.config.request import read_request
 from ...util.errors import Failure
+from ...util.io.run_folder import read_document
 from ...util.process.ranks import Ranks
 from ...util.tracking.log import quietly
 from . import speedcheck

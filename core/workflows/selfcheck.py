@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from ...util.errors import Failure
-from ...util.process.ranks import Ranks
 import json
 import math
 from dataclasses import dataclass
@@ -16,6 +14,8 @@ from ...util.config.request import read_request
 from ...util.data.collate import TrainingCollater
 from ...util.data.images import Reader
 from ...util.data.sampler import Sampler
+from ...util.errors import Failure
+from ...util.process.ranks import Ranks
 from ...util.tracking.log import quietly
 from ..backends.optimizers import optimizer_options
 from ..backends.protocol import Tensors

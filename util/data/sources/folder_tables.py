@@ -56,7 +56,8 @@ def with_tables(path: str, found: Found, layout: Layout, choices: Choices) -> La
         except UserError as error:
             faults.append(str(error))
     # So `predict` heads its numbers, and so might a table of labels.
-    tables = {n: t for n, t in tables.items() if list(t.grid.columns) != ["path", "value"]} or tables
+    surer = {n: t for n, t in tables.items() if list(t.grid.columns) != ["path", "value"]}
+    tables = surer or tables
     fault = f" A table in it is of no use: {faults[0]}" if faults else ""
     if not tables:
         choices.refuse(TABLE_FLAGS, f"{path} is a folder with no table of its images.{fault}"[:-1])

@@ -56,7 +56,7 @@ class ClassifierValidation(Validation):
 
     def _check_metric(self) -> None:
         s, spec = self.plan.settings, self.plan.spec
-        lacking = {
+        lacking: object = {
             "acc5": (len(spec.classes) <= 5 or spec.multi_label) and "more than five classes",
             "parent_acc": not s.class_parents and "--class_parents",
             "map": not spec.multi_label and "--multi_label",

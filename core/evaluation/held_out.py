@@ -42,8 +42,8 @@ class Judge:
         self.several, numbers = labels.ndim == 2, are_numbers(labels)
         self.metric = asked or ("rmse" if numbers else "map" if self.several else "acc1")
         if (self.metric in _NUMBER_METRICS) != numbers or (asked == "map" and not self.several):
-            labels = "several labels" if self.several else "one label an image"
-            kind = "numbers" if numbers else labels
+            kind = "several labels" if self.several else "one label an image"
+            kind = "numbers" if numbers else kind
             raise UserError(f"--best_metric {asked} is not a score for {kind}.")
         #: The images that may be scored.
         self.fair = are_known(labels)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 import os
 from typing import Any, Iterator
@@ -72,8 +73,7 @@ def compiler_settings(plan: Plan) -> Iterator[None]:
     try:
         if plan.settings.cache_dir:
             os.environ[_CACHES[0]] = str(plan.cache_dir)
-        from torch._dynamo import config
-
+        config: Any = importlib.import_module("torch._dynamo.config")
         options: Any = {"cache_size_limit": _MOST_VARIANTS}
         if plan.settings.compile is None:  # Nobody asked for it, so it must not end the run.
             options["suppress_errors"] = True

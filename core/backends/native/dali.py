@@ -19,6 +19,7 @@ from ....util.data.sampler import Key
 from ....util.errors import UserError
 from ...planning.plan import Plan
 from ..protocol import Tensors
+from .memory import OutOfGpuMemory
 from .transfers import Uploader
 
 log = logging.getLogger("ipumae")
@@ -61,7 +62,7 @@ class DaliDecoder:
         decode = partial(self._decode, batch["sample"].tolist(), batch.pop(CROP).numpy())
         try:
             return self._sent(batch, decode)
-        except torch.cuda.OutOfMemoryError:
+        except OutOfGpuMemory:
             raise
         except (RuntimeError, BadImage, OSError) as error:
             if not self.has_warned:

@@ -14,7 +14,7 @@ from ...models.program import Batch, Program
 from ...planning.costs import segment_costs
 from ..protocol import Evaluator, Tensors
 from . import zen
-from .memory import advising
+from .memory import OutOfGpuMemory, advising
 from .runtime import Runtime, zen_would_win
 from .transfers import Uploader, sent_to_host
 
@@ -92,7 +92,7 @@ class NativeEvaluator(Evaluator):
             parts = zip(*(values.split(self.at_once) for values in inputs.values()))
             try:
                 return torch.cat([self._pass(dict(zip(inputs, part))) for part in parts])
-            except torch.cuda.OutOfMemoryError:
+            except OutOfGpuMemory:
                 if self.at_once == 1:
                     raise
                 self.at_once //= 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import math
-from typing import Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 
@@ -13,6 +13,8 @@ from ....util.config.batch import divisors
 from ....util.errors import UserError
 from ...planning.plan import Plan
 
+#: torch 2.0 does not declare it as an exception.
+OutOfGpuMemory: Any = torch.cuda.OutOfMemoryError
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 #: Of the free memory. The rest is for fragmentation, evaluation and other programs.
 _USABLE = 0.7
@@ -32,7 +34,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device, set_aside: int)
         before = torch.cuda.memory_allocated(device)
         work()
         del ballast
-    except torch.cuda.OutOfMemoryError:
+    except OutOfGpuMemory:
         return math.inf
     return torch.cuda.max_memory_allocated(device) - before
 

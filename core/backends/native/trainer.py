@@ -19,7 +19,7 @@ from ..protocol import Outcome, Tensors, Trainable, Trainer, TrainerState
 from . import zen
 from .compiling import compile_parts
 from .loss_scale import LossScale
-from .memory import ADVICE_FOR_STATE, advice_for_passes, advising
+from .memory import ADVICE_FOR_STATE, OutOfGpuMemory, advice_for_passes, advising
 from .mesh import Mesh
 from .passes import Passes
 from .pipelined import PipelinedPasses
@@ -122,7 +122,7 @@ class NativeTrainer(Trainer):
             while True:
                 try:
                     return self.passes(inputs(), scale, step)
-                except torch.cuda.OutOfMemoryError:
+                except OutOfGpuMemory:
                     if not self.passes.back_off():
                         raise
                 self._clear_gradients()

@@ -27,7 +27,7 @@ _FORMS = {
         rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other} '\u2019]\d{{3}})+)"
         rf"([{mark}]\d*)?([eE][+-]?\d+)?"
     )
-    for mark, other in (".,", ",.")
+    for mark, other in ((".", ","), (",", "."))
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import re
@@ -14,9 +15,9 @@ from .stages import Flags, is_remote
 
 #: Tried unless --weights names others. On a processor the larger would crowd out all else.
 _PUBLISHED, _FOR_ACCELERATORS = "facebook/dinov2-small", "facebook/dinov2-base"
-#: Published weights need only a nudge. A new network keeps gaining, so its check is kept short.
+#: Published weights need only a nudge. A new network keeps gaining, so its first check is short.
 _NUDGE = Length(least=30, enough=150, epochs=5, check_share=0.45)
-_LEARN = Length(least=100, enough=6000, epochs=30, check_share=0.2)
+_LEARN = Length(least=100, enough=6000, epochs=30, check_share=0.2, keeps_gaining=True)
 #: Up to this size, a small network of one's own can beat published features.
 _SMALL_SIDE = 64
 _LEAST_MAE_IMAGES, _LEAST_MAE_EPOCHS, _MOST_MAE_EPOCHS = 1000, 30, 400
@@ -153,7 +154,8 @@ def _learn_anew(search: Search, pool: Flags, until: float) -> None:
         gentle = {"aa": "none", "crop_scale": (0.9, 1.0)}
     if pool:
         search.train(_self_trained(route, pool), until)
-    search.train(route, until)
+    alone = dataclasses.replace(route, title=f"{route.title}, on the labels alone")
+    search.train(alone if pool else route, until)
     if not search.stages.base.settings.regression:  # A regression's default is gentle already.
         title = f"{route.title}, with gentle augmentation"
         search.train(Route(f"{route.name}-gentle", title, {**route.flags, **gentle}, _LEARN), until)

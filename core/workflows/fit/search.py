@@ -28,6 +28,8 @@ _PLANNED_SHARE, TEST_SHARE = 0.97, 0.15
 #: A run that the deadline stops is used if its learning rate has mostly decayed.
 _NEARLY_DONE = 0.7
 _FEW_SCORED = 100
+#: Of the epochs that are left after a short check, those that go on from it on the same fold.
+_LONGER_SHARE = 0.6
 
 log = logging.getLogger("ipumae")
 
@@ -63,6 +65,8 @@ class Length:
     epochs: int
     #: The most of a stage's time that a first check on one fold may take.
     check_share: float
+    #: Whether a short check understates it, so that the check is trained on and scored again.
+    keeps_gaining: bool = False
 
 
 @dataclass(frozen=True)
@@ -211,7 +215,7 @@ class Search:
         ):
             found, spent = self.journal.outputs(
                 self._fold_name(name, parts),
-                lambda: self._check(route, parts, plan["epochs"]),  # noqa: B023
+                lambda: self._check(route, self._fold_name(name, parts), parts, plan["epochs"]),  # noqa: B023
             )
             if not len(self.judge.rows(found)):
                 break
@@ -229,7 +233,7 @@ class Search:
             checked, flags=route.flags, seconds_an_image=self._speed(first)
         )
         if self._enter(checked) is self.best and e.folds is not None:
-            self._on_all_labels(route, checked, plan, until)
+            self._finish(route, checked, plan, until)
         return self.candidates[name]
 
     def _plan(self, route: Route, until: float) -> dict[str, float] | None:
@@ -258,8 +262,8 @@ class Search:
         done = self.stages.run("finetune", name, {**own, "keep_checkpoints": 1}, deadline)
         return done >= _NEARLY_DONE
 
-    def _check(self, route: Route, index: int, epochs: int) -> np.ndarray:
-        e, name, outputs = self.evidence, self._fold_name(route.name, index), self.evidence.blank()
+    def _check(self, route: Route, name: str, index: int, epochs: int) -> np.ndarray:
+        e, outputs = self.evidence, self.evidence.blank()
         fold = {} if e.folds is None else {"fold": index + 1}
         log.info(f"{route.title}{f', fold {index + 1}' if fold else ''}:")
         if self._run(route, name, epochs, **fold):
@@ -283,32 +287,65 @@ class Search:
         last_run = plan["fixed"] + plan["most"] * self._epoch_seconds(seconds, parts, plan)
         return seconds / parts + last_run < self.left - until
 
-    def _on_all_labels(
+    def _finish(
         self, route: Route, checked: Candidate, plan: dict[str, float], until: float
     ) -> None:
+        """A score should be that of nearly the model that is handed over."""
         epoch = self._epoch_seconds(checked.seconds, checked.parts, plan)
+
+        def longer_epochs() -> int:
+            whole = min(plan["most"], (self.left - until - 2 * plan["fixed"]) / epoch)
+            is_short = checked.parts == 1 and 2 * plan["epochs"] <= whole
+            return int(_LONGER_SHARE * whole) if route.length.keeps_gaining and is_short else 0
+
+        least, name = _NEARLY_DONE * plan["epochs"], f"{checked.stage}-longer"
+        if epochs := self.journal.remembered(f"epochs of {name}", longer_epochs):
+            onward = self._going_on(route, checked)
+            outputs, spent = self.journal.outputs(
+                name, lambda: self._check(onward, name, 0, epochs)
+            )
+            spent = max(spent, self.stages.busy_seconds(name))
+            if len(self.judge.rows(outputs)) and (
+                self.judge.lead(outputs, checked.outputs) > -CLEARLY
+            ):
+                verdict, seconds = self.judge.verdict(outputs), checked.seconds + spent
+                checked = dataclasses.replace(checked, stage=name, scored_in=name, seconds=seconds)
+                checked = self._enter(
+                    dataclasses.replace(checked, outputs=outputs, verdict=verdict)
+                )
+                route, least = self._going_on(route, checked), 1
+                plan = {**plan, "epochs": epochs, "most": plan["most"] - epochs}
+                epoch = self._epoch_seconds(spent, 1, plan)
+            else:  # Longer training harms it.
+                plan = {**plan, "most": plan["epochs"]}
         epochs = self.journal.remembered(
             f"epochs of {route.name}",
             lambda: min(plan["most"], int((self.left - until - plan["fixed"]) / epoch)),
         )
+        if epochs < least or not self._on_all_labels(route, checked, epochs, epoch):
+            self.note(
+                f"{route.title} could not be trained on all the labels, so its first fold stands."
+            )
 
+    def _going_on(self, route: Route, checked: Candidate) -> Route:
+        assert checked.stage
+        start = str(self.stages.last_weights(checked.stage))
+        return dataclasses.replace(route, flags={**route.flags, "finetune": start})
+
+    def _on_all_labels(self, route: Route, checked: Candidate, epochs: int, epoch: float) -> bool:
         def trained() -> float | None:
             began = time.monotonic()
             log.info(f"{route.title}, on all the labels, for about {in_words(epochs * epoch)}:")
             return time.monotonic() - began if self._run(route, route.name, epochs) else None
 
-        is_long_enough = epochs >= _NEARLY_DONE * plan["epochs"]
-        seconds = is_long_enough and self.journal.remembered(f"seconds of {route.name}", trained)
+        seconds = self.journal.remembered(f"seconds of {route.name}", trained)
         if seconds:
             whole = dataclasses.replace(
                 checked, stage=route.name, seconds=checked.seconds + seconds
             )
             self.best = self.candidates[route.name] = whole
             self.on_change()
-        else:
-            self.note(
-                f"{route.title} could not be trained on all the labels, so its first fold stands."
-            )
+        return bool(seconds)
 
     def _enter(self, candidate: Candidate) -> Candidate:
         best, verdict = self.best, candidate.verdict

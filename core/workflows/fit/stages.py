@@ -120,9 +120,12 @@ class Stages:
         """Over all the calls that a pre-empted stage took."""
         return sum(self.summary(name).get("seconds", {}).values())
 
+    def last_weights(self, name: str) -> Path:
+        """Not the best ones, which were chosen by the images that would score them."""
+        return self.root / name / "model.safetensors"
+
     def weights(self, name: str) -> Weights:
-        """The last ones: the best ones were chosen by the images that would score them."""
-        return load_weights(str(self.root / name / "model.safetensors"))
+        return load_weights(str(self.last_weights(name)))
 
     def outputs(self, weights: Weights) -> Outputs:
         return Outputs(self.base, self.ranks, weights)

@@ -17,6 +17,7 @@ from ipumae import api
 from ipumae.core.training import pace
 from ipumae.core.weights import remote
 from ipumae.core.workflows.fit import policy, search, stages
+from ipumae.util.config.request import read_request
 
 BRIEF = ("--time_limit", "9h", "--epochs", "1", "--device", "cpu", "--precision", "fp32")
 
@@ -138,6 +139,31 @@ def test_a_route_that_helps_is_trained_on_all_the_labels(images, tmp_path, monke
     assert board(tmp_path)["cnn"]["folder"] == "stages/cnn"
     assert summary(tmp_path / "stages/cnn")["train_images"] == 40
     assert not (tmp_path / "stages/cnn-gentle").exists()
+
+
+@pytest.mark.parametrize("harms", [False, True])
+def test_a_short_check_is_trained_on_and_scored_again(harms, images, tmp_path, monkeypatch):
+    leads = iter([0.5, -3 if harms else 0.5])
+    monkeypatch.setattr(policy, "_learn_anew", lambda found, *_: short_check(found, leads))
+    monkeypatch.setattr(search.Search, "_plan", lambda *_: {"epochs": 1, "most": 5, "fixed": 1})
+    assert ipumae(*fitting(images / "data", tmp_path, "--weights", "none")) == 0
+    entry, last = board(tmp_path)["cnn"], tmp_path / "stages/cnn"
+    scored = "stages/cnn-fold-1" + "-longer" * (not harms)
+    assert (entry["folder"], entry["scored_in"]) == ("stages/cnn", scored)
+    assert entry["images"] == 8 and summary(tmp_path / scored)["train_images"] == 32
+    assert summary(last)["train_images"] == 40
+    runs = (tmp_path / "stages/cnn-fold-1-longer", last)
+    longer, final = (read_request("finetune", [f"--config={x}"]).settings for x in runs)
+    assert (longer.epochs, final.epochs) == (3, 1 if harms else 2)
+    assert longer.finetune.endswith("cnn-fold-1/model.safetensors")
+    assert final.finetune == (None if harms else str(tmp_path / scored / "model.safetensors"))
+
+
+def short_check(found, leads):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(found, "on_change", lambda: None)
+        patch.setattr(found.judge, "lead", lambda *_: next(leads))
+        found.train(search.Route("cnn", "A small CNN", {"model": "cnn"}, policy._LEARN))
 
 
 def test_noise_beats_no_baseline_a_silent_hub_is_passed_over_and_time_runs_out(

@@ -11,6 +11,7 @@ from __future__ import annotations
 import os
 from typing import Any, Union
 
+from ipumae.core.commands import python_api
 from ipumae.core.inference.model import Model
 from ipumae.core.inference.predictions import (
     Embeddings,
@@ -20,10 +21,10 @@ from ipumae.core.inference.predictions import (
     Values,
 )
 from ipumae.core.scores import score
-from ipumae.core.workflows import embedded
 from ipumae.util.config.inference import Running, check
 from ipumae.util.data.sources import dataset_from_arrays, open_data, write_pack
 from ipumae.util.errors import Diverged, UserError
+from ipumae.util.io.addresses import concealed
 
 __all__ = [
     "Diverged",
@@ -55,19 +56,19 @@ def load(weights: _Path, **settings: Any) -> Model:
     `precision`, `batch_size`, `num_workers`, `crop_pct`, `bands`, `nodata` and the rest. Bad
     settings, weights or images raise `UserError`.
     """
-    return Model(os.fspath(weights), check(Running, **settings))
+    return Model(concealed(os.fspath(weights)), check(Running, **settings))
 
 
 def fit(data_path: _Path, **settings: Any) -> Model:
     """The best model that the time allows: `ipumae fit`, with its flags as keywords."""
-    return embedded.fit({"data_path": data_path, **settings})
+    return python_api.fit({"data_path": data_path, **settings})
 
 
 def pretrain(data_path: _Path | None = None, **settings: Any) -> Model | None:
     """`ipumae pretrain`, with its flags as keywords. None after `dry_run` or `compile_only`."""
-    return embedded.train("pretrain", {"data_path": data_path, **settings})
+    return python_api.train("pretrain", {"data_path": data_path, **settings})
 
 
 def finetune(data_path: _Path | None = None, **settings: Any) -> Model | None:
     """`ipumae finetune`, with its flags as keywords. None after `dry_run` or `compile_only`."""
-    return embedded.train("finetune", {"data_path": data_path, **settings})
+    return python_api.train("finetune", {"data_path": data_path, **settings})

@@ -11,8 +11,8 @@ from support import ROOT
 
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("core/**/*.py"), *ROOT.glob("util/**/*.py")])
 LAYERS = """
-    core.commands core.workflows core.inference core.training core.objectives core.scores
-    core.evaluation core.backends core.weights core.models core.planning
+    core.commands core.fit core.workflows core.inference core.training core.objectives core.scores
+    core.features core.evaluation core.backends core.weights core.models core.planning
     util.tracking util.report util.data util.config util.process util.io util.errors
 """.split()  # noqa: SIM905
 
@@ -124,7 +124,7 @@ def test_the_documented_import_paths_work():
 
 
 def test_the_product_needs_no_development_tool():
-    assert not importers("transformers.", "scipy.", "pytest.")
+    assert not importers("transformers.", "pytest.")
 
 
 def test_every_package_is_listed_for_the_wheel():

@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     began = time.monotonic()
     own, shared = checked(typed_flags(fit_fields(), argv, "fit", _DESCRIPTION))
 
-    from ..workflows.fit.job import fit
+    from ..fit.job import fit
 
     fit(own, shared, began)
     return 0

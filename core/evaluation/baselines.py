@@ -68,3 +68,13 @@ def pixel_features(samples: Samples, fed: Preprocessing) -> tuple[np.ndarray, Sa
     read = batch["sample"].numpy() >= 0
     pixels = batch["images"].numpy()[read] / np.float32(4) / np.array(fed.std, np.float32)
     return pixels.reshape(len(pixels), math.prod(small.image_shape)), samples.subset(read)
+
+
+def pixels_by_image(samples: Samples, fed: Preprocessing) -> np.ndarray:
+    """`pixel_features`, with a row of NaN for an image that cannot be read."""
+    numbered = samples.subset(np.arange(len(samples)))
+    numbered.groups = np.arange(len(samples))
+    found, read = pixel_features(numbered, fed)
+    pixels = np.full((len(samples), found.shape[1]), np.nan, np.float32)
+    pixels[read.groups] = found
+    return pixels

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 from ...util.data.fields import are_numbers
 from .scores import probabilities
 
-_TEMPERATURES = np.geomspace(1 / 8, 16, 57)
+_LOG_TEMPERATURES = (-2.1, 2.8)
 _THRESHOLDS = np.linspace(0.02, 0.98, 97)
 #: A threshold leaves one half only for more than this gain.
 _NEGLIGIBLE = 0.002
+
+
+@dataclass(frozen=True)
+class Calibration:
+    temperature: float = 1.0
+    #: Added to each class's logit, after the division.
+    offsets: np.ndarray | float = 0.0
+    thresholds: tuple[float, ...] | None = None
+
+    def __call__(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs / self.temperature + self.offsets
 
 
 def losses(outputs: np.ndarray, labels: np.ndarray, doubt: float = 0.0) -> np.ndarray:
@@ -21,11 +35,14 @@ def losses(outputs: np.ndarray, labels: np.ndarray, doubt: float = 0.0) -> np.nd
         targets, known = np.clip(labels, doubt, 1 - doubt), labels >= 0
         each = np.logaddexp(0, outputs) - targets * outputs
         return (each * known).sum(1) / known.sum(1)
-    own = outputs[np.arange(len(labels)), labels]
-    return np.logaddexp.reduce(outputs, 1) - (1 - doubt) * own - doubt * outputs.mean(1)
+    shifted = outputs - outputs.max(1, keepdims=True)
+    own = shifted[np.arange(len(labels)), labels]
+    return np.log(np.exp(shifted).sum(1)) - (1 - doubt) * own - doubt * shifted.mean(1)
 
 
-def temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+def temperature(
+    logits: np.ndarray, labels: np.ndarray, offsets: np.ndarray | float, weights: np.ndarray
+) -> float:
     """The divisor of the logits with the least log loss.
 
     As in Platt scaling the labels are doubted a little, so that a few images that are all right
@@ -33,8 +50,22 @@ def temperature(logits: np.ndarray, labels: np.ndarray) -> float:
     """
     if are_numbers(labels):
         return 1.0
-    doubt = 1 / (len(labels) + 2)
-    return float(min(_TEMPERATURES, key=lambda t: losses(logits / t, labels, doubt).mean()))
+
+    def loss(power: float) -> float:
+        return weights @ losses(logits / np.exp(power) + offsets, labels, 1 / (len(labels) + 2))
+
+    found = minimize_scalar(
+        loss, bounds=_LOG_TEMPERATURES, method="bounded", options={"xatol": 0.01}
+    )
+    return float(np.exp(found.x))
+
+
+def likely_shares(counts: np.ndarray) -> np.ndarray:
+    """The classes' shares, drawn towards even as far as chance explains the counts (James-Stein)."""
+    even = counts.mean()
+    chi_squared = np.square(counts - even).sum() / even
+    kept = max(0.0, 1 - (len(counts) - 1) / max(chi_squared, 1e-9))
+    return (even + kept * (counts - even)) / counts.sum()
 
 
 def thresholds(logits: np.ndarray, several: bool, metric: str | None) -> tuple[float, ...] | None:

@@ -165,11 +165,14 @@ class ClassifierValidation(Validation):
 
         def write() -> None:
             header = {} if interim else {"best": best}
-            save_weights(self._best_path(suffix), Weights(self.plan.spec, weights), header)
+            save_weights(self._best_path(suffix), self._weights(weights), header)
             if not suffix:
                 c.recorder.document("scores.json", scored.details("val", best["step"]))
 
         c.recorder.in_background(f"best{suffix}", write)
+
+    def _weights(self, tensors: Tensors) -> Weights:
+        return Weights(self.plan.spec, tensors, trained_on=self.plan.trained_on)
 
     def _best_tensors(self, suffix: str) -> Tensors:
         self.context.backend.ranks.by_first(self.context.recorder.writer.wait)
@@ -199,7 +202,7 @@ class ClassifierValidation(Validation):
     def finish(self, step: int, weights: dict[str, Tensors]) -> None:
         c = self.context
         if self.plan.settings.solve_head and not c.data.val:  # Every label was trained on.
-            last = Weights(self.plan.spec, weights[""])
+            last = self._weights(weights[""])
             c.backend.ranks.by_first(lambda: save_weights(self._best_path(""), last))
         if not c.data.test:
             self._finish_without_test()

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import math
+import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
 from ...util.data.fields import are_known, are_numbers
-from ...util.data.sources import Samples
 from ...util.errors import UserError
 from . import calibration
-from .scores import LOWER_IS_BETTER, score
+from .calibration import Calibration
+from .regression_scores import METRICS as NUMBER_METRICS
+from .scores import LOWER_IS_BETTER, Scores, score, wilson
 
-_RESAMPLES = 200
-_Z = 1.96
-_NUMBER_METRICS = ("rmse", "mae", "r2", "spearman")
+_RESAMPLES, _LEAST_RESAMPLES, _VALUES_TO_RESAMPLE = 200, 20, 1 << 24
+#: How far a metric treats the classes as equally common. A decision that suits F1 lies half-way,
+#: and so does the default.
+_EVENNESS = {"acc1": 0.0, "balanced_acc": 1.0, "auroc": 0.0}
+_HALF_WAY = 0.5
 
 
 @dataclass(frozen=True)
@@ -24,106 +27,161 @@ class Verdict:
     score: float | None
     #: 95%, from the choice of the scored images.
     interval: tuple[float, float] | None
-    images: int
-    #: The calibrated log loss, or the mean squared error.
-    loss: float
-    temperature: float
-    thresholds: tuple[float, ...] | None
-    #: Every score, as docs/scores.md defines them.
-    scores: dict[str, Any]
+    calibration: Calibration
+    scores: Scores
+    #: The scored images; their outputs, shifted so that the usual decision is the model's; and
+    #: their log losses or squared errors, weighted as the metric weighs their classes.
+    rows: np.ndarray
+    decided: np.ndarray
+    losses: np.ndarray
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.mean())
 
 
+def metric_for(labels: np.ndarray, asked: str | None) -> str:
+    several, numbers = labels.ndim == 2, are_numbers(labels)
+    metric = asked or ("rmse" if numbers else "map" if several else "acc1")
+    if (metric in NUMBER_METRICS) != numbers or (asked == "map" and not several):
+        kind = "numbers" if numbers else "several labels" if several else "one label an image"
+        raise UserError(f"--best_metric {asked} is not a score for {kind}.")
+    return metric
+
+
+@dataclass(frozen=True)
 class Judge:
     """Outputs are [images, classes] in the labels' units, with NaN where an image has none."""
 
-    def __init__(self, samples: Samples, classes: tuple[str, ...], asked: str | None) -> None:
-        self.samples, self.classes, self.asked = samples, classes, asked
-        self.labels = labels = np.asarray(samples.labels)
-        self.several, numbers = labels.ndim == 2, are_numbers(labels)
-        self.metric = asked or ("rmse" if numbers else "map" if self.several else "acc1")
-        if (self.metric in _NUMBER_METRICS) != numbers or (asked == "map" and not self.several):
-            kind = "several labels" if self.several else "one label an image"
-            kind = "numbers" if numbers else kind
-            raise UserError(f"--best_metric {asked} is not a score for {kind}.")
-        #: The images that may be scored.
-        self.fair = are_known(labels)
+    labels: np.ndarray
+    classes: tuple[str, ...]
+    groups: np.ndarray
+    #: How many training images each class has.
+    counts: np.ndarray
+    asked: str | None = None
+    excluded: np.ndarray | None = None
 
-    def rows(self, *outputs: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(self.fair & np.all([np.isfinite(x).all(1) for x in outputs], axis=0))
+    @property
+    def metric(self) -> str:
+        return metric_for(self.labels, self.asked)
 
-    def verdict(self, outputs: np.ndarray, like: Verdict | None = None) -> Verdict:
-        """Calibrated on these outputs, or else as in `like`."""
-        rows = self.rows(outputs)
-        outputs, labels = outputs[rows], self.labels[rows]
-        divisor = like.temperature if like else calibration.temperature(outputs, labels)
-        outputs, least = outputs / divisor, like.thresholds if like else None
-        if not like and not are_numbers(labels) and np.ptp(outputs, axis=0).any():
-            least = calibration.thresholds(outputs, self.several, self.asked)
-        decided = calibration.decided(outputs, least, self.several)
-        scores = self._scores(decided, rows)
-        if least:
-            plain = self._scores(outputs, rows)
-            scores.update({name: plain[name] for name in ("loss", "ece") if name in plain})
-        loss = float(calibration.losses(outputs, labels).mean())
-        value = scores[self.metric]
-        interval = None if value is None else self._interval(decided, rows, value)
-        return Verdict(value, interval, len(rows), loss, divisor, least, scores)
+    @property
+    def has_one_class_each(self) -> bool:
+        return self.labels.ndim == 1 and not are_numbers(self.labels)
 
-    def lead(self, first: np.ndarray, second: np.ndarray) -> float:
-        """By how many standard errors `first` is the better, on the images that both have."""
-        rows = self.rows(first, second)
-        if len(rows) < 2:
-            return 0.0
-        labels = self.labels[rows]
-        both = [x[rows] / calibration.temperature(x[rows], labels) for x in (first, second)]
-        if self.asked:
-            for index, x in enumerate(both if not are_numbers(labels) else ()):
-                least = calibration.thresholds(x, self.several, self.asked)
-                both[index] = calibration.decided(x, least, self.several)
-            draws = [np.arange(len(rows)), *self._resamples(rows)]
-            ours, theirs = (self._values(x, rows, draws) for x in both)
-            gains = (theirs - ours) if self.metric in LOWER_IS_BETTER else (ours - theirs)
-        else:
-            each = calibration.losses(both[1], labels) - calibration.losses(both[0], labels)
-            gains = np.array([each.mean(), *(each[draw].mean() for draw in self._resamples(rows))])
-        if not np.isfinite(gains[0]) or not gains[0]:
-            return 0.0
-        return float(gains[0] / max(np.nanstd(gains), abs(gains[0]) * 1e-9))
+    def blank(self) -> np.ndarray:
+        return np.full((len(self.labels), len(self.classes)), np.nan)
 
-    def _scores(self, outputs: np.ndarray, rows: np.ndarray) -> dict[str, Any]:
-        excluded = None if self.samples.excluded is None else self.samples.excluded[rows]
-        return score(outputs, self.labels[rows], self.classes, excluded=excluded).summary
+    def verdict(
+        self, outputs: np.ndarray, is_balanced: bool = False, given: Calibration | None = None
+    ) -> Verdict | None:
+        """Calibrated on these outputs, unless that is `given`. None if no image has any.
 
-    def _resamples(self, rows: np.ndarray) -> list[np.ndarray]:
-        """The bootstrap. A group's images are drawn together, since they tend to fail together."""
-        groups = np.arange(len(rows)) if self.samples.groups is None else self.samples.groups[rows]
-        names, member = np.unique(groups, return_inverse=True)
-        counts = np.random.default_rng(0).multinomial(
-            len(names), np.full(len(names), 1 / len(names)), _RESAMPLES
+        `is_balanced` says that the outputs take the classes to be equally common.
+        """
+        rows = np.flatnonzero(are_known(self.labels) & np.isfinite(outputs).all(1))
+        if not len(rows):
+            return None
+        outputs, labels, several = outputs[rows], self.labels[rows], self.labels.ndim == 2
+        weights = np.ones(len(rows))
+        evenness = _EVENNESS.get(self.asked or "", _HALF_WAY)
+        if self.has_one_class_each:
+            weights = np.bincount(labels)[labels] ** -evenness
+            weights /= weights.mean()
+        offsets = self._offsets(is_balanced, evenness)
+        fitted = given or Calibration(
+            calibration.temperature(outputs, labels, offsets, weights), offsets
         )
-        return [np.repeat(np.arange(len(rows)), times[member]) for times in counts]
+        losses = weights * calibration.losses(fitted(outputs), labels)
+        if not given and (several or len(self.classes) == 2):  # Here a threshold serves the metric.
+            fitted = dataclasses.replace(fitted, offsets=self._offsets(is_balanced, 0))
+            if np.ptp(outputs, axis=0).any():
+                least = calibration.thresholds(fitted(outputs), several, self.asked)
+                fitted = dataclasses.replace(fitted, thresholds=least)
+        decided = calibration.decided(fitted(outputs), fitted.thresholds, several)
+        scores = self._scores(fitted(outputs), rows, fitted.thresholds)
+        value = scores.summary[self.metric]
+        interval = None if value is None else self._interval(decided, rows, value)
+        return Verdict(value, interval, fitted, scores, rows, decided, losses)
 
-    def _values(self, outputs: np.ndarray, rows: np.ndarray, draws: list[np.ndarray]) -> np.ndarray:
-        if self.metric == "acc1" and not self.several and self.samples.excluded is None:
-            right = 100.0 * (outputs.argmax(1) == self.labels[rows])
-            return np.array([right[draw].mean() for draw in draws])
-        values = [self._scores(outputs[draw], rows[draw])[self.metric] for draw in draws]
-        return np.array(values, float)
+    def _offsets(self, is_balanced: bool, evenness: float) -> np.ndarray | float:
+        if not self.has_one_class_each:
+            return 0.0
+        counts = self.counts + 0.5
+        learnt = 0.0 if is_balanced else np.log(counts / counts.mean())
+        return (1 - evenness) * np.log(len(counts) * calibration.likely_shares(counts)) - learnt
+
+    def lead(self, first: Verdict, second: Verdict) -> tuple[float, int]:
+        """By how many standard errors `first` has the lower loss, and on how many shared images."""
+        rows, ours, theirs = np.intersect1d(first.rows, second.rows, return_indices=True)
+        gains = second.losses[theirs] - first.losses[ours]
+        member = np.unique(self.groups[rows], return_inverse=True)[1]
+        if len(set(member)) < 2 or not gains.any():
+            return 0.0, len(rows)
+        gains /= np.abs(gains).max()
+        error = np.linalg.norm(np.bincount(member, gains - gains.mean()))
+        return float(gains.sum() / max(error, 1e-9)), len(rows)
+
+    def less_luck(self, winner: Verdict, rivals: Sequence[Verdict]) -> Verdict:
+        """The winner's score, less what being picked on these same images has added to it.
+
+        The pick is made again in each resample, and scored on the images which that left out
+        (Tsamardinos et al., 2018).
+        """
+        rows = winner.rows
+        field = [winner, *(x for x in rivals if np.isin(rows, x.rows).all())]
+        if len(field) == 1 or winner.score is None or winner.interval is None:
+            return winner
+        places = [np.searchsorted(x.rows, rows) for x in field]
+        losses = np.stack([x.losses[at] for x, at in zip(field, places)])
+        changes = []
+        for draw in self._resamples(rows, winner.decided.size):
+            pick, rest = losses[:, draw].sum(1).argmin(), np.setdiff1d(range(len(rows)), draw)
+            if pick and len(rest):
+                theirs = self._value(field[pick].decided[places[pick][rest]], rows[rest])
+                changes.append(theirs - self._value(winner.decided[rest], rows[rest]))
+            else:
+                changes.append(0.0)
+        change = float(np.nanmean([0.0, *changes]))
+        change = max(0.0, change) if self.metric in LOWER_IS_BETTER else min(0.0, change)
+        low, high = winner.interval
+        interval = (max(min(0.0, low), low + min(0.0, change)), high + max(0.0, change))
+        if self.metric in ("r2", "spearman"):
+            interval = (low + change, high)
+        return dataclasses.replace(winner, score=winner.score + change, interval=interval)
+
+    def _scores(self, outputs: np.ndarray, rows: np.ndarray, thresholds: Any = None) -> Scores:
+        excluded = None if self.excluded is None else self.excluded[rows]
+        return score(
+            outputs, self.labels[rows], self.classes, excluded=excluded, thresholds=thresholds
+        )
+
+    def _resamples(self, rows: np.ndarray, values: int) -> list[np.ndarray]:
+        """The bootstrap. A group's images are drawn together, since they tend to fail together."""
+        names, member = np.unique(self.groups[rows], return_inverse=True)
+        count = np.clip(_VALUES_TO_RESAMPLE // values, _LEAST_RESAMPLES, _RESAMPLES)
+        chances = np.full(len(names), 1 / len(names))
+        times = np.random.default_rng(0).multinomial(len(names), chances, count)
+        return [np.repeat(np.arange(len(rows)), each[member]) for each in times]
+
+    def _value(self, decided: np.ndarray, rows: np.ndarray) -> float:
+        """The metric, or NaN. The two usual ones take a short cut."""
+        labels = self.labels[rows]
+        is_plain = self.has_one_class_each and self.excluded is None
+        if is_plain and self.metric in ("acc1", "balanced_acc"):
+            weights = None if self.metric == "acc1" else 1 / np.bincount(labels)[labels]
+            return 100 * float(np.average(decided.argmax(1) == labels, weights=weights))
+        value = self._scores(decided, rows).summary[self.metric]
+        return np.nan if value is None else value
 
     def _interval(
-        self, outputs: np.ndarray, rows: np.ndarray, value: float
+        self, decided: np.ndarray, rows: np.ndarray, value: float
     ) -> tuple[float, float] | None:
-        values = self._values(outputs, rows, self._resamples(rows))
+        values = [self._value(decided[x], rows[x]) for x in self._resamples(rows, decided.size)]
         if not np.isfinite(values).any():
             return None
         ends = [value, *np.nanpercentile(values, (2.5, 97.5))]
-        if self.metric not in _NUMBER_METRICS:  # With no mistake, the bootstrap sees no doubt.
-            groups = self.samples.groups
-            ends += _wilson(value / 100, len(rows) if groups is None else len(set(groups[rows])))
+        if self.metric not in NUMBER_METRICS:  # With no mistake, the bootstrap sees no doubt.
+            count = len(set(self.groups[rows]))
+            ends += wilson(value / 100 * count, count)
         return float(min(ends)), float(max(ends))
-
-
-def _wilson(share: float, count: int) -> list[float]:
-    centre = (share * count + _Z**2 / 2) / (count + _Z**2)
-    half = _Z * math.sqrt(count * share * (1 - share) + _Z**2 / 4) / (count + _Z**2)
-    return [100 * max(0.0, centre - half), 100 * min(1.0, centre + half)]

@@ -40,7 +40,7 @@ class Labeller:
         self.teacher: Tensors = {}
         #: The labels hold for the steps before this one.
         self.until = 1 + int(s.pseudo_warmup * total)
-        self.labels = self._none()
+        self.labels, self.soft_targets = self._none(), data.soft_targets
         self.files = torch.tensor(list(views.samples.fingerprint().encode()), dtype=torch.uint8)
 
     def _none(self) -> np.ndarray:
@@ -49,7 +49,10 @@ class Labeller:
         return np.full(len(self.views.samples), -1, np.int32)
 
     def join(self, validation: Validation) -> None:
-        network, self.context = build(self.plan.spec), validation.context
+        self.context = validation.context
+        if self.plan.settings.pseudo_warmup == 1:  # It never labels, so it needs no program.
+            return
+        network = build(self.plan.spec)
         segments = ending_in(
             network.feature_segments(), lambda x, _: torch.cat([network.classify(x), x], dim=1)
         )
@@ -57,7 +60,8 @@ class Labeller:
         self.runner.hflip = self.plan.settings.hflip
 
     def is_due(self, step: int) -> bool:
-        return step + self.plan.batch.iterations > self.until
+        has_rounds = self.plan.settings.pseudo_warmup < 1
+        return has_rounds and step + self.plan.batch.iterations > self.until
 
     def start_round(self, step: int, student: Tensors) -> None:
         s, count = self.plan.settings, len(self.classes)
@@ -96,10 +100,11 @@ class Labeller:
         """This rank's `target` and `allowed` for the call that starts at `step`."""
         share, rank = self.plan.batch.share, self.context.backend.ranks.rank
         first = rank // self.plan.settings.pipeline_ranks * share
-        labels = self.labels[
-            self._shown(step, self.plan.batch.iterations, range(first, first + share))
-        ]
-        labels = labels.reshape(*labels.shape[:2], -1)
+        shown = self._shown(step, self.plan.batch.iterations, range(first, first + share))
+        if self.soft_targets is not None and not self.teacher:
+            soft = torch.from_numpy(self.soft_targets[shown]).float()
+            return soft, torch.ones_like(soft)
+        labels = self.labels[shown].reshape(*shown.shape, -1)
         target = labels > 0 if self.labels.ndim == 2 else labels == np.arange(len(self.classes))
         allowed = np.broadcast_to(labels >= 0, target.shape)
         return torch.from_numpy(target.astype(np.float32)), torch.from_numpy(

@@ -1,4 +1,4 @@
-"""What nearest neighbours tell: near-duplicates, whether mirroring is safe, and a varied choice."""
+"""What nearest neighbours tell: whether mirroring is safe, and a varied choice."""
 
 from __future__ import annotations
 
@@ -8,10 +8,6 @@ import numpy as np
 
 from ...util.data.fields import are_numbers
 
-#: A near-duplicate is this much nearer than the image's fifth neighbour.
-_NEAR, _FIFTH = 0.25, 5
-#: And it correlates at least this well, which images of one plain class need not.
-_LEAST_CORRELATION = 0.95
 _SHORTLIST = 10
 
 
@@ -21,21 +17,6 @@ def nearest(queries: np.ndarray, known: np.ndarray, count: int) -> tuple[np.ndar
 
     finder = NearestNeighbors(n_neighbors=min(count, len(known)), algorithm="brute")
     return finder.fit(known).kneighbors(queries)
-
-
-def near_duplicates(pixels: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """[pairs, 2]: images in different parts that are copies, though resized or compressed again."""
-    centred = pixels - pixels.mean(1, keepdims=True)
-    norms = np.linalg.norm(centred, axis=1, keepdims=True)
-    textured = np.flatnonzero(norms[:, 0] > 1e-4)
-    if len(textured) < 2:
-        return np.zeros((0, 2), int)
-    unit, parts = centred[textured] / norms[textured], parts[textured]
-    distances, others = nearest(unit, unit, 1 + _FIFTH)
-    is_near = (distances <= _NEAR * distances[:, -1:]) & (distances**2 < 2 - 2 * _LEAST_CORRELATION)
-    rows, places = np.nonzero(is_near & (parts[others] != parts[:, None]))
-    pairs = np.sort(np.stack([rows, others[rows, places]], axis=1), axis=1)
-    return textured[np.unique(pairs, axis=0)]
 
 
 def mirroring_misleads(images: np.ndarray, labels: np.ndarray) -> bool:

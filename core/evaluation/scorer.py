@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator
 
 import numpy as np
 
 from ...util.config.settings import Settings
-from ...util.data.images import BadImage
+from ...util.config.spec import ModelSpec
+from ...util.data.images import BadImage, Reader
 from ...util.data.sources import Samples, read_parents
 from ...util.errors import UserError
 from ...util.report.doubts import doubts, majority_name
@@ -99,39 +100,9 @@ class Scored:
 
     def details(self, split: str, step: int, weights: Tensors | None = None) -> dict[str, Any]:
         """The content of scores.json. With the weights, the first mistakes get heat maps."""
-        mistakes = self.scores.mistakes
-        images = [self._pixels(mistake["index"]) for mistake in mistakes]
-        shown = [self._shown(mistake, image) for mistake, image in zip(mistakes, images)]
-        if weights and mistakes:
-            network = build(self.scorer.spec, weights)
-            for mistake, image in zip(shown[:_MOST_HEATMAPS], images):
-                named = mistake["label" if mistake["predicted"] is None else "predicted"]
-                if image is not None:
-                    heat = heatmaps(network, image[None], [0 if network.spec.regression else named])
-                    mistake["heatmap"] = thumbnail(image, heat[0])
-        return {
-            "split": split,
-            "step": step,
-            "classes": self.scorer.classes,
-            "per_class": self.scores.per_class,
-            "confusion": self.scores.confusion,
-            "mistakes": shown,
-            **({"points": self.scores.points} if self.scorer.spec.regression else {}),
-            "unreadable": self.unreadable,
-        }
-
-    def _pixels(self, index: int) -> np.ndarray | None:
-        try:
-            return np.array(
-                self.scorer.runner.reader.evaluation(self.split.without_retry().read(index))
-            )
-        except (BadImage, OSError):
-            return None
-
-    def _shown(self, mistake: Mapping[str, Any], image: np.ndarray | None) -> dict[str, Any]:
-        shown = dict(mistake)
-        path = self.split.name(shown.pop("index"))
-        return {"path": path, **shown, "picture": None if image is None else thumbnail(image)}
+        scorer = self.scorer
+        shown = details(self.scores, self.split, scorer.runner.reader, scorer.spec, weights)
+        return {"split": split, "step": step, **shown, "unreadable": self.unreadable}
 
     def warn_of_doubts(self, title: str) -> None:
         for doubt in doubts(self.summary):
@@ -151,6 +122,38 @@ class Scored:
         missing = f" ({len(self.unreadable):,} more were unreadable)" if self.unreadable else ""
         idle = f"; no better than {majority_name(s)}" if s["beats_majority"] is False else ""
         return f"{', '.join(parts)} on {s['n']:,} images{missing}{idle}"
+
+
+def details(
+    scores: Scores,
+    samples: Samples,
+    reader: Reader,
+    spec: ModelSpec,
+    weights: Tensors | None,
+    maps: int = _MOST_HEATMAPS,
+) -> dict[str, Any]:
+    """Each class's scores, and pictures of the mistakes. Up to `maps` of them get heat maps."""
+    shown, maps = [], min(maps, _MOST_HEATMAPS) if weights else 0
+    network = build(spec, weights) if maps and scores.mistakes else None
+    for number, mistake in enumerate(map(dict, scores.mistakes)):
+        index = mistake.pop("index")
+        shown.append({"path": samples.name(index), **mistake, "picture": None})
+        try:
+            image = np.array(reader.evaluation(samples.without_retry().read(index)))
+        except (BadImage, OSError):
+            continue
+        shown[-1]["picture"] = thumbnail(image)
+        if network and number < maps:
+            named = mistake["label" if mistake["predicted"] is None else "predicted"]
+            heat = heatmaps(network, image[None], [0 if spec.regression else named])
+            shown[-1]["heatmap"] = thumbnail(image, heat[0])
+    return {
+        "classes": spec.classes,
+        "per_class": scores.per_class,
+        "confusion": scores.confusion,
+        "mistakes": shown,
+        **({"points": scores.points} if spec.regression else {}),
+    }
 
 
 def _beside_the_majority(scores: Scores, metric: str | None) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Sequence, Tuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from ...util.data.fields import are_known, are_numbers
 from .ranking import Gather, rank_scores
@@ -120,7 +121,9 @@ def mean_interval(values: Iterable[float]) -> tuple[float, float | None]:
     mean = statistics.fmean(sample)
     if len(sample) < 2:
         return mean, None
-    return mean, _student_t(len(sample) - 1) * float(sample.std(ddof=1)) / math.sqrt(len(sample))
+    return mean, float(
+        stdtrit(len(sample) - 1, 0.975) * sample.std(ddof=1) / math.sqrt(len(sample))
+    )
 
 
 def _one_label(batches: Batches, task: Task, gather: Gather) -> Scores:
@@ -147,7 +150,7 @@ def _one_label(batches: Batches, task: Task, gather: Gather) -> Scores:
     summary: dict[str, Any] = {"n": n, "loss": _mean(-facts["own"])}
     for k in sorted({1, *(k for k in task.top_k if k < count)}):
         summary[f"acc{k}"] = _percent((place < k).sum(), n)
-    summary["acc1_low"], summary["acc1_high"] = _wilson(int(right.sum()), n)
+    summary["acc1_low"], summary["acc1_high"] = wilson(int(right.sum()), n)
     summary["balanced_acc"] = _macro(entry["recall"] for entry in per_class)
     summary["macro_f1"] = _macro(entry["f1"] for entry in per_class)
     summary["auroc"] = _macro(areas)
@@ -320,7 +323,8 @@ def _calibration_error(confidence: np.ndarray, right: np.ndarray) -> float | Non
     return _percent(np.abs(np.bincount(bins, right - confidence, 1)).sum(), len(right))
 
 
-def _wilson(right: int, n: int) -> tuple[float | None, float | None]:
+def wilson(right: float, n: int) -> tuple[Any, Any]:
+    """The 95% interval of a percentage."""
     if not n:
         return None, None
     z = statistics.NormalDist().inv_cdf(0.975)
@@ -336,11 +340,3 @@ def _most_confident(confidence: np.ndarray, wrong: np.ndarray) -> list[int]:
 
 def _mistake(row: Any, label: int | None, predicted: int | None, chance: float) -> dict[str, Any]:
     return {"index": int(row), "label": label, "predicted": predicted, "probability": chance}
-
-
-def _student_t(freedom: int) -> float:
-    """The 97.5th percentile. With t = sqrt(freedom) tan(a), the density is cos(a)^(freedom - 1)."""
-    angles = np.linspace(0, math.pi / 2, 100_001)
-    density = np.cos(angles) ** (freedom - 1)
-    area = np.concatenate([[0], np.cumsum(density[1:] + density[:-1])])
-    return math.sqrt(freedom) * math.tan(np.interp(0.95 * area[-1], area, angles))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import functools
 
 import numpy as np
 
@@ -10,13 +10,16 @@ from ...util.config.request import Request
 from ...util.data.images import Reader
 from ...util.data.sources import Samples
 from ...util.process.ranks import Ranks
-from ..evaluation.feature_cache import FeatureCache
 from ..evaluation.runner import Rows, Runner
+from ..features.extraction import Extractor
 from ..models import build
 from ..weights import Weights
 from .placement import inference_backend
 
-_IMAGES_TO_TIME = 8
+
+def in_fastest_precision(request: Request) -> Request:
+    """16 bits where the device is faster so, unless a flag says otherwise."""
+    return request.changed(half=True) if request.settings.half is None else request
 
 
 class Outputs:
@@ -27,32 +30,24 @@ class Outputs:
         self.backend = inference_backend(request, weights.spec, ranks)
         pixel_type = s.pixel_type or "uint8"
         self.reader = Reader(weights.spec.preprocessing, pixel_type, s.max_pixels, s.fast_decode)
-        self.network = build(weights.spec, weights.tensors)
+
+    @functools.cached_property
+    def extractor(self) -> Extractor:
+        return Extractor(self.backend, self.weights.spec, self.weights.tensors, self.reader)
 
     def logits(self, samples: Samples) -> np.ndarray:
         """For a regression, values in the labels' units."""
         with self.backend.in_use():
-            runner = Runner(self.backend, self.network.logits(), self.reader)
+            program = build(self.weights.spec, self.weights.tensors).logits()
+            runner = Runner(self.backend, program, self.reader)
+            runner.expect(len(samples))
             rows = runner.collect(samples, self.weights.tensors)
         return self.weights.spec.in_label_units(_by_image(rows, len(samples)))
 
     def features(self, samples: Samples) -> np.ndarray:
-        """What the head reads, through the cache that a solved probe fills."""
+        """What the head reads, through the store."""
         with self.backend.in_use():
-            runner = Runner(self.backend, self.network.features(), self.reader)
-            return _by_image(FeatureCache(runner, self.weights.tensors)(samples), len(samples))
-
-    def seconds_an_image(self, samples: Samples) -> float:
-        """Timed on a second pass, since the first may compile."""
-        with self.backend.in_use():
-            runner = Runner(self.backend, self.network.features(), self.reader)
-            on_cpu = self.backend.plan.settings.device == "cpu"
-            each = _IMAGES_TO_TIME if on_cpu else 4 * runner.evaluator.rows
-            count = each * self.backend.ranks.size
-            for images in (1, min(count, len(samples))):
-                began = time.monotonic()
-                runner.gather(samples.subset(range(images)), self.weights.tensors)
-        return (time.monotonic() - began) / images
+            return _by_image(self.extractor.everywhere(samples), len(samples))
 
 
 def _by_image(rows: Rows, count: int) -> np.ndarray:

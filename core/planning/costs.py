@@ -42,14 +42,22 @@ def segment_costs(model: ModelSpec) -> list[Cost]:
     for index in range(spec.depth):
         queries = outputs = tokens
         if index == spec.depth - 1 and not is_mae and not spec.pool:
-            queries, outputs = spec.patches if spec.global_pool else 1, 1
+            if spec.global_pool:
+                queries, outputs = spec.patches, 1
+            elif spec.prefix_tokens:
+                queries = outputs = 1
         name = f"blocks.{index}"
         block = _block(name, spec, width, spec.num_heads, tokens, queries, outputs)
         costs.append(replace(block, reads=("drop_path",)))
     if not is_mae:
         count = len(spec.classes)
         head, labels = (spec.pooled_width + 1) * count + 2 * width, ("target", "allowed")
-        return [*costs, Cost("head", head, 2 * spec.pooled_width * count, width, count, labels)]
+        flops, internals = 2 * spec.pooled_width * count, count
+        if spec.attention_pool:  # It is a block with one query, whose first norm is the final one.
+            pool = _block("head", spec, width, spec.num_heads, tokens, 1, 1)
+            head, flops = head + pool.parameters - width, flops + pool.flops
+            internals += 3 * tokens * width
+        return [*costs, Cost("head", head, flops, width, internals, labels)]
 
     narrow, masked = spec.decoder_embed_dim, spec.patches - spec.visible_patches
     bridge = 2 * width + (width + 2 + everything) * narrow

@@ -45,6 +45,8 @@ class Plan:
     schedule: Schedule
     #: As it is fed.
     teacher: ModelSpec | None = None
+    #: For `Weights.trained_on`.
+    trained_on: Any = dataclasses.field(default=None, compare=False)
 
     @property
     def settings(self) -> Settings:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import dataclasses
 import logging
 
+import numpy as np
 import torch
 
 from ...util.config.auto_defaults import following
 from ...util.config.request import Request
 from ...util.config.spec import ModelSpec
 from ...util.data.collate import TrainingCollater
+from ...util.data.digests import digests
+from ...util.data.fields import are_known
 from ...util.data.sampler import Sampler
+from ...util.data.sources.choices import EDITION
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ...util.tracking.recorder import Recorder
@@ -24,24 +28,27 @@ from ..objectives import objective_for
 from ..planning.plan import Plan, make_plan
 from ..weights import Weights, load_weights
 from ..weights.teachers import planned_teacher
+from ..weights.weights_file import with_plain_head
 from .checkpoint import Checkpoint, Tally
 from .splits import Splits, as_labelled, generated_splits, open_splits, open_whole
 from .state import Consensus, Run
 
+#: The digests of more labelled images would hold up the start of a run.
+_MOST_REMEMBERED = 50_000
 log = logging.getLogger("ipumae")
 
 
 def scanned(
-    request: Request, source: ModelSpec | None, published: bool, first_edition: bool = False
+    request: Request, source: ModelSpec | None, published: bool, edition: int = EDITION
 ) -> tuple[Request, Splits | None]:
     """The request with the defaults that follow its data, and that data unless it is generated."""
     s = request.settings
     if s.generated_data or not s.data_path:
         return following(request, source, published, labels=0), None
-    data = open_whole(request, first_edition)
+    data = open_whole(request, edition)
     labels = s.max_labels or len(data.train)
     settled = following(as_labelled(request, data), source, published, labels)
-    return settled, open_splits(settled, data, source, first_edition)
+    return settled, open_splits(settled, data, source, edition)
 
 
 def planned(
@@ -49,12 +56,12 @@ def planned(
     ranks: Ranks,
     source: ModelSpec | None,
     published: bool = False,
-    first_edition: bool = False,
+    edition: int = EDITION,
 ) -> tuple[Plan, Splits]:
     """Scan the data once for the whole job, and make the plan."""
     s = request.settings
 
-    settled, splits = ranks.by_first(lambda: scanned(request, source, published, first_edition))
+    settled, splits = ranks.by_first(lambda: scanned(request, source, published, edition))
     teacher = ranks.by_first(lambda: planned_teacher(settled)) if s.teacher else None
     plan = make_plan(
         settled, s.device, ranks.size, source, splits.facts if splits else None, teacher
@@ -79,7 +86,21 @@ def starting_weights(request: Request, ranks: Ranks) -> Weights | None:
         return None
     loaded: list[Weights] = []
     ranks.by_first(lambda: loaded.append(load_weights(reference)))  # One download, not many.
-    return loaded[0] if loaded else load_weights(reference)
+    return with_plain_head(loaded[0] if loaded else load_weights(reference))
+
+
+def remembering(plan: Plan, splits: Splits, start: Weights | None, ranks: Ranks) -> Plan:
+    """With the images whose labels the run's weights will have learnt, where that can be told."""
+    train, earlier = splits.data.train, start.trained_on if start else None
+    if not plan.spec.classes or not splits.facts:
+        return dataclasses.replace(plan, trained_on=earlier)
+    if len(train) > _MOST_REMEMBERED or (start and start.may_have_learnt(plan.spec.classes)):
+        return plan
+    learnt = train.subset(are_known(np.asarray(train.labels)))
+    own = ranks.by_first(lambda: digests(learnt))
+    return dataclasses.replace(
+        plan, trained_on=np.union1d(own, own if earlier is None else earlier)
+    )
 
 
 def assemble(

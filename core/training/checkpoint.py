@@ -17,7 +17,7 @@ from ...util.io.run_folder import checkpoint_path, checkpoints_in
 from ...util.io.tensorfile import read_tensors
 from ..backends.protocol import Tensors, TrainerState
 from ..weights import Weights, save_weights
-from ..weights.weights_file import described
+from ..weights.weights_file import from_header
 
 CHECKPOINT_VERSION = 1
 # These grow with the data set, and would outgrow a header.
@@ -109,7 +109,7 @@ class Checkpoint:
         lists = {name: t.tolist() for name, t in _under("state/tally/", tensors).items()}
         record = Record(**{**values, "tally": Tally(**{**values["tally"], **lists})})
         plain = {name: t for name, t in tensors.items() if not name.startswith("state/")}
-        weights = Weights(described(header, path), plain)
+        weights = from_header(header, plain, path)
         own, files = _under("state/task/", tensors), _under("state/files/", tensors)
         return cls(record, weights, own, trainer, files)
 

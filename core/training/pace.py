@@ -58,6 +58,7 @@ class Pace:
         """In self-training the teacher also sees each unlabelled image, and some labelled ones."""
         s = plan.settings
         seen = 1.2 * s.unlabelled_ratio * plan.batch.total if s.unlabelled else 0
+        seen *= 1 - s.pseudo_warmup
         return _OVERHEAD * self.update + seen * self.image
 
     def scoring(self, plan: Plan, images: Any) -> float:

@@ -15,7 +15,9 @@ from ...util.config.fields import fields_of
 from ...util.config.flags import show
 from ...util.config.request import Request, as_plain
 from ...util.config.settings import Settings
+from ...util.data.sources.choices import EDITION
 from ...util.errors import UserError
+from ...util.io.addresses import concealed
 from ...util.process.ranks import Ranks
 from ..backends.protocol import Backend
 from ..planning.plan import Plan
@@ -67,26 +69,27 @@ def prepare_resume(
 
 
 def _planned_as_stored(request: Request, ranks: Ranks, stored: Checkpoint) -> tuple[Plan, Splits]:
-    """A run of the first release knows its data by that release's rules, and keeps to them."""
+    """A run of an earlier release knows its data by that release's rules, and keeps to them."""
     spec = stored.weights.spec
 
     def is_same(plan: Plan, splits: Splits) -> bool:
         return (splits.digest(), plan.spec.classes) == (stored.record.data, spec.classes)
 
-    def by_first_rules() -> tuple[Plan, Splits] | None:
-        with contextlib.suppress(UserError):
-            if is_same(*(found := planned(request, ranks, spec, first_edition=True))):
-                log.info("The run goes on with the files and the order of classes that it had.")
-                return found
+    def by_earlier_rules() -> tuple[Plan, Splits] | None:
+        for edition in range(EDITION - 1, 0, -1):
+            with contextlib.suppress(UserError):
+                if is_same(*(found := planned(request, ranks, spec, edition=edition))):
+                    log.info("The run goes on with the files and the order of classes that it had.")
+                    return found
         return None
 
     try:
         now = planned(request, ranks, spec)
     except UserError:
-        if earlier := by_first_rules():
+        if earlier := by_earlier_rules():
             return earlier
         raise
-    return now if is_same(*now) else by_first_rules() or now
+    return now if is_same(*now) else by_earlier_rules() or now
 
 
 def _continuing(request: Request, record: Record) -> Request:
@@ -112,7 +115,7 @@ def _check_same_run(plan: Plan, data: dict[str, Any], record: Record) -> None:
     fields, now = fields_of(Settings), as_plain(plan.settings, record.task)
     before = {
         **as_plain(Settings(pages_as_bands=False, regression=False), record.task),
-        **record.settings,
+        **{n: concealed(x) if isinstance(x, str) else x for n, x in record.settings.items()},
     }
     changed = {
         name: f"{name}: {show(before[name])} -> {show(value)}"

@@ -93,11 +93,12 @@ class Saver:
         def write() -> None:
             run.recorder.sync()
             files = {**self._files, **({"unwritten_records": unwritten} if len(unwritten) else {})}
-            checkpoint = Checkpoint(record, Weights(spec, weights[""]), own, state, files)
+            whole = {x: Weights(spec, weights[x], trained_on=run.plan.trained_on) for x in weights}
+            checkpoint = Checkpoint(record, whole[""], own, state, files)
             checkpoint.save(request.output, request.settings.keep_checkpoints)
-            for suffix, tensors in weights.items():
+            for suffix, each in whole.items():
                 path = request.output / ("ema.safetensors" if suffix else "model.safetensors")
-                save_weights(path, Weights(spec, tensors), {"step": tally.step})
+                save_weights(path, each, {"step": tally.step})
             self.took = time.monotonic() - self.saved_at
 
         self.writer.submit("checkpoint", write)

@@ -7,6 +7,7 @@ import logging
 import os
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from ...util.config.spec import ModelSpec
 from ...util.data.fields import are_known, target_scale
 from ...util.data.generated import generated_data
 from ...util.data.images import band_statistics, survey
+from ...util.data.selection import Selection
 from ...util.data.sources import Choices, DataSet, Samples, hold_out, open_data, take_labels
+from ...util.data.sources.choices import EDITION
 from ...util.data.sources.doubts import warn_of_pages
 from ...util.data.sources.labels import check_val_classes
 from ...util.data.sources.pool import open_pool
@@ -49,7 +52,7 @@ class Splits:
         }
 
 
-def open_whole(request: Request, first_edition: bool = False) -> DataSet:
+def open_whole(request: Request, edition: int = EDITION) -> DataSet:
     s = request.settings
     assert s.data_path
     data = open_data(
@@ -60,21 +63,21 @@ def open_whole(request: Request, first_edition: bool = False) -> DataSet:
         ignore_labels=s.ignore_labels,
         nodata=s.nodata,
         has_pool=_pool_is_in_data(s),
-        choices=_choices(s, first_edition),
+        choices=_choices(s, edition),
     )
     if not len(data.train):
         raise UserError(f"{s.data_path} has no training images: add a train/ folder or split.")
-    if request.task == "finetune" and not first_edition:
+    if request.task == "finetune" and edition > 1:
         check_val_classes(data, s.data_path)
     return data
 
 
-def _choices(s: Settings, first_edition: bool) -> Choices:
+def _choices(s: Settings, edition: int) -> Choices:
     """The flags may be meant for a second source."""
     has_other = s.unlabelled and not _pool_is_in_data(s)
     is_folder = os.path.isdir(os.path.expanduser(s.data_path or ""))
     shared = bool(s.probe_data or (has_other and is_folder))
-    return Choices.of(s, shared=shared, first_edition=first_edition)
+    return Choices.of(s, shared=shared, edition=edition)
 
 
 def as_labelled(request: Request, data: DataSet) -> Request:
@@ -90,12 +93,14 @@ def open_splits(
     request: Request,
     data: DataSet | None = None,
     source: ModelSpec | None = None,
-    first_edition: bool = False,
+    edition: int = EDITION,
 ) -> Splits:
     """`source` is the model that the run starts from."""
     s, labelled, held_out = request.settings, request.task == "finetune", None
     data = data or open_whole(request)
-    if data.val is not None or s.fold:
+    if s.selection:
+        data = Selection.load(Path(s.selection)).applied_to(with_pool(s, data, edition))
+    elif data.val is not None or s.fold:
         if s.val_split:
             reason = f"{s.data_path} has a validation split of its own"
             request.without("val_split", reason)
@@ -104,7 +109,7 @@ def open_splits(
         data, held_out = with_held_out(data, fraction, split_seed(s))
     if held_out is None and not s.fold and "split_seed" in request.typed:
         log.info("--split_seed is set aside: nothing is held out.")
-    if s.max_labels:
+    if s.max_labels and not s.selection:
         if s.max_labels > len(data.train):
             raise UserError(f"--max_labels {s.max_labels} exceeds the {len(data.train)} images.")
         chosen = take_labels(data.train, s.max_labels, s.seed)
@@ -112,7 +117,7 @@ def open_splits(
 
     if s.fold:
         data, held_out = _with_fold(data, s.fold, split_seed(s))
-    data = with_pool(s, data, first_edition)
+    data = data if s.selection else with_pool(s, data, edition)
     if s.max_val and not data.val:
         request.without("max_val", "there are no validation images")
     elif s.max_val and data.val:
@@ -141,10 +146,10 @@ def open_splits(
     return Splits(data, facts, held_out)
 
 
-def with_pool(s: Settings, data: DataSet, first_edition: bool = False) -> DataSet:
+def with_pool(s: Settings, data: DataSet, edition: int = EDITION) -> DataSet:
     if not s.unlabelled:
         return data
-    pool = open_pool(s.unlabelled, data, _pool_is_in_data(s), s.nodata, _choices(s, first_edition))
+    pool = open_pool(s.unlabelled, data, _pool_is_in_data(s), s.nodata, _choices(s, edition))
     return dataclasses.replace(data, pool=pool)
 
 

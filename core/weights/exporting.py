@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import filecmp
 import logging
 import os
 import tempfile
 from pathlib import Path
+from typing import Iterator
 
 from ...util.errors import UserError
 from ...util.io.files import PARTIAL_SUFFIX, sync, writing
@@ -23,7 +25,7 @@ _WRITERS = {
     "mae": mae_format.write,
     "onnx": onnx_format.write,
 }
-_SIGNS_OF_A_RUN = ("metrics.jsonl", "best.safetensors", "checkpoints")
+_SIGNS_OF_A_RUN = ("metrics.jsonl", "best.safetensors", "checkpoints", "fit.json")
 
 
 def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool = False) -> str:
@@ -32,10 +34,14 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
         raise UserError(
             f"{folder} is a run's folder. Export to one of its own: --output {folder / format}"
         )
+    if format != "onnx" and weights.spec.has_summary:
+        log.info(
+            f"{format} cannot express the summary that this model's head reads, so it gets the "
+            "plain head, whose own score is in the fit's report. --format onnx keeps the whole model."
+        )
     if format != "onnx":
-        weights = in_label_units(weights)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        weights = in_label_units(weights_file.with_plain_head(weights))
+    with writing(folder), _made(folder):
         with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", folder) as scratch:
             try:
                 call = _WRITERS[format](weights, Path(scratch))
@@ -74,6 +80,19 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
             where,
         )
     return call.replace("FOLDER", repr(str(folder)))
+
+
+@contextlib.contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    """A refusal leaves no empty folder behind."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # It is not empty.
+            for path in new:
+                path.rmdir()
 
 
 def _differs(new: Path, old: Path) -> bool:

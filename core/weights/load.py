@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...util.errors import UserError, did_you_mean
 from ...util.io import tensorfile
+from ...util.io.addresses import concealed, revealed
 from ...util.io.tensorfile import DamagedFile
 from . import remote, weights_file
 from .formats import (
@@ -36,9 +37,9 @@ _SUFFIXES = (".safetensors", ".pth", ".pt", ".onnx")
 
 def load_weights(reference: str) -> Weights:
     """Our file or run folder, a Hugging Face name or folder, an https address, or a `.pth`."""
+    if remote.is_address(str(reference)):
+        return _downloaded(revealed(reference))
     reference = _in_full(str(reference))
-    if remote.is_address(reference):
-        return _downloaded(reference)
     with understanding(reference):
         files = model_files(reference)
         weights = _published(files, reference) if files else _local(local_path(reference))
@@ -142,7 +143,7 @@ def understanding(source: str) -> Iterator[None]:
 
 
 def _downloaded(address: str) -> Weights:
-    path, source = remote.download(address), remote.shown(address)
+    path, source = remote.download(address), concealed(address)
     try:
         with understanding(source):
             return weights_file.checked(_file(path), source)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Optional
 
 from ...util.errors import UserError
+from ...util.io.addresses import concealed
 from ...util.io.bar import Bar
 from ...util.io.files import atomic, cache_folder
 
@@ -68,7 +69,7 @@ def hub_files(reference: str) -> Files:
             return None
         except Exception as error:  # The hub's HTTP library changes with its version.
             cached = hub.try_to_load_from_cache(repository, name, revision=revision)
-            if _is_404(error) or not (cached is None or isinstance(cached, str)):
+            if _status(error) == 404 or not (cached is None or isinstance(cached, str)):
                 return None  # The hub says that there is no such file, or the cache that it did.
             raise Unanswered(
                 f"cannot get {name} of {reference}: it is not in the cache, and the hub did not "
@@ -91,9 +92,10 @@ def hub_files(reference: str) -> Files:
     return fetch
 
 
-def _is_404(error: BaseException | None) -> bool:
+def _status(error: BaseException | None) -> int:
+    """The HTTP status behind an error, or 0."""
     status = getattr(getattr(error, "response", None), "status_code", None)
-    return error is not None and (status == 404 or _is_404(error.__cause__))
+    return 0 if error is None else status or _status(error.__cause__)
 
 
 def _hub_problem(repository: str, revision: str | None) -> str | None:
@@ -108,7 +110,8 @@ def _hub_problem(repository: str, revision: str | None) -> str | None:
             hub.get_hf_file_metadata(address, timeout=HUB_PATIENCE_S)
             answer.put(None)
         except Exception as error:
-            answer.put(_brief(error))
+            is_passing = _status(error) == 429 or _status(error) >= 500
+            answer.put(None if is_passing else _brief(error))  # The client retries those itself.
 
     threading.Thread(target=ask, daemon=True).start()
     try:
@@ -126,7 +129,7 @@ def download(address: str) -> Path:
     path = cache / f"{hashlib.sha256(address.encode()).hexdigest()[:16]}-{name[-100:]}"
     if path.exists():
         return path
-    log.info("Downloading %s to %s.", shown(address), path)
+    log.info("Downloading %s to %s.", concealed(address), path)
     with _fetching(address):
         escaped = urllib.parse.quote(address, safe="%/:=&?~#+!$,;'@()*[]")
         response = urllib.request.build_opener(_SafeRedirects).open(escaped, timeout=_SILENCE_S)
@@ -143,11 +146,6 @@ def download(address: str) -> Path:
             bar.update(file.write(chunk))
 
 
-def shown(address: str) -> str:
-    """Without the query and the password, which may be secrets."""
-    return re.sub(r"//[^/]*@", "//", address.partition("?")[0])
-
-
 class _SafeRedirects(urllib.request.HTTPRedirectHandler):
     def redirect_request(self, *request: Any) -> Any:  # type: ignore[override]
         _require_https(request[-1])
@@ -158,10 +156,10 @@ def _require_https(address: str) -> None:
     parts = urllib.parse.urlsplit(address)
     if parts.scheme != "https" and not (parts.scheme == "http" and parts.hostname in _LOOPBACK):
         raise UserError(
-            f"{shown(address)} is not an https address. Use one, or download the file yourself."
+            f"{concealed(address)} is not an https address. Use one, or download the file yourself."
         )
     if parts.username:
-        raise UserError(f"{shown(address)} needs a password. Download the file yourself.")
+        raise UserError(f"{concealed(address)} needs a password. Download the file yourself.")
 
 
 @contextlib.contextmanager
@@ -169,11 +167,18 @@ def _fetching(address: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, http.client.HTTPException) as error:
+        reason = _brief(error).replace(address.partition("?")[2] or "?", "")
         raise UserError(
-            f"cannot download {shown(address)}: {_brief(error)}. Check the address and the "
+            f"cannot download {concealed(address)}: {reason}. Check the address and the "
             "network, or download the file yourself."
         ) from error
 
 
 def _brief(error: Exception) -> str:
+    if type(error).__name__ == "GatedRepoError":
+        return (
+            "it is gated: accept its terms on its page at huggingface.co, and run `hf auth login`"
+        )
+    if _status(error) == 429:
+        return "it has had too many requests"
     return str(error).strip().partition("\n")[0][:160].rstrip(".") or type(error).__name__

@@ -35,7 +35,7 @@ def adapt(source: Weights, model: ModelSpec, seed: int) -> dict[str, Tensor]:
     changes = []
 
     first: Sequence[str] = ["patch_embed.proj" if model.is_vit else "blocks.0.conv"]
-    heads = ["head"]
+    heads = ["head", "plain_head"]
     if spec.timm_model:
         network: Any = outline(model)
         first, heads = _listed(network.model.pretrained_cfg.get("first_conv")), network.heads

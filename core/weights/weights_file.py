@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterable, Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ...util.config.spec import VERSION_2_FIELDS, ModelSpec
+from ...util.config.spec import ModelSpec
 from ...util.errors import UserError
 from ...util.io.files import check_version
 from ...util.io.tensorfile import read_tensors, write_tensors
 from ..models import outline
 from ..models.vit.patches import resize_positions
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE_PREFIX = "state/"
 
 
@@ -33,6 +35,13 @@ class Weights:
     published: bool = False
     #: A position table as its makers stored it, with its grid, if `tensors` has a resized one.
     positions: tuple[Tensor, tuple[int, int]] | None = dataclasses.field(default=None, repr=False)
+    #: The digests of the images whose labels they have learnt; None if that is not recorded.
+    trained_on: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def may_have_learnt(self, classes: Iterable[str]) -> bool:
+        """Whether they were trained on some of these classes, with no record of the images."""
+        is_unrecorded = self.trained_on is None and not self.published
+        return is_unrecorded and not set(self.spec.classes).isdisjoint(classes)
 
 
 def save_weights(
@@ -43,18 +52,24 @@ def save_weights(
 ) -> None:
     """Write a weights file. With extra tensors named `state/...` it is a checkpoint."""
     header = {**describe(weights.spec), **(extra_header or {})}
+    if weights.trained_on is not None:
+        header["trained_on"] = base64.b64encode(weights.trained_on.astype("<u8").tobytes()).decode()
     write_tensors(path, {**weights.tensors, **(extra_tensors or {})}, header)
 
 
 def read(path: Path) -> Weights:
     tensors, header = read_tensors(path, skip=STATE_PREFIX)
-    return Weights(described(header, path), tensors)
+    return from_header(header, tensors, path)
+
+
+def from_header(header: Mapping[str, Any], tensors: dict[str, Tensor], source: object) -> Weights:
+    text = header.get("trained_on")
+    digests = None if text is None else np.frombuffer(base64.b64decode(text), "<u8")
+    return Weights(described(header, source), tensors, trained_on=digests)
 
 
 def describe(spec: ModelSpec) -> dict[str, Any]:
-    """In the oldest version that can, so that older releases read what they could run."""
-    model = spec.flat.to_dict()
-    return {"format_version": 2 if model.keys() & set(VERSION_2_FIELDS) else 1, "model": model}
+    return {"format_version": FORMAT_VERSION, "model": spec.flat.to_dict()}
 
 
 def described(header: Mapping[str, Any], source: object) -> ModelSpec:
@@ -121,6 +136,15 @@ def encoder_of(weights: Weights) -> Weights:
         return weights
     spec = weights.spec.changed(kind="classifier", global_pool=False, pool=None, classes=())
     return Weights(spec, {name: weights.tensors[name] for name in shapes(spec)}, weights.guessed)
+
+
+def with_plain_head(weights: Weights) -> Weights:
+    """A fit's model as other tools and further training take it; any other as it is."""
+    if not weights.spec.has_summary:
+        return weights
+    kept = {name: x for name, x in weights.tensors.items() if not name.startswith("head.")}
+    tensors = {name.replace("plain_head.", "head."): x for name, x in kept.items()}
+    return dataclasses.replace(weights, spec=weights.spec.plain, tensors=tensors)
 
 
 def some(names: Iterable[str], most: int = 4) -> str:

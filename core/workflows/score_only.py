@@ -8,14 +8,19 @@ import logging
 from pathlib import Path
 from typing import Any, Sequence
 
+import numpy as np
+
 from ...util.config.architecture import SPEC_SETTINGS, choose_spec
 from ...util.config.recipes import layers_of
 from ...util.config.request import Request, as_plain, merged
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
+from ...util.data.digests import digests
 from ...util.data.generated import generated_data
 from ...util.data.images import Reader, survey
 from ...util.data.sources import Choices, DataSet, Samples, open_data
+from ...util.data.sources.choices import EDITION
+from ...util.data.sources.strings import some
 from ...util.errors import UserError
 from ...util.io.run_folder import claimed, read_document, write_config
 from ...util.process.ranks import Ranks
@@ -50,8 +55,11 @@ def score_only(request: Request, ranks: Ranks) -> int:
     backend = inference_backend(request, weights.spec, ranks)
     network = build(weights.spec, weights.tensors)
     split, samples = "val", None
+    facts: dict[str, Any] = {"global_batch_size": backend.plan.batch.total}
     if not s.compile_only:
-        split, samples = ranks.by_first(lambda: _images(request, weights.spec))
+        split, given = ranks.by_first(lambda: _images(request, weights.spec))
+        samples = ranks.by_first(lambda: _not_trained_on(given, weights, str(s.resume)))
+        facts["trained_on"] = len(given) - len(samples)
     pixel_type = s.pixel_type or ranks.by_first(lambda: _pixel_type(samples, weights.spec, s))
     reader = Reader(weights.spec.preprocessing, pixel_type, s.max_pixels, s.fast_decode)
     with backend.in_use():
@@ -63,11 +71,27 @@ def score_only(request: Request, ranks: Ranks) -> int:
         scored = Scorer(runner, weights.spec.classes, s)(samples, weights.tensors)
     log.info(f"{_TITLES[split]}: {scored}")
     scored.warn_of_doubts(_TITLES[split])
-    facts = {"scored_split": split, "global_batch_size": backend.plan.batch.total}
-    ranks.by_first(
-        lambda: _write(request, scored, weights, {**facts, "precision": backend.precision})
-    )
+    facts.update(scored_split=split, precision=backend.precision)
+    ranks.by_first(lambda: _write(request, scored, weights, facts))
     return 0
+
+
+def _not_trained_on(samples: Samples, weights: Weights, reference: str) -> Samples:
+    if weights.trained_on is None:
+        return samples
+    seen = np.isin(digests(samples), weights.trained_on)
+    names = some(map(samples.name, np.flatnonzero(seen)), 3)
+    if seen.all():
+        raise UserError(
+            f"{reference} was trained on all {len(seen):,} of these images ({names}), so their "
+            "score would flatter it. Give other labelled images; a fit's report has its own score."
+        )
+    if seen.any():
+        log.warning(
+            f"{reference} was trained on {seen.sum():,} of these {len(seen):,} images ({names}). "
+            f"Only the other {(~seen).sum():,} are scored."
+        )
+    return samples.subset(~seen)
 
 
 def _as_asked(request: Request, weights: Weights) -> Weights:
@@ -91,7 +115,11 @@ def _as_asked(request: Request, weights: Weights) -> Weights:
             f"the flags give another {', '.join(differing)} than {s.resume} has. --eval needs no "
             "model flags: leave them out."
         )
-    return weights if asked == spec else Weights(asked, adapt(weights, asked, s.seed))
+    return weights if asked == spec else _adapted(weights, asked, s.seed)
+
+
+def _adapted(weights: Weights, spec: ModelSpec, seed: int) -> Weights:
+    return Weights(spec, adapt(weights, spec, seed), trained_on=weights.trained_on)
 
 
 def _pixel_type(samples: Samples | None, spec: ModelSpec, s: Settings) -> str:
@@ -117,7 +145,7 @@ def _images(request: Request, spec: ModelSpec) -> tuple[str, Samples]:
     folders = (weights, weights.parent, weights.parent.parent)
     choices = _choices(s, folders)
 
-    def opened(first_edition: bool) -> DataSet:
+    def opened(edition: int) -> DataSet:
         return open_data(
             s.data_path or "",
             labelled=True,
@@ -125,16 +153,17 @@ def _images(request: Request, spec: ModelSpec) -> tuple[str, Samples]:
             regression=spec.regression,
             ignore_labels=s.ignore_labels,
             nodata=spec.preprocessing.nodata,
-            choices=choices.but(first_edition=first_edition),
+            choices=choices.but(edition=edition),
         )
 
-    data = opened(False)
+    data = opened(EDITION)
     prints = {read_document(folder / "split.json").get("fingerprint") for folder in folders} - {
         None
     }
-    if data.val is None and prints and data.train.fingerprint() not in prints:
-        with contextlib.suppress(UserError):  # The run may be of the first release.
-            data = old if (old := opened(True)).train.fingerprint() in prints else data
+    for edition in range(EDITION - 1, 0, -1):  # The run may be of an earlier release.
+        if prints and data.train.fingerprint() not in prints:
+            with contextlib.suppress(UserError):
+                data = old if (old := opened(edition)).train.fingerprint() in prints else data
     if data.val is not None:
         if s.val_split:
             request.without("val_split", f"{s.data_path} has a validation split of its own")

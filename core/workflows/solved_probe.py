@@ -14,7 +14,7 @@ from ...util.tracking.log import logging_to
 from ...util.tracking.recorder import recording
 from ..backends.protocol import Tensors
 from ..evaluation.scorer import Scored
-from ..evaluation.solved_head import SolvedHead
+from ..features.solved_head import SolvedHead
 from ..inference.placement import inference_backend
 from ..models import outline
 from ..planning.plan import Plan
@@ -67,7 +67,7 @@ def solved_probe(plan: Plan, splits: Splits, source: Weights | None, ranks: Rank
         "logistic_c": head.solution.strength,
         "solved_for": _identity(plan, splits),
     }
-    weights = Weights(plan.spec, head.tensors)
+    weights = Weights(plan.spec, head.tensors, trained_on=plan.trained_on)
     found = {name: scores for name, scores in scored.items() if scores}
     ranks.by_first(lambda: _write(plan, splits, weights, summary, found))
     log.info(f"Finished; see {folder}.")

@@ -18,7 +18,7 @@ from ..backends.choice import choose_device
 from ..backends.protocol import Backend, Tensors
 from ..planning.explain import explain, plan_record
 from ..training import resume
-from ..training.assembly import assemble, backend_for, planned, starting_weights
+from ..training.assembly import assemble, backend_for, planned, remembering, starting_weights
 from ..training.checkpoint import Checkpoint
 from ..training.loop import train
 from ..training.pace import (
@@ -79,6 +79,9 @@ def _start(
     if (summary.get("status"), summary.get("steps")) == ("finished", step):
         log.info(f"The run in {folder} has already finished, at step {step}. Nothing to do.")
         return None
+    backend.plan = dataclasses.replace(backend.plan, trained_on=checkpoint.weights.trained_on)
+    if request.settings.accept_changed_data:
+        backend.plan = remembering(backend.plan, splits, checkpoint.weights, ranks)
     log.info(f"Resuming from {path}, after step {step}.")
     origin = ranks.by_first(lambda: resume.rewind(request, path, checkpoint))
     return _open(backend, splits, stack, checkpoint, origin), Watch(splits.data)
@@ -92,6 +95,7 @@ def _begin(
         request, ranks, source.spec if source else None, bool(source and source.published)
     )
     s, scores = plan.settings, None
+    plan = remembering(plan, splits, None if s.reinitialise else source, ranks)
     if s.linear_probe and s.solve_head:
         solved_probe(plan, splits, source, ranks)
         return None

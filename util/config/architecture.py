@@ -91,7 +91,8 @@ def choose_spec(request: Request, start: ModelSpec | None, data: DataFacts | Non
     if not (labelled or is_mae):  # A student of features is a bare encoder.
         values.update(global_pool=False, pool=None)
     values.update(multi_label=bool(s.multi_label), regression=bool(s.regression))
-    values["thresholds"] = source.thresholds if source and s.eval else None
+    for name in ("thresholds", "plain_thresholds"):
+        values[name] = getattr(source, name) if source and s.eval else None
     values["target_scale"] = _target_scale(source, data) if s.regression else FlatSpec.target_scale
     return ModelSpec.of("mae" if is_mae else "classifier", **values)
 
@@ -100,7 +101,9 @@ def _inherited(source: FlatSpec, is_mae: bool) -> dict[str, Any]:
     values = {name: value for name, value in vars(source).items() if name != "kind"}
     if not source.classes or is_mae:
         both = source.layer_scale and not is_mae  # DINOv2's own classifiers pool that way.
-        values.update(global_pool=not both, pool="both" if both else None)
+        values.update(
+            global_pool=not (both or source.attention_pool), pool="both" if both else None
+        )
     if source.kind != "mae" and is_mae:
         nearest = min(MODELS.values(), key=lambda m: abs(m["embed_dim"] - source.embed_dim))
         values.update({key: size for key, size in nearest.items() if key.startswith("decoder")})

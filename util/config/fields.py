@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Sequence
 
 from ..errors import UserError, did_you_mean
+from ..io.addresses import concealed
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH.update({"false": False, "no": False, "off": False, "0": False})
@@ -34,6 +35,7 @@ class Rule:
     required: bool = False
     positional: bool = False
     bare: str | None = None  # The value of the flag when none follows it.
+    none_is_word: bool = False  # Whether `none` is a value of its own, and not the lack of one.
 
 
 def setting(default: Any, help: str, **rule: Any) -> Any:
@@ -81,7 +83,8 @@ class Field:
 
     def _says_none(self, value: Any) -> bool:
         """`none` is also a policy, a weighting and a likely label, so there it stays a word."""
-        is_word = self.element is str and (self.is_list or not self.optional or self.rule.required)
+        is_word = self.is_list or not self.optional or self.rule.required or self.rule.none_is_word
+        is_word = is_word and self.element is str
         return value is None or (not is_word and str(value).lower() in ("none", "null"))
 
     def _read_one(self, value: Any, where: str) -> Any:
@@ -101,7 +104,7 @@ class Field:
                 )
             if "\0" in text or _LONE_SURROGATE.search(text):
                 raise UserError(f"{where} has a character that no name or path can hold: {text!a}.")
-            return text
+            return concealed(value if isinstance(value, str) else text)
         number = _number(text, self.element)
         if number is None:
             kind = "a whole number" if self.element is int else "a number"

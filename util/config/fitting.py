@@ -11,7 +11,7 @@ from .durations import seconds_in
 from .fields import Field, fields_of, setting
 from .paths import check_exists
 from .request import request_from
-from .settings import METRICS, POSITIVE, SOURCES, ReadingSettings, Settings
+from .settings import METRICS, POSITIVE, SOURCES, Ints, ReadingSettings, Settings
 
 #: How the labelled images are read, and where a network runs. `review` takes these too.
 DATA_FLAGS = (
@@ -39,12 +39,21 @@ class FitSettings:
     )
     time_limit: str = setting("15m", "the most time to spend: 90s, 15m or 2h")
     weights: Tuple[str, ...] = setting(
-        (), "the pre-trained weights to try; else DINOv2. The word none downloads nothing"
+        (),
+        "the pre-trained weights to try; else DINOv2 and SigLIP. The word none downloads nothing",
+    )
+    input_size: Ints = setting(
+        None,
+        "one side, or height and width; else by the weights and the images' shape",
+        count=(1, 2),
+        within=POSITIVE,
     )
     best_metric: Optional[str] = setting(
-        None, "the score that chooses among the models; else the held-out loss", choices=_CHOOSING
+        None, "the score to show, and that decisions maximise; else F1 decides", choices=_CHOOSING
     )
-    epochs: Optional[int] = setting(None, "the most epochs of any stage", within=POSITIVE)
+    epochs: Optional[int] = setting(
+        None, "the most epochs of any network that is trained", within=POSITIVE
+    )
 
 
 def fit_fields() -> list[Field]:

@@ -160,5 +160,6 @@ def as_plain(settings: Settings, task: str) -> dict[str, Any]:
     for name, field in fields_of(Settings).items():
         if field.rule.only in ("", task):
             value = getattr(settings, name)
+            value = str(value) if isinstance(value, str) else value  # An address loses its secrets.
             plain[name] = list(value) if isinstance(value, tuple) else value
     return plain

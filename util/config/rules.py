@@ -66,6 +66,8 @@ def consistent(request: Request) -> Request:
     if s.output == "":
         raise UserError("--output cannot be empty: a run is always saved.")
 
+    if s.pseudo_warmup == 1 and not s.selection:
+        raise UserError("--pseudo_warmup 1 would never use the pool, unless --selection labels it.")
     if s.time_limit is not None:
         seconds_in(s.time_limit)
     _check_regression(s)
@@ -107,6 +109,8 @@ def consistent(request: Request) -> Request:
         (s.generated_data, "pages_as_bands", "it needs real data"),
         (bool(s.regression), "smoothing loss_weight top_k class_parents", "it needs classes"),
         (bool(s.fold and s.val_split), "val_split", "--fold chooses the validation images"),
+        (bool(s.selection), "val_split fold max_val", "--selection chooses the images"),
+        (s.generated_data, "selection", "it needs real data"),
         (bool(s.start_epoch), "time_limit", "--start_epoch continues a schedule of known length"),
         (s.compile_only, "time_limit", "--compile_only trains nothing"),
         (s.generated_data, "fold max_val test", "it needs real data"),

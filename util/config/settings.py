@@ -77,8 +77,9 @@ class ModelSettings:
     cls_token: Optional[bool] = finetuning(None, "classify the class token instead")
     pool: Optional[str] = finetuning(
         None,
-        "classify both of those side by side, as DINOv2 does, or the means of 3 x 3 regions",
-        choices=("both", "grid"),
+        "classify the patches' mean after the norm; that beside the class token, as DINOv2 does; "
+        "or the means of 3 x 3 regions",
+        choices=("mean", "both", "grid"),
     )
     nb_classes: Optional[int] = finetuning(
         None, "number of classes, which is checked against the data", within="(0, 1e7]"
@@ -127,6 +128,9 @@ class DataSettings:
     max_labels: Optional[int] = finetuning(
         None, "train on only this many images, drawn evenly by class share", within=POSITIVE
     )
+    selection: Optional[str] = movable(
+        None, "a file of a fit's stages/: the images to train on, and the pool's soft targets"
+    )
     multi_label: Optional[bool] = finetuning(
         None, "an image may have several labels; else if the data has lists or class columns"
     )
@@ -169,7 +173,11 @@ class ReadingSettings:
 
     path_column: Optional[str] = setting(None, "the images' column; else the one that names files")
     label_column: Tuple[str, ...] = setting((), "the labels' column, or one column for each class")
-    group_column: Optional[str] = setting(None, "rows to keep in one split, such as a patient's")
+    group_column: Optional[str] = setting(
+        None,
+        "rows to keep in one split; else a column such as patient_id. The word none takes no column",
+        none_is_word=True,
+    )
     split_column: Optional[str] = setting(
         None, "holds train, val or test; or yes and no, under a heading such as is_valid"
     )
@@ -287,7 +295,11 @@ class SelfTrainingSettings:
         "least probability of a pseudo-label; else two thirds from chance to 1",
         within="(0, 1)",
     )
-    pseudo_warmup: float = finetuning(0.1, "share of the run on the labels alone", within=FRACTION)
+    pseudo_warmup: float = finetuning(
+        0.1,
+        "share of the run before the first round: on the labels, and any soft targets of --selection",
+        within=PROBABILITY,
+    )
     pseudo_round: Optional[int] = finetuning(
         None,
         "updates between labellings; else a fiftieth of the run, and 10 or more",

@@ -34,11 +34,12 @@ _SIZES = {
 MODELS = {name: dict(zip(_SIZE_KEYS, sizes)) for name, sizes in _SIZES.items()}
 CNN_WIDTHS = (24, 48, 96)
 GRID_SIDE = 3
-#: A model that needs none of these is stored in version 1 of the weights format.
-VERSION_2_FIELDS = (
-    *("layer_scale", "registers", "gated_mlp", "position_resizing", "pool"),
+SUMMARY_BLOCKS = 4
+#: These are stored only where a model uses them, so a new field leaves models' digests alone.
+_OPTIONAL_FIELDS = (
+    *("layer_scale", "registers", "gated_mlp", "position_resizing", "attention_pool", "pool"),
     *("timm_model", "timm_args", "cnn_widths", "pages_as_bands"),
-    *("regression", "target_scale", "thresholds"),
+    *("regression", "target_scale", "thresholds", "plain_thresholds"),
 )
 
 
@@ -93,6 +94,8 @@ class VitSpec:
     gated_mlp: bool = False
     #: How its makers fit the position table to another grid: "bicubic", "antialiased" or "offset".
     position_resizing: str = "bicubic"
+    #: As in SigLIP: there is no class token, and a learnt query pools the patches in its place.
+    attention_pool: bool = False
 
     def check(self, preprocessing: Preprocessing) -> None:
         patch, size = self.patch_size, preprocessing.input_size
@@ -153,7 +156,8 @@ class ClassifierSpec:
     """A linear head. With no classes there is none, and the model is a bare encoder."""
 
     global_pool: bool = True  # The patches' mean, or else the class token.
-    #: In place of either: "both", the two side by side, or "grid", the means of 3 x 3 regions.
+    #: In place of either: "mean", the patches' mean after the norm; "both", that beside the class
+    #: token; "grid", the means of 3 x 3 regions; or a fit's "summary" of several blocks.
     pool: str | None = None
     classes: tuple[str, ...] = ()
     multi_label: bool = False
@@ -165,6 +169,8 @@ class ClassifierSpec:
     #: The least probability at which a label is given: each class's with several labels, and the
     #: second class's alone with two classes.
     thresholds: tuple[float, ...] | None = None
+    #: Those of the plain head, which a summary's has beside it for tools that have no summary.
+    plain_thresholds: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -189,20 +195,32 @@ class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, CnnSpec, TimmSpec, Vi
     @property
     def prefix_tokens(self) -> int:
         """The class token and the registers, which come before the patches."""
-        return 1 + self.registers
+        return (not self.attention_pool) + self.registers
+
+    @property
+    def summary_parts(self) -> list[tuple[int, str]]:
+        """The block, counted from 1, and the statistic of each `embed_dim` values of a summary."""
+        blocks = sorted(
+            {-(-self.depth * n // SUMMARY_BLOCKS) for n in range(1, SUMMARY_BLOCKS + 1)}
+        )
+        return [
+            (block, name)
+            for block in blocks
+            for name in ("whole", "mean", "std", "max", "min")
+            if name != "whole" or self.prefix_tokens or block == self.depth
+        ]
 
     @property
     def pooled_width(self) -> int:
-        return self.embed_dim * {"both": 2, "grid": GRID_SIDE**2}.get(self.pool or "", 1)
+        parts = {"both": 2, "grid": GRID_SIDE**2, "summary": len(self.summary_parts)}
+        return self.embed_dim * parts.get(self.pool or "", 1)
 
     @property
     def patch_values(self) -> int:
         return self.patch_size**2 * self.in_chans
 
     def to_dict(self) -> dict[str, Any]:
-        unused = {
-            name for name in VERSION_2_FIELDS if getattr(self, name) == getattr(FlatSpec, name)
-        }
+        unused = {x for x in _OPTIONAL_FIELDS if getattr(self, x) == getattr(FlatSpec, x)}
         values = {name: value for name, value in vars(self).items() if name not in unused}
         return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
@@ -248,6 +266,18 @@ class ModelSpec:
         return isinstance(self.head, DecoderSpec)
 
     @property
+    def has_summary(self) -> bool:
+        return self.flat.pool == "summary"
+
+    @property
+    def plain(self) -> ModelSpec:
+        """With the plain head in place of a summary's. Both timm and transformers can pool so."""
+        if not self.has_summary:
+            return self
+        pool, least = "mean" if self.flat.attention_pool else None, self.flat.plain_thresholds
+        return self.changed(pool=pool, thresholds=least, plain_thresholds=None)
+
+    @property
     def classes(self) -> tuple[str, ...]:
         return () if self.has_decoder else self.flat.classes
 
@@ -276,6 +306,11 @@ def _check_decoder(model: ModelSpec) -> None:
             "network, and pre-train it with --teacher."
         )
     spec = model.flat
+    if spec.attention_pool:
+        raise UserError(
+            "MAE needs a class token, and SigLIP has none. Fine-tune it as it is, or pre-train "
+            "another ViT with it as --teacher."
+        )
     _check_heads("decoder_", spec.decoder_embed_dim, spec.decoder_num_heads)
     if not 0 < spec.visible_patches < spec.patches:
         raise UserError(
@@ -290,10 +325,11 @@ def _check_head(spec: FlatSpec) -> None:
     if not (math.isfinite(mean) and 0 < std < math.inf) or (spec.regression and count > 1):
         raise UserError("the weights do not describe one number with a finite, positive scale.")
     wanted = count if spec.multi_label else int(count == 2)
-    if (least := spec.thresholds) and (len(least) != wanted or not all(0 <= x <= 1 for x in least)):
-        raise UserError(
-            f"the weights' thresholds must be {wanted} probabilities for their classes."
-        )
+    for least in filter(None, (spec.thresholds, spec.plain_thresholds)):
+        if len(least) != wanted or not all(0 <= x <= 1 for x in least):
+            raise UserError(
+                f"the weights' thresholds must be {wanted} probabilities for their classes."
+            )
 
 
 def _check_heads(prefix: str, width: int, heads: int) -> None:

@@ -11,11 +11,12 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from ..config.settings import MAX_PIXELS
+from ..config.settings import MAX_PIXELS, Settings
 from ..errors import UserError
 from .audit_advice import Reading, suggest
-from .images import band_statistics, decode, read_header
-from .sources import Choices, class_counts, list_source
+from .images import BadImage, band_statistics, decode, read_header
+from .images.decoding import OpenImage
+from .sources import Choices, Samples, class_counts, list_source
 from .sources.dataset import SPLITS
 from .sources.doubts import warn_of_unread
 from .sources.labels import (
@@ -33,6 +34,7 @@ from .sources.strings import some
 from .sources.visit import Unreadable, visit
 
 VERSION = 1
+_NODATA_FILES = 64
 _MEASURES = ("min", "median", "max", "mean", "std")
 log = logging.getLogger("ipumae")
 
@@ -299,3 +301,13 @@ def _statistics(
         "std": list(std),
         "other_band_counts": [listing.samples.name(row) for row in others.tolist()],
     }
+
+
+def likely_nodata(samples: Samples, s: Settings) -> float | None:
+    """The value that seems to mark missing data, from a sample of the files."""
+    found: Counter[float | None] = Counter()
+    for index in range(0, len(samples), -(-len(samples) // _NODATA_FILES)):
+        with contextlib.suppress(BadImage, OSError):
+            image = OpenImage(samples.read(index), s.max_pixels, bool(s.pages_as_bands))
+            found[usual_nodata(image.pixels())] += 1
+    return next((value for value, _ in found.most_common() if value is not None), None)

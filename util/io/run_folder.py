@@ -22,12 +22,33 @@ CONFIG_VERSION = 1
 MEETING_PREFIX = ".meeting-"
 _STALE_MEETING_S = 3600
 _HOLDER_BYTES = 100
+_claims: dict[str, object] = {}
 log = logging.getLogger("ipumae")
 
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Hold the folder's lock. The kernel frees it when we die, and no child inherits it."""
+    with _claimed_in_this_process(folder), _locked(folder):
+        yield
+
+
+@contextlib.contextmanager
+def _claimed_in_this_process(folder: Path) -> Iterator[None]:
+    """The kernel's lock does not keep a process's own threads apart."""
+    place, token = os.path.realpath(folder), object()
+    if _claims.setdefault(place, token) is not token:
+        raise UserError(
+            f"{folder} is in use by another job in this process. Wait for it, or choose a new output."
+        )
+    try:
+        yield
+    finally:
+        del _claims[place]
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
     path = folder / ".lock"
     while True:
         with writing(folder):

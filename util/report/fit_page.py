@@ -15,6 +15,7 @@ from .classes import class_views
 from .page import templates
 
 SUMMARY_VERSION = 1
+BASELINES = ("majority", "pixels")
 #: With fewer scored images an interval is too wide to rely on.
 _FEW_SCORED = 100
 _OTHER_SCORES = ("acc1", "balanced_acc", "auroc", "map", "macro_f1", "mae", "r2", "spearman")
@@ -27,7 +28,9 @@ def write_fit_report(folder: Path, output: Path) -> None:
     check_version(summary.get("format_version"), SUMMARY_VERSION, folder / "summary.json")
     metric, board, held_out = summary["metric"], summary["leaderboard"], summary.get("held_out", {})
     chosen = board[0] if summary["chosen"] else None
-    details = read_document(folder / chosen["scored_in"] / "scores.json") if chosen else {}
+    details = read_document(folder / "scores.json")
+    if chosen and chosen["scored_in"] and not details:  # As a version 1 fit keeps them.
+        details = read_document(folder / chosen["scored_in"] / "scores.json")
     points = summary["curve"].get("points", [])
     text = (
         templates()
@@ -46,6 +49,8 @@ def write_fit_report(folder: Path, output: Path) -> None:
             ],
             comparison=comparison(summary) if chosen else "",
             advice=advice(summary),
+            training=training(summary) if chosen else "",
+            baselines=BASELINES,
             board=_placed(board),
             curve=_curve(points),
             classes=class_views(details),
@@ -63,7 +68,7 @@ def score_within(metric: str, score: float | None, interval: Sequence[float] | N
 
 
 def comparison(summary: Summary) -> str:
-    baselines = {x["name"]: x for x in summary["leaderboard"] if not x["folder"]}
+    baselines = {x["name"]: x for x in summary["leaderboard"] if x["name"] in BASELINES}
 
     def named(names: Sequence[str]) -> str:
         each = (baselines[name] for name in names)
@@ -78,12 +83,62 @@ def comparison(summary: Summary) -> str:
     return f"It is clearly better than either baseline: {named(list(baselines))}."
 
 
+def training(summary: Summary) -> str:
+    """What the model learnt from."""
+    counts = summary.get("trained_on")
+    if not counts:
+        return ""
+    labelled, total = counts["labelled"], summary["labels"]
+    text = f"all the {total:,}" if labelled == total else f"{labelled:,} of the {total:,}"
+    pool = f", and from {counts['unlabelled']:,} unlabelled ones" if counts["unlabelled"] else ""
+    return f"The model in this folder learnt from {text} labelled images{pool}."
+
+
+def conclusion(summary: Summary, folder: Path) -> str:
+    """The page's main points, for the console."""
+    metric, title = summary["metric"], formats.score_title(summary["metric"])
+    rows = [("", f"{title} (95% interval)", "Loss", "Images", "Time")]
+    for entry in summary["leaderboard"]:
+        rows.append(
+            (
+                ("* " if entry["name"] == summary["chosen"] else "  ") + entry["name"],
+                score_within(metric, entry["score"], entry["interval"]),
+                f"{entry['loss']:.3g}",
+                formats.count(entry["images"]),
+                formats.duration(entry["seconds"]),
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    chosen = summary["leaderboard"][0]
+    lines += ["", f"Chosen: {chosen['title']}. Its score rests on {chosen['basis']}."]
+    lines.append(training(summary))
+    for split in ("validation", "test"):
+        if found := summary.get(split):
+            shown = score_within(metric, found["score"], found["interval"])
+            lines.append(
+                f"{title} on {found['n']:,} images of the {split} split, which chose nothing: {shown}."
+            )
+    lines += [comparison(summary), *advice(summary)]
+    lines.append(
+        f"Finished in {in_words(summary['seconds'])}. Open {folder / 'report.html'}, and pass "
+        f"{folder} as --weights."
+    )
+    return "\n".join(["", *lines])
+
+
 def advice(summary: Summary) -> list[str]:
     """What would help, the most useful first."""
     found = []
+    if summary.get("small_classes"):
+        found.append(
+            f"Too small to judge, with one image or group: {summary['small_classes']}. The score "
+            "leaves each such class out, so label more of it."
+        )
     if "majority" in summary["unbeaten"] and summary["chosen"]:
         found.append(
-            "Check the labels with `ipumae review`: so far the images do not predict them."
+            "Label more images, and check the labels with `ipumae review`: so far nothing shows "
+            "that the images predict them."
         )
     points = [x for x in summary["curve"].get("points", []) if x["score"] is not None][-3:]
     if len(points) > 1:

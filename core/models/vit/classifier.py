@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 from torch import Tensor, nn
 
 from ....util.config.spec import ModelSpec
@@ -20,6 +22,11 @@ class Classifier(Encoder):
         self.add_module(self.final_norm, nn.LayerNorm(self.width, eps=spec.flat.norm_eps))
         if spec.classes:
             self.head = nn.Linear(self.head_width, len(spec.classes))
+        if spec.classes and spec.has_summary:
+            self.plain_head = nn.Linear(self.width, len(spec.classes))
+
+    def head_parts(self) -> Sequence[str]:
+        return ["head", "plain_head"]
 
     def initialise(self) -> None:
         super().initialise()
@@ -29,5 +36,5 @@ class Classifier(Encoder):
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
         if self.spec.classes or self.spec.flat.global_pool:
             return super().outputs(images)
-        tokens = self.get_submodule("norm")(Program(self, self.trunk())({"images": images}))
-        return {"features": tokens[:, self.prefix :].mean(1), "cls_features": tokens[:, 0]}
+        tokens = Program(self, self.token_segments())({"images": images})
+        return {"features": tokens[:, 1:].mean(1), "cls_features": tokens[:, 0]}

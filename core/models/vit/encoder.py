@@ -14,8 +14,9 @@ from ....util.data.fields import DropPath, Fields
 from ..backbone import Backbone
 from ..kernels import Tunable
 from ..pixels import region_means
-from ..program import Batch, Segment
-from .layers import Block
+from ..program import Batch, Segment, ending_in
+from . import summary
+from .layers import AttentionPool, Block
 from .patches import PatchEmbed, sincos_positions
 
 _EMBEDDING = ("cls_token", "reg_token", "pos_embed", "patch_embed")
@@ -35,17 +36,20 @@ class Encoder(Backbone, Tunable):
             vit.pooled_width,
             vit.prefix_tokens,
         )
-        self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
+        if self.prefix:
+            self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
         if vit.registers:
             self.reg_token = nn.Parameter(torch.zeros(1, vit.registers, self.width))
         self.pos_embed = nn.Parameter(sincos_positions(vit.grid, self.width))
         self.patch_embed = PatchEmbed(vit)
         self.blocks = nn.ModuleList(Block(self.width, vit.num_heads, vit) for _ in range(vit.depth))
+        if vit.attention_pool:
+            self.attn_pool = AttentionPool(vit)
 
     def initialise(self) -> None:
         """The paper's start: Xavier for every matrix, the patch projection included."""
         for name, parameter in self.named_parameters():
-            if name.endswith("_token"):
+            if name.endswith(("_token", ".latent")):
                 nn.init.normal_(parameter, std=0.02)
             elif name.endswith(".bias"):
                 nn.init.zeros_(parameter)
@@ -64,10 +68,16 @@ class Encoder(Backbone, Tunable):
         return {"drop_path": DropPath(len(self.blocks), s.drop_path, s.seed)}
 
     def feature_segments(self, pool: str | None = None) -> list[Segment]:
-        if not pool and self.spec.flat.pool:
-            return [*self.trunk(), Segment("head", self._side_by_side, ["norm"])]
-        pools_first = self.final_norm == "fc_norm"
-        mean = pool == "mean" if pool else pools_first
+        vit, pools_first = self.spec.flat, self.final_norm == "fc_norm"
+        if not pool and self.spec.has_summary:
+            return summary.segments(self.trunk(), self.token_segments()[-1], vit)
+        if not pool and vit.pool == "both":
+            return ending_in(self.token_segments(), _whole_and_mean)
+        if not pool and vit.pool == "grid":
+            return [*self.trunk(), Segment("head", self._regions, ["norm"])]
+        mean = (pool or vit.pool) == "mean" or (not pool and pools_first)
+        if vit.attention_pool and not mean:
+            return ending_in(self.token_segments(), lambda x, _: x[:, 0])
         trunk = self.trunk(
             slice(self.prefix, None) if mean else slice(0, 1), pooled=mean and pools_first
         )
@@ -75,11 +85,15 @@ class Encoder(Backbone, Tunable):
 
     def token_segments(self) -> list[Segment]:
         def tokens(x: Tensor, _: Batch) -> Tensor:
-            patches = x[:, self.prefix :]
+            norm, patches = self.get_submodule(self.final_norm), x[:, self.prefix :]
+            if self.final_norm == "norm" and not self.prefix:
+                patches = norm(patches)
+                return torch.cat([self.attn_pool(patches).float(), patches.float()], dim=1)
             whole = patches.mean(1, keepdim=True) if self.final_norm == "fc_norm" else x[:, :1]
-            return self.get_submodule(self.final_norm)(torch.cat([whole, patches], dim=1)).float()
+            return norm(torch.cat([whole, patches], dim=1)).float()
 
-        return [*self.trunk(), Segment("head", tokens, [self.final_norm])]
+        owns = ["norm", "attn_pool"] if self.final_norm == "norm" else ["fc_norm"]
+        return [*self.trunk(), Segment("head", tokens, owns)]
 
     def token_layout(self) -> tuple[tuple[int, int], int]:
         return self.spec.flat.grid, self.width
@@ -97,6 +111,8 @@ class Encoder(Backbone, Tunable):
         return self.with_prefix(self.patch_embed(batch["images"]) + self.pos_embed[:, 1:])
 
     def with_prefix(self, tokens: Tensor) -> Tensor:
+        if not self.prefix:
+            return tokens
         first = self.cls_token + self.pos_embed[:, :1]
         if self.prefix > 1:  # Indexing gives the gradient its parameter's strides.
             first = torch.cat([first[0], self.reg_token[0]])[None]
@@ -111,10 +127,10 @@ class Encoder(Backbone, Tunable):
     def _normed_mean(self, x: Tensor, _: Batch) -> Tensor:
         return self.get_submodule(self.final_norm)(x).float().mean(1)
 
-    def _side_by_side(self, x: Tensor, _: Batch) -> Tensor:
-        x, vit = self.get_submodule("norm")(x).float(), self.spec.flat
-        patches = x[:, self.prefix :]
-        if vit.pool == "both":
-            return torch.cat([x[:, 0], patches.mean(1)], dim=1)
-        planes = patches.transpose(1, 2).reshape(-1, self.width, *vit.grid)
-        return region_means(planes, vit.grid, GRID_SIDE)
+    def _regions(self, x: Tensor, _: Batch) -> Tensor:
+        patches, grid = self.get_submodule("norm")(x).float()[:, self.prefix :], self.spec.flat.grid
+        return region_means(patches.transpose(1, 2).reshape(-1, self.width, *grid), grid, GRID_SIDE)
+
+
+def _whole_and_mean(tokens: Tensor, _: Batch) -> Tensor:
+    return torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], dim=1)

@@ -99,6 +99,23 @@ class GatedMlp(nn.Module):
         return self.fc2(x.mean(1, keepdim=True) if pooled else x)
 
 
+class AttentionPool(Attention):
+    """One learnt query reads the tokens, and an MLP follows. Gives [rows, 1, width]."""
+
+    def __init__(self, spec: VitSpec) -> None:
+        super().__init__(width := spec.embed_dim, spec.num_heads)
+        del self.qkv
+        self.latent = nn.Parameter(torch.zeros(1, 1, width))
+        self.q, self.kv = nn.Linear(width, width), nn.Linear(width, 2 * width)
+        self.norm = nn.LayerNorm(width, eps=spec.norm_eps)
+        self.mlp = Mlp(width, round(width * spec.mlp_ratio), spec.gelu_type)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        query = self.q(self.latent).expand(x.shape[0], -1, -1)
+        x = self.proj(self.attend([query, self.kv(x)]))
+        return x + self.mlp(self.norm(x), False)
+
+
 class LayerScale(nn.Module):
     #: A scale of 1e-5 is subnormal in float16.
     keeps_float32 = True

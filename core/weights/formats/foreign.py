@@ -32,15 +32,17 @@ _VARIANTS = {
     r"rel_pos|relative_position": "relative positions",
     r"rope": "rotary positions",
     r"norm_pre\.": "a norm before the blocks",
-    r"attn_pool\.": "attention pooling",
+    r"attn_pool\.(pos_embed|[qk]_norm)": "attention pooling of another kind than SigLIP's",
     r"patch_embed\.backbone": "a convolutional stem",
     r"mlp\.fc1_g": "a gated MLP in two layers",
     r"(mlp|attn)\.norm\.": "a norm inside its branches",
     r"pre_logits\.": "a hidden layer in its head",
 }
 _NOTES_VERSION = 2
-_NOTED = ("bands", "file_bands", "nodata", "multi_label", "crop_pct", "norm_eps")
-_NOTED_IN_VERSION_2 = ("regression", "thresholds")
+_NOTED = (
+    *("bands", "file_bands", "nodata", "multi_label", "crop_pct", "norm_eps"),
+    *("regression", "thresholds"),
+)
 
 
 class NotOurVit(UserError):
@@ -50,13 +52,15 @@ class NotOurVit(UserError):
 def refuse(source: object, feature: str) -> NoReturn:
     raise NotOurVit(
         f"{source} has {feature}, which ipumae's ViT does not compute. Use timm's copy of the "
-        "model, with its config.json; or a ViT, an MAE or a DINOv2, such as facebook/dinov2-small."
+        "model, with its config.json; or a ViT, an MAE, a DINOv2 or a SigLIP, such as "
+        "facebook/dinov2-small."
     )
 
 
 def beyond_plain(spec: FlatSpec) -> list[str]:
     """What a ViT has that the original lacks."""
     features = {"layer scale": spec.layer_scale, "register tokens": spec.registers}
+    features["attention pooling"] = spec.attention_pool
     features.update(
         {"a gated MLP": spec.gated_mlp, f"a head on --pool {spec.pool}": bool(spec.pool)}
     )
@@ -151,10 +155,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 def notes(spec: FlatSpec, **more: Any) -> dict[str, Any]:
     """What another tool's configuration has no place for. It goes under the key `ipumae`."""
-    values = spec.to_dict()
-    newer = {name: values[name] for name in _NOTED_IN_VERSION_2 if name in values}
-    version = _NOTES_VERSION if newer else 1  # So that older releases read what they could run.
-    return {"format_version": version, **{name: values[name] for name in _NOTED}, **newer, **more}
+    return {"format_version": _NOTES_VERSION, **{x: getattr(spec, x) for x in _NOTED}, **more}
 
 
 def noted(config: Mapping[str, Any], source: object) -> dict[str, Any]:
@@ -162,7 +163,7 @@ def noted(config: Mapping[str, Any], source: object) -> dict[str, Any]:
     if found is None:
         return {}
     check_version(found.get("format_version"), _NOTES_VERSION, source)
-    names = [*_NOTED, *(name for name in _NOTED_IN_VERSION_2 if name in found)]
+    names = [name for name in _NOTED if name in found]
     return {name: tuple(v) if isinstance(v := found[name], list) else v for name in names}
 
 
@@ -197,9 +198,13 @@ def measure(tensors: dict[str, Tensor], source: object) -> dict[str, Any]:
             f"{source} is not a ViT or an MAE: its tensors are {weights_file.some(tensors)}. A "
             "transformers or timm model needs its config.json beside it."
         )
-    for name, absence in (("cls_token", "no class token"), ("pos_embed", "no position table")):
-        if name not in tensors:
-            refuse(source, absence)
+    pools = "attn_pool.latent" in tensors
+    if pools and ("cls_token" in tensors or "reg_token" in tensors):
+        refuse(source, "attention pooling beside a class token or registers")
+    if not pools and "cls_token" not in tensors:
+        refuse(source, "no class token")
+    if "pos_embed" not in tensors:
+        refuse(source, "no position table")
     if tensors["patch_embed.proj.weight"].ndim != 4:
         refuse(source, "a linear patch embedding")
     width, channels, patch, other = tensors["patch_embed.proj.weight"].shape
@@ -214,7 +219,7 @@ def measure(tensors: dict[str, Tensor], source: object) -> dict[str, Any]:
         return 1 + max(int(name.split(".")[1]) for name in tensors if name.startswith(prefix))
 
     fields = {"kind": "classifier", "embed_dim": width, "in_chans": channels, "patch_size": patch}
-    fields["depth"] = depth("blocks.")
+    fields.update(depth=depth("blocks."), attention_pool=pools)
     fields["mlp_ratio"] = len(tensors["blocks.0.mlp.fc1.weight"]) / width
     fields["layer_scale"] = "blocks.0.ls1.gamma" in tensors
     fields["registers"] = tensors["reg_token"].shape[1] if "reg_token" in tensors else 0

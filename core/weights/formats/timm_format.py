@@ -120,28 +120,28 @@ def _as_our_vit(config: Mapping[str, Any], tensors: dict[str, Tensor], source: o
     )
     head = "head.weight" in tensors
     pool = config.get("global_pool") or network.global_pool or "token"
-    mean_after_norm = pool == "avg" and not fields["global_pool"] and not head
+    if pool == "avg" and not fields["global_pool"] and head:
+        fields["pool"] = "mean"
     unsupported = {
         f"{type(block).__name__} blocks": type(block).__name__ != "Block",
         f"a {type(block.mlp).__name__}": type(block.mlp).__name__ != mlp
         or getattr(block.mlp, "gate_last", False),
         f"the activation {activation}": activation not in activations,
         f"the norm {norm}": not isinstance(block.norm1, nn.LayerNorm),
-        f"{pool} pooling": pool not in ("token", "avg"),
-        "its final norm on the other side of the pooling": (pool == "avg") != fields["global_pool"]
-        and not mean_after_norm,
+        f"{pool} pooling": pool not in (("map",) if fields["attention_pool"] else ("token", "avg")),
+        "its final norm on the other side of the pooling": pool != "avg" and fields["global_pool"],
         "the class token in its mean": getattr(network, "pool_include_prefix", False),
     }
     for feature, present in unsupported.items():
         if present:
             foreign.refuse(source, feature)
     table, prefix = tensors["pos_embed"], 1 + fields["registers"]
-    if network.no_embed_class:
+    if network.no_embed_class or fields["attention_pool"]:
         tensors["pos_embed"] = nn.functional.pad(table, (0, 0, 1, 0))
     elif prefix > 1:  # Our registers have no place in the table.
         tensors["reg_token"] = tensors["reg_token"] + table[:, 1:prefix]
         tensors["pos_embed"] = torch.cat([table[:, :1], table[:, prefix:]], dim=1)
-    if foreign.beyond_plain(FlatSpec(**fields)):
+    if foreign.beyond_plain(FlatSpec(**{**fields, "pool": None})):
         fields["position_resizing"] = "antialiased"
 
     tanh = activation == "GELUTanh" or getattr(block.mlp.act, "approximate", "") == "tanh"
@@ -154,9 +154,17 @@ def _as_our_vit(config: Mapping[str, Any], tensors: dict[str, Tensor], source: o
     noted.pop("crop_pct", None)
     eps = noted.pop("norm_eps", fields["norm_eps"])
     spec = ModelSpec.of(**fields, **noted)
-    if tensors.keys() != weights_file.shapes(spec).keys():
+    if tensors.keys() != weights_file.shapes(spec).keys() or not _pools_as_ours(network):
         foreign.refuse(source, "other tensors")
     return _with_epsilon(Weights(spec, tensors), eps)
+
+
+def _pools_as_ours(network: Any) -> bool:
+    """timm can give the attention pool other heads, another MLP or more queries than a block's."""
+    pool, block = getattr(network, "attn_pool", None), network.blocks[0]
+    return pool is None or (pool.latent_len, pool.num_heads, repr(pool.mlp)) == (
+        (1, block.attn.num_heads, repr(block.mlp))
+    )
 
 
 def write(weights: Weights, folder: Path) -> str:
@@ -171,11 +179,12 @@ def write(weights: Weights, folder: Path) -> str:
         kept = ("tag", "fixed_input_size", "first_conv", "classifier")
         config: dict[str, Any] = {"architecture": name, "model_args": arguments}
         layout = {key: made_for[key] for key in kept if key in made_for}
-    elif weights.spec.is_vit and not spec.pool:
+    elif weights.spec.is_vit and spec.pool in (None, "mean"):
         config, tensors = _vit(weights)
         layout = {"fixed_input_size": True, "first_conv": "patch_embed.proj", "classifier": "head"}
     elif spec.pool:
-        remedy = "--format transformers or onnx; or fine-tune with --cls_token"
+        remedy = "--format transformers or onnx" if spec.pool == "both" else "--format onnx"
+        remedy += "; or fine-tune with --cls_token"
         raise foreign.inexpressible("timm", f"a head on --pool {spec.pool}", remedy)
     else:
         raise foreign.inexpressible("timm", weights.spec.backbone)
@@ -212,7 +221,7 @@ def _vit(weights: Weights) -> tuple[dict[str, Any], dict[str, Tensor]]:
     rounds_down = int(spec.embed_dim * spec.mlp_ratio) != hidden
     sizes = {key: getattr(spec, key) for key in ("patch_size", "embed_dim", "depth", "num_heads")}
     same = [name for name, model in MODELS.items() if sizes.items() <= model.items()]
-    pool = "avg" if spec.global_pool else "token"
+    pool = "avg" if spec.global_pool or spec.pool else "map" if spec.attention_pool else "token"
     name = f"{same[0] if same else 'vit_base_patch16'}_224"
     arguments = {**sizes, "img_size": list(spec.input_size), "in_chans": spec.in_chans}
     arguments.update(num_classes=len(spec.classes), global_pool=pool)
@@ -224,6 +233,12 @@ def _vit(weights: Weights) -> tuple[dict[str, Any], dict[str, Tensor]]:
         arguments["act_layer"] = "gelu_tanh" if spec.gelu_type == "tanh" else "gelu"
     if spec.layer_scale or spec.gated_mlp:
         arguments["init_values"] = float(spec.layer_scale)
+    if spec.pool:
+        arguments["fc_norm"] = False
+    if spec.attention_pool:
+        arguments["class_token"], tensors["pos_embed"] = False, tensors["pos_embed"][:, 1:]
+        if pool != "map":
+            tensors = {n: x for n, x in tensors.items() if not n.startswith("attn_pool.")}
     if spec.registers:
         arguments.update(reg_tokens=spec.registers, no_embed_class=True)
         table = tensors["pos_embed"]
@@ -239,6 +254,8 @@ def _with_epsilon(weights: Weights, eps: float) -> Weights:
     """
     if eps == weights.spec.flat.norm_eps:
         return weights
+    if weights.spec.flat.attention_pool:  # Its pool's output is not normalised.
+        raise foreign.inexpressible("timm", "attention pooling with this norm epsilon")
     scale = math.sqrt(eps / weights.spec.flat.norm_eps)
     tensors = {
         name: tensor.float() * scale if any(part in name for part in _WRITE_THE_STREAM) else tensor

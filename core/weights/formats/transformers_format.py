@@ -32,6 +32,7 @@ _DINOV2 = {
     "dinov2": "bicubic",
     "dinov2_with_registers": "antialiased",
 }  # And its position resizing.
+_SIGLIP = ("siglip", "siglip_vision_model")
 _FILTERS = "patch_embed.proj.weight"
 _MULTI_LABEL = "multi_label_classification"
 
@@ -39,10 +40,19 @@ _MULTI_LABEL = "multi_label_classification"
 def check(config: Mapping[str, Any], source: object) -> None:
     """Refuse what the configuration gives away, before any weights are downloaded."""
     kind = config.get("model_type")
-    if kind not in ("vit", "vit_mae", "vit_msn", "beit", *_DINOV2):
+    if kind not in ("vit", "vit_mae", "vit_msn", "beit", *_DINOV2, *_SIGLIP):
         foreign.refuse(source, _RELATIVES.get(str(kind), f"the model type {kind}"))
-    if config.get("hidden_act", "gelu") not in _GELUS:
-        foreign.refuse(source, f"the activation {config['hidden_act']}")
+    if (activation := _of_vision(config).get("hidden_act", "gelu")) not in _GELUS:
+        foreign.refuse(source, f"the activation {activation}")
+
+
+def _of_vision(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """SigLIP's configuration is nested, and leaves out what is usual for it."""
+    if config["model_type"] not in _SIGLIP:
+        return config
+    usual = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+    labels = {name: config.get(name) for name in ("id2label", "problem_type")}
+    return {**usual, **config, **(config.get("vision_config") or {}), **labels}
 
 
 def read(
@@ -52,7 +62,8 @@ def read(
     source: object,
 ) -> Weights:
     foreign.refuse_variants(stored, source)
-    tensors = transformers_names.to_ours(stored)
+    config, is_siglip = _of_vision(config), config["model_type"] in _SIGLIP
+    tensors = (transformers_names.from_siglip if is_siglip else transformers_names.to_ours)(stored)
     if (config.get("ipumae") or {}).get("grey_as_colour"):
         tensors[_FILTERS] = tensors[_FILTERS].sum(1, keepdim=True)
     fields = foreign.measure(tensors, source)
@@ -64,6 +75,8 @@ def read(
         fields["norm_eps"] = config.get("layer_norm_eps", 1e-6)
         fields["position_resizing"] = _DINOV2[config["model_type"]]
         fields["pool"] = "both" if "head.weight" in tensors else None
+    if is_siglip and "head.weight" in tensors:
+        fields["pool"] = "mean"
     if fields["kind"] == "mae":
         fields["decoder_num_heads"] = config.get("decoder_num_attention_heads", 16)
         fields["mask_ratio"] = config.get("mask_ratio", 0.75)
@@ -91,8 +104,10 @@ def read(
 
 def write(weights: Weights, folder: Path) -> str:
     if not weights.spec.is_vit:
-        raise foreign.inexpressible("transformers", weights.spec.backbone, "--format timm or onnx")
-    is_dinov2 = bool(foreign.beyond_plain(weights.spec.flat))
+        remedy = "--format timm or onnx" if weights.spec.flat.timm_model else "--format onnx"
+        raise foreign.inexpressible("transformers", weights.spec.backbone, remedy)
+    is_siglip = weights.spec.flat.attention_pool
+    is_dinov2 = bool(foreign.beyond_plain(weights.spec.flat)) and not is_siglip
     if is_dinov2 and weights.spec.has_decoder:
         log.info("transformers' ViTMAE has no such encoder, so this is saved as a DINOv2 encoder.")
         weights = encoder_of(weights)
@@ -116,7 +131,9 @@ def write(weights: Weights, folder: Path) -> str:
         "ipumae": foreign.notes(spec, **notes),
     }
     family, task = "ViT", "ForImageClassification" if spec.classes else "Model"
-    if is_dinov2:
+    if is_siglip:
+        family, config = "Siglip" if spec.classes else "SiglipVision", _as_siglip(spec, config)
+    elif is_dinov2:
         family = "Dinov2WithRegisters" if spec.registers else "Dinov2"
         config.update(_as_dinov2(spec, tensors))
     elif spec.kind == "mae":
@@ -135,14 +152,16 @@ def write(weights: Weights, folder: Path) -> str:
     config["architectures"] = [family + task]
 
     prefix = "" if task == "Model" else f"{config['model_type'].replace('_mae', '')}."
-    if is_dinov2:
+    if is_siglip:
+        theirs = transformers_names.to_siglip(tensors)
+    elif is_dinov2:
         theirs = transformers_names.to_dinov2(tensors, prefix, spec.gated_mlp)
         theirs[f"{prefix}embeddings.mask_token"] = torch.zeros(1, spec.embed_dim)
     else:
         theirs = transformers_names.to_theirs(tensors, prefix)
     if family == "Beit":  # It has no key bias, which shifts all of a query's scores alike.
         theirs = {name: t for name, t in theirs.items() if not name.endswith(".key.bias")}
-    elif task == "Model" and not is_dinov2:  # ViTModel insists on a pooler.
+    elif family + task == "ViTModel":  # ViTModel insists on a pooler.
         theirs["pooler.dense.weight"] = torch.eye(spec.embed_dim)
         theirs["pooler.dense.bias"] = torch.zeros(spec.embed_dim)
     write_json(folder / "config.json", config)
@@ -179,6 +198,19 @@ def _mae_config(spec: FlatSpec) -> dict[str, Any]:
     }
 
 
+def _as_siglip(spec: FlatSpec, config: dict[str, Any]) -> dict[str, Any]:
+    lacking = {
+        "images that are not square": spec.grid[0] != spec.grid[1],
+        "a head that is not on --pool mean": spec.classes and spec.pool != "mean",
+    }
+    for feature in (feature for feature, present in lacking.items() if present):
+        raise foreign.inexpressible("transformers' SigLIP", feature, "--format timm or onnx")
+    vision = {**config, "model_type": "siglip_vision_model"}
+    if not spec.classes:
+        return vision
+    return {"model_type": "siglip", "ipumae": vision.pop("ipumae"), "vision_config": vision}
+
+
 def _as_dinov2(spec: FlatSpec, tensors: dict[str, Tensor]) -> dict[str, Any]:
     width, inner = spec.embed_dim, tensors["blocks.0.mlp.fc2.weight"].shape[1]
     sizes = {
@@ -186,18 +218,24 @@ def _as_dinov2(spec: FlatSpec, tensors: dict[str, Tensor]) -> dict[str, Any]:
     }
     ratios = [ratio for ratio, size in sizes.items() if size == inner]
     lacking = {
-        "images that are not square": spec.grid[0] != spec.grid[1],
         "a norm after the pooling": spec.global_pool,
         "a head on --pool grid": spec.pool == "grid",
         f"an MLP of {inner} at width {width}": not ratios,
     }
     for feature in (feature for feature, present in lacking.items() if present):
         raise foreign.inexpressible("transformers' DINOv2", feature, "--format timm or onnx")
-    if spec.classes and not spec.pool:  # Its head also reads the patches' mean.
-        tensors["head.weight"] = F.pad(tensors["head.weight"], (0, width))
+    if spec.classes and spec.pool != "both":  # Its head reads the class token and the mean.
+        tensors["head.weight"] = F.pad(
+            tensors["head.weight"], (width, 0) if spec.pool else (0, width)
+        )
+    if spec.grid[0] != spec.grid[1]:
+        tensors["pos_embed"] = _square_positions(
+            tensors["pos_embed"], spec.grid, spec.registers > 0
+        )
     for name in (f"blocks.{index}.ls{n}.gamma" for index in range(spec.depth) for n in (1, 2)):
         tensors.setdefault(name, torch.ones(width))
     config = {"model_type": "dinov2", "mlp_ratio": ratios[0], "use_swiglu_ffn": spec.gated_mlp}
+    config["image_size"] = max(spec.input_size)
     if spec.registers:
         config.update(model_type="dinov2_with_registers", num_register_tokens=spec.registers)
     return config
@@ -219,12 +257,12 @@ def _as_beit(spec: FlatSpec, tensors: dict[str, Tensor]) -> dict[str, Any]:
     }
 
 
-def _square_positions(table: Tensor, grid: tuple[int, int]) -> Tensor:
-    """BEiT resizes a square table to the image. This is the one that it resizes into ours."""
+def _square_positions(table: Tensor, grid: tuple[int, int], antialias: bool = False) -> Tensor:
+    """BEiT and DINOv2 resize a square table to the image. This one they resize into ours."""
     side = max(grid)
     unit = torch.eye(side, dtype=torch.float64)[None, None]
     down, across = (
-        torch.linalg.pinv(F.interpolate(unit, (length, side), mode="bicubic")[0, 0])
+        F.interpolate(unit, (length, side), mode="bicubic", antialias=antialias)[0, 0].pinverse()
         for length in grid
     )
     square = torch.einsum("ah,bw,hwd->abd", down, across, table[0, 1:].double().unflatten(0, grid))

@@ -21,6 +21,7 @@ log = logging.getLogger("ipumae")
 
 COLUMN_FLAGS = ("path_column", "label_column", "group_column", "split_column")
 TABLE_FLAGS = (*COLUMN_FLAGS, "image_root")
+EDITION = 3
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,12 @@ class Choices(ReadingSettings):
     regression: bool = False
     #: The flags serve several sources, so one that does not fit this source is no error.
     shared: bool = False
-    #: Read as the first release did, which is how its stored runs know their data.
-    first_edition: bool = False
+    #: Whose rules to read by. A stored run knows its data by those of the release that began it.
+    edition: int = EDITION
+
+    @property
+    def first_edition(self) -> bool:
+        return self.edition == 1
 
     @classmethod
     def of(cls, settings: ReadingSettings, **more: Any) -> Choices:

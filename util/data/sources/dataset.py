@@ -28,6 +28,8 @@ class DataSet:
     classes: tuple[str, ...]
     #: Further images with no labels, for self-training.
     pool: Samples | None = None
+    #: [pool, classes]: what a teacher says of those, if that is stored.
+    soft_targets: np.ndarray | None = None
 
     @property
     def splits(self) -> dict[str, Samples]:

@@ -36,19 +36,24 @@ _ASIDE = re.compile(
 )
 _ID = re.compile(r"\b(id|uid|uuid|index|idx|unnamed)\b")
 _MOST_OFFERED = 40
+#: Fewer cannot fill five folds, so any finer group is preferred.
+_FEW_GROUPS = 5
 
 
 def table_layout(
     grid: Grid, paths: Sequence[str], taken: str, splits: np.ndarray, choices: Choices
 ) -> Layout:
     """`taken` is the column of the images, `paths`. `splits` stand unless a column gives others."""
+    declined = {
+        x for x in ("split", "group") if _is_declined(grid, getattr(choices, f"{x}_column"))
+    }
     roles = {
-        role: grid.named(choices, f"{role}_column") if role != "exclude" else []
+        role: [] if role in ("exclude", *declined) else grid.named(choices, f"{role}_column")
         for role in ("label", "split", "group", "exclude")
     }
     asked = {taken, *(name for names in roles.values() for name in names)}
     label_problem = ""
-    for role in [role for role, names in roles.items() if not names]:
+    for role in [role for role, names in roles.items() if not names and role not in declined]:
         roles[role] = [name for name in grid.headed(HEADINGS[role]) if name not in asked]
         if len(roles[role]) > 1:
             options = " or ".join(flag(f"{role}_column", name) for name in roles[role])
@@ -63,7 +68,7 @@ def table_layout(
     marked = [name for name in spare if is_marks(set(grid.columns[name]))]
     nouns = [name for name in marked if len(marked) > 2 and _words(name).isalpha()]
     rest = [name for name in spare if name not in nouns or _SPLIT.search(_words(name))]
-    hints = [*_split_hints(grid, rest, paths, taken, roles, splits), *_groups(grid, rest, roles)]
+    hints = _split_hints(grid, rest, paths, taken, roles, splits)
     if not roles["label"] and not label_problem and choices.labelled:
         aside = [n for n in rest if _is_split(grid, n) or _GROUP.search(_words(n))]
         others = [name for name in spare if name not in aside]
@@ -73,7 +78,9 @@ def table_layout(
             label_problem += (
                 f"\n  {flag('label_column', taken)}  # the folder that holds each image"
             )
-    unused = [name for name in spare if name not in roles["label"]]
+    if not roles["group"] and "group" not in declined and choices.edition > 2:
+        roles["group"] = _likely_group(grid, rest, roles["label"])
+    unused = [name for name in spare if not any(name in names for names in roles.values())]
     if unused:
         log.info("Unused columns of %s: %s.", grid.path, some(map(repr, unused), 20))
 
@@ -99,6 +106,10 @@ def table_layout(
     headed = [name for name in roles["label"] if name not in (taken, *grid.unnamed)]
     name = headed[0] if len(headed) == 1 else ""
     return Layout(splits, columns, classes, False, label_problem, split_problem, tuple(hints), name)
+
+
+def _is_declined(grid: Grid, asked: str | None) -> bool:
+    return asked is not None and asked.lower() == "none" and asked not in grid.columns
 
 
 def _words(heading: str) -> str:
@@ -183,19 +194,22 @@ def _split_hints(
     return hints[:1]
 
 
-def _groups(grid: Grid, spare: Sequence[str], roles: dict[str, list[str]]) -> list[Hint]:
-    hints = []
-    for name in () if roles["group"] else spare:
-        count = len(set(grid.columns[name]))
-        if _GROUP.search(_words(name)) and 1 < count < len(grid.lines):
-            hints.append((count, Hint("group_column", name, "it looks like a group")))
-            log.warning(
-                "The column %r of %s looks like a group (%s values in %s rows) and is not used, "
-                "so one group may be both trained on and scored. To keep each whole, pass %s.",
-                *(name, grid.path, f"{count:,}", f"{len(grid.lines):,}"),
-                flag("group_column", name),
-            )
-    return [min(hints)[1]] if hints else []
+def _likely_group(grid: Grid, spare: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """The coarsest column such as patient_id, unless each label has just one value of it."""
+    label = list(zip(*(grid.columns[name] for name in labels if name in grid.columns)))
+    found = []
+    for name in (name for name in spare if name not in labels and _GROUP.search(_words(name))):
+        cells = grid.columns[name]
+        is_a_class = label and len(set(zip(label, cells))) == len(set(label)) < len(cells)
+        if 1 < len(set(cells)) < len(cells) and not is_a_class:
+            found.append((len(set(cells)) < _FEW_GROUPS, len(set(cells)), name))
+    for _, count, name in sorted(found)[:1]:
+        log.info(
+            f"The column {name!r} of {grid.path} gives {count:,} groups, and each stays in one "
+            "split or fold. --group_column names another, or none."
+        )
+        return [name]
+    return []
 
 
 def _warn_if_nearly_marks(grid: Grid, name: str) -> None:

@@ -20,7 +20,7 @@ def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[np.ndarray, 
     held = np.zeros(len(samples), bool)
     if fraction > 0:
         rng = np.random.default_rng([seed, _HOLD_OUT])
-        strata = _strata(samples, fraction)
+        strata = strata_of(samples, fraction)
         if samples.groups is None:
             held = _hold_samples(strata, fraction, rng)
         else:
@@ -37,17 +37,22 @@ def hold_out(samples: Samples, fraction: float, seed: int) -> tuple[np.ndarray, 
 def take_labels(samples: Samples, count: int, seed: int) -> np.ndarray:
     """Sorted indices of `count` labelled samples, or of all if there are fewer.
 
-    Each class gets one, then its share. A larger count keeps all that a smaller one took.
+    A larger count keeps all that a smaller one took.
     """
+    return np.sort(label_order(samples, seed)[:count])
+
+
+def label_order(samples: Samples, seed: int) -> np.ndarray:
+    """The labelled samples, shuffled: one of each class first, and then each class by its share."""
     rng = np.random.default_rng([seed, _TAKE_LABELS])
-    strata = _strata(samples)
+    strata = strata_of(samples)
     rank, size = _ranks(strata, rng)
     turn = np.where(rank == 0, -size, (rank + 0.5) / size)
     order = np.lexsort((rng.random(len(strata)), turn))
-    return np.sort(order[strata[order] > 0][:count])
+    return order[strata[order] > 0]
 
 
-def _strata(samples: Samples, fraction: float = 0.5) -> np.ndarray:
+def strata_of(samples: Samples, fraction: float = 0.5) -> np.ndarray:
     """A number for each sample: 0 if it is ignored, else by its label, or by its rarest one.
 
     Numbers go by quantile, in so few bands that `fraction` of each is at least one sample.

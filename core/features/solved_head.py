@@ -14,12 +14,11 @@ from ...util.data.images import Reader
 from ...util.data.sources import Samples
 from ...util.errors import UserError
 from ..backends.protocol import Backend, Tensors
+from ..evaluation.logistic import solve
+from ..evaluation.scorer import Scored, Scorer
+from ..evaluation.scores import linear_batches
 from ..models import build
-from .feature_cache import FeatureCache
-from .logistic import solve
-from .runner import Runner
-from .scorer import Scored, Scorer
-from .scores import linear_batches
+from .extraction import Extractor
 
 log = logging.getLogger("ipumae")
 
@@ -33,8 +32,8 @@ class SolvedHead:
         start = start or {name: x.clone() for name, x in network.state_dict().items()}
         network.check_linear_head("--linear_probe")
         reader = Reader(spec.preprocessing, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
-        runner = Runner(backend, network.features(), reader)
-        self.features, self.scorer = FeatureCache(runner, start), Scorer(runner, spec.classes, s)
+        extractor = Extractor(backend, spec, start, reader)
+        self.features, self.scorer = extractor.everywhere, Scorer(extractor.runner, spec.classes, s)
 
         assert samples.labels is not None
         samples = samples.subset(are_known(samples.labels))

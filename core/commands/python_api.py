@@ -15,9 +15,9 @@ from ...util.config.keywords import read_keywords
 from ...util.config.request import request_from
 from ...util.config.settings import Settings
 from ...util.tracking.log import console, quietly
+from ..fit import job
 from ..inference.model import Model
-from . import preflight
-from .fit import job
+from ..workflows import preflight
 
 #: The settings of a training that also say where its model runs.
 _PLACEMENT = ("device", "ipu_model")

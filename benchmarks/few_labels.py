@@ -1,0 +1,127 @@
+"""`fit` beside an expert's script, on five data sets with 40, 100 and 200 labels.
+
+Each set has 800 training images, of which a draw is labelled and the rest are the pool, and 400
+test images. `fit` runs through the Python API, and is scored on a test split that chooses nothing.
+Finished cells are kept in --output, so the same command goes on where it stopped.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import itertools
+import shutil
+import sys
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks import few_labels_expert
+from benchmarks.few_labels_data import REGRESSIONS, SETS, Split, draw, load
+from ipumae import api
+from ipumae.util.io.files import write_json
+from ipumae.util.io.run_folder import read_document
+from ipumae.util.tracking.log import quietly
+
+#: The keywords of each way to run `fit`.
+METHODS: dict[str, dict[str, Any]] = {
+    "dinov2": {"weights": "facebook/dinov2-small"},
+    "defaults": {},
+}
+_TUNING_IMAGES = 200
+
+
+def write_tables(folder: Path, labelled: Split, pool: Split, test: Split) -> dict[str, Path]:
+    """The keywords that give `fit` these images."""
+    rows = [(x, y, "train") for x, y in zip(labelled.files, labelled.labels)]
+    rows += [(x, y, "test") for x, y in zip(test.files, test.labels)]
+    tables = {
+        "data_path": [("path", "label", "split"), *rows],
+        "unlabelled": [("path",), *((x,) for x in pool.files)],
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, table in tables.items():
+        with (folder / f"{name}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows(table)
+    return {name: folder / f"{name}.csv" for name in tables}
+
+
+def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str, Any]:
+    """Each method's test score, and what `fit` claimed."""
+    kind = "-uneven" * args.uneven + "-tuning" * args.tuning + "-unasked" * args.unasked
+    folder = Path(args.output, f"{Path(name).name}{kind}", f"labels-{count}-draw-{seed}")
+    found, is_number = read_document(folder / "cell.json"), name in REGRESSIONS
+    if found.keys() >= {"expert", *args.methods}:
+        return found
+    train, test = load(name, args.root)
+    if args.tuning:
+        order = np.random.default_rng([seed, 1]).permutation(len(train.files))
+        test, train = (train[rows] for rows in np.split(order, [_TUNING_IMAGES]))
+    labelled, pool = (train[rows] for rows in draw(train.labels, count, seed, args.uneven))
+    found["expert"] = {"tested": few_labels_expert.score(labelled, test, Path(args.output))}
+    metric = "rmse" if is_number else "balanced_acc"
+    keywords: dict[str, Any] = {**write_tables(folder, labelled, pool, test)}
+    keywords.update(regression=is_number or None, best_metric=None if args.unasked else metric)
+    for method in (x for x in args.methods if x not in found):
+        with quietly():
+            api.fit(**keywords, **METHODS[method], output=folder / method)
+        summary = read_document(folder / method / "summary.json")
+        found[method] = {**summary["leaderboard"][0], "tested": summary["test"][metric]}
+        found[method].update(
+            test=summary["test"]["score"], plain=(summary.get("plain_head") or {}).get("score")
+        )
+        shutil.move(str(folder / method / "summary.json"), folder / f"{method}.json")
+        shutil.rmtree(folder / method)
+        write_json(folder / "cell.json", found)
+    print(name, count, seed, {x: round(y["tested"], 3) for x, y in found.items()}, flush=True)
+    return found
+
+
+def report(cells: dict[tuple[str, int], list[dict]], methods: Sequence[str]) -> None:
+    print(f"| Data | Labels | Expert | {' | '.join(methods)} |\n|---|---|---|" + "---|" * len(methods))
+    gains: dict[tuple[int, str], list[float]] = {}
+    for (name, count), draws in cells.items():
+        digits = 3 if name in REGRESSIONS else 1
+        expert, *ours = (np.mean([x[m]["tested"] for x in draws]) for m in ("expert", *methods))
+        shown = [f"{x:.{digits}f} ({x - expert:+.{digits}f})" for x in ours]
+        print(f"| {name} | {count} | {expert:.{digits}f} | {' | '.join(shown)} |")
+        for method, score in zip(methods, ours):
+            gains.setdefault((count, method), []).append(score - expert)
+    for (count, method), each in gains.items():
+        print(f"{method}, {count} labels: mean gain {np.mean(each):+.2f}, least {min(each):+.2f}")
+    for method in methods:
+        fits = [x[method] for draws in cells.values() for x in draws]
+        excess = np.mean([x["score"] - x["test"] for x in fits])
+        held = sum(x["interval"][0] <= x["test"] <= x["interval"][1] for x in fits)
+        print(f"{method}: claimed less tested {excess:+.3g}; {held} of {len(fits)} intervals hold it")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--root", type=Path, default=Path(), help="holds the sets' repositories")
+    parser.add_argument(
+        "--sets",
+        nargs="+",
+        default=[name for name in SETS if name not in REGRESSIONS],
+        help=f"of {', '.join(SETS)}; or your own folders of class folders",
+    )
+    parser.add_argument("--labels", type=int, nargs="+", default=[40, 100, 200])
+    parser.add_argument("--draws", type=int, nargs="+", default=list(range(5)))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--uneven", action="store_true", help="even labels, and a pool of 10 to 1")
+    parser.add_argument("--unasked", action="store_true", help="leave --best_metric out")
+    parser.add_argument("--tuning", action="store_true", help="score on held-out training images")
+    parser.add_argument("--output", default="runs/few_labels")
+    args = parser.parse_args()
+    cells = {
+        (name, count): [cell(args, name, count, seed) for seed in args.draws]
+        for name, count in itertools.product(args.sets, args.labels)
+    }
+    report(cells, args.methods)
+
+
+if __name__ == "__main__":
+    main()

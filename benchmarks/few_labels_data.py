@@ -1,0 +1,96 @@
+"""The data sets of `few_labels.py`, and its draws. docs/accuracy.md credits their makers."""
+
+from __future__ import annotations
+
+import csv
+import importlib.util
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Callable, Dict
+
+import numpy as np
+from sklearn.model_selection import train_test_split
+
+IMAGES, TEST_IMAGES = 1200, 400
+#: In an uneven pool, the largest class has this many times the images of the smallest.
+IMBALANCE = 10
+REGRESSIONS = ("severity",)
+
+Listing = Dict[Path, object]
+
+
+@dataclass(frozen=True)
+class Split:
+    files: list[Path]
+    labels: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray) -> Split:
+        return Split([self.files[row] for row in rows], self.labels[rows])
+
+
+def load(name: str, root: Path) -> tuple[Split, Split]:
+    """The training and the test images of one of `SETS`, or of a folder of class folders."""
+    listing = SETS[name](root) if name in SETS else _class_folders(name, Path())
+    if not listing:
+        raise SystemExit(f"There are no images of {name} under {root}: see docs/accuracy.md.")
+    files = sorted(listing)
+    whole = Split(files, np.array([listing[file] for file in files]))
+    whole = whole[np.random.default_rng(0).permutation(len(files))[:IMAGES]]
+    rows = np.arange(len(whole.files))
+    strata = whole.labels > 0.5 if name in REGRESSIONS else whole.labels
+    train, test = train_test_split(
+        rows, test_size=len(rows) * TEST_IMAGES // IMAGES, stratify=strata, random_state=1
+    )
+    return whole[train], whole[test]
+
+
+def draw(labels: np.ndarray, count: int, seed: int, uneven: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that are labelled, with two of each class at least, and those of the pool.
+
+    With `uneven` the labels' classes are even, and the pool's are thinned in a random order.
+    """
+    rng = np.random.default_rng(seed)
+    order, classes = rng.permutation(len(labels)), np.unique(labels)
+    members = [order[labels[order] == each] for each in classes]
+    first = np.concatenate([rows[: count // len(classes) if uneven else 2] for rows in members])
+    labelled, pool = np.split(np.r_[first, order[~np.isin(order, first)]], [count])
+    if uneven:
+        members = [pool[labels[pool] == each] for each in classes]
+        shares = rng.permutation(float(IMBALANCE) ** -np.linspace(0, 1, len(classes)))
+        scale = min(len(rows) / share for rows, share in zip(members, shares))
+        pool = np.concatenate([x[: round(scale * share)] for x, share in zip(members, shares)])
+    return labelled, pool
+
+
+def _class_folders(inner: str, root: Path) -> Listing:
+    return {x.resolve(): x.parent.name for x in (root / inner).glob("*/[!.]*.*")}
+
+
+def _coffee(root: Path) -> Listing:
+    folder = root.resolve() / "lara2018/classification/dataset"
+    if not folder.is_dir():
+        return {}
+    rows = csv.DictReader((folder / "dataset.csv").read_text().splitlines())
+    return {folder / "leaf" / f"{x['id']}.jpg": f"stress {x['predominant_stress']}" for x in rows}
+
+
+def solar_cells() -> dict[Path, float]:
+    """Each image's probability of a defect."""
+    package = importlib.util.find_spec("elpv_dataset")
+    if package is None or package.origin is None:
+        raise SystemExit("The solar cells come with a package: pip install elpv-dataset")
+    table = next(Path(package.origin).parent.rglob("labels.csv"))
+    rows = map(str.split, table.read_text().splitlines())
+    return {table.parent / row[0]: float(row[1]) for row in rows}
+
+
+#: Each takes the folder that holds the clones of the sets' repositories.
+SETS: dict[str, Callable[[Path], Listing]] = {
+    "blood": partial(_class_folders, "Blood-Cell-Classification/PBC_dataset_normal_DIB"),
+    "coffee": _coffee,
+    "elpv": lambda _: {x: "defect" if p > 0.5 else "clear" for x, p in solar_cells().items()},
+    "rsscn7": partial(_class_folders, "RSSCN7"),
+    "trashnet": partial(_class_folders, "Trash-Classification-/dataset-resized"),
+    "severity": lambda _: dict(solar_cells()),
+}

@@ -1,0 +1,109 @@
+"""Images that must stay on one side of a split: copies, near copies and variants of one photo."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Sequence
+
+import numpy as np
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
+
+from ...util.data.fields import are_numbers
+from .neighbours import nearest
+
+#: Near copies correlate this well, and the next image is at least twice as far.
+_CORRELATION_AT_A_GAP, _GAP = 0.8, 0.5
+#: Frames that drift leave no gap. They correlate this well, at this share of the usual distance.
+_CORRELATION, _NEAR = 0.95, 0.15
+_DISTANCES_HELD, _LEAST_NEIGHBOURS, _REFERENCES = 1 << 22, 64, 256
+_MANY, _DIMENSIONS = 4000, 512
+#: Roboflow names each variant of `img5.jpg` so.
+_VARIANT = re.compile(r"(.+_[a-z]{3,4})\.rf\.\w+\.\w+", re.IGNORECASE)
+
+
+def joined(*groupings: np.ndarray) -> np.ndarray:
+    """Group numbers from 0: images share one if a chain of the groupings connects them."""
+    count, firsts = len(groupings[0]), []
+    for grouping in groupings:
+        _, first, member = np.unique(grouping, return_index=True, return_inverse=True)
+        firsts.append(first[member])
+    return _components(np.tile(np.arange(count), len(groupings)), np.concatenate(firsts), count)
+
+
+def by_name(names: Sequence[str]) -> np.ndarray:
+    found = (_VARIANT.fullmatch(os.path.basename(name)) for name in names)
+    return np.array([match[1] if match else f"/{n}" for n, match in enumerate(found)])
+
+
+def near_copies(pixels: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Groups of any size that differ by noise, size or compression, from small flattened images.
+
+    Look-alikes whose labels differ, such as the parts on one production line, are no copies: what
+    tells them apart is what a model has to learn.
+    """
+    alone = np.arange(len(pixels))
+    centred = pixels.astype(np.float32)
+    centred -= centred.mean(1, keepdims=True)
+    if len(pixels) > _MANY and pixels.shape[1] > _DIMENSIONS:
+        shape = (pixels.shape[1], _DIMENSIONS)
+        centred = centred @ np.random.default_rng(0).standard_normal(shape, np.float32)
+    norms = np.linalg.norm(centred, axis=1, keepdims=True)
+    textured = np.flatnonzero(norms[:, 0] > 1e-4)
+    if len(textured) < 3:
+        return alone
+    unit = centred[textured] / norms[textured]
+    distances, others = nearest(unit, unit, max(_LEAST_NEIGHBOURS, _DISTANCES_HELD // len(unit)))
+    references = unit[:: -(-len(unit) // _REFERENCES)]
+    usual = np.sqrt((2 - 2 * np.median(unit @ references.T, axis=1, keepdims=True)).clip(0))
+    inner, correlations = distances[:, :-1], 1 - np.square(distances[:, :-1]) / 2
+    is_gap = (inner <= _GAP * distances[:, 1:]) & (correlations > _CORRELATION_AT_A_GAP)
+    is_gap &= distances[:, 1:] > 0.01  # Below that is rounding.
+    is_gap[:, 0] = False  # That is the image itself.
+    before_last = np.cumsum(is_gap[:, ::-1], 1)[:, ::-1] > 0
+    before_first = before_last & (np.cumsum(is_gap, 1) - is_gap == 0)
+    drifting = (inner <= _NEAR * usual) & (correlations > _CORRELATION)
+
+    def grouped(is_copy: np.ndarray) -> np.ndarray:
+        rows, places = np.nonzero(is_copy)
+        groups = _components(textured[rows], textured[others[rows, places]], len(pixels))
+        return np.where(_are_mixed(groups, labels), len(pixels) + alone, groups)
+
+    return joined(grouped(before_last | drifting), grouped(before_first))
+
+
+def _components(first: np.ndarray, second: np.ndarray, count: int) -> np.ndarray:
+    graph = coo_matrix((np.ones(len(first), bool), (first, second)), (count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+def _are_mixed(groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each image, whether two or more of its group have another label than most of it."""
+    if are_numbers(labels):
+        values = np.nan_to_num((labels - np.nanmean(labels)) / (np.nanstd(labels) or 1))
+        means = np.bincount(groups, values) / np.bincount(groups)
+        return np.bincount(groups, np.abs(values - means[groups]) > 0.5)[groups] > 1
+    pairs, counts = np.unique(np.c_[groups, labels], axis=0, return_counts=True)
+    most = np.zeros(groups.max() + 1, int)
+    np.maximum.at(most, pairs[:, 0], counts)
+    return (np.bincount(groups) - most)[groups] > 1
+
+
+def conflicts(digests: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """The rows of each image that is there several times, with different labels."""
+    order = np.argsort(digests, kind="stable")
+    copies = np.split(order, 1 + np.flatnonzero(np.diff(digests[order])))
+    return [rows for rows in copies if len(rows) > 1 and (labels[rows] != labels[rows[0]]).any()]
+
+
+def groups_of_each_class(labels: np.ndarray, groups: np.ndarray, classes: int) -> np.ndarray:
+    """For one class an image. A class needs two: one to learn from, and one to be scored."""
+    pairs = np.unique(np.c_[labels, groups][labels >= 0], axis=0)
+    return np.bincount(pairs[:, 0], minlength=classes)
+
+
+def can_be_judged(labels: np.ndarray, groups: np.ndarray) -> bool:
+    if labels.ndim == 2 or are_numbers(labels):
+        return len(np.unique(groups)) > 1
+    return (groups_of_each_class(labels, groups, 0) > 1).sum() > 1

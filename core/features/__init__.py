@@ -1,0 +1,1 @@
+"""Frozen features: their store, and the heads that are solved on them."""

@@ -1,0 +1,123 @@
+"""A network's features for a set of images: from the store, or else from one pass of all ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import logging
+import math
+import time
+from typing import Generator
+
+import numpy as np
+
+from ...util.config.spec import ModelSpec
+from ...util.data.digests import digests
+from ...util.data.images import Reader
+from ...util.data.sources import Samples
+from ...util.errors import UserError
+from ...util.tracking.counter import counting
+from ..backends.protocol import Backend, Tensors
+from ..evaluation.runner import Rows, Runner, refuse_if_none_read
+from ..models import build, outline
+from ..models.program import is_under
+from .store import Features, Store
+
+#: What a killed job may lose, and the most images in a file.
+_SECONDS_A_FILE, _IMAGES_A_FILE = 20.0, 4096
+log = logging.getLogger("ipumae")
+
+
+class Extractor:
+    """Gives what the head of `spec` reads. Every rank makes every call."""
+
+    def __init__(self, backend: Backend, spec: ModelSpec, tensors: Tensors, reader: Reader) -> None:
+        self.backend, self.spec, self.tensors, self.reader = backend, spec, tensors, reader
+        network, weights = outline(spec), hashlib.sha256()
+        for name in sorted(tensors):
+            if not is_under(name, network.head_parts()):
+                weights.update(tensors[name].contiguous().numpy().data)
+        pooling = (spec.flat.global_pool, spec.flat.pool)
+        fed = (reader.spec, reader.pixel_type, reader.fast_decode)
+        source = (weights.hexdigest(), spec.backbone, pooling, fed, backend.precision)
+        self.store = Store(repr(source), network.head_width)
+        #: The images that could not be read so far, each with the reason.
+        self.unreadable: list[str] = []
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        """Made only if the store lacks an image, and then once: the IPU compiles each runner."""
+        return Runner(self.backend, build(self.spec, self.tensors).features(), self.reader)
+
+    def __call__(
+        self, samples: Samples, keys: np.ndarray, seconds: float = math.inf, least: int = 0
+    ) -> Features:
+        """Only the first rank gets values. `keys` are the images' digests.
+
+        After `seconds` no more are computed, once the first `least` images are done.
+        """
+        ranks, ends = self.backend.ranks, time.monotonic() + seconds
+        result = self.store.read(keys if ranks.is_first else keys[:0])
+        missing = ranks.told_by(0, np.flatnonzero(~result.found))
+        log.info(f"Features of {len(keys):,} images: {len(keys) - len(missing):,} are stored.")
+        if not len(missing) or (seconds <= 0 and missing[0] >= least):
+            return result
+        unsaved: list[int] = []
+        done, saved_at = 0, time.monotonic()
+
+        def save() -> None:
+            self.store.write(keys[unsaved], result.values[unsaved], result.seconds_an_image)
+            unsaved.clear()
+
+        try:
+            with contextlib.closing(self._computed(samples.subset(missing))) as batches:
+                for rows, pace in batches:
+                    done += len(rows.indices) + len(rows.unreadable)
+                    if ranks.is_first:
+                        places = missing[rows.indices]
+                        result.values[places], result.found[places] = rows.outputs, True
+                        result.seconds_an_image = min(result.seconds_an_image, pace)
+                        unsaved += places.tolist()
+                    now = time.monotonic()
+                    if len(unsaved) >= _IMAGES_A_FILE or now > saved_at + _SECONDS_A_FILE:
+                        saved_at = now
+                        save()
+                    if ranks.told_by(0, now > ends) and (missing[done : done + 1] >= least).all():
+                        break
+        finally:  # A job that is stopped keeps its work too.
+            save()
+        return result
+
+    def everywhere(self, samples: Samples) -> Rows:
+        """Those of all the images that can be read, in float32 and on every rank."""
+        ranks, known = self.backend.ranks, len(self.unreadable)
+        features = ranks.told_by(0, self(samples, ranks.by_first(lambda: digests(samples))))
+        unreadable = self.unreadable[known:]
+        refuse_if_none_read(len(samples), unreadable)
+        indices = np.flatnonzero(features.found)
+        return Rows(indices, features.values[indices].astype(np.float32), unreadable)
+
+    def _computed(self, samples: Samples) -> Generator[tuple[Rows, float], None, None]:
+        """One batch from each rank at a time, with the seconds that each image took."""
+        runner = self.runner
+        runner.expect(len(samples))
+        with runner.holding(self.tensors), counting(len(samples)) as advance:
+            began = time.monotonic()
+            with contextlib.closing(runner.run(samples, len)) as batches:
+                for mine, _ in batches:
+                    with np.errstate(over="ignore"):
+                        mine = dataclasses.replace(mine, outputs=mine.outputs.astype(np.float16))
+                    rows = Rows.joined(self.backend.ranks.gathered(mine))
+                    runner.report(rows.unreadable)
+                    self.unreadable += rows.unreadable
+                    for index in rows.indices[~np.isfinite(rows.outputs).all(1)]:
+                        raise UserError(
+                            f"the features of {samples.name(index)} are not finite, or too large. "
+                            "Check its values, and pass --nodata if one marks missing data."
+                        ).shared()
+                    advance(len(rows.indices) + len(rows.unreadable))
+                    now = time.monotonic()
+                    yield rows, (now - began) / len(rows.indices) if len(rows.indices) else math.inf
+                    began = now

@@ -1,0 +1,111 @@
+"""One source's features of the labelled images and the pool, and the heads that they give."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Sequence
+
+import numpy as np
+
+from ...util.data.fields import are_numbers, target_scale
+from .heads import MOST_TARGETS, Linear, RidgeHead, class_means
+from .kinds import OneClass, kind_of
+from .projection import Projection
+from .propagation import neighbour_graph
+
+#: The pool's images that others may have as neighbours. Cross-validation uses only these.
+_ANCHORS = 4096
+
+
+class Probe:
+    """Heads work on components: `components` leads there, and `on_features` back.
+
+    `rows` are labelled images to learn from. The others are then no part of the pool either.
+    """
+
+    def __init__(
+        self,
+        features: np.ndarray,
+        labels: np.ndarray,
+        groups: np.ndarray,
+        outputs: int,
+        part_weights: Sequence[Sequence[float]] = ((1.0,),),
+        rescale: bool = True,
+    ) -> None:
+        """The rows of `features` beyond those of `labels` are the pool."""
+        #: Heads work in float32, so numbers are standardised by this mean and deviation.
+        self.scale = (0.0, 1.0)
+        if are_numbers(labels):
+            self.scale = target_scale(labels) if np.ptp(labels) else (float(labels[0]), 1.0)  # type: ignore[assignment]
+            labels = ((labels - self.scale[0]) / self.scale[1]).astype(np.float32)
+        self.kind, self.labels, self.groups = kind_of(labels, outputs), labels, groups
+        self.count = len(labels)
+        features = features[: max(self.count, MOST_TARGETS // outputs)]
+        self.projection = Projection(part_weights, rescale).fit(features)
+        self.x = self.projection.transform(features)
+        self.pool = np.arange(self.count, len(self.x))
+
+    @functools.cached_property
+    def graph(self) -> Any:
+        anchors = min(len(self.x), self.count + _ANCHORS)
+        return neighbour_graph(self.x, self.projection.widths, anchors)
+
+    def components(self, features: np.ndarray) -> np.ndarray:
+        return self.projection.transform(features)
+
+    def outputs(self, head: Linear, x: np.ndarray) -> np.ndarray:
+        """Logits, or numbers in the labels' units."""
+        return head(x).astype(np.float64) * self.scale[1] + self.scale[0]
+
+    def on_features(self, head: Linear) -> Linear:
+        return Linear(*self.projection.on_features(head.weight, head.bias))
+
+    def alone(self, rows: np.ndarray) -> Linear:
+        """The head of the labels alone."""
+        if isinstance(self.kind, OneClass) and self.count * self.kind.outputs > MOST_TARGETS:
+            return class_means(self.x[rows], self.labels[rows], self.kind)
+        return self._fitted(rows).linear
+
+    def soft_targets(
+        self, rows: np.ndarray, most: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Of the pool's first images, with each one's worth."""
+        return self._soft_targets(self._fitted(rows), rows, self.pool[:most])
+
+    def with_pool(self, rows: np.ndarray, teacher: Probe | None = None) -> Linear:
+        """The head of the labels and the pool. `teacher` has other features of the same images."""
+        pool = self.pool[: None if len(rows) == self.count else _ANCHORS]
+        head = self._fitted(rows)
+        soft = (
+            teacher.soft_targets(rows, len(pool))
+            if teacher
+            else self._soft_targets(head, rows, pool)
+        )
+        return head.taught(self.x[self.count : self.count + len(pool)], *soft)
+
+    def _fitted(self, rows: np.ndarray) -> RidgeHead:
+        head = RidgeHead(self.kind, self.projection.widths)
+        return head.fit(self.x[rows], self.labels[rows], self.groups[rows], self.x[self.count :])
+
+    def _soft_targets(
+        self, head: RidgeHead, rows: np.ndarray, pool: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        nodes = np.r_[rows, pool]
+        x = self.x[self.count : self.count + len(pool)]
+        return head.soft_targets(x, self.graph[nodes][:, nodes])
+
+
+def deal_folds(strata: np.ndarray, groups: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Each image's fold, from 0. Groups stay whole, and each stratum is spread over the folds."""
+    _, first, member, sizes = np.unique(
+        groups, return_index=True, return_inverse=True, return_counts=True
+    )
+    order = np.lexsort((np.random.default_rng(seed).random(len(first)), -sizes, strata[first]))
+    folds, total, own, stratum = np.zeros(len(first), int), np.zeros(count), np.zeros(count), None
+    for group in order.tolist():
+        if strata[first[group]] != stratum:
+            own[:], stratum = 0, strata[first[group]]
+        folds[group] = fold = np.lexsort((total, own))[0]
+        own[fold] += sizes[group]
+        total[fold] += sizes[group]
+    return folds[member]

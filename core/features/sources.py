@@ -1,0 +1,90 @@
+"""Any weights as a source of features: fed the whole image, and giving all that a head may use."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+from ...util.config.architecture import DataFacts, Statistics, choose_spec
+from ...util.config.request import Request
+from ...util.config.spec import ModelSpec, Preprocessing
+from ..models import build, outline
+from ..weights import Weights, adapt
+from ..weights.weights_file import with_plain_head
+
+#: A longer image is squeezed to this many times its height, so that its short side keeps detail.
+_MOST_ASPECT = 4
+_STRIDE = 8
+
+
+def as_source(
+    start: Weights | None, request: Request, facts: DataFacts, scale: float = 1
+) -> Weights:
+    """With no `start`, the request's --model with random weights. `scale` shrinks the input."""
+    s, start = request.settings, start and with_plain_head(start)
+    asked = request.changed(crop_pct=1.0)
+    if start:
+        fed = start.spec.preprocessing
+        if facts.channels != fed.in_chans and not {facts.channels, fed.in_chans} <= {1, 3}:
+            asked = asked.changed(in_chans=facts.channels)
+        if start.published and not s.input_size:
+            asked = asked.changed(input_size=_size(start.spec, facts.size, scale))
+    spec = choose_spec(asked, start and start.spec, _steadied(facts))
+    # Some of timm's networks lose a hidden layer with their last class.
+    spec = spec.changed(classes=() if spec.is_vit else ("0", "1"), regression=False)
+    spec = spec.changed(multi_label=False, pool="summary" if spec.is_vit else None)
+    outline(spec.changed(classes=("0", "1"))).check_linear_head("fit")
+    if start is None:
+        return Weights(spec, dict(build(spec, seed=s.seed).state_dict()))
+    return dataclasses.replace(start, spec=spec, tensors=adapt(start, spec, s.seed))
+
+
+def thumbnail_preprocessing(request: Request, facts: DataFacts) -> Preprocessing:
+    asked = request.changed(model="cnn", input_size=None, crop_pct=1.0)
+    return choose_spec(asked, None, _steadied(facts)).preprocessing
+
+
+def _steadied(facts: DataFacts) -> DataFacts:
+    """With rounded pixel statistics, so that a few more labels do not make another source."""
+
+    def measure(*arguments: Any) -> Statistics:
+        means, stds = facts.measure(*arguments)
+        stds = tuple(2.0 ** round(math.log2(std)) for std in stds)
+        return tuple(round(mean / std) * std for mean, std in zip(means, stds)), stds
+
+    return dataclasses.replace(facts, measure=measure)
+
+
+def _size(made_for: ModelSpec, images: tuple[int, int], scale: float) -> tuple[int, int]:
+    """As many pixels as the weights were made for. DINOv2 takes them in the images' proportions."""
+    sides = [scale * side for side in made_for.preprocessing.input_size]
+    if made_for.flat.layer_scale:
+        stretch = math.sqrt(min(_MOST_ASPECT, max(1 / _MOST_ASPECT, images[1] / images[0])))
+        sides = [math.sqrt(math.prod(sides)) * factor for factor in (1 / stretch, stretch)]
+    elif scale == 1:
+        return made_for.preprocessing.input_size
+    unit = made_for.flat.patch_size if made_for.is_vit else _STRIDE
+    height, width = (max(2, round(side / unit)) * unit for side in sides)
+    return height, width
+
+
+def part_weights(spec: ModelSpec) -> list[list[float]]:
+    """Ways to weigh the equal parts of the features: all of a summary's, and its last block's.
+
+    The last block counts double, and the two extremes count as one statistic.
+    """
+    if not spec.has_summary:
+        return [[1.0]]
+    parts, last = spec.flat.summary_parts, spec.flat.depth
+    return [
+        [(1 + (block == last)) / (1 + (name in ("max", "min"))) for block, name in parts],
+        [float(block == last and name in ("whole", "mean")) for block, name in parts],
+    ]
+
+
+def plain_columns(spec: ModelSpec) -> slice:
+    """The part of a summary that its plain head reads."""
+    part = (spec.flat.depth, "mean" if spec.plain.flat.pool else "whole")
+    start = spec.flat.summary_parts.index(part) * spec.flat.embed_dim
+    return slice(start, start + spec.flat.embed_dim)

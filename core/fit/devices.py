@@ -1,0 +1,127 @@
+"""The work that takes every rank. The first rank alone decides, and the others follow its calls."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from typing import Any, Callable, Dict, Iterator, TypeVar, cast
+
+import numpy as np
+
+from ...util.config import rules
+from ...util.config.request import Request, request_from
+from ...util.data.sources import Samples
+from ...util.errors import Diverged
+from ...util.io.run_folder import read_document
+from ...util.process.ranks import Ranks
+from ...util.tracking.log import quietly
+from ..features.store import Features
+from ..inference.outputs import Outputs, in_fastest_precision
+from ..training.assembly import planned, starting_weights
+from ..training.pace import measure
+from ..weights import Weights, adapt
+from ..workflows import preflight
+
+Flags = Dict[str, Any]
+F = TypeVar("F", bound=Callable[..., Any])
+_TRIAL_S = 1.5
+#: On a processor, a batch of this many pixels is fast and ends soon after a deadline.
+_CPU_PIXELS, _CPU_IMAGES = 8 * 224 * 224, (8, 256)
+
+
+def _on_all_ranks(method: F) -> F:
+    @functools.wraps(method)
+    def call(self: Devices, *arguments: Any) -> Any:
+        if self.ranks.is_first:
+            self.ranks.told_by(0, (method.__name__, arguments))
+        with quietly():
+            return method(self, *arguments)
+
+    return cast(F, call)
+
+
+class Devices:
+    def __init__(self, request: Request, ranks: Ranks) -> None:
+        """`request` has its device settled."""
+        self.request, self.ranks = request, ranks
+        self.source: Weights | None = None
+        self.held = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def leading(self) -> Iterator[None]:
+        """Around all that the first rank does."""
+        with self.ranks.together(lambda: True), self.held:
+            yield
+            self.ranks.told_by(0, None)
+
+    def follow(self) -> None:
+        with self.ranks.together(lambda: True), self.held:
+            while call := cast(Any, self.ranks.told_by(0, None)):
+                getattr(self, call[0])(*call[1])
+
+    @_on_all_ranks
+    def take_pixels_as(self, pixel_type: str) -> None:
+        self.request = self.request.changed(pixel_type=pixel_type)
+
+    def features(
+        self, source: Weights, samples: Samples, digests: np.ndarray, seconds: float, least: int
+    ) -> Features:
+        """As `Extractor` gives them. A source stays on its devices until other work needs those."""
+        if source is not self.source:
+            self._load(source)
+        return self._features(samples, digests, seconds, least)
+
+    @_on_all_ranks
+    def _load(self, source: Weights) -> None:
+        self._release()
+        request = in_fastest_precision(self.request)
+        if request.settings.device == "cpu":
+            images = _CPU_PIXELS // math.prod(source.spec.preprocessing.input_size)
+            request = request.changed(batch_size=int(np.clip(images, *_CPU_IMAGES)))
+        self.source, self.outputs = source, Outputs(request, self.ranks, source)
+        self.held.enter_context(self.outputs.backend.in_use())
+
+    @_on_all_ranks
+    def _features(self, samples: Samples, keys: np.ndarray, seconds: float, least: int) -> Features:
+        return self.outputs.extractor(samples, keys, seconds, least)
+
+    def _release(self) -> None:
+        self.held.close()
+        self.source = None
+
+    @_on_all_ranks
+    def logits(self, weights: Weights, samples: Samples) -> np.ndarray:
+        self._release()
+        return Outputs(in_fastest_precision(self.request), self.ranks, weights).logits(samples)
+
+    @_on_all_ranks
+    def timing(self, task: str, flags: Flags) -> dict[str, float]:
+        """A run's measured seconds for an epoch, an image and all else; and an epoch's updates."""
+        self._release()
+        s, began = self.request.settings, time.monotonic()
+        request = rules.consistent(request_from(task, flags))
+        request = request.changed(device=s.device, replica=s.replica, ipus=s.ipus)
+        start = starting_weights(request, self.ranks)
+        plan, splits = planned(
+            request, self.ranks, start and start.spec, bool(start and start.published)
+        )
+        tensors = adapt(start, plan.spec, s.seed) if start else None
+        opening = time.monotonic() - began
+        pace = measure(plan, splits, tensors, self.ranks, _TRIAL_S)
+        found = {"epoch": pace.epoch(plan), "image": pace.image, "fixed": 1 + opening + pace.setup}
+        return {**found, "updates": plan.schedule.steps_per_epoch}
+
+    @_on_all_ranks
+    def run(self, task: str, flags: Flags, seconds: float) -> float:
+        """The share of its schedule that a run completed in this time; none if it diverged."""
+        self._release()
+        request = request_from(task, flags)
+        try:
+            if code := preflight.run(request, time.monotonic() + seconds):
+                raise SystemExit(code)
+        except Diverged:
+            return 0.0
+        summary = self.ranks.by_first(lambda: read_document(request.output / "summary.json"))
+        return 1.0 if summary["status"] == "finished" else summary["steps"] / summary["total_steps"]

@@ -1,0 +1,247 @@
+"""A fit from start to end: the folder, the data, the policy and the outcome."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import zlib
+from pathlib import Path
+from typing import Iterator, Sequence
+
+import numpy as np
+
+from ...util.config.architecture import DataFacts, choose_spec
+from ...util.config.durations import in_words, seconds_in
+from ...util.config.fields import fields_of
+from ...util.config.fitting import FitSettings
+from ...util.config.request import Request, request_from
+from ...util.config.settings import Settings
+from ...util.data.audit import likely_nodata
+from ...util.data.sources import DataSet, Samples
+from ...util.data.sources.splitting import label_order
+from ...util.data.sources.strings import some
+from ...util.errors import UserError
+from ...util.io.files import write_json
+from ...util.io.run_folder import claimed, read_document
+from ...util.process.ranks import joined
+from ...util.report.fit_page import conclusion
+from ...util.tracking.log import logging_to, quietly
+from ..backends.choice import choose_device
+from ..evaluation.held_out import metric_for
+from ..features.evidence import Evidence, Folds, Images
+from ..features.sources import thumbnail_preprocessing
+from ..training.splits import as_labelled, open_splits, open_whole
+from . import policy
+from .clock import Clock
+from .devices import Devices, Flags
+from .folder import SUMMARY, Folder
+from .leaderboard import Leaderboard
+from .migrations import earlier_candidate
+from .probing import baselines
+from .publishing import Publisher
+from .search import Notes, Search
+from .starts import Start, starts_for
+
+#: Starting up and writing a first model take about this long on two cores.
+LEAST_SECONDS = 15
+#: The most images that heads learn from. Beyond the pool's, they gain next to nothing.
+_MOST_LABELS, _MOST_POOL, _LEAST_POOL, _POOL_A_LABEL = 20_000, 100_000, 10_000, 20
+#: Of each split, for each second of the time limit.
+_BYTES_A_SECOND, _IMAGES_A_SECOND = 30e6, 500
+#: The most of the time limit that looking for copies may take.
+_LOOKING_SHARE = 0.15
+
+log = logging.getLogger("ipumae")
+
+
+def fit(own: FitSettings, flags: Flags, began: float) -> None:
+    """`flags` are those of every run. `began` is by `time.monotonic`."""
+    clock = Clock(seconds_in(own.time_limit), began)
+    if clock.limit < LEAST_SECONDS:
+        log.info(
+            f"The least that a fit can take is about {LEAST_SECONDS} seconds, so this one will "
+            f"pass its --time_limit of {own.time_limit}."
+        )
+    request, launch = choose_device(request_from("finetune", flags))
+    path = Path(own.output).expanduser()
+    with joined(launch, path, request.settings.timeout) as ranks:
+        devices = Devices(request, ranks)
+        if not ranks.is_first:
+            devices.follow()
+            return
+        with devices.leading(), claimed(path), _each_warning_once():
+            folder = Folder(path)
+            with logging_to(path / "log.txt", muted_by_quietly=True):
+                _lead(own, dict(flags), devices, folder, clock)
+
+
+def _lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock: Clock) -> None:
+    request, whole, data, facts = _opened(own, flags, devices.request)
+    s, notes = request.settings, Notes()
+    starts = starts_for(own.weights, facts, s.device)
+    if not starts and not own.weights:
+        log.info(f"No published model suits {facts.channels} bands, so none is tried.")
+    splits = {
+        name: _labelled(part, data, s.seed, clock.limit) for name, part in data.splits.items()
+    }
+    pool = _pool(data, splits, clock.limit)
+    identity = _identity(own, flags, data, [*splits.values(), pool], starts)
+    if folder.has_finished(identity, clock.limit):
+        log.info(f"The fit in {folder.path} has already finished.")
+        log.info(conclusion(folder.summary, folder.path))
+        return
+
+    looked_at = folder.lengths_for(identity).get("labels")
+    splits["train"] = splits["train"][:looked_at]
+    fed, seconds = thumbnail_preprocessing(request, facts), _LOOKING_SHARE * clock.limit
+    evidence = Evidence(
+        data, splits, fed, notes.warn, own.best_metric, s.seed, seconds, looked_at or 0
+    )
+    _check_unreadable(evidence, s, notes)
+    folds = Folds(evidence)
+    folder.begin(identity)
+    folder.lengths["labels"] = evidence.looked_at
+    clock.began -= folder.seconds
+    log.info(
+        f"Expected duration: at most {in_words(max(LEAST_SECONDS, clock.limit - clock.spent))}."
+    )
+    if evidence.grouping:
+        log.info(evidence.grouping)
+    devices.take_pixels_as("float32" if facts.deep else "uint8")
+    board = Leaderboard(folds.judge)
+    search = Search(
+        flags, request, facts, folds, pool, board, devices, clock, folder, notes, own.epochs
+    )
+    summary = _searched(search, starts, [part.fingerprint() for part in whole.splits.values()])
+    if "majority" in summary["unbeaten"]:
+        log.warning("No model is clearly better than always giving the same answer.")
+    log.info(conclusion(summary, folder.path))
+
+
+def _searched(search: Search, starts: Sequence[Start], fingerprints: list[str]) -> dict:
+    folder, publisher = search.folder, Publisher(search)
+    search.board.on_new_best = publisher.update
+    try:
+        search.board.enter(*baselines(search))
+        if earlier := earlier_candidate(search, fingerprints):
+            search.board.enter(earlier)
+        probed = policy.probe_starts(search, starts)
+        stopgap = None if probed else policy.random_features(search)
+        publisher.release()
+        policy.train(search, probed, stopgap)
+        summary = publisher.finish()
+    except BaseException as error:
+        with contextlib.suppress(Exception):  # The disk may be the cause.
+            stopped = read_document(folder.path / SUMMARY)
+            if stopped.get("status") == "running":
+                stopped["status"] = "failed" if isinstance(error, Exception) else "interrupted"
+                write_json(folder.path / SUMMARY, stopped)
+        if not isinstance(error, Exception):
+            log.info("Stopped. The same command goes on from here.")
+        raise
+    folder.save(search.clock.spent, finished=True)
+    folder.drop_weights(keep="mae")
+    return summary
+
+
+def _opened(
+    own: FitSettings, flags: Flags, placed: Request
+) -> tuple[Request, DataSet, DataSet, DataFacts]:
+    """The data as a whole, and as the flags cut it. What the data shows is added to `flags`."""
+    request = placed.changed(unlabelled=own.unlabelled, val_split=0.0, input_size=own.input_size)
+    whole = open_whole(request)
+    if as_labelled(placed, whole).settings.multi_label:
+        flags["multi_label"], request = True, request.changed(multi_label=True)
+    metric_for(np.asarray(whole.train.labels), own.best_metric)
+    s, splits = request.settings, open_splits(request, whole)
+    assert splits.facts
+    if (
+        splits.facts.deep
+        and s.nodata is None
+        and (value := likely_nodata(whole.train, s)) is not None
+    ):
+        log.info(f"The value {value:g} is taken as no data.")
+        flags["nodata"], request = value, request.changed(nodata=value)
+        with quietly():
+            splits = open_splits(request, whole)
+    assert splits.facts
+    choose_spec(request.changed(model="cnn"), None, splits.facts)  # This refuses a single class.
+    return request, whole, splits.data, splits.facts
+
+
+def _affordable(samples: Samples, order: np.ndarray, limit: float, least: int) -> np.ndarray:
+    """The first of these images, as many as can be read in a small part of the time."""
+    count = np.searchsorted(np.cumsum(samples.sizes[order]), _BYTES_A_SECOND * limit)
+    return order[: max(least, min(count, int(_IMAGES_A_SECOND * limit)))]
+
+
+def _labelled(split: Samples, data: DataSet, seed: int, limit: float) -> Images:
+    least = len(data.classes) + 1000
+    order = label_order(split, seed)[: max(least, _MOST_LABELS)]
+    return Images.of(split, _affordable(split, order, limit, least))
+
+
+def _pool(data: DataSet, splits: dict[str, Images], limit: float) -> Images:
+    """Without the labelled images. Its order goes by name, so that labelling some keeps the rest."""
+    if data.pool is None:
+        return splits["train"][:0]
+    order = np.argsort(
+        [zlib.crc32(ascii(name).encode()) for name in data.pool.names], kind="stable"
+    )
+    most = np.clip(_POOL_A_LABEL * len(data.train), _LEAST_POOL, _MOST_POOL)
+    pool = Images.of(data.pool, _affordable(data.pool, order[:most], limit, 1000))
+    return pool.new_beside(list(splits.values()))
+
+
+def _identity(
+    own: FitSettings, flags: Flags, data: DataSet, sets: Sequence[Images], starts: Sequence[Start]
+) -> str:
+    """Of all that the result depends on: by content, and by no path. Local starts are checked here."""
+    fixed = {name: x for name, x in flags.items() if not fields_of(Settings)[name].rule.movable}
+    asked = dataclasses.replace(
+        own, data_path="", output="", unlabelled=None, time_limit="", weights=()
+    )
+    parts = [x.fingerprint() for x in (*data.splits.values(), data.pool) if x]
+    digest = hashlib.sha256(ascii((sorted(fixed.items()), asked, data.classes, parts)).encode())
+    for images in sets:
+        digest.update(images.digests.tobytes())
+    for start in starts:
+        if start.is_remote:
+            digest.update(start.reference.encode())
+        else:
+            for _, tensor in sorted(start.load().tensors.items()):
+                digest.update(tensor.numpy().tobytes())
+    return digest.hexdigest()[:32]
+
+
+def _check_unreadable(evidence: Evidence, s: Settings, notes: Notes) -> None:
+    bad, good = evidence.unreadable, sum(map(len, evidence.splits.values()))
+    if len(bad) > s.max_bad_fraction * (len(bad) + good):
+        raise UserError(
+            f"{len(bad):,} of {len(bad) + good:,} labelled images are unreadable, more than "
+            f"--max_bad_fraction {s.max_bad_fraction:g} of them: {some(bad)}. `ipumae check` says why."
+        )
+    if bad:
+        notes.warn(
+            f"Files that cannot be read, and are left out: {len(bad):,}. They are {some(bad)}."
+        )
+
+
+@contextlib.contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Every run opens the same data, and would warn of the same things."""
+    given: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        text, is_warning = record.getMessage(), record.levelno == logging.WARNING
+        is_repeat = is_warning and text in given
+        given.update([text] * is_warning)
+        return not is_repeat
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)

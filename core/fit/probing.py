@@ -1,0 +1,241 @@
+"""Candidates from one source's stored features: a head on the labels, and one with the pool."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, Callable
+
+import numpy as np
+import torch
+
+from ..evaluation.baselines import constant_outputs
+from ..evaluation.held_out import Verdict
+from ..features.evidence import Images
+from ..features.heads import Linear
+from ..features.probe import Probe
+from ..features.sources import part_weights, plain_columns
+from ..features.store import Features
+from ..models import outline
+from ..weights import Weights
+from .leaderboard import Candidate
+from .publishing import calibrated
+from .search import Search
+
+#: With few labels, a head that lacks a fifth of them would be clearly worse than the one shipped.
+_FOLDS, _FOLDS_OF_MANY, _MANY = 10, 5, 500
+_CURVE_SHARES, _LEAST_CURVE_LABELS = (1 / 8, 1 / 4, 1 / 2, 1), 8
+
+Solve = Callable[[np.ndarray], Linear]
+
+
+class Table:
+    """Features of the training images that have them, of the pool and of the scored images."""
+
+    def __init__(
+        self,
+        search: Search,
+        found: np.ndarray,
+        values: np.ndarray,
+        val: Features | None,
+        **more: Any,
+    ) -> None:
+        """`values` has a row for each training image that is `found`, and then the pool's."""
+        self.search, self.found, self.values, self.val = search, found, values, val
+        labels, groups = search.evidence.train.labels[found], search.evidence.groups["train"][found]
+        self.probe = Probe(values, labels, groups, len(search.facts.classes), **more)
+        #: Each training image's row in the probe.
+        self.row = np.cumsum(found) - 1
+        self.parts = search.folds.parts(found, _FOLDS if found.sum() <= _MANY else _FOLDS_OF_MANY)
+
+    def columns(self, part: slice) -> Table:
+        val = self.val and dataclasses.replace(self.val, values=self.val.values[:, part])
+        return Table(self.search, self.found, self.values[:, part], val)
+
+    def verdict(self, solve: Solve, barred: np.ndarray | None = None) -> Verdict | None:
+        """By cross-validation. The judge's images that are `barred` get no score."""
+        folds, probe = self.search.folds, self.probe
+        outputs = folds.judge.blank()
+        for rows, scored in self.parts:
+            if self.val:
+                scored = scored[self.val.found]
+                x = probe.components(self.val.values[scored])
+            else:
+                x = probe.x[self.row[folds.rows[scored]]]
+            outputs[scored] = probe.outputs(solve(self.row[rows]), x)
+        if barred is not None:
+            outputs[barred] = np.nan
+        return folds.judge.verdict(outputs, probe.kind.is_balanced)
+
+    @property
+    def basis(self) -> str:
+        return self.search.folds.basis(len(self.parts), self.parts)
+
+
+def baselines(search: Search) -> list[Candidate]:
+    evidence, folds, judge = search.evidence, search.folds, search.folds.judge
+    constant = constant_outputs(evidence.train.labels, len(judge.classes))
+    # The judge adds the classes' shares itself. What is left of them here only breaks a tie.
+    outputs = np.tile(constant * (1e-3 if judge.has_one_class_each else 1), (len(judge.labels), 1))
+    verdict = judge.verdict(outputs, is_balanced=True)
+    assert verdict
+    title = "The mean" if search.facts.target_scale else "The majority class"
+    began, val = search.clock.spent, None
+    if folds.split == "val":
+        val = Features(evidence.pixels["val"][folds.rows], np.ones(len(folds.rows), bool))
+    # Pixels share one scale, and standardising each would magnify the empty corners.
+    found = np.arange(len(evidence.train)) < max(evidence.least, 2 * _MANY)
+    table = Table(search, found, evidence.pixels["train"][found], val, rescale=False)
+    result = [Candidate("majority", title, verdict, table.basis)]
+    if verdict := table.verdict(table.probe.alone):
+        seconds = search.clock.spent - began
+        result.append(
+            Candidate("pixels", "A linear model of the pixels", verdict, table.basis, seconds)
+        )
+    return result
+
+
+class Probing:
+    """One source. Each pass reads the store first, and computes what it lacks while time allows."""
+
+    def __init__(self, search: Search, name: str, title: str, source: Weights) -> None:
+        self.search, self.name, self.title, self.source = search, name, title, source
+        self.began, self.seconds_an_image = search.clock.spent, math.inf
+        self.is_stopgap = False
+        #: The judge's images whose labels, or whose groups' labels, the source has learnt.
+        self.barred = np.zeros(len(search.folds.rows), bool)
+        #: The pool's images that `table` has.
+        self.pool = search.pool[:0]
+        self.table: Table | None = None
+        self.heads: list[Candidate] = []
+
+    def features(self, images: Images, seconds: float, least: int = 0) -> Features:
+        devices = self.search.devices
+        found = devices.features(self.source, images.samples, images.digests, seconds, least)
+        self.seconds_an_image = min(self.seconds_an_image, found.seconds_an_image)
+        return found
+
+    def read_labelled(self, seconds: float, count: int | None = None) -> None:
+        """The first `count`, or all."""
+        search, least, val = self.search, self.search.evidence.least, None
+        train = search.evidence.train
+        if search.folds.split == "val":
+            began, scored = search.clock.spent, search.folds.scored
+            val = _padded(self.features(scored[:count], seconds / 3, least // 2), len(scored))
+            seconds -= search.clock.spent - began
+        self.labelled, self.val = (
+            _padded(self.features(train[:count], seconds, least), len(train)),
+            val,
+        )
+        self._solve(self.labelled.values[self.labelled.found])
+
+    def read_pool(self, seconds: float) -> None:
+        pool = self.features(self.search.pool, seconds)
+        if pool.found.any():
+            self.pool = self.search.pool[pool.found]
+            values = pool.values if pool.found.all() else pool.values[pool.found]
+            self._solve(np.concatenate([self.labelled.values[self.labelled.found], values]))
+
+    def _solve(self, values: np.ndarray) -> None:
+        search, weights = self.search, part_weights(self.source.spec)
+        self.table = table = Table(
+            search, self.labelled.found, values, self.val, part_weights=weights
+        )
+        self.pool, self.heads = self.pool[: len(table.probe.pool)], []
+        for uses_pool in (False, True)[: 1 + bool(len(self.pool))]:
+            solve = table.probe.with_pool if uses_pool else table.probe.alone
+            if verdict := table.verdict(solve, self.barred):
+                name = f"{self.name}-{'pool' if uses_pool else 'probe'}"
+                title = f"A head on {self.title}" + ", with the unlabelled images" * uses_pool
+                seconds, model = search.clock.spent - self.began, _Head(self, table, uses_pool)
+                found = Candidate(name, title, verdict, table.basis, seconds, model)
+                self.heads.append(dataclasses.replace(found, is_stopgap=self.is_stopgap))
+        search.board.enter(*self.heads)
+        search.checkpoint()
+
+    def soft_targets(self, rows: np.ndarray) -> np.ndarray:
+        """For `pool`, from a head that learns from only these training images."""
+        assert self.table
+        rows = rows[self.table.found[rows]]
+        return self.table.probe.soft_targets(self.table.row[rows])[0]
+
+    def curve(self) -> dict[str, Any]:
+        """The score of the head on the labels alone, against their number."""
+        assert self.table
+        table, points = self.table, []
+        labels = np.mean([len(rows) for rows, _ in table.parts])
+        least = max(_LEAST_CURVE_LABELS, len(self.search.facts.classes))
+        for share in (x for x in _CURVE_SHARES if x == 1 or x * labels >= least):
+
+            def solve(rows: np.ndarray, share: float = share) -> Linear:
+                return table.probe.alone(rows[: math.ceil(share * len(rows))])
+
+            if verdict := table.verdict(solve, self.barred):
+                found = {"score": verdict.score, "interval": verdict.interval}
+                points.append({"labels": round(share * labels), **found})
+        return {"name": self.heads[0].name, "title": self.heads[0].title, "points": points}
+
+
+def _padded(features: Features, count: int) -> Features:
+    more = count - len(features.found)
+    if not more:
+        return features
+    return Features(np.pad(features.values, ((0, more), (0, 0))), np.pad(features.found, (0, more)))
+
+
+class _Head:
+    """The source's network with a linear layer, as a leaderboard's `Model`."""
+
+    def __init__(self, probing: Probing, table: Table, uses_pool: bool) -> None:
+        self.probing, self.table, self.uses_pool = probing, table, uses_pool
+        probe, tensors = table.probe, probing.source.tensors.values()
+        count = sum(x.numel() for x in tensors) + table.values.shape[1] * probe.kind.outputs
+        self.megabytes, self.seconds_an_image = 4e-6 * count, probing.seconds_an_image
+        self.learnt_from = (probe.count, len(probe.pool) * uses_pool)
+        self.linear: Linear | None = None
+
+    def _solve(self, probe: Probe) -> Solve:
+        teacher = None if probe is self.table.probe else self.table.probe
+        return (lambda rows: probe.with_pool(rows, teacher)) if self.uses_pool else probe.alone
+
+    def _on_all_labels(self, probe: Probe) -> Linear:
+        return probe.on_features(self._solve(probe)(np.arange(probe.count)))
+
+    def _own(self) -> Linear:
+        self.linear = self.linear or self._on_all_labels(self.table.probe)
+        return self.linear
+
+    def outputs(self, images: Images, seconds: float) -> np.ndarray:
+        features = self.probing.features(images, seconds, self.probing.search.evidence.least)
+        outputs = self.table.probe.outputs(self._own(), features.values)
+        outputs[~features.found] = np.nan
+        return outputs
+
+    def weights(self) -> tuple[Weights, Verdict | None]:
+        source, search, verdict = self.probing.source, self.probing.search, None
+        s, facts = search.request.settings, search.facts
+        spec = source.spec.changed(
+            classes=facts.classes,
+            multi_label=bool(s.multi_label),
+            regression=bool(s.regression),
+            target_scale=self.table.probe.scale,
+        )
+        network, tensors = outline(spec), dict(source.tensors)
+
+        def put(layer: str, head: Linear) -> None:
+            for name, values in vars(head).items():
+                shape = network.get_parameter(f"{layer}.{name}").shape
+                tensors[f"{layer}.{name}"] = torch.from_numpy(values).float().reshape(shape)
+
+        put(network.head_name, self._own())
+        if spec.has_summary:
+            plain = self.table.columns(plain_columns(spec))
+            verdict = plain.verdict(self._solve(plain.probe), self.probing.barred)
+            assert verdict
+            put("plain_head", self._on_all_labels(plain.probe))
+            tensors = calibrated(tensors, "plain_head", verdict.calibration)
+            spec = spec.changed(plain_thresholds=verdict.calibration.thresholds)
+        learnt = search.evidence.train.digests[self.table.found]
+        if source.trained_on is not None:
+            learnt = np.union1d(learnt, source.trained_on)
+        return Weights(spec, tensors, trained_on=learnt), verdict

@@ -1,0 +1,271 @@
+"""Candidates that are trained: each an ordinary `finetune` or `pretrain` in a folder of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...util.config.fields import fields_of
+from ...util.config.keywords import command_line
+from ...util.config.settings import Settings
+from ...util.data.fields import are_known
+from ...util.data.selection import Selection
+from ...util.data.sources.choices import TABLE_FLAGS
+from ...util.errors import UserError
+from ...util.io.run_folder import checkpoints_in
+from ...util.tracking.log import quietly
+from ..evaluation.held_out import Verdict
+from ..features.evidence import Images
+from ..training.checkpoint import Checkpoint
+from ..weights import Weights, load_weights
+from .devices import Flags
+from .folder import MODEL
+from .leaderboard import CLEARLY, ENOUGH_TO_REPLACE, Candidate
+from .probing import Probing
+from .search import Search
+
+_FOLDS = 5
+#: A run that the deadline stops is used if its learning rate has mostly decayed.
+_NEARLY_DONE = 0.7
+#: The last run's time, beside a check's: going on from it, or starting anew with every label.
+_GOING_ON, _ANEW = 0.6, 1.25
+
+log = logging.getLogger("ipumae")
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    title: str
+    flags: Flags
+    #: The fewest updates that are worth running, and those beyond which little is gained.
+    least: int
+    enough: int
+    #: With many labels, this many epochs are worth running, even if that is more updates.
+    epochs: int
+    #: A new network keeps gaining, so its last run goes on from its last check.
+    keeps_gaining: bool = False
+    #: Whose soft targets the pool starts with. Without one, the pool is not used.
+    teacher: Probing | None = None
+    #: The judge's images that its start has learnt.
+    barred: np.ndarray | None = None
+    #: The least that an update can take, where that is known without a trial.
+    seconds_an_update: float = 0.0
+
+
+class Training:
+    """Checks a route on held-out images. If it wins, it is trained on all the labels."""
+
+    def __init__(self, search: Search, route: Route) -> None:
+        self.search, self.route = search, route
+        self.parts = search.folds.parts(np.ones(len(search.evidence.train), bool), _FOLDS)
+        sizes = np.cumsum([len(scored) for _, scored in self.parts])
+        #: The folds that it takes to replace a model.
+        self.checks = min(len(sizes), 1 + int(np.searchsorted(sizes, ENOUGH_TO_REPLACE)))
+
+    def run(self, seconds: float) -> None:
+        search, route, board = self.search, self.route, self.search.board
+        began = search.clock.spent
+        plan = search.length(route.name, lambda: self._plan(seconds))
+        if not plan:
+            search.notes.unaffordable.append(route.title)
+            return
+        outputs, checked, name = search.folds.judge.blank(), None, route.name
+        for number, (rows, scored) in enumerate(self.parts[: plan["checks"]], 1):
+            name = f"{route.name}-fold-{number}"
+            found = self._check(name, rows, scored, plan["epochs"], number == plan["checks"])
+            outputs[scored] = found
+            outputs[route.barred if route.barred is not None else []] = np.nan
+            verdict = search.folds.judge.verdict(outputs)
+            if verdict is None or np.isnan(found).all():
+                search.notes.warn(f"{route.title} is left out: it diverged, or ran out of time.")
+                return
+            model = Network(
+                search,
+                search.folder.stages / name / MODEL,
+                plan["image"],
+                (len(rows), self._pool_size),
+            )
+            basis = search.folds.basis(number, self.parts)
+            seconds = search.clock.spent - began
+            checked = Candidate(
+                route.name, route.title, verdict, basis, seconds, model, (name, name)
+            )
+            if board.best and board.lead(checked, board.best) < -CLEARLY:
+                break
+        assert checked
+        board.enter(checked)
+        if board.best is checked and search.folds.split == "train":
+            self._on_all_labels(checked, plan)
+
+    @property
+    def _pool_size(self) -> int:
+        return len(self.route.teacher.pool) if self.route.teacher else 0
+
+    def _plan(self, seconds: float) -> dict[str, Any] | None:
+        """The checks and their epochs, if enough of both fit."""
+        search, route, folds = self.search, self.route, self.search.folds
+        ends = search.clock.spent + seconds
+        last = (folds.split == "train") * (_GOING_ON if route.keeps_gaining else _ANEW)
+        least = 1 if search.most_epochs else route.least
+        if seconds < search.clock.limit / 20 or (
+            (self.checks + last) * least * route.seconds_an_update > seconds
+        ):
+            return None
+        rows, scored = self.parts[0]
+        try:
+            pace = search.devices.timing("finetune", self._flags(f"{route.name}-fold-1", rows))
+        except UserError as error:
+            if search.devices.ranks.size > 1:  # The other ranks have left with it.
+                raise
+            search.notes.warn(f"{route.title} is left out: {error}")
+            return None
+        most = max(route.epochs, min(40 * route.epochs, math.ceil(route.enough / pace["updates"])))
+        most = min(most, search.most_epochs or most)
+        fixed, seconds = pace["fixed"] + len(scored) * pace["image"], ends - search.clock.spent
+
+        def epochs(checks: int) -> int:
+            training = seconds - (checks + bool(last)) * fixed
+            return min(most, int(training / (checks + last) / pace["epoch"]))
+
+        if epochs(self.checks) < min(most, route.least / pace["updates"]):
+            return None
+        more = [n for n in range(self.checks, len(self.parts) + 1) if epochs(n) == most]
+        checks = max(more, default=self.checks)
+        return {"checks": checks, "epochs": epochs(checks), "ends": ends, **pace}
+
+    def _check(
+        self, name: str, rows: np.ndarray, scored: np.ndarray, epochs: int, is_last: bool
+    ) -> np.ndarray:
+        search = self.search
+        blank = search.folds.judge.blank()[scored]
+        outputs = search.folder.held_out(name, blank)
+        if outputs is None or (is_last and not _weights_of(search, name)):
+            outputs = blank
+            if run(search, "finetune", name, {**self._flags(name, rows), "epochs": epochs}):
+                images, weights = search.folds.scored[scored], _weights_of(search, name)
+                outputs = search.devices.logits(weights, images.samples)
+                search.folder.keep_held_out(name, outputs)
+            search.checkpoint()
+        return outputs
+
+    def _on_all_labels(self, checked: Candidate, plan: dict[str, Any]) -> None:
+        search, route, began = self.search, self.route, self.search.clock.spent
+        assert checked.runs and checked.model
+        everything = np.arange(len(search.evidence.train))
+        flags = self._flags(route.name, everything)
+        labels = len(Selection.load(Path(flags["selection"])).train)
+
+        def epochs() -> int:
+            epoch = plan["epoch"] * labels / len(self.parts[0][0])
+            if route.keeps_gaining:  # The checks have shown the pace better than the trial did.
+                taken = (checked.seconds / plan["checks"] - plan["fixed"]) / plan["epochs"]
+                epoch *= min(1.5, max(0.7, taken / plan["epoch"]))
+            left = min(search.clock.left, plan["ends"] - search.clock.spent) - plan["fixed"]
+            count = min(plan["epochs"], int(left / epoch))
+            return count if route.keeps_gaining or count >= _NEARLY_DONE * plan["epochs"] else 0
+
+        flags["epochs"] = search.length(f"{route.name} on all the labels", epochs)
+        if route.keeps_gaining:
+            flags["finetune"] = str(search.folder.stages / checked.runs[0] / MODEL)
+        if flags["epochs"] < 1 or not run(search, "finetune", route.name, flags):
+            search.notes.warn(
+                f"{route.title} had no time for all the labels, so its last fold stands."
+            )
+            return
+        model = Network(
+            search,
+            search.folder.stages / route.name / MODEL,
+            plan["image"],
+            (labels, self._pool_size),
+        )
+        seconds, runs = checked.seconds + search.clock.spent - began, (checked.runs[0], route.name)
+        search.board.enter(dataclasses.replace(checked, model=model, seconds=seconds, runs=runs))
+
+    def _flags(self, name: str, rows: np.ndarray) -> Flags:
+        """Of a run that learns from these training images."""
+        search, teacher, evidence = self.search, self.route.teacher, self.search.evidence
+        whole, places = evidence.data.train, evidence.train.places[rows]
+        if len(rows) == len(evidence.train):  # Also those that there was no time to look at.
+            known = np.flatnonzero(are_known(np.asarray(whole.labels)))
+            places = np.setdiff1d(known, evidence.conflicting)
+        path = search.folder.stages / f"{name}.npz"
+        try:
+            Selection.load(path)
+        except UserError:
+            selection = Selection([whole.names[n] for n in np.sort(places).tolist()])
+            if teacher:
+                pool, targets = list(teacher.pool.samples.names), teacher.soft_targets(rows)
+                selection = dataclasses.replace(selection, pool=pool, targets=targets)
+            selection.save(path)
+        pool_flag = {"unlabelled": search.request.settings.unlabelled} if teacher else {}
+        return {**search.flags, **pool_flag, **self.route.flags, "selection": str(path)}
+
+
+def pretraining_flags(search: Search) -> Flags:
+    """For an MAE of the pool, which holds none of the images that score it."""
+    path, pool = search.folder.stages / "mae.npz", search.request.settings.unlabelled or ""
+    Selection(list(search.pool.samples.names)).save(path)
+    is_other_folder = pool != search.flags["data_path"] and os.path.isdir(pool)
+    flags = {
+        name: value
+        for name, value in search.flags.items()
+        if not fields_of(Settings)[name].rule.only and not (is_other_folder and name in TABLE_FLAGS)
+    }
+    return {**flags, "data_path": pool, "selection": str(path)}
+
+
+def run(search: Search, task: str, name: str, flags: Flags) -> bool:
+    """Whether it gave weights. It goes on from its checkpoint, if it has one that will do."""
+    folder = search.folder.stages / name
+    flags = {**flags, "keep_checkpoints": 1, "output": str(folder)}
+    if _can_resume(folder) and _weights_of(search, name):
+        flags.pop("finetune", None)  # The run remembers it, and its path changes with the fit's.
+        log.info(f"Going on with {folder}.")
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+        log.info(command_line(task, flags))
+    return search.devices.run(task, flags, search.clock.left) >= _NEARLY_DONE
+
+
+def _can_resume(folder: Path) -> bool:
+    try:
+        return any(map(Checkpoint.load, checkpoints_in(folder)[-1:]))
+    except UserError:
+        return False
+
+
+def _weights_of(search: Search, name: str) -> Any:
+    """A run's last weights; None if they are missing or damaged."""
+    try:
+        with quietly():
+            return load_weights(str(search.folder.stages / name / MODEL))
+    except UserError:
+        return None
+
+
+class Network:
+    """A run's last weights, as a leaderboard's `Model`."""
+
+    def __init__(
+        self, search: Search, path: Path, pace: float, learnt_from: tuple[int, int]
+    ) -> None:
+        self.search, self.path = search, path
+        self.seconds_an_image, self.learnt_from = pace, learnt_from
+        self.megabytes = 1e-6 * self.path.stat().st_size if self.path.exists() else math.nan
+
+    def weights(self) -> tuple[Weights, Verdict | None]:
+        return load_weights(str(self.path)), None
+
+    def outputs(self, images: Images, seconds: float) -> np.ndarray:
+        count = max(self.search.evidence.least, int(seconds / self.seconds_an_image))
+        outputs = self.search.devices.logits(self.weights()[0], images[:count].samples)
+        return np.pad(outputs, ((0, len(images) - len(outputs)), (0, 0)), constant_values=np.nan)

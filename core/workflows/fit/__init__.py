@@ -1,1 +1,0 @@
-"""`fit`: a policy over the ordinary commands. `policy.py` is the place to start reading."""

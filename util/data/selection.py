@@ -1,0 +1,62 @@
+"""The images that one of a fit's runs learns from, and the soft targets of its pool."""
+
+from __future__ import annotations
+
+import dataclasses
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+
+from ..errors import UserError
+from ..io.files import atomic, check_version
+from .sources import DataSet, Samples
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Images go by their names inside their source, so the data may be moved."""
+
+    #: Of --data_path, and of --unlabelled.
+    train: Sequence[str]
+    pool: Sequence[str] = ()
+    #: [pool, classes]
+    targets: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 0)))
+
+    def save(self, path: Path) -> None:
+        names = {name: np.array(getattr(self, name), str) for name in ("train", "pool")}
+        targets = self.targets.astype(np.float16)
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            np.savez_compressed(file, format_version=VERSION, targets=targets, **names)
+
+    @classmethod
+    def load(cls, path: Path) -> Selection:
+        try:
+            with np.load(path.expanduser()) as file:
+                check_version(int(file["format_version"]), VERSION, path)
+                return cls(file["train"].tolist(), file["pool"].tolist(), file["targets"])
+        except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
+            raise UserError(
+                f"--selection {path} is not a file that `fit` wrote: {error}"
+            ) from error
+
+    def applied_to(self, data: DataSet) -> DataSet:
+        """With no validation or test split: the fit scores its runs itself."""
+        chosen = DataSet(_named(data.train, self.train), None, None, data.classes)
+        if data.pool is None or not self.pool:
+            return dataclasses.replace(chosen, pool=data.pool)
+        if self.targets.shape != (len(self.pool), len(data.classes)):
+            raise UserError("--selection has soft targets of other classes than the data's.")
+        pool = _named(data.pool, self.pool)
+        return dataclasses.replace(chosen, pool=pool, soft_targets=self.targets)
+
+
+def _named(samples: Samples, names: Sequence[str]) -> Samples:
+    places = {name: index for index, name in enumerate(samples.names)}
+    for name in (name for name in names if name not in places):
+        raise UserError(f"--selection names {name}, which the data lacks. Give the fit's own data.")
+    return samples.subset([places[name] for name in names])

@@ -14,6 +14,7 @@ import shutil
 import sys
 from pathlib import Path
 from typing import Any, Sequence
+from unittest import mock
 
 import numpy as np
 
@@ -22,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks import few_labels_expert
 from benchmarks.few_labels_data import REGRESSIONS, SETS, Split, draw, load
 from ipumae import api
+from ipumae.core.evaluation import scorer
 from ipumae.util.io.files import write_json
 from ipumae.util.io.run_folder import read_document
 from ipumae.util.tracking.log import quietly
@@ -38,7 +40,7 @@ def write_tables(folder: Path, labelled: Split, pool: Split, test: Split) -> dic
     """The keywords that give `fit` these images."""
     rows = [(x, y, "train") for x, y in zip(labelled.files, labelled.labels)]
     rows += [(x, y, "test") for x, y in zip(test.files, test.labels)]
-    tables = {
+    tables: dict[str, list] = {
         "data_path": [("path", "label", "split"), *rows],
         "unlabelled": [("path",), *((x,) for x in pool.files)],
     }
@@ -66,7 +68,7 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
     keywords: dict[str, Any] = {**write_tables(folder, labelled, pool, test)}
     keywords.update(regression=is_number or None, best_metric=None if args.unasked else metric)
     for method in (x for x in args.methods if x not in found):
-        with quietly():
+        with quietly(), mock.patch.object(scorer, "_MOST_HEATMAPS", 0):  # They change no score.
             api.fit(**keywords, **METHODS[method], output=folder / method)
         summary = read_document(folder / method / "summary.json")
         found[method] = {**summary["leaderboard"][0], "tested": summary["test"][metric]}
@@ -81,7 +83,9 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
 
 
 def report(cells: dict[tuple[str, int], list[dict]], methods: Sequence[str]) -> None:
-    print(f"| Data | Labels | Expert | {' | '.join(methods)} |\n|---|---|---|" + "---|" * len(methods))
+    print(
+        f"| Data | Labels | Expert | {' | '.join(methods)} |\n|---|---|---|" + "---|" * len(methods)
+    )
     gains: dict[tuple[int, str], list[float]] = {}
     for (name, count), draws in cells.items():
         digits = 3 if name in REGRESSIONS else 1
@@ -96,7 +100,9 @@ def report(cells: dict[tuple[str, int], list[dict]], methods: Sequence[str]) -> 
         fits = [x[method] for draws in cells.values() for x in draws]
         excess = np.mean([x["score"] - x["test"] for x in fits])
         held = sum(x["interval"][0] <= x["test"] <= x["interval"][1] for x in fits)
-        print(f"{method}: claimed less tested {excess:+.3g}; {held} of {len(fits)} intervals hold it")
+        print(
+            f"{method}: claimed less tested {excess:+.3g}; {held} of {len(fits)} intervals hold it"
+        )
 
 
 def main() -> None:

@@ -36,7 +36,9 @@ def features(files: Sequence[Path]) -> np.ndarray:
     found = []
     for start in range(0, len(files), _BATCH):
         pictures = (Image.open(file).convert("RGB") for file in files[start : start + _BATCH])
-        pixels = np.stack([np.array(x.resize((224, 224), Image.Resampling.BICUBIC)) for x in pictures])
+        pixels = np.stack(
+            [np.array(x.resize((224, 224), Image.Resampling.BICUBIC)) for x in pictures]
+        )
         x = torch.from_numpy((pixels / np.float32(255) - _MEAN) / _STD).permute(0, 3, 1, 2)
         tokens = _network()(x.to(_network().dtype)).last_hidden_state.float()
         found.append(torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], dim=1).numpy())
@@ -61,11 +63,15 @@ def score(labelled: Any, test: Any, folder: Path) -> float:
     head = linear_model.LogisticRegression(C=0.1, class_weight="balanced", max_iter=300)
     head = linear_model.RidgeCV(np.logspace(-1, 6, 29)) if is_number else head
     model = pipeline.make_pipeline(preprocessing.StandardScaler(), head)
-    said = model.fit(_kept(labelled.files, folder), labelled.labels).predict(_kept(test.files, folder))
+    said = model.fit(_kept(labelled.files, folder), labelled.labels).predict(
+        _kept(test.files, folder)
+    )
     if is_number:
         return float(np.sqrt(metrics.mean_squared_error(test.labels, said)))
     return 100 * float(metrics.balanced_accuracy_score(test.labels, said))
 
 
 if __name__ == "__main__":
-    features([Path(row["path"]) for row in csv.DictReader(Path(sys.argv[1]).read_text().splitlines())])
+    features(
+        [Path(row["path"]) for row in csv.DictReader(Path(sys.argv[1]).read_text().splitlines())]
+    )

@@ -61,7 +61,7 @@ def temperature(
 
 
 def likely_shares(counts: np.ndarray) -> np.ndarray:
-    """The classes' shares, drawn towards even as far as chance explains the counts (James-Stein)."""
+    """The classes' shares, drawn towards even as far as chance explains them (James-Stein)."""
     even = counts.mean()
     chi_squared = np.square(counts - even).sum() / even
     kept = max(0.0, 1 - (len(counts) - 1) / max(chi_squared, 1e-9))

@@ -84,7 +84,9 @@ class Evidence:
         self.splits, self.pixels, self.unreadable = dict(splits), {}, []
         for name, images in splits.items():
             small = thumbnails(images.samples, images.digests, fed, seconds, max(least, self.least))
-            self.unreadable += [images.samples.name(n) for n in np.flatnonzero(~small.found)]
+            self.unreadable += [
+                images.samples.name(n) for n in np.flatnonzero(~small.found).tolist()
+            ]
             self.splits[name], self.pixels[name] = images[: len(small.found)], small.values
             self._keep(name, small.found)
             if name == "train":

@@ -45,7 +45,7 @@ class RidgeHead:
     def fit(
         self, x: np.ndarray, labels: np.ndarray, groups: np.ndarray, pool: np.ndarray
     ) -> RidgeHead:
-        """`x` is centred on all the images. `pool` only shows whether one class holds most."""
+        """`x` is centred on all the images. `pool` only shows whether that will do as origin."""
         self.x, self.targets, kind = x, self.kind.targets(labels), self.kind
         weights = kind.balancing(self.targets, np.ones(len(x), np.float32))
 
@@ -62,7 +62,8 @@ class RidgeHead:
             _, self.penalty, self.link = best(self.mix)
             self.linear = self._solved(x, self.targets, weights, self.penalty, self.link)
 
-        count, self.intercept = len(self.widths), not kind.is_balanced
+        has_origin = kind.is_balanced and len(pool) >= len(x)
+        count, self.intercept = len(self.widths), not has_origin
         self.mix = np.full(count, 1 / count)
         if count > 1:
             mixes = np.vstack([np.eye(count), self.mix])
@@ -70,9 +71,9 @@ class RidgeHead:
             odds = np.exp(-_TRUST * min(len(x), _MOST_ROWS) * (losses - losses.min()))
             self.mix = odds @ mixes / odds.sum()
         solve(intercept=True)
-        # The mean of all the images is a far steadier origin than an intercept from a few labels,
+        # The mean of a large pool is a far steadier origin than an intercept from a few labels,
         # unless it lies inside one class.
-        if kind.is_balanced:
+        if has_origin:
             said = np.r_[labels, self.linear(pool[:_MOST_ROWS]).argmax(1)]
             if 2 * np.bincount(said).max() < len(said):
                 solve(intercept=False)

@@ -17,7 +17,7 @@ _LEAST_SPREAD = 0.05
 class Projection:
     """Standardises features, and gives their main components for each weighting of their parts.
 
-    Each weighting is a view, in which an image's squared length is one on average. It sees no label.
+    Each weighting is a view, in which an image's squared length is one on average.
     """
 
     def __init__(self, part_weights: Sequence[Sequence[float]], rescale: bool = True) -> None:

@@ -30,7 +30,7 @@ def as_source(
             asked = asked.changed(in_chans=facts.channels)
         if start.published and not s.input_size:
             asked = asked.changed(input_size=_size(start.spec, facts.size, scale))
-    spec = choose_spec(asked, start and start.spec, _steadied(facts))
+    spec = choose_spec(asked, start.spec if start else None, _steadied(facts))
     # Some of timm's networks lose a hidden layer with their last class.
     spec = spec.changed(classes=() if spec.is_vit else ("0", "1"), regression=False)
     spec = spec.changed(multi_label=False, pool="summary" if spec.is_vit else None)

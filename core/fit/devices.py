@@ -104,9 +104,8 @@ class Devices:
         request = rules.consistent(request_from(task, flags))
         request = request.changed(device=s.device, replica=s.replica, ipus=s.ipus)
         start = starting_weights(request, self.ranks)
-        plan, splits = planned(
-            request, self.ranks, start and start.spec, bool(start and start.published)
-        )
+        spec, published = (start.spec, start.published) if start else (None, False)
+        plan, splits = planned(request, self.ranks, spec, published)
         tensors = adapt(start, plan.spec, s.seed) if start else None
         opening = time.monotonic() - began
         pace = measure(plan, splits, tensors, self.ranks, _TRIAL_S)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
 import logging
 import zlib
@@ -12,6 +11,7 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
+from ...util.config import rules
 from ...util.config.architecture import DataFacts, choose_spec
 from ...util.config.durations import in_words, seconds_in
 from ...util.config.fields import fields_of
@@ -65,6 +65,7 @@ def fit(own: FitSettings, flags: Flags, began: float) -> None:
             f"pass its --time_limit of {own.time_limit}."
         )
     request, launch = choose_device(request_from("finetune", flags))
+    rules.for_device(request, request.settings.device)  # This refuses another device's flags.
     path = Path(own.output).expanduser()
     with joined(launch, path, request.settings.timeout) as ranks:
         devices = Devices(request, ranks)
@@ -74,10 +75,10 @@ def fit(own: FitSettings, flags: Flags, began: float) -> None:
         with devices.leading(), claimed(path), _each_warning_once():
             folder = Folder(path)
             with logging_to(path / "log.txt", muted_by_quietly=True):
-                _lead(own, dict(flags), devices, folder, clock)
+                lead(own, dict(flags), devices, folder, clock)
 
 
-def _lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock: Clock) -> None:
+def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock: Clock) -> None:
     request, whole, data, facts = _opened(own, flags, devices.request)
     s, notes = request.settings, Notes()
     starts = starts_for(own.weights, facts, s.device)
@@ -128,7 +129,7 @@ def _searched(search: Search, starts: Sequence[Start], fingerprints: list[str]) 
         if earlier := earlier_candidate(search, fingerprints):
             search.board.enter(earlier)
         probed = policy.probe_starts(search, starts)
-        stopgap = None if probed else policy.random_features(search)
+        stopgap = policy.random_features(search, probed)
         publisher.release()
         policy.train(search, probed, stopgap)
         summary = publisher.finish()
@@ -184,7 +185,7 @@ def _labelled(split: Samples, data: DataSet, seed: int, limit: float) -> Images:
 
 
 def _pool(data: DataSet, splits: dict[str, Images], limit: float) -> Images:
-    """Without the labelled images. Its order goes by name, so that labelling some keeps the rest."""
+    """Without the labelled images. Its order goes by name, so labelling some keeps the rest."""
     if data.pool is None:
         return splits["train"][:0]
     order = np.argsort(
@@ -198,11 +199,9 @@ def _pool(data: DataSet, splits: dict[str, Images], limit: float) -> Images:
 def _identity(
     own: FitSettings, flags: Flags, data: DataSet, sets: Sequence[Images], starts: Sequence[Start]
 ) -> str:
-    """Of all that the result depends on: by content, and by no path. Local starts are checked here."""
+    """Of all that the result depends on, by content. A bad local start is refused here."""
     fixed = {name: x for name, x in flags.items() if not fields_of(Settings)[name].rule.movable}
-    asked = dataclasses.replace(
-        own, data_path="", output="", unlabelled=None, time_limit="", weights=()
-    )
+    asked = (own.input_size, own.best_metric, own.epochs)
     parts = [x.fingerprint() for x in (*data.splits.values(), data.pool) if x]
     digest = hashlib.sha256(ascii((sorted(fixed.items()), asked, data.classes, parts)).encode())
     for images in sets:
@@ -221,7 +220,8 @@ def _check_unreadable(evidence: Evidence, s: Settings, notes: Notes) -> None:
     if len(bad) > s.max_bad_fraction * (len(bad) + good):
         raise UserError(
             f"{len(bad):,} of {len(bad) + good:,} labelled images are unreadable, more than "
-            f"--max_bad_fraction {s.max_bad_fraction:g} of them: {some(bad)}. `ipumae check` says why."
+            f"--max_bad_fraction {s.max_bad_fraction:g} of them: {some(bad)}. `ipumae check` "
+            "says why."
         )
     if bad:
         notes.warn(

@@ -20,7 +20,7 @@ _UNTIMED_S = 0.1
 
 
 def earlier_candidate(search: Search, fingerprints: list[str]) -> Candidate | None:
-    """None unless its held-out outputs are of these same images, with no copy across their folds."""
+    """None unless its held-out outputs are of these same images, and no copies flatter them."""
     folder, folds = search.folder.path / EARLIER, search.folds
     answers, summary = (
         read_document(folder / STATE).get("answers", {}),
@@ -40,7 +40,8 @@ def earlier_candidate(search: Search, fingerprints: list[str]) -> Candidate | No
         if len(outputs) == len(split):  # Its temperature is in its head already.
             verdict = folds.judge.verdict(outputs[folds.scored.places] / summary["temperature"])
             title = f"{entry['title']}, from the earlier fit"
-            return verdict and Candidate("earlier", title, verdict, entry["basis"], model=model)
+            if verdict:
+                return Candidate("earlier", title, verdict, entry["basis"], model=model)
     return None
 
 

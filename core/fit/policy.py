@@ -154,8 +154,11 @@ def _needs_own_network(search: Search) -> bool:
     return pixels > _PIXELS_SUFFICE * board.explained(board.best)
 
 
-def random_features(search: Search) -> Probing:
-    """A head on random features takes seconds and no download."""
+def random_features(search: Search, probed: dict[Start, Probing]) -> Probing | None:
+    """A head on random features takes seconds and no download. On an IPU it takes a compilation."""
+    is_cheap = search.request.settings.device != "ipu" and not _is_solved(search)
+    if probed and not (is_cheap and _needs_own_network(search) and search.clock.left > 0):
+        return None
     name, flags = _own_network(search)
     with quietly():
         source = as_source(None, search.request.changed(**flags), search.facts)

@@ -37,6 +37,8 @@ _FOLDS = 5
 _NEARLY_DONE = 0.7
 #: The last run's time, beside a check's: going on from it, or starting anew with every label.
 _GOING_ON, _ANEW = 0.6, 1.25
+#: A short check is unsure of itself. Making up for that would overdo a network that has gone on.
+_LEAST_TEMPERATURE = 0.6
 
 log = logging.getLogger("ipumae")
 
@@ -188,7 +190,12 @@ class Training:
             (labels, self._pool_size),
         )
         seconds, runs = checked.seconds + search.clock.spent - began, (checked.runs[0], route.name)
-        search.board.enter(dataclasses.replace(checked, model=model, seconds=seconds, runs=runs))
+        verdict, fitted = checked.verdict, checked.verdict.calibration
+        if route.keeps_gaining and fitted.temperature < _LEAST_TEMPERATURE:
+            fitted = dataclasses.replace(fitted, temperature=_LEAST_TEMPERATURE)
+            verdict = dataclasses.replace(verdict, calibration=fitted)
+        whole = dataclasses.replace(checked, model=model, seconds=seconds, runs=runs)
+        search.board.enter(dataclasses.replace(whole, verdict=verdict))
 
     def _flags(self, name: str, rows: np.ndarray) -> Flags:
         """Of a run that learns from these training images."""

@@ -37,27 +37,26 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
     if format != "onnx" and weights.spec.has_summary:
         log.info(
             f"{format} cannot express the summary that this model's head reads, so it gets the "
-            "plain head, whose own score is in the fit's report. --format onnx keeps the whole model."
+            "plain head, whose score is in the fit's report. --format onnx keeps the whole model."
         )
     if format != "onnx":
         weights = in_label_units(weights_file.with_plain_head(weights))
-    with writing(folder), _made(folder):
-        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", folder) as scratch:
-            try:
-                call = _WRITERS[format](weights, Path(scratch))
-            except RuntimeError as error:  # How torch.save reports a full disk.
-                raise OSError(str(error)) from error
-            written = sorted(Path(scratch).iterdir())
-            clashes = [path.name for path in written if _differs(path, folder / path.name)]
-            if clashes and not overwrite:
-                raise UserError(
-                    f"{folder} already holds another {weights_file.some(clashes)}. Choose another "
-                    "--output, or pass --overwrite."
-                )
-            for path in written:
-                sync(path)
-            for path in written:
-                os.replace(path, folder / path.name)
+    with writing(folder), _scratch_in(folder) as scratch:
+        try:
+            call = _WRITERS[format](weights, Path(scratch))
+        except RuntimeError as error:  # How torch.save reports a full disk.
+            raise OSError(str(error)) from error
+        written = sorted(Path(scratch).iterdir())
+        clashes = [path.name for path in written if _differs(path, folder / path.name)]
+        if clashes and not overwrite:
+            raise UserError(
+                f"{folder} already holds another {weights_file.some(clashes)}. Choose another "
+                "--output, or pass --overwrite."
+            )
+        for path in written:
+            sync(path)
+        for path in written:
+            os.replace(path, folder / path.name)
     spec = weights.spec.preprocessing
     if spec.bands is not None or spec.nodata is not None:
         log.warning(
@@ -83,12 +82,13 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
 
 
 @contextlib.contextmanager
-def _made(folder: Path) -> Iterator[None]:
+def _scratch_in(folder: Path) -> Iterator[str]:
     """A refusal leaves no empty folder behind."""
     new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        yield
+        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", folder) as scratch:
+            yield scratch
     finally:
         with contextlib.suppress(OSError):  # It is not empty.
             for path in new:

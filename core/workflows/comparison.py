@@ -12,7 +12,7 @@ from typing import Any, Sequence
 
 from ...util.config.architecture import choose_spec
 from ...util.config.request import Request, read_request
-from ...util.config.spec import VERSION_2_FIELDS, FlatSpec, ModelSpec
+from ...util.config.spec import OPTIONAL_FIELDS, FlatSpec, ModelSpec
 from ...util.data.sources import read_parents
 from ...util.errors import Diverged, UserError
 from ...util.io.files import write_json
@@ -90,7 +90,7 @@ def starts_for(
 
 def _flags_can_say(spec: ModelSpec, request: Request) -> bool:
     """Whether a new model of these sizes is the same network, fed in the same way."""
-    unsaid = ("mlp_ratio", "norm_eps", "interpolation", "global_pool", *VERSION_2_FIELDS)
+    unsaid = ("mlp_ratio", "norm_eps", "interpolation", "global_pool", *OPTIONAL_FIELDS)
     s = request.settings
     mean = not (s.cls_token or s.pool or s.global_pool is False)
     new = FlatSpec(global_pool=mean, pool=s.pool)

@@ -167,7 +167,7 @@ class _Reviewer:
         return Probe(features, labels, groups, len(self.data.classes), **more)  # type: ignore[arg-type]
 
     def _held_out(self, probe: Probe, values: dict, found: np.ndarray) -> dict[str, np.ndarray]:
-        """The pool's soft targets would echo a wrong label, so these heads have the labels alone."""
+        """The pool's soft targets would echo a wrong label, so these heads do without."""
         head, row = probe.alone(np.arange(probe.count)), np.cumsum(found) - 1
         outputs = {name: probe.outputs(head, probe.components(x)) for name, x in values.items()}
         outputs["train"][:] = np.nan
@@ -188,7 +188,7 @@ class _Reviewer:
         rows = np.flatnonzero(np.isfinite(outputs).all(1))
         scores, suggested = suspects.suspicion(outputs[rows], labels[rows])
         return [
-            Case(*places[rows[n]], float(scores[n]), suggested[n])
+            Case(places[rows[n]][0], places[rows[n]][1], float(scores[n]), suggested[n])
             for n in np.argsort(-scores, kind="stable")
         ]
 

@@ -80,7 +80,7 @@ def _not_trained_on(samples: Samples, weights: Weights, reference: str) -> Sampl
     if weights.trained_on is None:
         return samples
     seen = np.isin(digests(samples), weights.trained_on)
-    names = some(map(samples.name, np.flatnonzero(seen)), 3)
+    names = some(map(samples.name, np.flatnonzero(seen).tolist()), 3)
     if seen.all():
         raise UserError(
             f"{reference} was trained on all {len(seen):,} of these images ({names}), so their "

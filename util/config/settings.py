@@ -175,7 +175,7 @@ class ReadingSettings:
     label_column: Tuple[str, ...] = setting((), "the labels' column, or one column for each class")
     group_column: Optional[str] = setting(
         None,
-        "rows to keep in one split; else a column such as patient_id. The word none takes no column",
+        "rows to keep in one split; else a column such as patient_id. The word none takes none",
         none_is_word=True,
     )
     split_column: Optional[str] = setting(
@@ -297,7 +297,7 @@ class SelfTrainingSettings:
     )
     pseudo_warmup: float = finetuning(
         0.1,
-        "share of the run before the first round: on the labels, and any soft targets of --selection",
+        "share of the run before the first round: on the labels, and on --selection's targets",
         within=PROBABILITY,
     )
     pseudo_round: Optional[int] = finetuning(

@@ -36,7 +36,7 @@ CNN_WIDTHS = (24, 48, 96)
 GRID_SIDE = 3
 SUMMARY_BLOCKS = 4
 #: These are stored only where a model uses them, so a new field leaves models' digests alone.
-_OPTIONAL_FIELDS = (
+OPTIONAL_FIELDS = (
     *("layer_scale", "registers", "gated_mlp", "position_resizing", "attention_pool", "pool"),
     *("timm_model", "timm_args", "cnn_widths", "pages_as_bands"),
     *("regression", "target_scale", "thresholds", "plain_thresholds"),
@@ -220,7 +220,7 @@ class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, CnnSpec, TimmSpec, Vi
         return self.patch_size**2 * self.in_chans
 
     def to_dict(self) -> dict[str, Any]:
-        unused = {x for x in _OPTIONAL_FIELDS if getattr(self, x) == getattr(FlatSpec, x)}
+        unused = {x for x in OPTIONAL_FIELDS if getattr(self, x) == getattr(FlatSpec, x)}
         values = {name: value for name, value in vars(self).items() if name not in unused}
         return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 

@@ -28,10 +28,12 @@ class Selection:
     targets: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 0)))
 
     def save(self, path: Path) -> None:
-        names = {name: np.array(getattr(self, name), str) for name in ("train", "pool")}
+        train, pool = np.array(self.train, str), np.array(self.pool, str)
         targets = self.targets.astype(np.float16)
         with atomic(path) as scratch, scratch.open("wb") as file:
-            np.savez_compressed(file, format_version=VERSION, targets=targets, **names)
+            np.savez_compressed(
+                file, format_version=VERSION, train=train, pool=pool, targets=targets
+            )
 
     @classmethod
     def load(cls, path: Path) -> Selection:

@@ -39,7 +39,7 @@ def _claimed_in_this_process(folder: Path) -> Iterator[None]:
     place, token = os.path.realpath(folder), object()
     if _claims.setdefault(place, token) is not token:
         raise UserError(
-            f"{folder} is in use by another job in this process. Wait for it, or choose a new output."
+            f"{folder} is in use by another job in this process. Wait, or choose a new output."
         )
     try:
         yield

@@ -117,7 +117,8 @@ def conclusion(summary: Summary, folder: Path) -> str:
         if found := summary.get(split):
             shown = score_within(metric, found["score"], found["interval"])
             lines.append(
-                f"{title} on {found['n']:,} images of the {split} split, which chose nothing: {shown}."
+                f"{title} on the {split} split, which chose nothing: {shown}, from "
+                f"{found['n']:,} images."
             )
     lines += [comparison(summary), *advice(summary)]
     lines.append(

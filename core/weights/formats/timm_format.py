@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import logging
 import math
@@ -141,7 +142,7 @@ def _as_our_vit(config: Mapping[str, Any], tensors: dict[str, Tensor], source: o
     elif prefix > 1:  # Our registers have no place in the table.
         tensors["reg_token"] = tensors["reg_token"] + table[:, 1:prefix]
         tensors["pos_embed"] = torch.cat([table[:, :1], table[:, prefix:]], dim=1)
-    if foreign.beyond_plain(FlatSpec(**{**fields, "pool": None})):
+    if foreign.beyond_plain(dataclasses.replace(FlatSpec(**fields), pool=None)):
         fields["position_resizing"] = "antialiased"
 
     tanh = activation == "GELUTanh" or getattr(block.mlp.act, "approximate", "") == "tanh"

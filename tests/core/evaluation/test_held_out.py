@@ -8,10 +8,9 @@ from PIL import Image
 from sklearn import metrics
 from support import ROOT
 
-from ipumae.core.evaluation import calibration, neighbours, suspects
-from ipumae.core.evaluation.held_out import Judge
+from ipumae.core.evaluation import calibration, copies, neighbours, suspects
+from ipumae.core.evaluation.held_out import Judge, metric_for
 from ipumae.core.evaluation.scores import probabilities
-from ipumae.util.data.sources import ArraySamples
 from ipumae.util.errors import UserError
 
 
@@ -23,9 +22,8 @@ def drawn(count, classes, seed=0, spread=1.5, shift=0.0):
 
 
 def judge_of(labels, classes, metric=None, groups=None):
-    samples = ArraySamples(np.zeros((len(labels), 1, 1), np.uint8), labels)
-    samples.groups = groups
-    return Judge(samples, tuple(map(str, range(classes))), metric)
+    groups = np.arange(len(labels)) if groups is None else groups
+    return Judge(labels, tuple(map(str, range(classes))), groups, np.bincount(labels), metric)
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +44,15 @@ def test_the_loss_is_scikit_learns():
 @pytest.mark.parametrize("factor", [0.4, 3.0])
 def test_the_temperature_undoes_too_little_or_too_much_confidence(factor):
     logits, labels = drawn(4000, 5)
-    assert calibration.temperature(factor * logits, labels) == pytest.approx(factor, rel=0.1)
+    assert calibration.temperature(factor * logits, labels, 0, np.ones(4000)) == pytest.approx(
+        factor, rel=0.1
+    )
 
 
 def test_a_few_right_answers_do_not_make_a_model_certain():
     labels = np.arange(10) % 2
     logits = 2.0 * np.eye(2)[labels]
-    sure = probabilities(logits / calibration.temperature(logits, labels)).max()
+    sure = probabilities(logits / calibration.temperature(logits, labels, 0, np.ones(10))).max()
     assert sure == pytest.approx(1 - 0.5 / 12, abs=0.02)
 
 
@@ -82,9 +82,9 @@ def test_intervals_hold_the_true_score_and_widen_for_groups():
         low, high = judge_of(labels, 3).verdict(outputs).interval
         held.append(low <= 80 <= high)
     assert sum(held) >= 36
-    copies = (np.repeat(labels, 10), 3)
-    alone = judge_of(*copies).verdict(np.repeat(outputs, 10, 0)).interval
-    grouped = judge_of(*copies, groups=np.arange(600) // 10).verdict(np.repeat(outputs, 10, 0))
+    repeated = (np.repeat(labels, 10), 3)
+    alone = judge_of(*repeated).verdict(np.repeat(outputs, 10, 0)).interval
+    grouped = judge_of(*repeated, groups=np.arange(600) // 10).verdict(np.repeat(outputs, 10, 0))
     assert np.ptp(grouped.interval) == pytest.approx(high - low, rel=0.2)
     assert np.ptp(grouped.interval) > 2.5 * np.ptp(alone)
     assert judge_of(labels, 3).verdict(np.eye(3)[labels]).interval[0] < 95
@@ -98,26 +98,39 @@ def test_models_are_compared_on_the_images_that_both_have(metric):
         good + np.random.default_rng(1).normal(0, 3, good.shape),
     )
     noisy[200:] = np.nan
-    good[200:] = -good[200:]
-    assert judge.lead(good, noisy) > 2 and judge.lead(noisy, good) < -2
-    assert judge.lead(good, good) == 0
+    good, noisy = judge.verdict(good), judge.verdict(noisy)
+    (lead, images), gains = judge.lead(good, noisy), noisy.losses - good.losses[:200]
+    assert (lead, images) == (pytest.approx(gains.mean() / gains.std() * 200**0.5), 200)
+    assert lead > 2 and judge.lead(noisy, good)[0] == -lead and judge.lead(good, good)[0] == 0
+
+
+def test_the_best_of_many_equal_models_is_not_flattered():
+    picked, claimed = [], []
+    for seed in range(12):
+        rng, labels = np.random.default_rng(seed), np.arange(60) % 2
+        judge = judge_of(labels, 2, "acc1")
+        # Each is right with a chance of 76%.
+        field = [judge.verdict(np.eye(2)[labels] + rng.normal(size=(60, 2))) for _ in range(12)]
+        winner, *rivals = sorted(field, key=lambda x: x.loss)
+        picked.append(winner.score)
+        claimed.append(judge.less_luck(winner, rivals).score)
+    assert np.mean(picked) > 82 and np.mean(claimed) == pytest.approx(76, abs=3)
 
 
 def test_a_score_of_another_kind_of_label_is_refused():
     with pytest.raises(UserError, match="rmse is not a score for one label"):
-        judge_of(np.arange(4), 4, "rmse")
+        metric_for(np.arange(4), "rmse")
 
 
 def test_a_recompressed_copy_is_a_near_duplicate_and_another_trouser_is_not(clothes):
-    images, copies = clothes[0], []
+    images, again = clothes[0], []
     for pixels in images[:5]:
         file = io.BytesIO()
         Image.fromarray(pixels).resize((56, 56)).save(file, "JPEG", quality=85)
-        copies.append(np.asarray(Image.open(file).resize((28, 28), Image.Resampling.LANCZOS)))
-    pixels = np.concatenate([images, copies]).reshape(405, -1).astype(np.float32)
-    parts = np.arange(405) >= 200
-    assert neighbours.near_duplicates(pixels, parts).tolist() == [[n, 400 + n] for n in range(5)]
-    assert not len(neighbours.near_duplicates(pixels, np.zeros(405)))
+        again.append(np.asarray(Image.open(file).resize((28, 28), Image.Resampling.LANCZOS)))
+    pixels = np.concatenate([images, again]).reshape(405, -1).astype(np.float32)
+    groups = copies.near_copies(pixels, np.r_[clothes[1], clothes[1][:5]])
+    assert (groups[:5] == groups[400:]).all() and len(set(groups)) == 400
 
 
 def test_mirroring_misleads_only_where_left_and_right_decide(clothes):

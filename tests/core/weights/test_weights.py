@@ -25,7 +25,7 @@ from support.weights import (
 from ipumae.core.models import build
 from ipumae.core.weights import Weights, adapt, load_weights, match_classes, save_weights
 from ipumae.core.weights.classes import imagenet_names
-from ipumae.core.weights.weights_file import encoder_of
+from ipumae.core.weights.weights_file import encoder_of, with_plain_head
 from ipumae.util.errors import UserError
 from ipumae.util.io.tensorfile import read_header
 
@@ -81,17 +81,25 @@ def test_files_with_a_regression_and_with_thresholds_still_open():
     assert (pair.spec.classes, pair.spec.flat.thresholds) == (("no", "yes"), (0.25,))
 
 
-@pytest.mark.parametrize(("fields", "version"), [({}, 1), ({"registers": 1}, 2)])
-def test_a_file_has_the_oldest_version_that_holds_its_model(tmp_path, fields, version):
-    save_weights(tmp_path / "w", small(**fields))
-    header = read_header(tmp_path / "w")
-    assert (header["format_version"], "registers" in header["model"]) == (version, bool(fields))
+@pytest.mark.parametrize("name", ["dinov2", "siglip"])
+def test_a_file_of_format_version_3_still_opens(name):
+    folder = ROOT / "tests" / "fixtures" / "weights-v3"
+    weights, wanted = (
+        load_weights(folder / f"{name}.safetensors"),
+        (folder / "logits.json").read_text(),
+    )
+    ramp = torch.arange(8 * 8 * 3, dtype=torch.uint8).view(1, 8, 8, 3)
+    found = torch.cat([logits(x, ramp) for x in (weights, with_plain_head(weights))])
+    close(found, json.loads(wanted)[name])
+    assert weights.trained_on.tolist() == [5, 2**64 - 1]
+    assert with_plain_head(weights).spec.flat.thresholds == (0.3,)
+    assert read_header(folder / f"{name}.safetensors")["format_version"] == 3
 
 
 @pytest.mark.parametrize(
     ("header", "tensors", "message"),
     [
-        ({"format_version": 3}, {}, "Upgrade ipumae"),
+        ({"format_version": 4}, {}, "Upgrade ipumae"),
         ({"model": {"kind": "mae", "novelty": 1}}, {}, "novelty"),
         ({}, {"head.bias": torch.tensor([0, float("nan"), 0])}, "head.bias holds NaN"),
         ({}, {"head.bias": torch.zeros(4)}, r"head.bias has shape \(4,\)"),

@@ -102,9 +102,7 @@ def test_a_copy_across_splits_is_named_and_a_packs_images_are_written_out(
     flags = ("--unlabelled", tmp_path / "pool.npz", "--count", 2)
     assert ipumae(*reviewing(mae, copy, tmp_path / "out", *flags)) == 0
     warning = capsys.readouterr().err
-    assert (
-        "flatter the scores: 1." in warning and "cat/003.png" in warning and "copy.png" in warning
-    )
+    assert "val split: 1 of its" in warning and "cat/003.png" in warning and "copy.png" in warning
     assert [os.path.isfile(x["path"]) for x in rows_of(tmp_path / "out/label_next.csv")] == [
         True
     ] * 2

@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import ipumae, summary, write_images
+from support.fits import fit, write_faint
 from support.ipu import compiled, poptorch, run
 from support.weights import small
 
+from ipumae.core.fit import policy
 from ipumae.core.planning import memory
 from ipumae.core.planning.plan import make_plan
 from ipumae.core.training import pace
 from ipumae.core.weights import export_weights
-from ipumae.core.workflows.fit import policy, search
 from ipumae.util.config.request import read_request
 from ipumae.util.config.spec import ModelSpec
 
@@ -78,18 +79,34 @@ def test_heat_maps_beside_the_ipu_are_the_cpus(data, tmp_path, compiled):
     np.testing.assert_array_equal(ipu, cpu)
 
 
+@pytest.mark.parametrize("siglip", [False, True])
+def test_fit_compiles_one_pipelined_program_for_a_start(
+    siglip, dinov2, tmp_path, compiled, monkeypatch
+):
+    monkeypatch.setattr(policy, "train", lambda *_: None)
+    if siglip:
+        weights = small(attention_pool=True, global_pool=False, classes=(), depth=4)
+        export_weights(weights, "timm", dinov2 := tmp_path / "siglip")
+    data = write_faint(tmp_path / "data/train", {"a": 10, "b": 10}).parent
+    write_faint(data / "test", {"a": 4, "b": 4}, seed=1)
+    pool = write_faint(tmp_path / "pool", {"a": 10, "b": 10}, seed=2)
+    flags = ["--weights", dinov2, "--unlabelled", pool, "--num_workers", 0]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "ipu cache"))
+    found = fit(data, tmp_path / "ipu", *flags, "--device", "ipu", "--ipus", 2, "--replica", 2)
+    assert len(compiled) == 1
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cpu cache"))
+    assert found["test"]["loss"] == pytest.approx(
+        fit(data, tmp_path / "cpu", *flags)["test"]["loss"], abs=0.02
+    )
+
+
 @pytest.mark.slow
-def test_fit_hands_one_ipu_from_stage_to_stage(dinov2, tmp_path, compiled, monkeypatch):
+def test_fit_hands_one_ipu_from_run_to_run(dinov2, tmp_path, compiled, monkeypatch):
     monkeypatch.setenv("POPTORCH_DOUBLE_IPUS", "1")
     monkeypatch.setattr(pace, "_MOST_TRIAL_UPDATES", 2)
-    monkeypatch.setattr(search, "ENOUGH_SCORED", 1)  # One fold.
-    monkeypatch.setattr(policy, "_learn_anew", lambda *_: None)  # It repeats the same moves.
-    data = write_images(tmp_path / "data", {"ant": 10, "bee": 10}, size=(16, 16))
-    flags = ["--data_path", data, "--weights", dinov2, "--device", "ipu", "--num_workers", 0]
-    assert (
-        ipumae("fit", *flags, "--epochs", 1, "--time_limit", "9h", "--output", tmp_path / "fit")
-        == 0
-    )
-    stages = [summary(stage) for stage in (tmp_path / "fit" / "stages").iterdir()]
-    assert {stage["device"] for stage in stages} == {"ipu"}
-    assert {bool(stage["steps"]) for stage in stages} == {True, False}  # Probes and training.
+    data = write_faint(tmp_path / "data", {"a": 10, "b": 10})
+    pool = write_faint(tmp_path / "pool", {"a": 10, "b": 10}, seed=2)
+    flags = ["--weights", dinov2, "--unlabelled", pool, "--device", "ipu", "--num_workers", 0]
+    fit(data, tmp_path / "fit", *flags, "--precision", "auto", "--cache_dir", tmp_path / "programs")
+    runs = [summary(path.parent) for path in tmp_path.glob("fit/stages/*/summary.json")]
+    assert {run["device"] for run in runs} == {"ipu"} and any((tmp_path / "programs").iterdir())

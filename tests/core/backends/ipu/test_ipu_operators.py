@@ -29,6 +29,8 @@ CASES = [
     ("finetune", "--finetune {dinov2} --lora_rank 2"),
     ("pretrain", "--finetune {dinov2} --lora_rank 2"),
     ("finetune", "--pool grid"),
+    ("finetune", "--finetune {siglip} --lora_rank 2"),
+    ("finetune", "--eval --resume {summary}"),
     ("pretrain", "--contrast_weight 0.1 --adversarial_weight 0.1 --replica 2 --drop_path 0.1"),
     ("finetune", "--unlabelled {data} --drop_path 0.1"),
     ("pretrain", "--teacher {dinov2} --teacher_size 24 --contrast_weight 0.1 --probe_data {data}"),
@@ -75,6 +77,11 @@ def programs(poptorch, data, tmp_path, monkeypatch):
     found, dinov2 = [], tmp_path / "dinov2.safetensors"
     fields = {"layer_scale": True, "registers": 2, "gated_mlp": True, "global_pool": False}
     save_weights(dinov2, small(**fields, classes=(), num_heads=2))
+    paths = {"data": data, "table": table, "dinov2": dinov2}
+    for name, pool in (("siglip", None), ("summary", "summary")):
+        paths[name] = tmp_path / f"{name}.safetensors"
+        fields = {"attention_pool": True, "global_pool": False, "pool": pool}
+        save_weights(paths[name], small(**fields, num_heads=2))
 
     def note(self, executor, inputs):
         found.append((executor.model, [tensor[:2] for tensor in inputs]))
@@ -83,13 +90,8 @@ def programs(poptorch, data, tmp_path, monkeypatch):
         monkeypatch.setattr(Turns, "compile", note)
         # A trainer's own tensor classes would get in the way of watching.
         monkeypatch.setattr(poptorch, "trainingModel", lambda m, *_: poptorch.inferenceModel(m))
-        run(
-            task,
-            data,
-            tmp_path / "run",
-            f"{BASE} {flags.format(data=data, table=table, dinov2=dinov2)}",
-        )
-        assert {model.training for model, _ in found} == {True, False}
+        run(task, data, tmp_path / "run", f"{BASE} {flags.format(**paths)}")
+        assert {model.training for model, _ in found} == {"--eval" not in flags, False}
         return found
 
     return collect

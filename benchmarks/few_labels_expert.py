@@ -11,6 +11,7 @@ import csv
 import functools
 import hashlib
 import sys
+import time
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -72,6 +73,8 @@ def score(labelled: Any, test: Any, folder: Path) -> float:
 
 
 if __name__ == "__main__":
-    features(
-        [Path(row["path"]) for row in csv.DictReader(Path(sys.argv[1]).read_text().splitlines())]
-    )
+    listed = [Path(x["path"]) for x in csv.DictReader(Path(sys.argv[1]).read_text().splitlines())]
+    _network()
+    began = time.monotonic()
+    features(listed)
+    print(f"transformers' pass over {len(listed)} images: {time.monotonic() - began:.1f} s")

@@ -60,7 +60,7 @@ class RidgeHead:
         def solve(intercept: bool) -> None:
             self.intercept = intercept
             _, self.penalty, self.link = best(self.mix)
-            self.linear = self._solved(x, self.targets, weights, self.penalty, self.link)
+            self.linear = self._solved(x.copy(), self.targets, weights, self.penalty, self.link)
 
         has_origin = kind.is_balanced and len(pool) >= len(x)
         count, self.intercept = len(self.widths), not has_origin
@@ -105,11 +105,13 @@ class RidgeHead:
     def _solved(
         self, x: np.ndarray, targets: np.ndarray, weights: np.ndarray, penalty: float, link: Link
     ) -> Linear:
+        """This overwrites `x`, which may take a gigabyte."""
         factors = self._factors(self.mix)
+        x *= factors
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of float32's condition, which the penalty bounds.
             ridge = Ridge(penalty, fit_intercept=self.intercept, copy_X=False)
-            ridge.fit(x * factors, targets - self._level, weights)
+            ridge.fit(x, targets - self._level, weights)
         weight = ridge.coef_.reshape(targets.shape[1], -1) * factors * np.float32(link.scale)
         return Linear(weight, link(ridge.intercept_ + np.zeros(len(weight))))
 

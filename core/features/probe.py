@@ -26,13 +26,13 @@ class Probe:
     def __init__(
         self,
         features: np.ndarray,
+        pool: np.ndarray,
         labels: np.ndarray,
         groups: np.ndarray,
         outputs: int,
         part_weights: Sequence[Sequence[float]] = ((1.0,),),
         rescale: bool = True,
     ) -> None:
-        """The rows of `features` beyond those of `labels` are the pool."""
         #: Heads work in float32, so numbers are standardised by this mean and deviation.
         self.scale = (0.0, 1.0)
         if are_numbers(labels):
@@ -40,9 +40,10 @@ class Probe:
             labels = ((labels - self.scale[0]) / self.scale[1]).astype(np.float32)
         self.kind, self.labels, self.groups = kind_of(labels, outputs), labels, groups
         self.count = len(labels)
-        features = features[: max(self.count, MOST_TARGETS // outputs)]
-        self.projection = Projection(part_weights, rescale).fit(features)
-        self.x = self.projection.transform(features)
+        pool = pool[: max(0, MOST_TARGETS // outputs - self.count)]
+        self.projection = Projection(part_weights, rescale).fit(features, pool)
+        #: The labelled images' components, and then the pool's.
+        self.x = self.projection.transform(features, pool)
         self.pool = np.arange(self.count, len(self.x))
 
     @functools.cached_property

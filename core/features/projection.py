@@ -23,8 +23,9 @@ class Projection:
     def __init__(self, part_weights: Sequence[Sequence[float]], rescale: bool = True) -> None:
         self.part_weights, self.rescale = part_weights, rescale
 
-    def fit(self, features: np.ndarray) -> Projection:
-        x = features[:: -(-len(features) // _MOST_SAMPLED)].astype(np.float32)
+    def fit(self, *sets: np.ndarray) -> Projection:
+        step = -(-sum(map(len, sets)) // _MOST_SAMPLED)
+        x = np.concatenate([features[::step] for features in sets], dtype=np.float32)
         self.mean = x.mean(0)
         x -= self.mean
         spread = np.sqrt(np.square(x).mean(0))
@@ -42,13 +43,13 @@ class Projection:
         self.widths = [matrix.shape[1] for _, matrix in self.views]
         return self
 
-    def transform(self, features: np.ndarray) -> np.ndarray:
+    def transform(self, *sets: np.ndarray) -> np.ndarray:
         """float32 [images, the views' components side by side], the largest of each view first."""
-        result = np.empty((len(features), sum(self.widths)), np.float32)
-        step = max(1, _VALUES_AT_A_TIME // features.shape[1])
-        for start in range(0, len(features), step):
-            x = features[start : start + step] - self.mean
-            result[start : start + step] = np.hstack([x[:, a] @ b for a, b in self.views])
+        result = np.empty((sum(map(len, sets)), sum(self.widths)), np.float32)
+        step, done = max(1, _VALUES_AT_A_TIME // len(self.mean)), 0
+        for x in (y[n : n + step] - self.mean for y in sets for n in range(0, len(y), step)):
+            result[done : done + len(x)] = np.hstack([x[:, a] @ b for a, b in self.views])
+            done += len(x)
         return result
 
     def on_features(self, weight: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

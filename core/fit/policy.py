@@ -147,11 +147,18 @@ def _is_solved(search: Search) -> bool:
 
 
 def _needs_own_network(search: Search) -> bool:
+    """Whether the pixels alone, or random features of them, rival the best start."""
     board = search.board
-    if not board.best or board.best.is_stopgap or "majority" in board.unbeaten():
+    if not board.best or all(x.is_stopgap for x in board.candidates.values() if x.model):
         return True
-    pixels = board.explained(board.candidates.get("pixels"))
-    return pixels > _PIXELS_SUFFICE * board.explained(board.best)
+    if "majority" in board.unbeaten():  # Nothing is known, and only small images are cheap to try.
+        return max(search.facts.size) <= _SMALL_SIDE
+    return any(
+        board.explained(x) > _PIXELS_SUFFICE * board.explained(board.best)
+        and board.lead(x, board.candidates["majority"]) > CLEARLY
+        for x in board.candidates.values()
+        if x.is_stopgap or x.name == "pixels"
+    )
 
 
 def random_features(search: Search, probed: dict[Start, Probing]) -> Probing | None:
@@ -172,17 +179,19 @@ def random_features(search: Search, probed: dict[Start, Probing]) -> Probing | N
 def train(search: Search, probed: dict[Start, Probing], stopgap: Probing | None) -> None:
     """Each route learns from the pool through the soft targets of the best head."""
     board = search.board
-    sources = [*probed.values(), *filter(None, [stopgap])]
-    best = min(
-        sources, key=lambda x: (all(y is not board.best for y in x.heads), x.heads[-1].verdict.loss)
-    )
+
+    def rank(probing: Probing) -> tuple[bool, float]:
+        return all(x is not board.best for x in probing.heads), probing.heads[-1].verdict.loss
+
+    best = min([*probed.values(), *filter(None, [stopgap])], key=rank)
     if search.clock.left > 0 or search.evidence.looked_at <= _FIRST_LABELS:
         search.notes.curve = best.curve()
     teacher = best if len(best.pool) and not search.request.settings.regression else None
-    start = next((start for start, probing in probed.items() if probing is best), None)
+    start = min(probed, key=lambda x: rank(probed[x]), default=None)
     own = _needs_own_network(search)
     if start and not _is_solved(search):
-        Training(search, _adapting(search, start, best, teacher)).run(search.clock.left / (1 + own))
+        route = _adapting(search, start, probed[start], teacher)
+        Training(search, route).run(search.clock.left / (1 + own))
     if own and not _is_solved(search):
         _train_own_network(search, teacher)
     if _is_solved(search):

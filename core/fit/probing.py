@@ -37,20 +37,26 @@ class Table:
         search: Search,
         found: np.ndarray,
         values: np.ndarray,
+        pool: np.ndarray,
         val: Features | None,
+        plain: slice = slice(0),
         **more: Any,
     ) -> None:
-        """`values` has a row for each training image that is `found`, and then the pool's."""
-        self.search, self.found, self.values, self.val = search, found, values, val
+        """`values` has a row for each training image that is `found`.
+
+        Only the `plain` columns are kept, since a large pool's features take gigabytes.
+        """
+        self.search, self.found, self.val, self.plain = search, found, val, plain
+        self.kept = values[:, plain].copy(), pool[:, plain].copy()
         labels, groups = search.evidence.train.labels[found], search.evidence.groups["train"][found]
-        self.probe = Probe(values, labels, groups, len(search.facts.classes), **more)
+        self.probe = Probe(values, pool, labels, groups, len(search.facts.classes), **more)
         #: Each training image's row in the probe.
         self.row = np.cumsum(found) - 1
         self.parts = search.folds.parts(found, _FOLDS if found.sum() <= _MANY else _FOLDS_OF_MANY)
 
-    def columns(self, part: slice) -> Table:
-        val = self.val and dataclasses.replace(self.val, values=self.val.values[:, part])
-        return Table(self.search, self.found, self.values[:, part], val)
+    def of_plain_columns(self) -> Table:
+        val = self.val and dataclasses.replace(self.val, values=self.val.values[:, self.plain])
+        return Table(self.search, self.found, *self.kept, val)
 
     def verdict(self, solve: Solve, barred: np.ndarray | None = None) -> Verdict | None:
         """By cross-validation. The judge's images that are `barred` get no score."""
@@ -85,7 +91,8 @@ def baselines(search: Search) -> list[Candidate]:
         val = Features(evidence.pixels["val"][folds.rows], np.ones(len(folds.rows), bool))
     # Pixels share one scale, and standardising each would magnify the empty corners.
     found = np.arange(len(evidence.train)) < max(evidence.least, 2 * _MANY)
-    table = Table(search, found, evidence.pixels["train"][found], val, rescale=False)
+    pixels = evidence.pixels["train"][found]
+    table = Table(search, found, pixels, pixels[:0], val, rescale=False)
     result = [Candidate("majority", title, verdict, table.basis)]
     if verdict := table.verdict(table.probe.alone):
         seconds = search.clock.spent - began
@@ -127,20 +134,24 @@ class Probing:
             _padded(self.features(train[:count], seconds, least), len(train)),
             val,
         )
-        self._solve(self.labelled.values[self.labelled.found])
+        self._solve(self._table(self.labelled.values[:0]))
 
     def read_pool(self, seconds: float) -> None:
         pool = self.features(self.search.pool, seconds)
         if pool.found.any():
             self.pool = self.search.pool[pool.found]
-            values = pool.values if pool.found.all() else pool.values[pool.found]
-            self._solve(np.concatenate([self.labelled.values[self.labelled.found], values]))
+            table = self._table(pool.values if pool.found.all() else pool.values[pool.found])
+            del pool
+            self._solve(table)
 
-    def _solve(self, values: np.ndarray) -> None:
-        search, weights = self.search, part_weights(self.source.spec)
-        self.table = table = Table(
-            search, self.labelled.found, values, self.val, part_weights=weights
-        )
+    def _table(self, pool: np.ndarray) -> Table:
+        spec, found = self.source.spec, self.labelled.found
+        plain = plain_columns(spec) if spec.has_summary else slice(0)
+        values, weights = self.labelled.values[found], part_weights(spec)
+        return Table(self.search, found, values, pool, self.val, plain, part_weights=weights)
+
+    def _solve(self, table: Table) -> None:
+        search, self.table = self.search, table
         self.pool, self.heads = self.pool[: len(table.probe.pool)], []
         for uses_pool in (False, True)[: 1 + bool(len(self.pool))]:
             solve = table.probe.with_pool if uses_pool else table.probe.alone
@@ -189,7 +200,7 @@ class _Head:
     def __init__(self, probing: Probing, table: Table, uses_pool: bool) -> None:
         self.probing, self.table, self.uses_pool = probing, table, uses_pool
         probe, tensors = table.probe, probing.source.tensors.values()
-        count = sum(x.numel() for x in tensors) + table.values.shape[1] * probe.kind.outputs
+        count = sum(x.numel() for x in tensors) + len(probe.projection.mean) * probe.kind.outputs
         self.megabytes, self.seconds_an_image = 4e-6 * count, probing.seconds_an_image
         self.learnt_from = (probe.count, len(probe.pool) * uses_pool)
         self.linear: Linear | None = None
@@ -229,7 +240,7 @@ class _Head:
 
         put(network.head_name, self._own())
         if spec.has_summary:
-            plain = self.table.columns(plain_columns(spec))
+            plain = self.table.of_plain_columns()
             verdict = plain.verdict(self._solve(plain.probe), self.probing.barred)
             assert verdict
             put("plain_head", self._on_all_labels(plain.probe))

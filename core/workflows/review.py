@@ -162,9 +162,9 @@ class _Reviewer:
 
     def _probe(self, values: dict, found: np.ndarray, pool: np.ndarray, **more: object) -> Probe:
         evidence = self.evidence
-        features = np.concatenate([values["train"][found], pool])
+        features = values["train"][found]
         labels, groups = evidence.train.labels[found], evidence.groups["train"][found]
-        return Probe(features, labels, groups, len(self.data.classes), **more)  # type: ignore[arg-type]
+        return Probe(features, pool, labels, groups, len(self.data.classes), **more)  # type: ignore[arg-type]
 
     def _held_out(self, probe: Probe, values: dict, found: np.ndarray) -> dict[str, np.ndarray]:
         """The pool's soft targets would echo a wrong label, so these heads do without."""

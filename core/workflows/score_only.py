@@ -15,7 +15,7 @@ from ...util.config.recipes import layers_of
 from ...util.config.request import Request, as_plain, merged
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
-from ...util.data.digests import digests
+from ...util.data.digests import UNREADABLE, digests
 from ...util.data.generated import generated_data
 from ...util.data.images import Reader, survey
 from ...util.data.sources import Choices, DataSet, Samples, open_data
@@ -79,7 +79,7 @@ def score_only(request: Request, ranks: Ranks) -> int:
 def _not_trained_on(samples: Samples, weights: Weights, reference: str) -> Samples:
     if weights.trained_on is None:
         return samples
-    seen = np.isin(digests(samples), weights.trained_on)
+    seen = np.isin(digests(samples), weights.trained_on[weights.trained_on != UNREADABLE])
     names = some(map(samples.name, np.flatnonzero(seen).tolist()), 3)
     if seen.all():
         raise UserError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from .sources import Samples
 
-#: The digest of a file that cannot be read.
+#: The digest of a file that is empty or cannot be read.
 UNREADABLE = 0
 
 
@@ -24,4 +24,4 @@ def _digest(samples: Samples, index: int) -> int:
         return UNREADABLE
     if isinstance(content, np.ndarray):
         content = f"{content.shape}{content.dtype}".encode() + content.tobytes()
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little") if content else UNREADABLE

@@ -138,7 +138,8 @@ def test_flags_of_reading_and_precision_take_effect(classifier, tmp_path, capsys
 
 def test_predictions_score_as_eval_does(data, tmp_path):
     run = train("finetune", data, tmp_path / "run", "--max_steps", 6)
-    val = shutil.copytree(data / "train", tmp_path / "mixed" / "val")
+    counts = {x.name: len(list(x.iterdir())) for x in sorted((data / "train").iterdir())}
+    val = write_images(tmp_path / "mixed" / "val", counts, seed=7)
     for file in sorted((val / "ant").iterdir())[:5]:  # So that neither 0 nor 100 could pass.
         file.rename(val / "bee" / f"ant{file.name}")
     flags = ("--data_path", val.parent, "--output", tmp_path / "eval", "--device", "cpu")

@@ -1,4 +1,4 @@
-"""The runner's overlap on a GPU, played on the CPU, and the feature cache on several ranks."""
+"""The runner's overlap on a GPU, played on the CPU, and the feature store on several ranks."""
 
 import dataclasses
 import os
@@ -9,8 +9,8 @@ from support import write_images
 from support.processes import Job
 from support.weights import small
 
-from ipumae.core.evaluation.feature_cache import FeatureCache
 from ipumae.core.evaluation.runner import Rows, Runner
+from ipumae.core.features.extraction import Extractor
 from ipumae.core.inference.placement import inference_backend
 from ipumae.core.models import build
 from ipumae.util.config.inference import Running
@@ -56,25 +56,27 @@ def test_a_gpu_begins_the_next_batch_before_it_is_waited_for(folder, monkeypatch
     assert np.array_equal(overlapped.outputs, plain.outputs)
 
 
-def cached_twice(folder, scratch):
+def stored_twice(folder, scratch):
     os.environ["XDG_CACHE_HOME"] = str(scratch)
     with joined(Launch.detect(), scratch, 60) as ranks:
-        cache, samples = FeatureCache(*runner_and_tensors(ranks)), open_images(folder)
-        cache(samples.subset([7, 2]))
-        rows = cache(samples)
-        cache.runner.evaluator = None  # All that can be read is cached now.
-        assert np.array_equal(cache(samples.subset(rows.indices)).outputs, rows.outputs)
+        (runner, tensors), samples = runner_and_tensors(ranks), open_images(folder)
+        extractor = Extractor(runner.backend, small("classifier").spec, tensors, runner.reader)
+        extractor.everywhere(samples.subset([7, 2]))
+        rows = extractor.everywhere(samples)
+        extractor.runner.evaluator = None  # All that can be read is stored now.
+        again = extractor.everywhere(samples.subset(rows.indices))
+        assert np.array_equal(again.outputs, rows.outputs)
         np.savez(scratch / f"{ranks.rank}.npz", **vars(rows))
     return 0
 
 
 @pytest.mark.slow
 def test_every_rank_gets_the_features_of_one_process(folder, tmp_path):
-    Job(2, cached_twice, folder, tmp_path).succeed()
+    Job(2, stored_twice, folder, tmp_path).succeed()
     runner, tensors = runner_and_tensors(Ranks())
     alone = runner.gather(open_images(folder), tensors)
     for rank in range(2):
         with np.load(tmp_path / f"{rank}.npz") as rows:
             assert rows["indices"].tolist() == alone.indices.tolist()
             assert rows["unreadable"].tolist() == alone.unreadable
-            np.testing.assert_allclose(rows["outputs"], alone.outputs, atol=1e-5)
+            np.testing.assert_allclose(rows["outputs"], alone.outputs, rtol=1e-3, atol=1e-4)

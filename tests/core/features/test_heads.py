@@ -64,7 +64,10 @@ def scores(shares, labelled, seed):
     rng, count = np.random.default_rng(seed), len(shares)
     pool, test = rng.choice(count, 600, p=np.divide(shares, sum(shares))), np.arange(600) % count
     x = clusters(rng, np.r_[labelled, pool], apart=0.25)
-    probe, rows = Probe(x, labelled, np.arange(len(labelled)), count), np.arange(len(labelled))
+    probe, rows = (
+        Probe(*np.split(x, [len(labelled)]), labelled, np.arange(len(labelled)), count),
+        np.arange(len(labelled)),
+    )
     new = probe.components(clusters(rng, test, apart=0.25))
     said = (head(new).argmax(1) for head in (probe.alone(rows), probe.with_pool(rows)))
     return [100 * balanced_accuracy_score(test, x) for x in said]
@@ -84,7 +87,7 @@ def test_uneven_labels_do_as_well_as_logistic_regression_beside_any_pool(pool):
     rng = np.random.default_rng(0)
     labels, test = np.repeat(np.arange(5), [20, 16, 12, 7, 5]), np.arange(1000) % 5
     x, new = clusters(rng, np.r_[labels, rng.choice(labels, pool)], 400), clusters(rng, test, 400)
-    probe = Probe(x, labels, np.arange(60), 5)
+    probe = Probe(x[:60], x[60:], labels, np.arange(60), 5)
     ours = probe.alone(np.arange(60))(probe.components(new)).argmax(1)
     theirs = LogisticRegression(C=0.1, class_weight="balanced").fit(x[:60], labels).predict(new)
     assert np.mean(ours == test) >= np.mean(theirs == test) - 0.02
@@ -94,7 +97,7 @@ def test_the_weight_of_a_view_follows_the_data():
     rng, labels = np.random.default_rng(0), np.arange(80) % 4
     useful, noise = clusters(rng, labels, 100, 0.5), clusters(rng, labels, 100, 0)
     for x, wanted in ((np.c_[useful, noise], 0), (np.c_[noise, useful], 1)):
-        probe = Probe(x, labels, np.arange(80), 4, [[1, 0], [0, 1]])
+        probe = Probe(x, x[:0], labels, np.arange(80), 4, [[1, 0], [0, 1]])
         head = heads.RidgeHead(probe.kind, probe.projection.widths)
         assert head.fit(probe.x, labels, np.arange(80), probe.x[:0]).mix[wanted] > 0.6
 
@@ -103,7 +106,7 @@ def test_a_row_that_is_not_learnt_from_cannot_change_the_head():
     rng, labels = np.random.default_rng(0), np.arange(40) % 4
     x, rows = clusters(rng, np.arange(140) % 4), np.arange(30)
     first, second = (
-        Probe(x, y, np.arange(40), 4).with_pool(rows)
+        Probe(x[:40], x[40:], y, np.arange(40), 4).with_pool(rows)
         for y in (labels, np.r_[labels[:30], [0] * 10])
     )
     assert np.array_equal(first.weight, second.weight)
@@ -113,7 +116,7 @@ def test_a_number_of_any_scale():
     rng = np.random.default_rng(0)
     x = (rng.normal(size=(300, 5)) @ rng.normal(size=(5, 50))).astype(np.float16)
     values = 1e9 + 1e-3 * x[:, 0].astype(float)
-    probe = Probe(x, values[:60], np.arange(60), 1)
+    probe = Probe(x[:60], x[60:], values[:60], np.arange(60), 1)
     for head in (probe.alone(np.arange(60)), probe.with_pool(np.arange(60))):
         assert np.std(probe.outputs(head, probe.x)[:, 0] - values) < 0.2 * values.std()
 
@@ -124,7 +127,7 @@ def test_twenty_thousand_classes_take_bounded_memory():
         np.float16
     )
     tracemalloc.start()
-    probe = Probe(x, labels, np.arange(22_000), 20_000)
+    probe = Probe(x, x[:0], labels, np.arange(22_000), 20_000)
     head = probe.alone(np.arange(20_000))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

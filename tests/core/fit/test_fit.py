@@ -70,7 +70,6 @@ def test_the_folder_has_a_leaderboard_a_page_and_the_model_that_was_scored(fitte
     assert found["test"]["score"] == pytest.approx(100 * np.mean(said.label_indices == truth))
     loss = -np.log(said.probabilities[np.arange(20), truth]).mean()
     assert found["test"]["loss"] == pytest.approx(loss, abs=0.02)
-    assert model.embed(images / "data/test").features.shape == (20, 32)
 
     page = (fitted / "report.html").read_text()
     assert "How good is it?" in page and "all the 40 labelled" in page and "<b>bee" not in page
@@ -128,6 +127,7 @@ def test_a_fits_model_is_a_start_and_a_teacher_and_has_heat_maps(images, dinov2,
     assert ipumae("finetune", "--finetune", run, *still, "--output", tmp_path / "more") == 0
     assert tensors(tmp_path / "more")["head.weight"].equal(tensors(run)["plain_head.weight"])
     assert api.load(run, input_size=24).heatmaps(data / "test/ant").maps.max() == 1
+    assert api.load(run).embed(data / "test").features.shape == (20, 32)
 
 
 def test_a_defect_at_the_end_of_a_strip_is_seen(dinov2, tmp_path):
@@ -179,9 +179,9 @@ def test_several_labels_get_a_threshold_each(tmp_path):
 
 def test_decisions_follow_the_metric_among_six_uneven_classes(tmp_path):
     rng, shares = np.random.default_rng(0), np.array([50, 22, 12, 7, 5, 4]) / 100
-    labels = rng.choice(6, 1500, p=shares)
-    tints = 9 * np.vstack([np.eye(3), -np.eye(3)])[labels] + rng.normal(0, 7, (1500, 3))
-    pixels = (rng.normal(128, 10, (1500, 8, 8, 3)) + tints[:, None, None]).astype(np.uint8)
+    labels = rng.choice(6, 3000, p=shares)
+    tints = 9 * np.vstack([np.eye(3), -np.eye(3)])[labels] + rng.normal(0, 7, (3000, 3))
+    pixels = (rng.normal(128, 10, (3000, 8, 8, 3)) + tints[:, None, None]).astype(np.uint8)
     arrays = {"train_images": pixels[:400], "test_images": pixels[400:]}
     np.savez(tmp_path / "d.npz", **arrays, train_labels=labels[:400], test_labels=labels[400:])
     tested = {}

@@ -1,7 +1,5 @@
 """A fit's score does not flatter, and its advice does not mislead. Coin tosses score 50%."""
 
-# ruff: noqa: F401  (fixtures are imported by name)
-
 import shutil
 
 import numpy as np
@@ -100,7 +98,7 @@ def test_a_start_with_no_record_is_scored_only_on_what_its_run_held_out(tmp_path
     data = write_faint(tmp_path / "data", {"a": 20, "b": 20})
     start = train("finetune", data, tmp_path / "start", "--max_steps", 1, "--val_split", 0.25)
     save_weights(start / "best.safetensors", Weights(load_weights(start).spec, tensors(start)))
-    assert fit(data, tmp_path / "run", "--weights", start)["leaderboard"][0]["images"] == 10
+    assert board(fit(data, tmp_path / "run", "--weights", start))["start-probe"]["images"] == 10
 
 
 def test_eval_scores_only_what_a_fit_did_not_train_on(tmp_path, capsys):

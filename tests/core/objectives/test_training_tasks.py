@@ -372,8 +372,8 @@ def test_eval_never_overwrites_a_runs_files(data, classifier, tmp_path):
 def test_bad_files_are_listed_and_never_scored(data, tmp_path, capsys):
     images = shutil.copytree(data, tmp_path / "images")
     Image.open(images / "val/ant/000.png").save(tmp_path / "whole.jpg")
-    for split in ("train", "val"):
-        (images / split / "ant/cut.jpg").write_bytes((tmp_path / "whole.jpg").read_bytes()[:700])
+    for split, end in (("train", 700), ("val", 701)):
+        (images / split / "ant/cut.jpg").write_bytes((tmp_path / "whole.jpg").read_bytes()[:end])
         (images / split / "bee/empty.png").touch()
     run = small("finetune", images, tmp_path / "run")
     warnings = capsys.readouterr().err

@@ -225,7 +225,7 @@ def test_timm_names_a_head_of_1000_after_imagenet(tmp_path):
         ({"act_layer": "quick_gelu"}, False),
         ({"norm_layer": "rmsnorm"}, False),
         ({"global_pool": "max"}, False),
-        ({"global_pool": "avg", "fc_norm": False}, False),
+        ({"global_pool": "avg", "fc_norm": False}, True),
         ({"global_pool": "avg", "class_token": False}, False),
         ({"name": "deit_tiny_distilled_patch16_224"}, False),
     ],

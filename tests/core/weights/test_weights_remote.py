@@ -13,6 +13,8 @@ from unittest import mock
 
 import huggingface_hub
 import pytest
+from support import ipumae
+from support.fits import HEADS_ONLY, board, fit, write_faint
 from support.weights import same_tensors, small, transformers_model
 
 from ipumae.core.weights import load_weights, remote, save_weights
@@ -137,3 +139,62 @@ def test_only_a_404_or_the_record_of_one_means_that_a_file_is_absent(tmp_path, m
     (repository / ".no_exist" / commit / "preprocessor_config.json").touch()
     assert load_weights("nobody/vit").spec.flat.mean == (0.5,) * 3
     assert "no centre crop" in caplog.text
+
+
+def test_one_refusal_for_too_many_requests_is_left_to_the_clients_retries(monkeypatch):
+    def busy(*_, **__):
+        error = OSError("429 Client Error")
+        error.response = types.SimpleNamespace(status_code=429)
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", busy)
+    with mock.patch.object(huggingface_hub, "hf_hub_download", return_value="found") as download:
+        assert remote.hub_files("nobody/vit")("config.json").name == "found"
+    assert not any(call[1]["local_files_only"] for call in download.call_args_list)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", busy)
+    with pytest.raises(UserError, match=r"too many requests.*Try again"):
+        load_weights("nobody/vit")
+
+
+def test_a_gated_repository_says_what_to_do(monkeypatch):
+    def gated(*_, **__):
+        raise type("GatedRepoError", (OSError,), {})("403 Client Error")
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", gated)
+    with pytest.raises(UserError, match=r"accept its terms.*login"):
+        load_weights("nobody/vit")
+
+
+def test_a_fit_does_not_remember_a_start_that_was_not_to_be_had(tmp_path):
+    data = write_faint(tmp_path / "data", {"a": 8, "b": 8})
+    with serving(tmp_path) as (site, _):
+        flags = ("--weights", f"{site}/w", *HEADS_ONLY)
+        with mock.patch("urllib.request.OpenerDirector.open", side_effect=OSError("429")):
+            assert fit(data, tmp_path / "run", *flags)["unavailable"] == ["w"]
+        assert "w-probe" in board(fit(data, tmp_path / "run", *flags))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "fit --weights {w} --data_path {data} --epochs 1 --time_limit 9h --output {out}/run",
+        "finetune --finetune {w} --teacher {w} --data_path {data} --max_steps 1 --output {out}/run",
+        "finetune --eval --resume {w} --data_path {data} --output {out}/run",
+        "pretrain --teacher {w} --model cnn --data_path {data} --max_steps 1 --output {out}/run",
+        "predict --weights {w} --data_path {data} --output {out}/p.csv",
+        "embed --weights {w} --data_path {data} --output {out}/e.npz",
+        "review --weights {w} --data_path {data} --output {out}/review",
+        "export --weights {w} --format timm --output {out}/timm",
+        "compare --weights {w} --data_path {data} --epochs 1 --rates 1e-3 --seeds 0 --output {out}",
+    ],
+    ids=lambda text: text[:15],
+)
+def test_an_addresss_token_reaches_no_file_and_no_log(command, tmp_path, capsys):
+    data = write_faint(tmp_path / "data", dict.fromkeys(small().spec.classes, 8))
+    (out := tmp_path / "out").mkdir()
+    with serving(tmp_path) as (site, _):
+        words = command.format(w=f"{site}/w?token=hunter2", data=data, out=out).split()
+        assert ipumae(*words) == 0
+    files = [path for path in out.rglob("*") if path.is_file()]
+    assert files and not [path for path in files if b"hunter2" in path.read_bytes()]
+    assert "hunter2" not in "".join(capsys.readouterr())

@@ -36,7 +36,7 @@ def test_the_flags_reach_every_command_and_stay_with_the_run(tmp_path):
     where = ["--data_path", table, "--image_root", root]
     assert "--label_column dx" in check(tmp_path, *where)["label_problem"]
     command = check(tmp_path, *where, "--label_column", "dx")["commands"]["finetune"]
-    flags = f"--label_column dx --image_root {shlex.quote(root)} --group_column patient_id"
+    flags = f"--label_column dx --image_root {shlex.quote(root)}"
     assert flags in command
 
     run = small("finetune", table, tmp_path / "run", f"{SHORT} {flags} --val_split 0.3")

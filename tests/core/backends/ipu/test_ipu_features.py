@@ -84,6 +84,7 @@ def test_fit_compiles_one_pipelined_program_for_a_start(
     siglip, dinov2, tmp_path, compiled, monkeypatch
 ):
     monkeypatch.setattr(policy, "train", lambda *_: None)
+    monkeypatch.setattr(policy, "random_features", lambda *_: None)  # Only a host tries those.
     if siglip:
         weights = small(attention_pool=True, global_pool=False, classes=(), depth=4)
         export_weights(weights, "timm", dinov2 := tmp_path / "siglip")

@@ -227,7 +227,7 @@ def test_the_toolbox_survives_a_resume_and_several_ranks(size, flags, toolbox, t
 
 
 def test_evaluation_counts_do_not_depend_on_the_ranks(data, alone, tmp_path):
-    few = write_images(tmp_path / "few" / "val", {"ant": 1, "cat": 1}).parent
+    few = write_images(tmp_path / "few" / "val", {"ant": 1, "cat": 1}, seed=7).parent
     for size in (1, 2, 3):
         scoring = ("finetune", "--eval", "--resume", alone / "finetune", "--device", "cpu")
         scoring += ("--precision", "fp32", "--batch_size", 2)

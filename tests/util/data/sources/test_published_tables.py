@@ -64,14 +64,13 @@ def test_the_only_sensible_reading_needs_no_flag(tmp_path, form):
     assert contents(read(tmp_path, FORMS[form], *NAMES)) == EXPECTED
 
 
-def test_several_possible_labels_are_listed_with_flags(tmp_path, caplog):
+def test_several_possible_labels_are_listed_with_flags(tmp_path):
     files = [f"part_{n % 2}/IMG_{n}.jpg" for n in range(4)]
     text = "lesion_id,image_id,dx,age\n"
     text += "".join(f"L{n // 2},IMG_{n},{LABELS[n]},{40 + n}\n" for n in range(4))
     with pytest.raises(UserError, match=r"(?s)--label_column dx .*--label_column age"):
         read(tmp_path, text, *files)
-    assert "--group_column lesion_id" in caplog.text
-    data = read(tmp_path, text, label_column="dx", group_column="lesion_id")
+    data = read(tmp_path, text, label_column="dx")
     assert contents(data) == {"train": dict(zip(files, LABELS))}
     assert data.train.groups.tolist() == [0, 0, 1, 1]
     with pytest.raises(UserError, match=r"no column 'dxx'.*Did you mean dx"):
@@ -145,8 +144,6 @@ def test_unused_columns_are_named_with_their_flags(tmp_path, caplog, heading, ce
     text = f"path,label,patient_id,{heading}\n"
     text += "".join(f"{NAMES[n]},{LABELS[n]},{n // 2},{cells[n]}\n" for n in range(4))
     assert len(read(tmp_path, text, *NAMES).train) == 4
-    assert f"'patient_id', '{heading}'" in caplog.text
-    assert "--group_column patient_id" in caplog.text
     assert f"--split_column {shlex.quote(heading)}" in caplog.text
     assert contents(read(tmp_path, text, split_column=heading))[split] == {NAMES[3]: "dog"}
 

@@ -33,6 +33,12 @@ default_linprobe:
 # Unless a recipe is named, these lie over default_finetune, in this order, where they apply.
 # They were chosen with benchmarks/accuracy.py.
 
+# Up to 10,000 labels. A crop may cut off the part that holds the answer.
+default_few_labels:
+  task: finetune
+  crop_scale: [1.0, 1.0]
+  crop_ratio: [1.0, 1.0]
+
 # From published weights, with up to 10,000 labels.
 default_published:
   task: finetune
@@ -40,7 +46,6 @@ default_published:
   lr: 3.0e-5
   epochs: 10
   drop_path: 0.0
-  crop_scale: [0.7, 1.0]
   aa: none
 
 default_lora:

@@ -24,6 +24,7 @@ from benchmarks import few_labels_expert
 from benchmarks.few_labels_data import REGRESSIONS, SETS, Split, draw, load
 from ipumae import api
 from ipumae.core.evaluation import scorer
+from ipumae.core.features.evidence import Evidence
 from ipumae.util.io.files import write_json
 from ipumae.util.io.run_folder import read_document
 from ipumae.util.tracking.log import quietly
@@ -68,7 +69,9 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
     keywords: dict[str, Any] = {**write_tables(folder, labelled, pool, test)}
     keywords.update(regression=is_number or None, best_metric=None if args.unasked else metric)
     for method in (x for x in args.methods if x not in found):
-        with quietly(), mock.patch.object(scorer, "_MOST_HEATMAPS", 0):  # They change no score.
+        # Heat maps change no score. Every test image is scored, as the expert's are.
+        no_maps = mock.patch.object(scorer, "_MOST_HEATMAPS", 0)
+        with quietly(), no_maps, mock.patch.object(Evidence, "_leave_out_leaks"):
             api.fit(**keywords, **METHODS[method], output=folder / method)
         summary = read_document(folder / method / "summary.json")
         found[method] = {**summary["leaderboard"][0], "tested": summary["test"][metric]}

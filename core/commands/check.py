@@ -19,6 +19,7 @@ from ...util.config.settings import (
 )
 from ...util.errors import UserError
 from ...util.io.files import to_json, write_json
+from ...util.io.provenance import refuse_to_replace, remember
 from ...util.tracking.log import quietly
 
 
@@ -42,6 +43,9 @@ class CheckSettings(ReadingSettings):
     json: Optional[str] = setting(
         None, "write every finding to this .json file; with no file, print it as JSON", bare="-"
     )
+    overwrite: bool = setting(
+        False, "replace that file even if you have edited it, or it is not ours"
+    )
 
 
 def main(argv: list[str]) -> int:
@@ -53,7 +57,15 @@ def main(argv: list[str]) -> int:
     from ...util.data.audit import audit
     from ...util.data.audit_text import render
     from ...util.data.sources import Choices
+    from ...util.data.sources.patterns import is_read
 
+    output = Path(settings.json).expanduser() if settings.json and settings.json != "-" else None
+    if output and output.exists() and is_read(output, settings.data_path):
+        raise UserError(f"--json {output} would replace a file that --data_path reads. Rename it.")
+    if output and not settings.overwrite:
+        refuse_to_replace(output)
+    if settings.overwrite and not output:
+        raise UserError("--overwrite is refused: without --json FILE, nothing is written.")
     with quietly() if settings.json == "-" else contextlib.nullcontext():
         report = audit(
             settings.data_path,
@@ -67,6 +79,7 @@ def main(argv: list[str]) -> int:
             workers=settings.num_workers,
         )
     print(to_json(report) if settings.json == "-" else render(report))
-    if settings.json and settings.json != "-":
-        write_json(Path(settings.json).expanduser(), report)
+    if output:
+        write_json(output, report)
+        remember(output)
     return 0

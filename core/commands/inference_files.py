@@ -14,6 +14,7 @@ from ...util.config.inference import Running
 from ...util.config.settings import PROBABILITY, SOURCES
 from ...util.config.spec import FlatSpec
 from ...util.errors import UserError
+from ...util.io.provenance import refuse_to_replace, remember
 from ...util.process.launch import Launch
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ class Job(Running):
         None, "our file or run folder, a hub name or folder, a URL, or a .pth", required=True
     )
     data_path: str = setting(None, f"an image, {SOURCES}", required=True)
-    output: str = setting(None, "the file to write, or to replace", required=True)
+    output: str = setting(None, "the file to write", required=True)
+    overwrite: bool = setting(False, "replace it even if you have edited it, or it is not ours")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ def files_of(job: Job, suffixes: Sequence[str]) -> tuple[Samples, Path]:
     samples = open_images(job.data_path, choices=Choices.of(job))
     if output.exists():
         samples = _apart_from(output, samples, Path(job.data_path).expanduser())
+        if not job.overwrite:
+            refuse_to_replace(output)
     return samples, output
 
 
@@ -93,7 +97,7 @@ def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:
     """Refuse to replace any of the data. An earlier picture of ours among it is not data."""
     import numpy as np
 
-    from ...util.data.sources.pack_format import INDEX
+    from ...util.data.sources.patterns import is_read
     from ...util.io.outputs import is_our_picture
 
     def is_output(path: str | Path) -> bool:
@@ -102,7 +106,7 @@ def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:
     alike = np.flatnonzero(samples.sizes == output.stat().st_size).tolist()
     listed = [index for index in alike if is_output(samples.name(index))]
     spare = not listed or (len(listed) < len(samples) and is_our_picture(output))
-    if not spare or is_output(data_path) or is_output(data_path / INDEX):
+    if not spare or is_read(output, str(data_path)):
         raise UserError(
             f"--output {output} would replace a file that --data_path reads. Choose another name."
         )
@@ -110,6 +114,7 @@ def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:
 
 
 def finish(output: Path, what: str, written: int, left_out: int) -> int:
+    remember(output)
     log.info(f"Wrote the {what} of {written:,} image{'s' * (written != 1)} to {output}.")
     if left_out:
         log.warning(f"{left_out:,} of {written + left_out:,} images were left out; see above.")

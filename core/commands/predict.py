@@ -40,7 +40,9 @@ def _predict(s: PredictSettings, engine: Engine, samples: Samples, output: Path)
 
     task = engine.predicting(s.threshold) if s.heatmaps is None else engine.mapping(s.threshold)
     table = Table(engine.spec, s)
-    folder = None if s.heatmaps is None else HeatmapFolder(s.heatmaps, samples, s.data_path)
+    folder = (
+        None if s.heatmaps is None else HeatmapFolder(s.heatmaps, samples, s.data_path, s.overwrite)
+    )
 
     def work(rest: Samples, start: int) -> Generator[Part, None, None]:
         for batch in task(rest):

@@ -10,6 +10,7 @@ from typing import Optional, Tuple
 from ...util.config.fields import setting
 from ...util.config.flags import parse
 from ...util.errors import UserError
+from ...util.io.provenance import refuse_to_replace, remember
 from ...util.io.run_folder import read_document
 from ...util.report import RUN_FILES, write_report
 from ...util.report.fit_page import write_fit_report
@@ -25,6 +26,7 @@ class ReportSettings:
     output: Optional[str] = setting(
         None, f"an .html file, or a folder; else RUN/{PAGE}, or ./{PAGE} for several runs"
     )
+    overwrite: bool = setting(False, "replace it even if you have edited it, or it is not ours")
 
 
 def main(argv: list[str]) -> int:
@@ -41,10 +43,13 @@ def main(argv: list[str]) -> int:
             f"{fits[0]} is the folder of a fit, which has no curves to overlay. Name the runs in "
             f"{fits[0] / 'stages'} instead."
         )
+    if not (settings.overwrite or (output.name == PAGE and _is_run(output.parent))):
+        refuse_to_replace(output)
     if fits:
         write_fit_report(fits[0], output)
     else:
         write_report(runs, output)
+    remember(output)
     print(f"Wrote {output}")
     return 0
 

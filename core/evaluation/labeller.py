@@ -32,7 +32,6 @@ class Labeller:
     def __init__(self, plan: Plan, data: DataSet, views: PoolViews) -> None:
         self.plan, self.views, self.classes = plan, views, plan.spec.classes
         s, total, calls = plan.settings, plan.schedule.total_steps, plan.batch.iterations
-        self.shares = pseudo_labels.class_shares(np.asarray(data.train.labels), len(self.classes))
         self.references = data.train.subset(take_labels(data.train, _REFERENCES, s.seed))
         self.round = (
             math.ceil((s.pseudo_round or max(_LEAST_ROUND, total / _ROUNDS)) / calls) * calls
@@ -76,7 +75,7 @@ class Labeller:
         labels, shown, unfamiliar = self._none(), np.unique(self._shown(step, self.round)), 0
         if pseudo_labels.is_worth_following(known.outputs[:, :count], truth):
             parts = math.ceil(len(shown) / _IMAGES_AT_A_TIME)
-            for part in (shown[start::parts] for start in range(parts)):  # Each has every class.
+            for part in (shown[start::parts] for start in range(parts)):
                 rows = self.runner.collect(self.views.samples.subset(part), teacher)
                 familiar = pseudo_labels.are_familiar(
                     rows.outputs[:, count:], known.outputs[:, count:]
@@ -85,7 +84,6 @@ class Labeller:
                 if familiar.any():
                     labels[part[rows.indices[familiar]]] = pseudo_labels.choose(
                         rows.outputs[familiar, :count],
-                        self.shares,
                         s.pseudo_threshold,
                         labels.ndim == 2,
                     )

@@ -1,12 +1,10 @@
-"""What nearest neighbours tell: whether mirroring is safe, and a varied choice."""
+"""Nearest neighbours, and a varied choice of images."""
 
 from __future__ import annotations
 
 import warnings
 
 import numpy as np
-
-from ...util.data.fields import are_numbers
 
 _SHORTLIST = 10
 
@@ -17,23 +15,6 @@ def nearest(queries: np.ndarray, known: np.ndarray, count: int) -> tuple[np.ndar
 
     finder = NearestNeighbors(n_neighbors=min(count, len(known)), algorithm="brute")
     return finder.fit(known).kneighbors(queries)
-
-
-def mirroring_misleads(images: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether a nearest-neighbour classifier gets clearly worse once it has mirror images too.
-
-    That is so where left and right decide the label, as with arrows, letters or an offset.
-    """
-    count = len(images)
-    flat, mirrored = (x.reshape(count, -1) for x in (images, images[:, :, ::-1]))
-    errors = []
-    for known in (flat, np.concatenate([flat, mirrored])):
-        others = nearest(flat, known, 3)[1] % count
-        said = labels[others[np.arange(count), (others != np.arange(count)[:, None]).argmax(1)]]
-        wrong = np.abs(said - labels) if are_numbers(labels) else said != labels
-        errors.append(wrong.reshape(count, -1).mean(1))
-    harm = errors[1] - errors[0]
-    return bool(harm.mean() > 3 * harm.std() / np.sqrt(count))
 
 
 def varied_choice(features: np.ndarray, doubt: np.ndarray, count: int, seed: int) -> np.ndarray:

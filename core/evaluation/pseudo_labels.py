@@ -9,9 +9,6 @@ from .scores import probabilities
 #: An image is of no known class if its squared distance to the labelled images is this many times
 #: that of all but a few of them to each other.
 _FAR, _FEW = 2.0, 0.95
-#: A pool may lack a class, which must not then be conjured from the others' images.
-_MOST_LEANING = 4.0
-_TINY = 1e-6
 
 
 def class_shares(labels: np.ndarray, classes: int) -> np.ndarray:
@@ -45,18 +42,13 @@ def are_familiar(features: np.ndarray, labelled: np.ndarray) -> np.ndarray:
     return squared_distances(features - centre).min(1) <= _FAR * usual
 
 
-def choose(
-    logits: np.ndarray, shares: np.ndarray, threshold: float | None, several: bool
-) -> np.ndarray:
+def choose(logits: np.ndarray, threshold: float | None, several: bool) -> np.ndarray:
     """Labels as a data set holds them, with -1 where the teacher is not sure.
 
-    Probabilities are first leant towards the labels' own class shares, so that a teacher's
-    favourite classes do not grow round by round (distribution alignment; Berthelot et al., 2020).
+    Nothing is assumed of the classes' shares in the pool, which seldom are those of the labels.
     """
     p = probabilities(logits, several)
     if several:  # Each class is a choice between two.
-        p, shares = np.stack([1 - p, p], axis=-1), np.stack([1 - shares, shares], axis=-1)
-    p = p * np.minimum(shares / (p.mean(0) + _TINY), _MOST_LEANING)
-    p /= p.sum(-1, keepdims=True)
+        p = np.stack([1 - p, p], axis=-1)
     least = threshold or (2 + 1 / p.shape[-1]) / 3
     return np.where(p.max(-1) >= least, p.argmax(-1), -1)

@@ -30,7 +30,7 @@ def as_source(
             asked = asked.changed(in_chans=facts.channels)
         if start.published and not s.input_size:
             asked = asked.changed(input_size=_size(start.spec, facts.size, scale))
-    spec = choose_spec(asked, start.spec if start else None, _steadied(facts))
+    spec = choose_spec(asked, start.spec if start else None, steadied(facts))
     # Some of timm's networks lose a hidden layer with their last class.
     spec = spec.changed(classes=() if spec.is_vit else ("0", "1"), regression=False)
     spec = spec.changed(multi_label=False, pool="summary" if spec.is_vit else None)
@@ -42,10 +42,10 @@ def as_source(
 
 def thumbnail_preprocessing(request: Request, facts: DataFacts) -> Preprocessing:
     asked = request.changed(model="cnn", input_size=None, crop_pct=1.0)
-    return choose_spec(asked, None, _steadied(facts)).preprocessing
+    return choose_spec(asked, None, steadied(facts)).preprocessing
 
 
-def _steadied(facts: DataFacts) -> DataFacts:
+def steadied(facts: DataFacts) -> DataFacts:
     """With rounded pixel statistics, so that a few more labels do not make another source."""
 
     def measure(*arguments: Any) -> Statistics:

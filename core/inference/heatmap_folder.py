@@ -11,13 +11,15 @@ from typing import Sequence
 from ...util.data.sources import Samples
 from ...util.errors import UserError
 from ...util.io.files import writing
+from ...util.io.outputs import is_our_picture, marked
 from .predictions import Heatmaps
 
+HEAT_MAP_MARK = "ipumae heat map"
 _LONGEST_STEM = 60  # Of characters that take up to four of a file name's 255 bytes.
 
 
 class HeatmapFolder:
-    def __init__(self, folder: str, samples: Samples, data_path: str) -> None:
+    def __init__(self, folder: str, samples: Samples, data_path: str, overwrite: bool) -> None:
         """Refuse now a folder that cannot be written, or whose pictures would mix with the data."""
         self.path, self.samples = Path(folder).expanduser(), samples
         ours = Path(os.path.realpath(self.path))
@@ -28,6 +30,12 @@ class HeatmapFolder:
                 f"--heatmaps {folder} lies among the images of --data_path, where its pictures "
                 "would be taken for data. Choose a folder elsewhere."
             )
+        for file in map(self.file, range(len(samples)) if self.path.is_dir() else ()):
+            if not overwrite and file.is_file() and not is_our_picture(file, HEAT_MAP_MARK):
+                raise UserError(
+                    f"{file} would be replaced, and it has been edited or is no heat map of ours. "
+                    "Choose another --heatmaps, or pass --overwrite."
+                )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
@@ -46,7 +54,9 @@ class HeatmapFolder:
         for row, file in enumerate(map(self.file, indices)):
             with writing(file):
                 file.unlink(missing_ok=True)  # A link is replaced, not written through.
-                batch.picture(row).save(file, "PNG", compress_level=1)
+                batch.picture(row).save(
+                    file, "PNG", compress_level=1, pnginfo=marked(HEAT_MAP_MARK)
+                )
 
     def has(self, indices: Sequence[int]) -> bool:
         return all(self.file(index).is_file() for index in indices)

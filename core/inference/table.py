@@ -8,6 +8,7 @@ import numpy as np
 
 from ...util.config.inference import Predicting
 from ...util.config.spec import FlatSpec
+from ...util.data.sources.cells import exactly, path_cell, several
 from ...util.errors import UserError
 from ...util.io.journal import Row
 from .predictions import Predictions, Values
@@ -46,10 +47,12 @@ class Table:
 
     def rows(self, batch: Predictions | Values) -> list[Row]:
         if isinstance(batch, Values):
-            return [[path, value] for path, value in zip(batch.paths, batch.values.tolist())]
+            return [
+                [path_cell(path), value] for path, value in zip(batch.paths, batch.values.tolist())
+            ]
         cells = _label_sets(batch) if batch.multi_label else _rankings(batch, self.top_k)
         shares = batch.probabilities[:, : None if self.all_classes else 0].tolist()
-        return [[path, *middle, *end] for path, middle, end in zip(batch.paths, cells, shares)]
+        return [[path_cell(x), *middle, *end] for x, middle, end in zip(batch.paths, cells, shares)]
 
 
 def _rankings(batch: Predictions, k: int) -> list[Row]:
@@ -60,7 +63,7 @@ def _rankings(batch: Predictions, k: int) -> list[Row]:
         np.put_along_axis(order, ranked, -np.inf, axis=1)
         ranked = np.argsort(order, axis=1, kind="stable")[:, :k]
     return [
-        [cell for index in best for cell in (batch.classes[index], float(shares[index]))]
+        [cell for index in best for cell in (exactly(batch.classes[index]), float(shares[index]))]
         for best, shares in zip(ranked, batch.probabilities)
     ]
 
@@ -68,7 +71,7 @@ def _rankings(batch: Predictions, k: int) -> list[Row]:
 def _label_sets(batch: Predictions) -> list[Row]:
     """As with one label, `probability` is the model's for the cell beside it: that very set."""
     exact = np.where(batch.given(), batch.probabilities, 1 - batch.probabilities).prod(1)
-    return [[";".join(labels), share] for labels, share in zip(batch.above(), exact.tolist())]
+    return [[several(labels), share] for labels, share in zip(batch.above(), exact.tolist())]
 
 
 def _say_thresholds(spec: FlatSpec, asked: float | None) -> None:

@@ -30,11 +30,10 @@ from ..weights import Weights, load_weights
 from ..weights.teachers import planned_teacher
 from ..weights.weights_file import with_plain_head
 from .checkpoint import Checkpoint, Tally
+from .looking import MOST_DIGESTS, has_handedness
 from .splits import Splits, as_labelled, generated_splits, open_splits, open_whole
 from .state import Consensus, Run
 
-#: The digests of more labelled images would hold up the start of a run.
-_MOST_REMEMBERED = 50_000
 log = logging.getLogger("ipumae")
 
 
@@ -48,7 +47,14 @@ def scanned(
     data = open_whole(request, edition)
     labels = s.max_labels or len(data.train)
     settled = following(as_labelled(request, data), source, published, labels)
-    return settled, open_splits(settled, data, source, edition)
+    splits, now = open_splits(settled, data, source, edition), settled.settings
+    is_free = s.auto_defaults and request.task == "finetune" and "hflip" not in request.asked
+    is_solved = now.linear_probe and now.solve_head
+    assert splits.facts
+    if is_free and not is_solved and has_handedness(splits.data.train, now, splits.facts):
+        log.info("Mirror images look like other labels, so none are trained on. See --hflip.")
+        settled = settled.changed(hflip=0.0)
+    return settled, splits
 
 
 def planned(
@@ -94,7 +100,7 @@ def remembering(plan: Plan, splits: Splits, start: Weights | None, ranks: Ranks)
     train, earlier = splits.data.train, start.trained_on if start else None
     if not plan.spec.classes or not splits.facts:
         return dataclasses.replace(plan, trained_on=earlier)
-    if len(train) > _MOST_REMEMBERED or (start and start.may_have_learnt(plan.spec.classes)):
+    if len(train) > MOST_DIGESTS or (start and start.may_have_learnt(plan.spec.classes)):
         return plan
     learnt = train.subset(are_known(np.asarray(train.labels)))
     own = ranks.by_first(lambda: digests(learnt))

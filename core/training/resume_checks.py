@@ -35,6 +35,8 @@ _STANDING = (
     "layer_decay",
     "global_batch_size",
     "contrast_pool",
+    "mean",
+    "std",
 )
 # What these lead to is compared instead.
 _DERIVING = ("model", "blr", "cls_token", "optimizer_step")
@@ -103,8 +105,8 @@ def _continuing(request: Request, record: Record) -> Request:
     paths = (request.settings.finetune or "", record.settings["finetune"] or "")
     if all(paths) and len({os.path.realpath(os.path.expanduser(path)) for path in paths}) == 1:
         unset.append("finetune")  # The same place, spelt another way.
-    if request.task == "finetune" and request.settings.auto_defaults:
-        unset += governed() - request.asked
+    if request.settings.auto_defaults:
+        unset += governed(request.task) - request.asked
     fields, stored = fields_of(Settings), {**as_plain(Settings(), record.task), **record.settings}
     standing = {name: fields[name].read(stored[name], name) for name in unset}
     return request.changed(**standing, auto_defaults=False)

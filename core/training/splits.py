@@ -29,6 +29,7 @@ from ...util.data.sources.pool import open_pool
 from ...util.errors import UserError
 from ..evaluation.logistic import folds
 from ..planning.plan import GENERATED_BATCHES, Plan
+from .looking import with_copies_grouped
 
 DEFAULT_VAL_SPLIT = 0.1
 _GENERATED_VAL_IMAGES = 256
@@ -98,6 +99,12 @@ def open_splits(
     """`source` is the model that the run starts from."""
     s, labelled, held_out = request.settings, request.task == "finetune", None
     data = data or open_whole(request)
+    fraction = DEFAULT_VAL_SPLIT if s.val_split is None and labelled else s.val_split
+    fingerprint = data.train.fingerprint()
+    is_divided = s.fold or s.solve_head or (fraction and data.val is None)
+    if labelled and is_divided and not s.selection and edition > 2:
+        grouped = with_copies_grouped(data.train, s, _facts(s, data, source))
+        data = dataclasses.replace(data, train=grouped)
     if s.selection:
         data = Selection.load(Path(s.selection)).applied_to(with_pool(s, data, edition))
     elif data.val is not None or s.fold:
@@ -105,8 +112,9 @@ def open_splits(
             reason = f"{s.data_path} has a validation split of its own"
             request.without("val_split", reason)
             log.info(f"val_split is set aside: {reason}.")
-    elif fraction := DEFAULT_VAL_SPLIT if s.val_split is None and labelled else s.val_split:
+    elif fraction:
         data, held_out = with_held_out(data, fraction, split_seed(s))
+        held_out["fingerprint"] = fingerprint
     if held_out is None and not s.fold and "split_seed" in request.typed:
         log.info("--split_seed is set aside: nothing is held out.")
     if s.max_labels and not s.selection:
@@ -117,6 +125,7 @@ def open_splits(
 
     if s.fold:
         data, held_out = _with_fold(data, s.fold, split_seed(s))
+        held_out.update({} if s.max_labels else {"fingerprint": fingerprint})
     data = data if s.selection else with_pool(s, data, edition)
     if s.max_val and not data.val:
         request.without("max_val", "there are no validation images")
@@ -125,15 +134,20 @@ def open_splits(
         data = dataclasses.replace(data, val=data.val.subset(chosen))
     if not s.test:
         data = dataclasses.replace(data, test=None)
+    facts = _facts(s, data, source)
+    if s.pages_as_bands is None and not facts.pages_as_bands:
+        warn_of_pages(data.train, s.max_pixels)
+    return Splits(data, facts, held_out)
+
+
+def _facts(s: Settings, data: DataSet, source: ModelSpec | None) -> DataFacts:
     pages = s.pages_as_bands
     if pages is None:
         pages = bool(source and source.preprocessing.pages_as_bands)
-        if not pages:
-            warn_of_pages(data.train, s.max_pixels)
     seen = survey(
         data.train, bands=s.bands, nodata=s.nodata, max_pixels=s.max_pixels, pages_as_bands=pages
     )
-    facts = DataFacts(
+    return DataFacts(
         images=len(data.train),
         classes=data.classes,
         size=seen.size,
@@ -141,9 +155,10 @@ def open_splits(
         channels=seen.channels,
         deep=seen.deep,
         target_scale=target_scale(data.train.labels),
-        measure=partial(_measure, data.train, s.max_pixels, pages),
+        measure=partial(_measure, data.train, s.max_pixels, pages, seen.white_level),
+        pages_as_bands=pages,
+        white_level=seen.white_level,
     )
-    return Splits(data, facts, held_out)
 
 
 def with_pool(s: Settings, data: DataSet, edition: int = EDITION) -> DataSet:
@@ -212,7 +227,13 @@ def generated_splits(plan: Plan) -> Splits:
 
 
 def _measure(
-    samples: Samples, max_pixels: int, pages: bool, channels: int, bands: Any, nodata: float | None
+    samples: Samples,
+    max_pixels: int,
+    pages: bool,
+    white: float | None,
+    channels: int,
+    bands: Any,
+    nodata: float | None,
 ) -> Statistics:
     return band_statistics(
         samples,
@@ -221,4 +242,5 @@ def _measure(
         nodata=nodata,
         max_pixels=max_pixels,
         pages_as_bands=pages,
+        white_level=white,
     )

@@ -39,10 +39,13 @@ def load_weights(reference: str) -> Weights:
     """Our file or run folder, a Hugging Face name or folder, an https address, or a `.pth`."""
     if remote.is_address(str(reference)):
         return _downloaded(revealed(reference))
-    reference = _in_full(str(reference))
+    name, reference = str(reference), _in_full(str(reference))
     with understanding(reference):
         files = model_files(reference)
-        weights = _published(files, reference) if files else _local(local_path(reference))
+        if files:
+            weights = _published(files, reference, name if name != reference else "")
+        else:
+            weights = _local(local_path(reference))
         return weights_file.checked(weights, reference)
 
 
@@ -152,8 +155,11 @@ def _downloaded(address: str) -> Weights:
         raise
 
 
-def _published(files: Files, source: str) -> Weights:
+def _published(files: Files, source: str, timm_name: str = "") -> Weights:
+    """Several of timm's names share a repository, as a QuickGELU model does with its plain twin."""
     config = config_of(files)
+    if timm_name:
+        config["architecture"] = timm_name.partition(".")[0]
     if timm_format.is_config(config):
         weights = timm_format.read(config, tensors_of(files, source), source)
     else:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from ...util.config.fitting import DATA_FLAGS
 from ...util.config.recipes import layers_of
 from ...util.config.request import Request, merged
-from ...util.data.sources import Samples, take_labels
+from ...util.data.sources import Choices, Samples, take_labels
+from ...util.data.sources.listing import SourceTable
+from ...util.data.sources.opening import list_source
 from ...util.data.sources.strings import some
 from ...util.errors import UserError
 from ...util.io.run_folder import read_document
@@ -42,6 +46,10 @@ def review(
         raise UserError("review is a small job for one process: start it with no launcher.")
     weights = load_weights(reference)
     reviewer = _Reviewer(request, weights, _unbiased(reference, weights), unlabelled)
+    with quietly():
+        choices = Choices.of(request.settings, shared=True, keeps_table=True)
+        choices = choices.but(regression=reviewer.data.train.has_numbers)
+        table = list_source(request.settings.data_path or "", choices).layout.table
     found = Review(
         reviewer.data,
         reviewer.suspects(),
@@ -49,8 +57,31 @@ def review(
         reviewer.duplicates(),
         reviewer.model.reader,
         reviewer.notes,
+        table,
+        _next_fit(reviewer.request, table, reference, unlabelled, folder),
     )
     found.write(folder, count, bom)
+
+
+def _next_fit(
+    request: Request, table: SourceTable | None, reference: str, pool: str | None, folder: Path
+) -> dict[str, Any]:
+    """The flags that read the filled-in table as these labels were read."""
+    s, flags = request.settings, {}
+    fit = Path(reference).expanduser()
+    for name in (x for x in DATA_FLAGS if x in request.typed or x in ("regression", "multi_label")):
+        is_of_the_source = name in ("image_root", "path_column", "label_column", "split_column")
+        if not is_of_the_source and getattr(s, name) is not None:
+            flags[name] = getattr(s, name)
+    for role in ("label", "split") if table else ():
+        asked, named = getattr(s, f"{role}_column"), table and table.roles[role]
+        if table and asked and named != [table.path_column]:
+            flags[f"{role}_column"] = named or asked
+    if table and s.path_column:
+        flags["path_column"] = table.path_column
+    is_fit = read_document(fit / "summary.json").get("task") == "fit"
+    flags["unlabelled"] = pool or (str(folder / "label_next_all.csv") if table else s.data_path)
+    return {**flags, "output": str(fit if is_fit else folder / "fit")}
 
 
 def _unbiased(reference: str, weights: Weights) -> Weights | None:
@@ -99,6 +130,7 @@ class _Reviewer:
         assert splits.facts
         self.data, self.facts, self.seed = splits.data, splits.facts, s.seed
         self.notes: list[str] = []
+        self.request = request
         request = request.changed(pixel_type="float32" if self.facts.deep else "uint8")
         with quietly():
             source = as_source(unbiased or weights, request, self.facts)

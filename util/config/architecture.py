@@ -37,6 +37,8 @@ class DataFacts:
     measure: Measure
     #: The mean and standard deviation of the labels, if they are numbers.
     target_scale: tuple[float, float] | None = None
+    pages_as_bands: bool = False
+    white_level: float | None = None
 
 
 def named_model(request: Request, name: str) -> dict[str, Any]:
@@ -161,9 +163,15 @@ def _settle_channels(
             f"--in_chans {data.channels}, or choose bands with --bands."
         )
 
+    if data and data.white_level:
+        values["white_level"] = data.white_level
     if "mean" in given and "std" in given:
         return
     if source and source.in_chans == channels and source.bands == bands:
+        if data and data.deep:
+            found = data.measure(channels, bands, values.get("nodata"))
+            if not _suit((source.mean, source.std), found):
+                values.update(mean=given.get("mean", found[0]), std=given.get("std", found[1]))
         return
     ordinary = channels in (1, 3) and not bands and not (data and data.deep)
     mean, std = (source.mean, source.std) if source else (IMAGENET_MEAN, IMAGENET_STD)
@@ -174,11 +182,19 @@ def _settle_channels(
     values.update(mean=given.get("mean", mean), std=given.get("std", std))
 
 
+def _suit(had: Statistics, found: Statistics) -> bool:
+    """Whether values with the `found` means and deviations keep their contrast under `had`."""
+    return all(
+        abs(new_mean - mean) <= 2 * std and 0.25 < new_std / std < 4
+        for mean, std, new_mean, new_std in zip(*had, *found)
+    )
+
+
 def _target_scale(source: FlatSpec | None, data: DataFacts | None) -> tuple[float, float]:
     """The starting weights' scale stands while it suits the labels, so that their head does too."""
     had = source.target_scale if source and source.regression else None
     found = data.target_scale if data else None
-    if had and found and (abs(found[0] - had[0]) > 2 * had[1] or not 0.25 < found[1] / had[1] < 4):
+    if had and found and not _suit((had[:1], had[1:]), (found[:1], found[1:])):
         return found
     return had or found or FlatSpec.target_scale
 

@@ -14,7 +14,8 @@ from .spec import ModelSpec
 FEW_LABELS = 10_000
 #: Of fewer, a held-out tenth is too small to score or to choose weights, so all are trained on.
 _TOO_FEW_TO_HOLD_OUT = 500
-_RECIPES = ("default_published", "default_lora", "default_cnn", "default_regression")
+_RECIPES = tuple(f"default_{x}" for x in ("few_labels", "published", "lora", "cnn", "regression"))
+_WHOLE_IMAGE = {"crop_pct": 1.0, "crop_shape": "image"}
 # Asking for any of these asks for a probe that is trained by updates.
 _UPDATING = {
     *(
@@ -28,10 +29,12 @@ _UPDATING = {
 _UPDATING -= {"loss"}  # --multi_label speaks for it.
 
 
-def governed() -> set[str]:
+def governed(task: str) -> set[str]:
     """The settings that may follow the start. A resume keeps those that it is not given."""
+    if task != "finetune":
+        return set(_WHOLE_IMAGE)
     layers = (layer for recipe in _RECIPES for layer in layers_of(recipe, "finetune").values())
-    return {"solve_head", "val_split", *(name for layer in layers for name in layer)}
+    return {"solve_head", "val_split", "hflip", *_WHOLE_IMAGE, *(x for y in layers for x in y)}
 
 
 def solves_probe(request: Request) -> bool:
@@ -50,14 +53,22 @@ def following(request: Request, start: ModelSpec | None, published: bool, labels
     """`request` with the defaults of this start and this many labelled images."""
     s = request.settings
     is_cnn = s.model == "cnn" or bool(start and start.flat.cnn_widths)
-    values: dict[str, Any] = {}
+    is_whole = s.auto_defaults and not s.eval and s.crop_pct in (None, 1)
+    values: dict[str, Any] = dict(_WHOLE_IMAGE) if is_whole else {}
     if s.linear_probe:
         solved = solves_probe(request) and (bool(s.solve_head) or labels <= FEW_LABELS)
         request = request.changed(solve_head=solved or s.solve_head)
-        request = request if solved else request.changed(auto_defaults=False)
+        if solved:
+            values.pop("crop_shape", None)
+        elif s.auto_defaults:
+            values.update(
+                *layers_of(_RECIPES[0], "finetune").values() if labels <= FEW_LABELS else ()
+            )
+            request = request.changed(auto_defaults=False)
     elif request.task == "finetune" and s.auto_defaults:
         adapting = published and not s.reinitialise and labels <= FEW_LABELS
-        for recipe, applies in zip(_RECIPES, (adapting, s.lora_rank, is_cnn, s.regression)):
+        cases = (labels <= FEW_LABELS, adapting, s.lora_rank, is_cnn, s.regression)
+        for recipe, applies in zip(_RECIPES, cases):
             values.update(*layers_of(recipe, "finetune").values() if applies else ())
         if s.rts or s.fsdp:  # Muon's state cannot be split.
             values.pop("opt", None)

@@ -179,14 +179,17 @@ class ReadingSettings:
         none_is_word=True,
     )
     split_column: Optional[str] = setting(
-        None, "holds train, val or test; or yes and no, under a heading such as is_valid"
+        None,
+        "holds train, val or test, or yes and no; else a column such as is_valid. The word none "
+        "takes none",
+        none_is_word=True,
     )
     image_root: Optional[str] = movable(None, "where a table's images are; else beside it")
     label_separator: Optional[str] = setting(
         None, "what separates the labels of one cell; the word space for a space"
     )
     ignore_files: Tuple[str, ...] = setting(
-        (), "images or folders to leave out, by name or pattern: '*_mask.png'"
+        (), "images or folders to leave out, by name or pattern. The word none keeps even masks"
     )
     retry_seconds: float = movable(
         60.0, "how long a read is retried while storage is away", within=NOT_NEGATIVE
@@ -202,6 +205,9 @@ class AugmentSettings:
     )
     crop_ratio: Tuple[float, ...] = setting(
         (3 / 4, 4 / 3), "least and most stretch of a crop's shape", count=(2,), within=POSITIVE
+    )
+    crop_shape: str = setting(
+        "input", "whose proportions a crop has, before that stretch", choices=("input", "image")
     )
     hflip: float = setting(0.5, "chance of a horizontal flip", within=PROBABILITY)
     vflip: float = setting(0.0, "chance of a vertical flip", within=PROBABILITY)

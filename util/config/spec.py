@@ -38,7 +38,7 @@ SUMMARY_BLOCKS = 4
 #: These are stored only where a model uses them, so a new field leaves models' digests alone.
 OPTIONAL_FIELDS = (
     *("layer_scale", "registers", "gated_mlp", "position_resizing", "attention_pool", "pool"),
-    *("timm_model", "timm_args", "cnn_widths", "pages_as_bands"),
+    *("timm_model", "timm_args", "cnn_widths", "pages_as_bands", "white_level"),
     *("regression", "target_scale", "thresholds", "plain_thresholds"),
 )
 
@@ -58,6 +58,8 @@ class Preprocessing:
     crop_pct: float = 0.875  # At 1 the whole image is resized, with no centre crop.
     interpolation: str = "bicubic"  # Or "bilinear".
     pages_as_bands: bool = False  # Whether a TIFF's equal pages are the bands of one image.
+    #: The brightest value of the usual DICOM file. One with other BitsStored is scaled to match.
+    white_level: float | None = None
 
     @property
     def image_shape(self) -> tuple[int, int, int]:

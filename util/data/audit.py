@@ -139,7 +139,7 @@ def audit(
         "nodata": nodata,
         "statistics": _statistics(listing, census, bands, nodata, max_pixels, pages),
     }
-    reading = Reading(choices, listing.layout.hints, pages)
+    reading = Reading(choices, pages)
     return {**report, **suggest(report, reading, bands, ignore_labels, max_pixels)}
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from ..config.settings import MAX_PIXELS
 from .sources.cells import look_measured
 from .sources.choices import Choices, flag_words
-from .sources.listing import Hint
 
 STANDARD_SIDE = 224
 #: The ratio of the largest class to the smallest at which plain accuracy misleads.
@@ -24,10 +23,9 @@ class _Advice(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """How the data was read, and how it might be read better."""
+    """How the data was read."""
 
     choices: Choices
-    hints: Sequence[Hint]
     pages_as_bands: bool
 
 
@@ -59,12 +57,9 @@ def suggest(
 
 
 def _for_reading(reading: Reading) -> Iterator[_Advice]:
-    flags = {name: (values, "as given") for name, values in reading.choices.given().items()}
-    for name, value, reason in reading.hints:
-        flags[name] = ((*flags.get(name, ((), ""))[0], value), reason)
-    for name, (values, reason) in flags.items():
+    for name, values in reading.choices.given().items():
         yield _Advice(
-            flag_words(name, *values), reason, name in ("label_column", "label_separator")
+            flag_words(name, *values), "as given", name in ("label_column", "label_separator")
         )
 
 

@@ -102,14 +102,18 @@ def _array(
         yield member
 
 
-def write_picture(path: Path, picture: Image.Image) -> None:
+def marked(mark: str) -> PngImagePlugin.PngInfo:
+    """An editor that saves the picture again puts its own name there, or none."""
     notes = PngImagePlugin.PngInfo()
-    notes.add_text("Software", _PICTURE_MARK)
+    notes.add_text("Software", mark)
+    return notes
+
+
+def write_picture(path: Path, picture: Image.Image) -> None:
     with atomic(path) as scratch:
-        picture.save(scratch, "PNG", pnginfo=notes)
+        picture.save(scratch, "PNG", pnginfo=marked(_PICTURE_MARK))
 
 
-def is_our_picture(path: Path) -> bool:
-    """Whether `write_picture` made it."""
+def is_our_picture(path: Path, mark: str = _PICTURE_MARK) -> bool:
     with open(path, "rb") as file:
-        return f"tEXtSoftware\0{_PICTURE_MARK}".encode() in file.read(256)
+        return f"tEXtSoftware\0{mark}".encode() in file.read(256)

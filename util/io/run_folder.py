@@ -21,6 +21,7 @@ from .files import PARTIAL_SUFFIX, write_text, writing
 CONFIG_VERSION = 1
 MEETING_PREFIX = ".meeting-"
 _STALE_MEETING_S = 3600
+_REPLACED = ("config.yml", "summary.json", "split.json", "scores.json", "report.html")
 _HOLDER_BYTES = 100
 _claims: dict[str, object] = {}
 log = logging.getLogger("ipumae")
@@ -30,7 +31,20 @@ log = logging.getLogger("ipumae")
 def claimed(folder: Path) -> Iterator[None]:
     """Hold the folder's lock. The kernel frees it when we die, and no child inherits it."""
     with _claimed_in_this_process(folder), _locked(folder):
+        _refuse_others_files(folder)
         yield
+
+
+def _refuse_others_files(folder: Path) -> None:
+    """A project's own folder may well have files of the names that a run writes."""
+    is_run = "task" in read_document(folder / "summary.json") or checkpoints_in(folder)
+    if is_run or (folder / "fit.json").exists():
+        return
+    with contextlib.suppress(OSError), (folder / "config.yml").open("rb") as file:
+        if file.read(15) == b"format_version:":
+            return
+    for path in (folder / name for name in _REPLACED if (folder / name).exists()):
+        raise UserError(f"{path} is not a run's, and would be replaced. Choose another --output.")
 
 
 @contextlib.contextmanager

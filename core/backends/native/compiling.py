@@ -24,6 +24,7 @@ _SECONDS_THAT_REPAY = 300
 #: An H100's estimated uncompiled speed in 16 bits. Slower cards repay it sooner.
 _FLOPS_OF_A_MULTIPROCESSOR = 1.5e12
 #: Each shape of a block is one, and a process may train several models.
+_HOOK_GUARDS = "skip_nnmodule_hook_guards"
 _MOST_VARIANTS = 64
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
@@ -75,6 +76,8 @@ def compiler_settings(plan: Plan) -> Iterator[None]:
             os.environ[_CACHES[0]] = str(plan.cache_dir)
         config: Any = importlib.import_module("torch._dynamo.config")
         options: Any = {"cache_size_limit": _MOST_VARIANTS}
+        # Else a block with LoRA's hooks would run the code of a frozen block, which has none.
+        options.update({_HOOK_GUARDS: False} if hasattr(config, _HOOK_GUARDS) else {})
         if plan.settings.compile is None:  # Nobody asked for it, so it must not end the run.
             options["suppress_errors"] = True
         with config.patch(options):

@@ -92,9 +92,13 @@ class NativeTrainer(Trainer):
         with _finding_nan(step) if self.settings.debug else contextlib.nullcontext():
             outputs = self._run_passes(lambda: self._inputs(batch), scale, step, before)
         with torch.no_grad(), advising(ADVICE_FOR_STATE):
-            for parameter in self.trained.values():
-                if parameter.grad is None:  # The same update, whichever rank's rows used a layer.
-                    parameter.grad = torch.zeros_like(parameter)
+            for name, parameter in self.trained.items():
+                if parameter.grad is not None:
+                    continue
+                # timm's networks may skip a layer. Its update is the same whichever rank used it.
+                if not self.program.network.spec.flat.timm_model:
+                    raise RuntimeError(f"{name} is to be trained, and it got no gradient")
+                parameter.grad = torch.zeros_like(parameter)
             outputs, norms = self._agree(outputs, scale)
             total = torch.linalg.vector_norm(norms)
             finite = total.isfinite() & outputs.isfinite().all()

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import logging
 import math
+import sys
 from pathlib import Path
 from typing import Any, Mapping
 
@@ -24,6 +25,10 @@ from . import foreign
 log = logging.getLogger("ipumae")
 
 _TIMM_EPS = 1e-6
+_CLIP_WIDTHS, _PROJECTIONS = (
+    (512, 640, 768, 1024, 1152, 1280),
+    ("head.weight", "head.bias", "head.fc."),
+)
 _WRITE_THE_STREAM = (
     "cls_token",
     "reg_token",
@@ -88,9 +93,16 @@ def class_names(config: Mapping[str, Any], count: int) -> tuple[str, ...]:
 
 def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) -> Weights:
     """As our ViT if that computes the same, since it also runs on the IPU. Else as timm's own."""
+    if _ends_in_a_projection(config):
+        arguments = {**(config.get("model_args") or {}), "num_classes": 0}
+        config = {**config, "num_classes": 0, "model_args": arguments}
+        tensors = {name: x for name, x in tensors.items() if not name.startswith(_PROJECTIONS)}
     with contextlib.suppress(foreign.NotOurVit):
         return _as_our_vit(config, dict(tensors), source)
     network = create(config, source)
+    converter = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
+    if converter and tensors.keys() != network.state_dict().keys():  # As saved by an older timm.
+        tensors = converter(dict(tensors), network)
     arguments = dict(config.get("model_args") or {})
     usual = getattr(network, "global_pool", None)
     if isinstance(usual, str) and config.get("global_pool") not in (None, usual):
@@ -106,6 +118,15 @@ def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) 
         name = f"{name}.{tag}"
     fields.update(timm_model=name, timm_args=json.dumps(arguments, sort_keys=True))
     return Weights(ModelSpec.of("classifier", **fields), tensors)
+
+
+def _ends_in_a_projection(config: Mapping[str, Any]) -> bool:
+    """CLIP's image tower leads to the space of its texts, whose dimensions are no classes."""
+    stored = config.get("pretrained_cfg", config)
+    is_clip = "_clip_" in config["architecture"] or str(stored.get("tag")).startswith("clip_")
+    is_named = config.keys() & {"label_names", "labels", "ipumae"}
+    count = config.get("num_classes", stored.get("num_classes"))
+    return is_clip and not is_named and count in _CLIP_WIDTHS
 
 
 def _as_our_vit(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) -> Weights:

@@ -227,7 +227,7 @@ def test_with_nothing_readable_an_earlier_result_stands(each, tmp_path, capsys):
     (tmp_path / "bad").mkdir()
     for file in ("a.png", "b.jpg"):
         (tmp_path / "bad" / file).write_text("text")
-    assert command(name, weights, tmp_path / "bad", output) == 2
+    assert command(name, weights, tmp_path / "bad", output, "--overwrite") == 2
     assert "none of the 2 images" in capsys.readouterr().err
     assert output.read_text() == "earlier" and sorted(os.listdir(tmp_path)) == ["bad", output.name]
 

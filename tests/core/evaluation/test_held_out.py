@@ -9,6 +9,7 @@ from sklearn import metrics
 from support import ROOT
 
 from ipumae.core.evaluation import calibration, copies, neighbours, suspects
+from ipumae.core.evaluation.handedness import mirroring_misleads
 from ipumae.core.evaluation.held_out import Judge, metric_for
 from ipumae.core.evaluation.scores import probabilities
 from ipumae.util.errors import UserError
@@ -135,13 +136,13 @@ def test_a_recompressed_copy_is_a_near_duplicate_and_another_trouser_is_not(clot
 
 def test_mirroring_misleads_only_where_left_and_right_decide(clothes):
     images, labels = clothes[0][..., None].astype(np.float32), clothes[1]
-    assert not neighbours.mirroring_misleads(images, labels)
+    assert not mirroring_misleads(images, labels)
     shoes, facing = (
         images[np.isin(labels, (5, 7, 9))],
         np.arange(np.isin(labels, (5, 7, 9)).sum()) % 2,
     )
     shoes[facing == 1] = shoes[facing == 1, :, ::-1]
-    assert neighbours.mirroring_misleads(shoes, facing)
+    assert mirroring_misleads(shoes, facing)
 
 
 def test_a_choice_is_doubtful_and_covers_every_cluster():

@@ -108,3 +108,23 @@ def test_adapters_need_something_to_adapt(starts, data, tmp_path, capsys):
     start = ("--finetune", starts / "dinov2", "--lora_full_blocks", 2)
     assert "no layer to adapt" in refusal(capsys, "finetune", *flags, *start)
     assert ipumae("finetune", *flags, *start[:2], "--linear_probe") == 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="--compile needs a newer torch")
+def test_compiled_adapters_train_behind_a_frozen_block(starts, data, tmp_path, monkeypatch):
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **more: compile(f, backend="aot_eager", **more))
+    for name in ("compile", "no_compile"):
+        words = argv("finetune", starts / "dinov2", data, tmp_path / name)
+        assert ipumae(*words, "--freeze_blocks", 1, "--lora_full_blocks", 0, f"--{name}") == 0
+    ours, eager = (
+        tensors(tmp_path / x)["blocks.1.attn.qkv.weight"] for x in ("compile", "no_compile")
+    )
+    before = load_weights(str(starts / "dinov2")).tensors["blocks.1.attn.qkv.weight"]
+    assert (ours - eager).norm() < 0.01 * (eager - before).norm()
+
+
+def test_an_adapter_that_gets_no_gradient_is_an_error(starts, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("ipumae.core.models.lora._adapted", lambda layer, inputs, output: output)
+    assert ipumae(*argv("finetune", starts / "dinov2", data, tmp_path)) == 1
+    assert "lora_a is to be trained, and it got no gradient" in (tmp_path / "log.txt").read_text()

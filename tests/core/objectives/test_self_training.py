@@ -52,22 +52,10 @@ def test_the_loss_adds_the_pools_cross_entropy_over_all_its_rows(skipping):
     close(objective(batch), torch.stack([own + 0.5 * pool, own, pool]), 1e-5)
 
 
-def test_a_class_that_the_pool_lacks_gets_no_images():
-    p = np.array([[0.98, 0.015, 0.005]] * 5 + [[0.015, 0.984, 0.001]] * 5)
-    assert (
-        pseudo_labels.choose(np.log(p), np.ones(3) / 3, None, False).tolist() == [0] * 5 + [1] * 5
-    )
-
-
-def test_pseudo_labels_lean_to_the_labels_own_shares():
-    p = np.array([[0.6, 0.4]] * 8 + [[0.02, 0.98]] * 2)
-    uneven, even = (
-        pseudo_labels.choose(np.log(p), np.array(x), None, False) for x in ((0.8, 0.2), (0.5, 0.5))
-    )
-    assert (uneven.tolist(), even.tolist()) == ([0] * 8 + [1] * 2, [-1] * 8 + [1] * 2)
-    several = pseudo_labels.choose(
-        np.array([[5.0, -5], [0, 5], [-5, 0]]), np.full(2, 0.5), None, True
-    )
+def test_pseudo_labels_keep_an_uneven_pools_own_shares():
+    p = np.array([[0.85, 0.1, 0.05]] * 9 + [[0.1, 0.85, 0.05], [0.6, 0.3, 0.1]])
+    assert pseudo_labels.choose(np.log(p), None, False).tolist() == [0] * 9 + [1, -1]
+    several = pseudo_labels.choose(np.array([[5.0, -5], [0, 5], [-5, 0]]), None, True)
     assert several.tolist() == [[1, 0], [-1, 1], [0, -1]]
 
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support.weights import (
+    TIMM_SIZES,
     close,
     features,
     images_for,
@@ -29,7 +30,7 @@ from support.weights import (
     transformers_model,
 )
 
-from ipumae.core.weights import load_weights
+from ipumae.core.weights import load, load_weights
 from ipumae.core.weights.weights_file import encoder_of
 from ipumae.util.errors import UserError
 
@@ -243,3 +244,35 @@ def test_a_variant_with_no_configuration_is_refused_by_name(tmp_path):
     for arguments, words in (({"qk_norm": True}, "qk-norm"), ({"init_values": 1}, "layer scale")):
         with pytest.raises(UserError, match=words):
             through_pth(tmp_path, save_timm(tmp_path / "timm", **arguments).state_dict())
+
+
+def test_a_quick_gelu_name_loads_as_itself_and_its_projection_is_no_classes(tmp_path, monkeypatch):
+    import timm
+
+    save_timm(tmp_path, "vit_base_patch16_clip_224", classes=512)
+    monkeypatch.setattr("ipumae.core.weights.load.remote.hub_files", lambda _: files)
+    files = load.model_files(str(tmp_path))
+    loaded = load_weights("vit_base_patch16_clip_quickgelu_224.openai")
+    theirs = timm.create_model("vit_base_patch16_clip_quickgelu_224", num_classes=0, **TIMM_SIZES)
+    theirs.load_state_dict(loaded.tensors)
+    images = images_for(loaded.spec)
+    close(features(loaded, images, "cls"), theirs.eval()(pixel_values(images, loaded.spec)))
+    assert not loaded.spec.classes
+
+
+def test_a_swin_with_an_older_timms_buffers_loads(tmp_path):
+    from safetensors.torch import save_file
+
+    sizes = {
+        "img_size": 32,
+        "embed_dim": 8,
+        "depths": [2, 1],
+        "num_heads": [2, 2],
+        "window_size": 4,
+    }
+    model = save_timm(tmp_path, "swin_tiny_patch4_window7_224", sizes=sizes)
+    stale = {"layers.0.blocks.1.attn_mask": torch.zeros(4, 16, 16)}
+    save_file({**model.state_dict(), **stale}, tmp_path / "model.safetensors")
+    loaded = load_weights(str(tmp_path))
+    images = images_for(loaded.spec)
+    close(logits(loaded, images), model(pixel_values(images, loaded.spec)))

@@ -87,7 +87,7 @@ def test_the_images_to_label_are_new_and_their_table_can_be_passed_back(
         write(tmp_path / name, [table[0], *filled])
         data = open_data(str(tmp_path / name), labelled=True)
         assert len(data.train) == count and set(data.classes) <= set(CLASSES)
-        assert f"{name} has been edited" in refusal(capsys, *argv)
+        assert "it has been edited" in refusal(capsys, *argv)
 
 
 def test_a_copy_across_splits_is_named_and_a_packs_images_are_written_out(

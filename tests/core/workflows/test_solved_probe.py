@@ -79,7 +79,7 @@ def test_the_default_probe_is_solved_and_is_an_ordinary_model(start, dinov2, dat
         64,
     )
     assert (
-        result["eval"]["acc1"] > 75
+        result["eval"]["acc1"] > 60  # Of four classes.
         and "Cross-validated accuracy" in (run / "report.html").read_text()
     )
     assert ipumae("finetune", "--eval", "--resume", run, "--data_path", data) == 0

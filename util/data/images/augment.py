@@ -67,20 +67,21 @@ class Augmenter:
         rows, columns = self.reader.spec.input_size
         size = (columns, rows) if turns % 2 else (rows, columns)
         height, width = image.header.height, image.header.width
-        box = self._box(height, width, size[1] / size[0], draw)
+        shape = (height, width) if self.settings.crop_shape == "image" else size
+        box = self._box(height, width, shape[1] / shape[0], draw)
         shrink = self.reader.shrink(image, box, size)
         if shrink > 1 and self.settings.crops_per_image > 1:
             # Crops share a decode, yet none may depend on another: all take the scale that the
             # smallest possible crop needs.
             least, most = self.settings.crop_ratio
             area = height * width * self.settings.crop_scale[0] * min(least, 1 / most)
-            spare = math.sqrt(area / (rows * columns))
-            smallest = Box(0, 0, int(spare * size[0]), int(spare * size[1]))
+            spare = math.sqrt(area / math.prod(shape))
+            smallest = Box(0, 0, int(spare * shape[0]), int(spare * shape[1]))
             shrink = min(shrink, self.reader.shrink(image, smallest, size))
         return Region(box, size, shrink)
 
     def _box(self, height: int, width: int, shape: float, draw: list[float]) -> Box:
-        """The Inception crop, with its ratio taken relative to `shape`, the input's own."""
+        """The Inception crop, with its ratio taken relative to `shape`: width over height."""
         smallest, largest = self.settings.crop_scale
         narrowest, widest = self.settings.crop_ratio
         for i in range(_SHAPES, _DRAWS, 2):

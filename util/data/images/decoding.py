@@ -45,6 +45,7 @@ _OPENERS: dict[str, Callable[[Encoded], Picture]] = {
     },
 }
 # The pixel limit alone would let a header ask for any amount of memory through its band count.
+_NEARLY = 0.98
 _BYTES_PER_PIXEL = 16
 
 
@@ -174,12 +175,16 @@ def _reason(error: Exception) -> str:
 
 
 def _over_white(pixels: np.ndarray) -> np.ndarray:
+    """Or over black, where all that shows is white and so would vanish."""
     colour, opacity = pixels[:, :, :-1], pixels[:, :, -1:]
-    if pixels.dtype.kind == "f":
-        return colour * opacity + (1 - opacity)
-    white = np.iinfo(pixels.dtype).max
+    white = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
     if opacity.min() == white:
         return colour
+    shown = colour[opacity[:, :, 0] > white / 8]
+    if shown.size and np.ptp(opacity) > white / 8 and shown.min() >= _NEARLY * white:
+        return (colour * (opacity / np.float32(white))).astype(pixels.dtype)
+    if pixels.dtype.kind == "f":
+        return colour * opacity + (1 - opacity)
     ink = (white - colour).astype(f"u{2 * pixels.itemsize}") * opacity
     return white - ((ink + white // 2) // white).astype(pixels.dtype)
 

@@ -52,9 +52,12 @@ def open_dicom(data: Encoded) -> Picture:
 
     bands = 3 if palette else file.SamplesPerPixel
     mode = mode_of(bands, stored_as="palette" if palette else "")
-    return Picture(
-        Header(file.Rows, file.Columns, bands, dtype, "DICOM", mode, frames=frames), load
-    )
+    white = None
+    if grey and "PixelData" in file and not _has_units(file):
+        bits = (file.get("BitsStored") or file.BitsAllocated) - file.PixelRepresentation
+        white = 1.0 if dtype == UINT8 else 2.0**bits - 1
+    size = (file.Rows, file.Columns, bands)
+    return Picture(Header(*size, dtype, "DICOM", mode, frames=frames, white_level=white), load)
 
 
 def _is_modern() -> bool:

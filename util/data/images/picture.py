@@ -37,6 +37,12 @@ class Header:
     frames: int = 1  # Of a DICOM file. Only the first is read.
     #: The value that a file of integers declares to be missing. In floats it has become NaN.
     nodata: float | None = None
+    #: The brightest value that a DICOM file with no real units can hold, as a float.
+    white_level: float | None = None
+
+    def gain(self, white_level: float | None) -> float:
+        """What brings its values to the scale of files with that `white_level`."""
+        return white_level / self.white_level if white_level and self.white_level else 1.0
 
     @property
     def alpha(self) -> bool:

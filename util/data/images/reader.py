@@ -11,7 +11,7 @@ from ...config.settings import MAX_PIXELS
 from ...config.spec import Preprocessing
 from .decoding import OpenImage
 from .memory import blame
-from .picture import UINT8, BadImage, Payload
+from .picture import UINT8, BadImage, Header, Payload
 from .pixels import (
     compact,
     in_pixel_units,
@@ -29,6 +29,7 @@ from .resize import resize
 _SHRINKS = (8, 4, 2)
 # A strip is cropped before it is resized once that would make it this many inputs long.
 _LONGEST = 16
+_OVERSHOOT, _FAINT = 1.5, 0.02
 
 
 class Box(NamedTuple):
@@ -62,9 +63,23 @@ class Reader:
     def evaluation(self, payload: Payload) -> np.ndarray:
         """The shorter side resized and the centre cropped; at `crop_pct` 1, the whole resized."""
         image = self.open(payload)
-        if self.own_depth and self.pixel_type != "uint8" and image.header.dtype == UINT8:
+        is_plain = image.header.dtype == UINT8 and image.header.gain(self.spec.white_level) == 1
+        if self.own_depth and self.pixel_type != "uint8" and is_plain:
             return to_float(replace(self, pixel_type="uint8")._centre(image))
-        return self._centre(image)
+        pixels = self._centre(image)
+        if self.own_depth and image.header.dtype.kind in "iu" and image.header.dtype != UINT8:
+            self._check_scale(pixels, image.header.dtype)
+        return pixels
+
+    def _check_scale(self, pixels: np.ndarray, dtype: np.dtype) -> None:
+        """8-bit values in a wider type would all look black to weights that expect its range."""
+        top, expected = np.iinfo(dtype).max, np.mean(self.spec.mean) + np.mean(self.spec.std)
+        is_faint = pixels.min() + 1 / top < pixels.max() <= _OVERSHOOT * 255 / top
+        if is_faint and 255 / top < _FAINT * expected:
+            raise BadImage(
+                f"its {dtype} values end at about {pixels.max() * top:.0f}, and that type has "
+                f"a scale of 0 to {top:,}. If their scale is 0 to 255, give them as uint8"
+            )
 
     def _centre(self, image: OpenImage) -> np.ndarray:
         height, width = image.header.height, image.header.width
@@ -134,15 +149,17 @@ class Reader:
                 for edge in (box.top, box.left, box.top + box.height, box.left + box.width)
             )
             whole = decoded[shrink]
-            part = self._convert(whole[top:bottom, left:right], whole, image.header.nodata)
+            part = self._convert(whole[top:bottom, left:right], whole, image.header)
             results.append(to_channels(resize(part, size, spec.interpolation), spec.in_chans))
         return results
 
-    def _convert(self, part: np.ndarray, whole: np.ndarray, declared: float | None) -> np.ndarray:
+    def _convert(self, part: np.ndarray, whole: np.ndarray, header: Header) -> np.ndarray:
         """The model's bands and type, with gaps filled. Grey stays one band if it has no gaps."""
-        spec = self.spec
+        spec, declared = self.spec, header.nodata
         stored = select(part, spec.bands)
         part = stored if self.pixel_type == "uint8" else to_float(stored)
+        if (gain := header.gain(spec.white_level)) != 1:
+            part = to_float(stored) * np.float32(gain)
         if may_lack_data(stored, spec.nodata, declared):
             missing = no_data(stored, spec.nodata, declared)
             if missing.all() and no_data(select(whole, spec.bands), spec.nodata, declared).all():

@@ -42,6 +42,7 @@ class Survey:
     file_bands: int  # The commonest band count.
     channels: int  # What a model of this data should take.
     deep: bool  # Whether any file is other than 8-bit.
+    white_level: float | None = None  # The commonest of the deep DICOM files'.
 
 
 def survey(
@@ -74,7 +75,9 @@ def _summary(headers: list[Header], bands: Sequence[int] | None) -> Survey:
         channels = 3
     height, width = np.median([(header.height, header.width) for header in headers], axis=0)
     deep = any(header.dtype != UINT8 for header in headers)
-    return Survey((int(height), int(width)), file_bands, channels, deep)
+    whites = Counter(x.white_level for x in headers if x.white_level and x.dtype != UINT8)
+    white = max(whites, key=lambda level: (whites[level], level), default=None)
+    return Survey((int(height), int(width)), file_bands, channels, deep, white)
 
 
 def band_statistics(
@@ -85,6 +88,7 @@ def band_statistics(
     nodata: float | None = None,
     max_pixels: int = MAX_PIXELS,
     pages_as_bands: bool = False,
+    white_level: float | None = None,
 ) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """Mean and deviation of each of a model's channels, on its scale and without no-data."""
     file_bands = None
@@ -101,7 +105,8 @@ def band_statistics(
         missing = no_data(stored, nodata, image.header.nodata)
         if missing.all():
             raise BadImage("it holds nothing but no-data values")
-        values = to_channels(np.where(missing, np.float32("nan"), to_float(stored)), in_chans)
+        values = to_float(stored) * np.float32(image.header.gain(white_level))
+        values = to_channels(np.where(missing, np.float32("nan"), values), in_chans)
         return whole.size, float(stored[~missing].min()), _moments(values)
 
     moments, values, lowest = [], 0, math.inf

@@ -8,9 +8,15 @@ import re
 import unicodedata
 from typing import Iterable, Sequence
 
+from ...io.text import from_spreadsheet
+from .tables import BLANK, NO_VALUE
+
 #: Joins the cells of rows that list one image. No cell can hold it.
 ROWS = "\n"
 SEPARATORS = re.compile(r"[;|,]")
+#: Space at an item's ends is written as an escape, and only then read back.
+_EDGE, _ESCAPE = re.compile(r'(?<=^")\s|\s(?="$)'), re.compile(r'"\\[untr]|\\(u00[2a]0|[ntr])"')
+_BREAKS = re.compile(r"[\n\r\ud800-\udfff]")
 _LIST_KEYS = ("choices", "labels", "label", "tags", "classes")
 _WHOLE = re.compile(r"[+-]?\d{1,18}(\.0+)?")
 _DECIMAL = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
@@ -27,7 +33,27 @@ _TWINS = str.maketrans(
 
 def as_list(labels: Iterable[object]) -> str:
     """A cell that holds exactly these labels, whatever their characters."""
-    return json.dumps(list(labels), ensure_ascii=False, default=str)
+    items = (json.dumps(label, ensure_ascii=False, default=str) for label in labels)
+    return "[" + ", ".join(_EDGE.sub(lambda x: f"\\u{ord(x[0]):04x}", x) for x in items) + "]"
+
+
+def exactly(text: str) -> str:
+    """A cell that is read back as this one label: itself, or else a list of it."""
+    is_changed = NO_VALUE.fullmatch(text) or text != from_spreadsheet(text).strip().strip(BLANK)
+    is_changed = is_changed or _BREAKS.search(text) or listed(text) is not None
+    return as_list([text]) if is_changed else text
+
+
+def path_cell(path: str) -> str:
+    """The same for a path, whose line breaks and odd bytes are found again as they stand."""
+    plain = _BREAKS.sub("_", path)
+    return path if exactly(plain) == plain and path == path.strip() else as_list([path])
+
+
+def several(labels: Sequence[str]) -> str:
+    """With semicolons between them, where that is read back the same."""
+    cell = ";".join(labels)
+    return cell if exactly(cell) == cell and separated(cell) == list(labels) else as_list(labels)
 
 
 def listed(cell: str) -> list[str] | None:
@@ -46,7 +72,10 @@ def listed(cell: str) -> list[str] | None:
         if isinstance(value, (list, tuple, set)) and all(
             isinstance(item, (str, int, float)) for item in value
         ):
-            return [text for text in (str(item).strip() for item in value) if text]
+            is_exact = parse is json.loads and _ESCAPE.search(cell)
+            return [
+                text for text in (str(x) if is_exact else str(x).strip() for x in value) if text
+            ]
     return None
 
 

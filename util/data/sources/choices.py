@@ -32,6 +32,8 @@ class Choices(ReadingSettings):
     regression: bool = False
     #: The flags serve several sources, so one that does not fit this source is no error.
     shared: bool = False
+    #: Whether a listing keeps all the cells of its table.
+    keeps_table: bool = False
     #: Whose rules to read by. A stored run knows its data by those of the release that began it.
     edition: int = EDITION
 

@@ -1,4 +1,4 @@
-"""Warnings of what a source leaves out, or holds that it should not."""
+"""What a source leaves out, or holds that it should not."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ import logging
 import os
 import re
 from collections import Counter
-from typing import Iterable, Mapping
+from typing import Mapping
 
 import numpy as np
 
-from ..images import BadImage, read_header
+from ..images import BadImage, decode, read_header
 from ..images.formats import missing_decoder
 from .choices import flag
-from .listing import Hint
 from .samples import Samples
 
 log = logging.getLogger("ipumae")
@@ -23,7 +22,8 @@ _MASK_WORDS = r"masks?|seg|segs|segmentations?|gt|labels?|labelids|annotations?|
 _MASK_END = re.compile(rf"[-_. ]({_MASK_WORDS})([-_]?\d+)?$", re.IGNORECASE)
 _MASK_START = re.compile(rf"({_MASK_WORDS})[-_. ]", re.IGNORECASE)
 _MASK_FOLDER = re.compile(rf"(\w+[-_ ])?({_MASK_WORDS}|ground_?truth)", re.IGNORECASE)
-_LOOKED_AT = 16
+_IMAGES_FOLDER = re.compile(r"(images|imgs?)(/|$)", re.IGNORECASE)
+_LOOKED_AT, _MASK_VALUES = 16, 24
 _REMEDIES = {
     "pages": ("equal pages", "If they are stains or bands, pass --pages_as_bands."),
     "frames": ("frames", "To use them all, save each frame as a file of its own."),
@@ -35,33 +35,39 @@ def unread_formats(ignored: Mapping[str, int]) -> dict[str, str]:
     return {suffix: remedy for suffix in ignored if (remedy := missing_decoder(suffix))}
 
 
-def mask_hints(path: str, names: Iterable[str]) -> tuple[Hint, ...]:
-    """Warn where a fair share of the images are twins of others, as masks are."""
+def mask_patterns(path: str, samples: Samples) -> list[str]:
+    """For --ignore_files, where a fair share of the images are the masks of others."""
+    names = list(samples.names)
     files = [os.path.splitext(name) for name in names]
     stems = Counter(stem for stem, _ in files)
     folders = {stem.rpartition("/")[0] for stem in stems}
     apart = {f: part for f in folders for part in f.split("/") if _MASK_FOLDER.fullmatch(part)}
     bases = {s.rpartition("/")[2] for s in stems if apart and s.rpartition("/")[0] not in apart}
-    named: Counter[str] = Counter()
+    named: dict[str, list[int]] = {}
+    beside: set[str] = set()  # The patterns that no class of photos would match.
+    has_images_folder = any(_IMAGES_FOLDER.search(folder) for folder in folders)
     twins: Counter[str] = Counter()
-    for stem, suffix in files:
+    for row, (stem, suffix) in enumerate(files):
         folder, slash, base = stem.rpartition("/")
         end, start = _MASK_END.search(base[-24:]), _MASK_START.match(base)
         if end and ((own := stem[: -len(end[0])]) in stems or own.rpartition("/")[2] in bases):
-            named[f"*{end[0][: len(end[1]) + 1]}{'*' * bool(end[2])}{suffix}"] += 1
+            pattern = f"*{end[0][: len(end[1]) + 1]}{'*' * bool(end[2])}{suffix}"
+            named.setdefault(pattern, []).append(row)
+            beside.update([pattern] * (own in stems))
         elif start and folder + slash + base[start.end() :] in stems:
-            named[f"{start[0]}*"] += 1
+            named.setdefault(f"{start[0]}*.*", []).append(row)
         elif folder in apart and base in bases:
-            named[f"{apart[folder]}/"] += 1
+            named.setdefault(f"{apart[folder]}/", []).append(row)
+            beside.update([f"{apart[folder]}/"] * has_images_folder)
         elif stems[stem] > 1:
             twins[suffix] += 1
-    if 5 * sum(named.values()) >= len(files):
+    masks = {x: len(rows) for x, rows in named.items() if x in beside or _are_flat(samples, rows)}
+    if 5 * sum(masks.values()) >= len(files):
         log.warning(
-            "%s of the images in %s look like masks of the others, and are read as images. To "
-            "leave them out, pass %s.",
-            *(f"{sum(named.values()):,}", path, flag("ignore_files", *sorted(named))),
+            f"Left out {sum(masks.values()):,} images of {path} as masks of the others: "
+            f"{', '.join(sorted(masks))}. To read them too, pass --ignore_files none."
         )
-        return tuple(Hint("ignore_files", x, "these look like masks") for x in sorted(named))
+        return sorted(masks)
     if len(twins) > 1 and 2 * sum(twins.values()) > len(files):
         suffix = max(twins, key=lambda suffix: (suffix.lower() == ".png", twins[suffix]))
         log.warning(
@@ -69,7 +75,17 @@ def mask_hints(path: str, names: Iterable[str]) -> tuple[Hint, ...]:
             "do, and all are read. To leave out one kind, pass %s or the like.",
             *(f"{twins[suffix]:,}", path, flag("ignore_files", f"*{suffix}")),
         )
-    return ()
+    return []
+
+
+def _are_flat(samples: Samples, rows: list[int]) -> bool:
+    """Whether a few values fill these images. A class of photos may be called "mask" too."""
+    shares = []
+    for row in () if samples.in_order_only else rows[:: -(-len(rows) // 4)]:
+        with contextlib.suppress(OSError, BadImage):
+            counts = np.unique(decode(samples.read(row)), return_counts=True)[1]
+            shares.append(np.sort(counts)[-_MASK_VALUES:].sum() / counts.sum())
+    return min(shares, default=0) > 0.9
 
 
 def warn_of_pages(samples: Samples, max_pixels: int) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from ...errors import UserError
 from .choices import TABLE_FLAGS, Choices, flag
 from .image_table import ImageTable, merge_repeats, open_table, read_rows
+from .labelling_tools import NoImageLabels
 from .listing import OUTSIDE, SPLIT_NAMES, TRAIN, Layout, split_named
 from .locating import Finder
 from .strings import Column, some
@@ -48,13 +49,14 @@ def with_tables(path: str, found: Found, layout: Layout, choices: Choices) -> La
     names = candidates(found)
     # A folder for each class may hold a note each. Only a few are worth opening.
     names = names if len(names) <= 3 * _MOST_OF_A_KIND else [n for n in names if "/" not in n]
-    tables, faults, whole = {}, [], Finder(path, choices, found)
+    faults: list[UserError] = []
+    tables, whole = {}, Finder(path, choices, found)
     for name in names:
         try:
             if table := _naming_images(path, name, whole, choices):
                 tables[name] = table
         except UserError as error:
-            faults.append(str(error))
+            faults.append(error)
     # So `predict` heads its numbers, and so might a table of labels.
     surer = {n: t for n, t in tables.items() if list(t.grid.columns) != ["path", "value"]}
     tables = surer or tables
@@ -62,6 +64,8 @@ def with_tables(path: str, found: Found, layout: Layout, choices: Choices) -> La
     if not tables:
         choices.refuse(TABLE_FLAGS, f"{path} is a folder with no table of its images.{fault}"[:-1])
         problem = layout.label_problem and layout.label_problem + fault
+        if len(layout.columns["label"].values) < 2:  # Its one folder is then no class.
+            problem = next((str(x) for x in faults if isinstance(x, NoImageLabels)), problem)
         return dataclasses.replace(layout, label_problem=problem)
     files = [os.path.join(path, name) for name in tables]
     classes = set(layout.columns["label"].values) - {""}
@@ -136,13 +140,10 @@ def _joined_to(
         for role, column in theirs.columns.items()
         for codes in [np.append(column.codes, -1)[places]]
     }
-    codes, hints = layout.splits, theirs.hints
+    codes = layout.splits
     if (theirs.splits != TRAIN).any():
         codes = np.where(places >= 0, theirs.splits[places], codes).astype(np.int8)
     elif (codes != TRAIN).any():
-        hints = tuple(hint for hint in hints if hint.setting != "split_column")
         codes = np.where((places >= 0) & (codes == OUTSIDE), TRAIN, codes).astype(np.int8)
     problem = theirs.split_problem or layout.split_problem
-    return dataclasses.replace(
-        theirs, splits=codes, columns=columns, split_problem=problem, hints=hints
-    )
+    return dataclasses.replace(theirs, splits=codes, columns=columns, split_problem=problem)

@@ -35,10 +35,16 @@ class Grid:
         accepted = headings[:1] if headings[0] in found.values() else headings
         return [name for name, heading in found.items() if heading in accepted]
 
+    def is_declined(self, choices: Choices, setting: str) -> bool:
+        """Whether a flag says that no column has this role."""
+        word = getattr(choices, setting)
+        may = setting in ("split_column", "group_column") and word and word not in self.columns
+        return bool(may and word.lower() == "none")
+
     def named(self, choices: Choices, setting: str) -> list[str]:
         """The columns that a flag gives by heading or position; none if it is unset."""
         names, found = list(self.columns), []
-        for word in choices.given().get(setting, ()):
+        for word in () if self.is_declined(choices, setting) else choices.given().get(setting, ()):
             matches = self._called(word) or [n for w in word.split(",") for n in self._called(w)]
             if not matches or (not self._called(word) and len(matches) <= word.count(",")):
                 hint = did_you_mean(word, names)

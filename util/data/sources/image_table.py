@@ -144,6 +144,10 @@ def read_rows(
             _head_alike(table.grid, tables[new.index(False)]._replace(column=column), choices)
     grid = joined(path, [table.grid for table in tables])
     layout = table_layout(grid, names, column, np.concatenate(codes), choices)
+    assert layout.table
+    files = (os.path.abspath(os.path.join(root, name)) for name in names)
+    kept = layout.table._replace(files=list(files)) if choices.keeps_table else None
+    layout = dataclasses.replace(layout, table=kept)
     if any(new):
         pending = Column(np.repeat(new, list(map(len, codes))).astype(np.int32), ("", "yes"))
         layout = dataclasses.replace(layout, columns={**layout.columns, "pending": pending})
@@ -187,7 +191,7 @@ def _find_files(
 ) -> tuple[list[str], np.ndarray]:
     grid, cells, root = table.grid, table.grid.columns[table.column], table.finder.root
     for row, cell in enumerate(cells):
-        if not cell or "\n" in cell:
+        if not cell or ("\n" in cell and table.finder.exact(cell)[1] == MISSING):
             fault = "runs over several lines. Close its quote" if cell else "is empty. Fill it in"
             raise UserError(f"{grid.where(row)}: the path {fault} or delete the row.")
     split = split_named(os.path.basename(grid.path)) if split is None else split

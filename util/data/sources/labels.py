@@ -13,14 +13,13 @@ from ...errors import UserError, did_you_mean
 from ..images import Payload
 from .cells import (
     ROWS,
-    SEPARATORS,
     appearance,
-    as_list,
     composed,
     in_order,
     listed,
     look_measured,
     separated,
+    several,
     spaced_cells,
     split_cell,
 )
@@ -31,6 +30,8 @@ from .samples import Samples
 from .strings import Column, Names, some
 
 log = logging.getLogger("ipumae")
+
+_NEEDLESS = re.compile(r"(?<=\d)\.0+$|\.$|^0+(?=\d+(\.0+)?$)")
 
 
 def looks_multi_label(layout: Layout) -> str | None:
@@ -320,7 +321,7 @@ def _warn_of_odd_classes(dataset: DataSet) -> None:
     classes = dataset.classes
     spellings: dict[str, str] = {}
     for name in classes:
-        other = spellings.setdefault(re.sub(r"(?<=\d)\.0+$|\.$", "", name.casefold()), name)
+        other = spellings.setdefault(_NEEDLESS.sub("", name.casefold()), name)
         if other != name:
             log.warning(
                 "%r and %r are two classes. If they are one, spell them alike.", other, name
@@ -373,8 +374,7 @@ def listing_of(dataset: DataSet) -> Listing:
             return classes[int(value)] if value >= 0 else IGNORED
         if value.max() < 0:
             return IGNORED
-        names = list(itertools.compress(classes, value > 0))
-        return as_list(names) if any(map(SEPARATORS.search, names)) else ";".join(names)
+        return several(list(itertools.compress(classes, value > 0)))
 
     columns = {}
     for name, attribute in (("label", "labels"), ("exclude", "excluded"), ("group", "groups")):

@@ -28,12 +28,15 @@ SPLIT_NAMES = {
 IGNORED = "\0"
 
 
-class Hint(NamedTuple):
-    """A flag that would probably give a better reading."""
+class SourceTable(NamedTuple):
+    """A table as its user wrote it, with each row's file and split."""
 
-    setting: str
-    value: str
-    reason: str
+    columns: Mapping[str, Sequence[str]]
+    path_column: str
+    #: The headings of the label, split, group and exclude columns.
+    roles: Mapping[str, Sequence[str]]
+    files: Sequence[str]
+    splits: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,8 @@ class Layout:
     whole_labels: bool = False  # A folder's name is one label, whatever it holds.
     label_problem: str = ""  # Why the labels cannot be used, with the remedy.
     split_problem: str = ""  # Likewise for the splits.
-    hints: tuple[Hint, ...] = ()
     label_name: str = ""  # The heading of the labels, where they have one.
+    table: SourceTable | None = None
 
     def take(self, rows: np.ndarray) -> Layout:
         columns = {name: column.take(rows) for name, column in self.columns.items()}

@@ -13,11 +13,14 @@ from urllib.parse import unquote
 import numpy as np
 
 from ...errors import UserError
+from .cells import listed
 from .choices import Choices
 from .listing import split_named
 from .samples import MISSING
 from .storage import file_size
 from .walk import Found, is_image_name, walk
+
+_FOREIGN = re.compile(r"[/\\]|[a-zA-Z]+:")
 
 
 class Finder:
@@ -48,18 +51,25 @@ class Finder:
     def locate(self, cells: Sequence[str], splits: np.ndarray) -> tuple[list[str], np.ndarray, int]:
         """Each cell's name and size, and how many were found by a search.
 
-        Where half the paths are right as they stand, the rest are missing, and are not sought.
+        Where half the paths are right as they stand, the rest are sought only in another letter
+        case, or if they are another machine's.
         """
         names, sizes = [], np.empty(len(cells), np.int64)
         for row, cell in enumerate(cells):
             name, sizes[row] = self.exact(cell)
             names.append(name)
         rows = np.flatnonzero(sizes == MISSING).tolist()
-        if 2 * len(rows) <= len(cells) or self.choices.first_edition:
+        are_few = 2 * len(rows) <= len(cells)
+        if not rows or self.choices.first_edition or (are_few and self.choices.edition < 3):
             return names, sizes, 0
         fits = [self._fitting(cells[row]) for row in rows]
         usual = statistics.median_low([depth for depth, files in fits if files] or [0])
         for row, (depth, files) in zip(rows, fits):
+            if are_few and files and not _FOREIGN.match(cells[row]):
+                whole = names[row].count("/")
+                files = [x for x in files if self._found.images[x].count("/") == whole == depth - 1]
+            elif are_few and os.path.isdir(os.path.dirname(names[row])):
+                files = []  # Its folder is here, so it is missing.
             # Where the other cells' folders are right, a namesake elsewhere is another image.
             if files and depth >= min(usual, names[row].count("/") + 1):
                 file = self._the_one(cells[row], files, int(splits[row]))
@@ -140,11 +150,20 @@ def _key(parts: Sequence[str]) -> str:
 
 
 def _spellings(cell: str) -> Iterator[str]:
+    if cell.startswith('["') and (items := listed(cell)):  # As we write what a cell cannot hold.
+        yield items[0]
     name = os.path.expanduser(cell.replace("\\", "/"))
     if ".." not in name:  # After a link, `..` is not the folder that the text suggests.
         name = os.path.normpath(name)
     yield name
-    others = (cell, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+    others: tuple[str, ...] = (
+        cell,
+        unicodedata.normalize("NFC", name),
+        unicodedata.normalize("NFD", name),
+    )
+    # Reading a table changes its line breaks, and writing one spells out bytes that are no UTF-8.
+    others += (cell.replace("\n", "\r"), cell.replace("\n", "\r\n"))
+    others += (re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda x: chr(int(x[1], 16)), cell),)
     yield from (other for other in others if other != name)
 
 

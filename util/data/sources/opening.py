@@ -19,10 +19,11 @@ from .archives import ARCHIVE_SUFFIXES
 from .cells import ROWS, as_list, listed
 from .choices import TABLE_FLAGS, Choices, flag, pack_command
 from .dataset import DataSet
-from .doubts import mask_hints, unread_formats
+from .doubts import mask_patterns, unread_formats
 from .folder_tables import candidates, with_tables
 from .folders import folder_layout
 from .image_table import list_tables
+from .labelling_tools import NO_LABEL_FOLDERS
 from .labels import build_dataset
 from .listing import Listing
 from .npz import list_npz
@@ -42,6 +43,7 @@ log = logging.getLogger("ipumae")
 _UNREAD_ARCHIVES = (".tar.zst", ".7z", ".rar")
 #: The endings of each kind of file that holds many images, in order of preference.
 _CONTAINERS = ((".tar",), (".parquet",), (".npz",), ARCHIVE_SUFFIXES)
+_OF_FILES = ("folder", "files", "zip", "tar shards")
 _SEPARATOR_NAMES = {"space": None, " ": None, "tab": "\t", "comma": ",", "semicolon": ";"}
 
 
@@ -97,6 +99,16 @@ def list_for_training(path: str, choices: Choices, nodata: float | None) -> List
 def list_source(path: str, choices: Choices | None = None) -> Listing:
     """Every image that `path` names, with what the source says about each."""
     path, choices = os.path.expanduser(path), choices or Choices()
+    ignored = tuple(x for x in choices.ignore_files if x.lower() != "none")
+    listing = _listed(path, choices.but(ignore_files=ignored))
+    keeps_masks = len(ignored) < len(choices.ignore_files) or choices.edition < 3
+    looks = listing.form in _OF_FILES and not keeps_masks
+    if masks := mask_patterns(path, listing.samples) if looks else ():
+        return _listed(path, choices.but(ignore_files=(*ignored, *masks)))
+    return listing
+
+
+def _listed(path: str, choices: Choices) -> Listing:
     try:
         listing = _list_patiently(path, choices)
     except MemoryError:
@@ -122,10 +134,13 @@ def list_source(path: str, choices: Choices | None = None) -> Listing:
     for suffix, remedy in unread_formats(listing.ignored).items():
         count = f"{listing.ignored[suffix]:,}"
         log.warning("Left out %s %s images, which cannot be read: %s.", count, suffix, remedy)
-    hints = listing.layout.hints
-    if listing.form in ("folder", "files", "zip", "tar shards"):
-        hints += mask_hints(path, listing.samples.names)
-    layout = dataclasses.replace(listing.layout, hints=hints)
+    layout = listing.layout
+    if listing.form in _OF_FILES and layout.whole_labels and choices.edition > 2:
+        labels = layout.columns["label"]
+        labels = labels.reworded(
+            ["" if x.lower() in NO_LABEL_FOLDERS else x for x in labels.values]
+        )
+        layout = dataclasses.replace(layout, columns={**layout.columns, "label": labels})
     return dataclasses.replace(listing, layout=layout, flags={**listing.flags, **choices.given()})
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from ...config.settings import MAX_PIXELS
 from ...errors import Outage, UserError
 from ...io.files import sync, writing
-from ..images import BadImage
+from ..images import BadImage, survey
 from ..images.decoding import OpenImage
 from ..images.pixels import no_data, to_float
 from .dataset import SPLITS, DataSet
@@ -66,6 +66,7 @@ class _Packer:
     keep_alpha: bool
     max_pixels: int
     pages_as_bands: bool
+    white_level: float | None = None
 
     def key(self) -> list[object]:
         """What the stored bytes depend on. Images in memory have nothing to be known again by."""
@@ -73,7 +74,7 @@ class _Packer:
         is_stored = isinstance(samples, StoredSamples)
         where = os.path.realpath(samples.root) if is_stored else os.urandom(8).hex()
         options = [getattr(self, field.name) for field in dataclasses.fields(self)[1:]]
-        return [where, *options]
+        return [where, *options[: None if self.white_level else -1]]
 
     def source(self, index: int) -> list[int]:
         if file := self.samples.file_of(index):
@@ -100,6 +101,8 @@ class _Packer:
         pixels = image.pixels(keep_alpha=self.keep_alpha)
         if not self.decoded:
             return np.frombuffer(payload, np.uint8), False, source
+        if (gain := image.header.gain(self.white_level)) != 1:  # A pack keeps no BitsStored.
+            pixels = to_float(pixels) * np.float32(gain)
         if image.header.nodata is not None and (pixels == image.header.nodata).any():
             # A pack has no place for each file's own marker, and NaN needs none.
             missing = no_data(pixels, self.nodata, image.header.nodata)
@@ -144,7 +147,7 @@ def write_pack(
     pages_as_bands: bool = False,
     max_pixels: int = MAX_PIXELS,
     workers: int | None = 0,
-    overwrite: bool = True,
+    overwrite: bool = False,
     max_bad_fraction: float = MAX_BAD_FRACTION,
 ) -> dict[str, Any]:
     """Write a pack and return its manifest. Unreadable files are left out and listed.
@@ -165,6 +168,10 @@ def write_pack(
         check_nodata(listing.samples, nodata)
         nodata = listing.samples.nodata
     packer = _Packer(listing.samples, decoded, size, nodata, keep_alpha, max_pixels, pages_as_bands)
+    if decoded and not (listing.samples.decoded or listing.samples.in_order_only):
+        with contextlib.suppress(UserError):  # Packing itself says which files are bad.
+            white = survey(listing.samples, max_pixels=max_pixels).white_level
+            packer = dataclasses.replace(packer, white_level=white)
     if decoded and not pages_as_bands:
         warn_of_pages(listing.samples, max_pixels)
     workers = 0 if listing.samples.in_order_only else workers
@@ -204,7 +211,9 @@ def _check_target(target: Path, overwrite: bool) -> None:
             "Give a new or empty folder as --output."
         )
     if not overwrite:
-        raise UserError(f"{target} is already a pack. Pass --overwrite, or another --output.")
+        raise UserError(
+            f"{target} is already a pack. Pass --overwrite (overwrite=True), or another --output."
+        )
 
 
 class _TryAgain(UserError):

@@ -5,9 +5,11 @@ from __future__ import annotations
 import glob
 import os
 import re
+from pathlib import Path
 from typing import Sequence
 
 from ...errors import UserError, did_you_mean
+from ...io.provenance import is_ours
 from .table_files import KINDS
 
 MOST_SHARDS = 1_000_000
@@ -49,3 +51,13 @@ def expand_braces(pattern: str) -> list[str]:
             raise UserError(f"{pattern} stands for over {MOST_SHARDS:,} files. Check its range.")
         paths = [path + str(choice).zfill(width) + after for path in paths for choice in choices]
     return paths
+
+
+def is_read(file: Path, source: str) -> bool:
+    """Whether this existing file is named by a source, or is a file of the user's in its folder."""
+    source = os.path.expanduser(source)
+    for path in [source] if os.path.exists(source) else expand(source):
+        is_inside = Path(path).resolve() in file.resolve().parents
+        if file.samefile(path) or (is_inside and not is_ours(file)):
+            return True
+    return False

@@ -15,7 +15,7 @@ from .cells import is_number, separated
 from .choices import Choices, flag
 from .class_columns import class_columns, is_marks, spread_vectors, truth_of
 from .grid import Grid
-from .listing import SPLIT_NAMES, TRAIN, Hint, Layout, split_named
+from .listing import SPLIT_NAMES, TRAIN, Layout, SourceTable, split_named
 from .numbers import mostly_numbers
 from .strings import Column, some
 from .tables import HEADINGS, NO_VALUE
@@ -24,6 +24,8 @@ log = logging.getLogger("ipumae")
 
 # These are matched against a heading's words.
 _LABEL = re.compile(r"\b(label|class|categor|target|diagnos|dx\b|choice|species|breed|tags?\b|y$)")
+_ALSO_LABEL = re.compile(r"\b(grade|type|kind|defect|disease|finding|level|severity|score|value)\b")
+_BOOKKEEPING = re.compile(r"\b(annotat|predict|total|updated|created|lead time|project|version)")
 _GROUP = re.compile(
     r"\b(patient|subject|lesion|study|case|slide|site|video|sequence|seq|session|person|user|"
     r"participant|scene|specimen|individual|animal|plant|location|hospital|series|exam|eye|group)"
@@ -44,11 +46,9 @@ def table_layout(
     grid: Grid, paths: Sequence[str], taken: str, splits: np.ndarray, choices: Choices
 ) -> Layout:
     """`taken` is the column of the images, `paths`. `splits` stand unless a column gives others."""
-    declined = {
-        x for x in ("split", "group") if _is_declined(grid, getattr(choices, f"{x}_column"))
-    }
+    declined = {x for x in ("split", "group") if grid.is_declined(choices, f"{x}_column")}
     roles = {
-        role: [] if role in ("exclude", *declined) else grid.named(choices, f"{role}_column")
+        role: [] if role == "exclude" else grid.named(choices, f"{role}_column")
         for role in ("label", "split", "group", "exclude")
     }
     asked = {taken, *(name for names in roles.values() for name in names)}
@@ -68,12 +68,22 @@ def table_layout(
     marked = [name for name in spare if is_marks(set(grid.columns[name]))]
     nouns = [name for name in marked if len(marked) > 2 and _words(name).isalpha()]
     rest = [name for name in spare if name not in nouns or _SPLIT.search(_words(name))]
-    hints = _split_hints(grid, rest, paths, taken, roles, splits)
+    if (
+        not (roles["split"] or "split" in declined or (splits != TRAIN).any())
+        and choices.edition > 2
+    ):
+        roles["split"] = _likely_split(grid, rest, paths, taken)
     if not roles["label"] and not label_problem and choices.labelled:
         aside = [n for n in rest if _is_split(grid, n) or _GROUP.search(_words(n))]
         others = [name for name in spare if name not in aside]
         guess = _guess_numbers if choices.regression else _guess_labels
         roles["label"], label_problem = guess(grid, others)
+        rivals = [] if choices.regression else others  # To be the only numbers is a reason.
+        if choices.edition > 2 and _is_merely_left(grid, roles["label"], rivals):
+            offer, roles["label"] = _offer(grid, roles["label"][0]), []
+            label_problem = f"no heading of {grid.path} names a label. If this is it, add:{offer}"
+        elif roles["label"]:
+            log.info("The labels are in %s.", some(map(repr, roles["label"]), 20))
         if label_problem and taken and len(_parents(paths).values) > 1:
             label_problem += (
                 f"\n  {flag('label_column', taken)}  # the folder that holds each image"
@@ -105,11 +115,8 @@ def table_layout(
             split_problem = f"{grid.where(row)}: the split is {found}. Use train, val or test."
     headed = [name for name in roles["label"] if name not in (taken, *grid.unnamed)]
     name = headed[0] if len(headed) == 1 else ""
-    return Layout(splits, columns, classes, False, label_problem, split_problem, tuple(hints), name)
-
-
-def _is_declined(grid: Grid, asked: str | None) -> bool:
-    return asked is not None and asked.lower() == "none" and asked not in grid.columns
+    table = SourceTable(grid.columns, taken, roles, paths, splits)
+    return Layout(splits, columns, classes, False, label_problem, split_problem, name, table)
 
 
 def _words(heading: str) -> str:
@@ -161,37 +168,24 @@ def _is_split(grid: Grid, name: str) -> bool:
     return {cell.lower() for cell in set(grid.columns[name])} - {""} <= SPLIT_NAMES.keys()
 
 
-def _split_hints(
-    grid: Grid,
-    spare: Sequence[str],
-    paths: Sequence[str],
-    taken: str,
-    roles: dict[str, list[str]],
-    splits: np.ndarray,
-) -> list[Hint]:
-    if roles["split"] or (splits != TRAIN).any():
-        return []
-    hints = []
-    for name in (name for name in spare if _is_split(grid, name)):
-        remedy = f"pass {flag('split_column', name)}"
-        if (_splits(grid, name) >= 0).all():
-            hints.append(Hint("split_column", name, "it looks like a split"))
-        else:
-            remedy = f"write train, val or test in every cell of it, and {remedy}"
+def _likely_split(grid: Grid, spare: Sequence[str], paths: Sequence[str], taken: str) -> list[str]:
+    """A column such as is_valid; else that of the paths, if they lie in split folders."""
+    columns = {name: _splits(grid, name) for name in spare if _is_split(grid, name)}
+    for name, codes in {**columns, **({taken: _folder_splits(paths)} if taken else {})}.items():
+        # Under `valid`, a yes for most rows speaks of their quality.
+        least = 0.5 if _words(name).endswith("valid") else 0
+        if (codes >= 0).all() and least < (codes == TRAIN).mean() < 1:
+            log.info(
+                f"The column {name!r} of {grid.path} gives the splits. --split_column names "
+                "another, or none."
+            )
+            return [name]
+    for name in (name for name, codes in columns.items() if len(set(grid.columns[name])) > 1):
         log.warning(
-            "The column %r of %s looks like a split and is not used, so any row may be trained "
-            "on. To use it, %s.",
-            *(name, grid.path, remedy),
+            f"The column {name!r} of {grid.path} is not used as the split. For that, write train, "
+            f"val or test in every cell of it, and pass {flag('split_column', name)}."
         )
-    by_folder = _folder_splits(paths)
-    if not hints and taken and (by_folder >= 0).all() and len(np.unique(by_folder)) > 1:
-        hints.append(Hint("split_column", taken, "the images are in split folders"))
-        log.warning(
-            "The images of %s are in split folders, but any row may be trained on. To keep to "
-            "the folders, pass %s.",
-            *(grid.path, flag("split_column", taken)),
-        )
-    return hints[:1]
+    return []
 
 
 def _likely_group(grid: Grid, spare: Sequence[str], labels: Sequence[str]) -> list[str]:
@@ -210,6 +204,19 @@ def _likely_group(grid: Grid, spare: Sequence[str], labels: Sequence[str]) -> li
         )
         return [name]
     return []
+
+
+def _is_merely_left(grid: Grid, guessed: Sequence[str], spare: Sequence[str]) -> bool:
+    """Whether nothing speaks for a column, but that the others cannot be the label."""
+    if len(guessed) != 1 or guessed[0] in (*grid.classes, *grid.unnamed):
+        return False
+    words = _words(guessed[0])
+    if _LABEL.search(words):
+        return False
+    others = [x for x in spare if not (x in guessed or _ID.search(_words(x)) or _is_index(grid, x))]
+    if "annotation_id" in grid.columns:  # Label Studio heads the choices as its user named them.
+        others = [x for x in others if not _BOOKKEEPING.search(_words(x))]
+    return bool(_BOOKKEEPING.search(words) or (others and not _ALSO_LABEL.search(words)))
 
 
 def _warn_if_nearly_marks(grid: Grid, name: str) -> None:
@@ -243,7 +250,6 @@ def _guess_numbers(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
     named = [name for name in numeric if _words(name) in ("target", "value", "y")]
     likely = named or [name for name in numeric if not _ASIDE.search(_words(name))] or numeric
     if len(likely) == 1:
-        log.info("The labels are the numbers in the column %r.", likely[0])
         return likely, ""
     if numeric:
         problem = f"{grid.path} has several columns of numbers that could be the label. Add one of:"
@@ -276,10 +282,8 @@ def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
     for name in singles if marks else ():
         _warn_if_nearly_marks(grid, name)
     if marks and likely in ([], marks) and (not singles or len(marks) > 2):
-        log.info("The labels are the columns %s: one for each class.", some(map(repr, marks), 20))
         return marks, ""
     if len(singles) == 1 and not marks:
-        log.info("The labels are the column %r: no other could hold them.", singles[0])
         return singles, ""
     options = [_offer(grid, name) for name in list(dict.fromkeys(likely + singles))[:_MOST_OFFERED]]
     if marks:

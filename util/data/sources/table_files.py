@@ -17,6 +17,7 @@ from ...errors import UserError
 from ...io.text import decode_text, read_text, read_up_to
 from ..images.formats import missing_decoder
 from ..images.memory import memory_limit
+from . import labelling_tools
 from .choices import library
 from .grid import Grid, as_cell, grid_of_records
 from .headers import Rows, grid_of_sheets, grid_of_text
@@ -36,6 +37,7 @@ TABLE_SUFFIXES = (
     *(suffix + packed for suffix in (*_TEXT, *_JSON) for packed in ("", *_UNPACKERS)),
     *_WORKBOOKS,
     ".parquet",
+    ".xml",
 )
 KINDS = (
     "a folder, an image, a table (CSV, text, .xlsx, JSON or JSON lines), Parquet, .npz, .zip, tar "
@@ -63,13 +65,17 @@ def read_grid(path: str, finder: Finder) -> Grid:
         text = read_text(path, TABLE_LIMIT_BYTES)
     if not text.strip():
         raise UserError(f"{path} is empty.")
+    if suffix == ".xml":
+        return grid_of_records(path, enumerate(labelling_tools.from_cvat(path, text), 1))
     return _from_json(path, text, finder) if suffix in _JSON else grid_of_text(path, text, finder)
 
 
 def _refuse_unknown(path: str, suffix: str, start: bytes) -> None:
     """Text in any encoding lacks the first control codes, but for the zeros of UTF-16."""
     is_wide = start.startswith((b"\xff\xfe", b"\xfe\xff"))
-    if is_wide or (suffix in (*_TEXT, *_JSON) and not start.startswith((b"PK\x03", b"\x1f\x8b"))):
+    if is_wide or (
+        suffix in (*_TEXT, *_JSON, ".xml") and not start.startswith((b"PK\x03", b"\x1f\x8b"))
+    ):
         return
     if remedy := missing_decoder(suffix):
         raise UserError(f"{path} cannot be read: {remedy}")
@@ -108,7 +114,9 @@ def _sheets(path: str) -> dict[str, Rows]:
 
 def _from_json(path: str, text: str, finder: Finder) -> Grid:
     try:
-        records = list(enumerate(_records(path, json.loads(text)), 1))
+        document = json.loads(text)
+        exported = labelling_tools.from_json(path, document)
+        records = list(enumerate(_records(path, document) if exported is None else exported, 1))
     except (ValueError, RecursionError) as whole:
         records = []
         for number, line in enumerate(text.split("\n"), 1):
@@ -133,9 +141,7 @@ def _records(path: str, document: Any) -> Iterator[Any]:
         for key, value in document.items()
         if isinstance(value, list) and value and isinstance(value[0], (dict, list))
     }
-    if {"images", "annotations", "categories"} <= lists.keys():
-        yield from _coco(path, lists)
-    elif lists and all(key.lower() in SPLIT_NAMES for key in lists):
+    if lists and all(key.lower() in SPLIT_NAMES for key in lists):
         for key, items in lists.items():
             for item in items:
                 cells = item if isinstance(item, list) else [item]
@@ -151,15 +157,3 @@ def _records(path: str, document: Any) -> Iterator[Any]:
             yield {"path": key, **(value if isinstance(value, dict) else {"label": value})}
     else:
         yield document
-
-
-def _coco(path: str, lists: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
-    try:
-        names = {category["id"]: category["name"] for category in lists["categories"]}
-        labels: dict[Any, dict[str, None]] = {}
-        for note in lists["annotations"]:
-            labels.setdefault(note["image_id"], {})[names[note["category_id"]]] = None
-        for image in lists["images"]:
-            yield {**image, "label": list(labels.get(image["id"], ())) or None}
-    except (KeyError, TypeError) as error:
-        raise UserError(f"{path} is like a COCO file, but lacks {error}. Correct it.") from None

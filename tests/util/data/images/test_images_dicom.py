@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 from support import ipumae
 from support.images import GREY, RGB, decoded, gap, opened, pillow, saved, tiff
+from support.results import weights_file
 
+from ipumae import api
 from ipumae.util.data.images import BadImage, decode, looks_like_image, read_header
 
 pydicom = pytest.importorskip("pydicom")
@@ -133,3 +135,20 @@ def test_what_cannot_be_read_says_why():
     ]:
         with pytest.raises(BadImage, match=reason):
             decode(data)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_files_of_different_depths_are_fed_alike(packed, tmp_path):
+    data = tmp_path / "data"
+    for n, bits in enumerate((12, 12, 10, 16, 8, 12)):
+        pixels = (STORED / 4095 * (2**bits - 1)).round().astype("u1" if bits == 8 else "u2")
+        (data / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+        (data / "ab"[n % 2] / f"{n}.dcm").write_bytes(dicom(pixels, BitsStored=bits))
+    if packed:
+        files, data = data, tmp_path / "p"
+        assert ipumae("pack", "--data_path", files, "--output", data, "--size", 40) == 0
+    flags = ("--finetune", weights_file(tmp_path), "--val_split", 0, "--max_steps", 1)
+    assert ipumae("finetune", "--data_path", data, *flags, "--output", tmp_path / "run") == 0
+    model = api.load(tmp_path / "run")
+    fed = (model.preprocess(data).numpy() - model.spec.mean) / model.spec.std
+    assert abs(fed.mean()) < 0.1 and 0.1 < fed.std() < 1.1 and np.ptp(fed, axis=0).max() < 0.02

@@ -72,11 +72,11 @@ def test_a_competitions_folder(tmp_path):
         ("images/{}.png", "masks/{}.png", "masks/"),
     ],
 )
-def test_masks_are_warned_of_and_can_be_left_out(tmp_path, caplog, image, mask, pattern):
+def test_masks_are_left_out_unless_the_user_says_otherwise(tmp_path, caplog, image, mask, pattern):
     images = [image.format(name) for name in "ab"]
     root = make_tree(tmp_path, *images, *(mask.format(name) for name in "ab"))
-    assert len(open_images(root)) == 4
-    assert f"--ignore_files {pattern}" in caplog.text.replace("'", "")
+    assert len(open_images(root)) == (4 if pattern == "*.png" else 2) and pattern in caplog.text
+    assert len(open_data(root, labelled=False, ignore_files="none").train) == 4
     caplog.clear()
     assert list(open_data(root, labelled=False, ignore_files=pattern).train.names) == images
     assert "leaves out 2 images" in caplog.text and "WARNING" not in caplog.text

@@ -4,7 +4,6 @@ import gzip
 import json
 import logging
 import re
-import shlex
 import sys
 
 import pytest
@@ -140,18 +139,17 @@ def test_two_columns_of_files_are_a_choice(tmp_path):
         ("is training", ["1", "1", "1", "0"], "test"),
     ],
 )
-def test_unused_columns_are_named_with_their_flags(tmp_path, caplog, heading, cells, split):
+def test_a_split_column_is_used_unless_the_user_says_otherwise(tmp_path, heading, cells, split):
     text = f"path,label,patient_id,{heading}\n"
     text += "".join(f"{NAMES[n]},{LABELS[n]},{n // 2},{cells[n]}\n" for n in range(4))
-    assert len(read(tmp_path, text, *NAMES).train) == 4
-    assert f"--split_column {shlex.quote(heading)}" in caplog.text
-    assert contents(read(tmp_path, text, split_column=heading))[split] == {NAMES[3]: "dog"}
+    assert len(read(tmp_path, text, *NAMES, split_column="none").train) == 4
+    assert contents(read(tmp_path, text))[split] == {NAMES[3]: "dog"}
 
 
-def test_the_paths_may_give_the_splits(tmp_path, caplog):
+def test_the_paths_may_give_the_splits(tmp_path):
     table = make_table(tmp_path, "path,label\ntrain/1.png,a\ntest/2.png,a\n")
-    assert open_data(table, labelled=True).test is None and "--split_column path" in caplog.text
-    assert len(open_data(table, labelled=True, split_column="path").test) == 1
+    assert open_data(table, labelled=True, split_column="none").test is None
+    assert len(open_data(table, labelled=True).test) == 1
 
 
 def test_the_paths_may_give_the_labels(tmp_path):

@@ -205,7 +205,7 @@ def test_a_link_in_a_tar_may_lead_to_a_later_link(tmp_path, name, mode):
 def test_a_pack_that_is_replaced_gives_the_old_data_or_a_refusal(tmp_path):
     def packed(name, value):
         images = np.full((4, 5, 5), value, np.uint8)
-        write_pack(tmp_path / name, dataset_from_arrays({"train": (images, None)}))
+        write_pack(tmp_path / name, dataset_from_arrays({"train": (images, None)}), overwrite=True)
         return open_images(str(tmp_path / name))
 
     old = packed("p", 1).subset([1, 2])

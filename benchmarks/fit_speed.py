@@ -51,7 +51,7 @@ def fits(name: str, root: Path, folder: Path) -> None:
     with (folder / "all.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("path",), *((x,) for x in train.files)])
     began = time.monotonic()
-    peer = [sys.executable, ROOT / "benchmarks/few_labels_expert.py", folder / "all.csv"]
+    peer = [sys.executable, f"{ROOT}/benchmarks/few_labels_expert.py", f"{folder}/all.csv"]
     print(subprocess.run(peer, check=True, stdout=subprocess.PIPE, text=True).stdout, end="")
     print(f"transformers' whole process: {time.monotonic() - began:.1f} s")
 

@@ -18,6 +18,7 @@ from torch import nn
 from ...util.config.inference import IPU_ONLY, Embedding, Running, check
 from ...util.config.spec import ModelSpec
 from ...util.data.images import Reader
+from ...util.data.images.reader import IMPLAUSIBLE
 from ...util.data.sources import Choices, Images, Samples, given_images
 from ...util.errors import UserError, did_you_mean
 from ...util.process.launch import Launch
@@ -40,8 +41,6 @@ Source = Union[Samples, Iterator[Any]]
 #: From images to this rank's batches of results.
 Task = Callable[[Source], Generator[R, None, None]]
 NOT_FINITE = "the model's output for it is not finite"
-# In standard deviations. Real pixels stay far below; 0-to-255 floats and -9999 do not.
-_IMPLAUSIBLE = 300
 _MOST_BATCHES_OF_PATHS = 256
 log = logging.getLogger("ipumae")
 
@@ -224,12 +223,12 @@ class Engine:
         )
 
     def _doubt(self, samples: Samples, batch: Batch) -> bool:
-        """Warn of the first image whose values are on another scale than the weights expect."""
+        """Warn of the first image that has a few values far beyond what the weights expect."""
         images = batch["images"].numpy()
         if images.dtype == np.uint8:
             return False
         mean, std = np.array(self.spec.mean), np.array(self.spec.std)
-        least, most = min(0, *(mean - _IMPLAUSIBLE * std)), max(2, *(mean + _IMPLAUSIBLE * std))
+        least, most = min(0, *(mean - IMPLAUSIBLE * std)), max(2, *(mean + IMPLAUSIBLE * std))
         for index, pixels in zip(batch["sample"].tolist(), images):
             low, high = (pixels.min(), pixels.max()) if index >= 0 else (0, 0)
             if low < least or high > most:

@@ -253,7 +253,7 @@ def test_the_data_is_never_replaced(classifier, mae, images, tmp_path, capsys):
 
 def test_an_output_that_is_not_finite_is_no_prediction(classifier, images, tmp_path, capsys):
     data = shutil.copytree(images, tmp_path / "data")
-    np.save(data / "huge.npy", np.full((16, 16, 3), 3e38, np.float32))
+    np.save(data / "huge.npy", np.pad(np.full((2, 2), 3e38, np.float32), 7))
     assert len(predict(classifier, data, tmp_path / "p.csv")) == 7
     assert "huge.npy: the model's output for it is not finite" in capsys.readouterr().err
 

@@ -100,6 +100,11 @@ def test_eight_bit_values_in_a_wider_type_are_refused(dtype, tmp_path):
     assert len(model.predict([(pixels / 255 * np.iinfo(dtype).max * 0.9).astype(dtype)])) == 1
 
 
+def test_floats_up_to_255_are_refused(tmp_path):
+    with pytest.raises(api.UserError, match="another scale"):
+        api.load(weights_file(tmp_path)).predict([scene(np.random.default_rng(0))])
+
+
 def test_white_shapes_on_transparency_are_seen(tmp_path):
     pixels = np.full((8, 8, 4), 255)
     pixels[:4, :, 3] = 0

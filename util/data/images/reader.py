@@ -29,7 +29,9 @@ from .resize import resize
 _SHRINKS = (8, 4, 2)
 # A strip is cropped before it is resized once that would make it this many inputs long.
 _LONGEST = 16
-_OVERSHOOT, _FAINT = 1.5, 0.02
+#: In standard deviations. Real pixels stay far below; 0-to-255 floats and -9999 do not.
+IMPLAUSIBLE = 300
+_OVERSHOOT, _FAINT, _MUCH = 1.5, 0.02, 0.05
 
 
 class Box(NamedTuple):
@@ -67,13 +69,22 @@ class Reader:
         if self.own_depth and self.pixel_type != "uint8" and is_plain:
             return to_float(replace(self, pixel_type="uint8")._centre(image))
         pixels = self._centre(image)
-        if self.own_depth and image.header.dtype.kind in "iu" and image.header.dtype != UINT8:
+        if self.own_depth and image.header.dtype != UINT8:
             self._check_scale(pixels, image.header.dtype)
         return pixels
 
     def _check_scale(self, pixels: np.ndarray, dtype: np.dtype) -> None:
-        """8-bit values in a wider type would all look black to weights that expect its range."""
-        top, expected = np.iinfo(dtype).max, np.mean(self.spec.mean) + np.mean(self.spec.std)
+        """Refuse an image that the weights would see as all glare, or as all black."""
+        mean, std = np.array(self.spec.mean), np.array(self.spec.std)
+        if ((np.abs(pixels - mean) > IMPLAUSIBLE * std) & (np.abs(pixels) > 2)).mean() > _MUCH:
+            raise BadImage(
+                f"its values, from {pixels.min():g} to {pixels.max():g}, are on another scale than "
+                f"the weights expect (about {mean.mean():.3g}). If one marks missing data, pass "
+                "--nodata; else scale them as in training"
+            )
+        if dtype.kind == "f":
+            return
+        top, expected = np.iinfo(dtype).max, mean.mean() + std.mean()
         is_faint = pixels.min() + 1 / top < pixels.max() <= _OVERSHOOT * 255 / top
         if is_faint and 255 / top < _FAINT * expected:
             raise BadImage(

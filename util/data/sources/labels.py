@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import re
+from collections import Counter
 from typing import Callable, Sequence
 
 import numpy as np
@@ -55,6 +56,16 @@ def is_multi_label(layout: Layout) -> bool:
         return False
     lists = (listed(cell) for value in layout.columns["label"].values for cell in value.split(ROWS))
     return "unknown" in layout.columns or any(x is not None and len(x) != 1 for x in lists)
+
+
+def combines_labels(layout: Layout) -> bool:
+    """Whether a cell such as a;b holds only labels that other cells have too."""
+    if layout.whole_labels or "label" not in layout.columns:
+        return False
+    cells = set(layout.columns["label"].values).difference(layout.classes)
+    parts = {x: set(re.split(r"\s*[;|]\s*", x)) for x in cells if listed(x) is None}
+    uses = Counter(name for names in parts.values() for name in names)
+    return any(len(names) > 1 and min(uses[x] for x in names) > 1 for names in parts.values())
 
 
 def conflicts(layout: Layout) -> dict[int, list[str]]:

@@ -24,7 +24,7 @@ from .folder_tables import candidates, with_tables
 from .folders import folder_layout
 from .image_table import list_tables
 from .labelling_tools import NO_LABEL_FOLDERS
-from .labels import build_dataset
+from .labels import build_dataset, combines_labels
 from .listing import Listing
 from .npz import list_npz
 from .pack_format import DATA, INDEX, MANIFEST, check_nodata, is_pack, list_pack
@@ -68,6 +68,10 @@ def open_data(
     choices = (choices or Choices.of(check(ReadingSettings, **flags))).but(labelled=labelled)
     regression = labelled and (choices.regression if regression is None else regression)
     listing = list_for_training(path, choices.but(regression=regression), nodata)
+    is_open = multi_label is None and labelled and not regression and choices.edition > 2
+    if is_open and combines_labels(listing.layout):
+        log.info("Cells of %s combine labels, so it is multi-label. See --no_multi_label.", path)
+        multi_label = True
     dataset = build_dataset(
         listing, labelled, multi_label, ignore_labels, has_pool, choices.first_edition, regression
     )

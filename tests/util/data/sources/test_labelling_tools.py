@@ -112,6 +112,12 @@ def test_fiftyones_labels(folder, form):
     assert labels_of(folder / "labels.json") == labels_of(folder) == LABELS
 
 
+def test_cells_that_combine_known_labels_are_several(folder):
+    table = write_rows(folder / "t.csv", [("path", "label"), *zip("abc", ("x", "y", "x;y"))])
+    assert labels_of(table)["c.png"] == {"x", "y"}
+    assert labels_of(table, multi_label=False)["c.png"] == "x;y"
+
+
 def test_leading_zeros_are_remarked_on_as_decimals_are(folder, caplog):
     labels_of(write_rows(folder / "t.csv", [("path", "label"), ("a", "01"), ("b", "1")]))
     assert "'01' and '1' are two classes" in caplog.text

@@ -68,6 +68,7 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
     metric = "rmse" if is_number else "balanced_acc"
     keywords: dict[str, Any] = {**write_tables(folder, labelled, pool, test)}
     keywords.update(regression=is_number or None, best_metric=None if args.unasked else metric)
+    keywords.update(epochs=args.epochs)
     for method in (x for x in args.methods if x not in found):
         # Heat maps change no score. Every test image is scored, as the expert's are.
         no_maps = mock.patch.object(scorer, "_MOST_HEATMAPS", 0)
@@ -75,6 +76,7 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
             api.fit(**keywords, **METHODS[method], output=folder / method)
         summary = read_document(folder / method / "summary.json")
         found[method] = {**summary["leaderboard"][0], "tested": summary["test"][metric]}
+        found[method].update(trained=[x["name"] for x in summary["leaderboard"] if x["scored_in"]])
         found[method].update(
             test=summary["test"]["score"], plain=(summary.get("plain_head") or {}).get("score")
         )
@@ -123,6 +125,7 @@ def main() -> None:
     parser.add_argument("--uneven", action="store_true", help="even labels, and a pool of 10 to 1")
     parser.add_argument("--unasked", action="store_true", help="leave --best_metric out")
     parser.add_argument("--tuning", action="store_true", help="score on held-out training images")
+    parser.add_argument("--epochs", type=int, help="the most epochs of a network that fit trains")
     parser.add_argument("--output", default="runs/few_labels")
     args = parser.parse_args()
     cells = {

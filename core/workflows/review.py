@@ -80,7 +80,8 @@ def _next_fit(
     if table and s.path_column:
         flags["path_column"] = table.path_column
     is_fit = read_document(fit / "summary.json").get("task") == "fit"
-    flags["unlabelled"] = pool or (str(folder / "label_next_all.csv") if table else s.data_path)
+    is_table = table and not Path(s.data_path or "").expanduser().is_dir()
+    flags["unlabelled"] = pool or (str(folder / "label_next_all.csv") if is_table else s.data_path)
     return {**flags, "output": str(fit if is_fit else folder / "fit")}
 
 

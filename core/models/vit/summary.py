@@ -31,7 +31,9 @@ def segments(trunk: Sequence[Segment], head: Segment, spec: FlatSpec) -> list[Se
             tokens = block(x[:, :count], batch)
             parts = [tokens, x[:, count:]] if number > min(read, default=number) else [tokens]
             if number in read:  # The final norm's parameters live on another IPU, and add nothing.
-                normed = F.layer_norm(tokens.float(), (spec.embed_dim,), eps=spec.norm_eps)
+                # torch 2.0's ONNX exporter needs a scale and a bias.
+                ones = torch.ones(spec.embed_dim, device=x.device)
+                normed = F.layer_norm(tokens.float(), ones.shape, ones, 0 * ones, spec.norm_eps)
                 found = [normed[:, :1]] * bool(prefix) + _statistics(normed[:, prefix:])
                 parts += [part.to(tokens.dtype) for part in found]
             return torch.cat(parts, dim=1)

@@ -25,6 +25,7 @@ from benchmarks.few_labels_data import REGRESSIONS, SETS, Split, draw, load
 from ipumae import api
 from ipumae.core.evaluation import scorer
 from ipumae.core.features.evidence import Evidence
+from ipumae.core.fit import policy
 from ipumae.util.io.files import write_json
 from ipumae.util.io.run_folder import read_document
 from ipumae.util.tracking.log import quietly
@@ -68,7 +69,6 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
     metric = "rmse" if is_number else "balanced_acc"
     keywords: dict[str, Any] = {**write_tables(folder, labelled, pool, test)}
     keywords.update(regression=is_number or None, best_metric=None if args.unasked else metric)
-    keywords.update(epochs=args.epochs)
     for method in (x for x in args.methods if x not in found):
         # Heat maps change no score. Every test image is scored, as the expert's are.
         no_maps = mock.patch.object(scorer, "_MOST_HEATMAPS", 0)
@@ -76,7 +76,6 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
             api.fit(**keywords, **METHODS[method], output=folder / method)
         summary = read_document(folder / method / "summary.json")
         found[method] = {**summary["leaderboard"][0], "tested": summary["test"][metric]}
-        found[method].update(trained=[x["name"] for x in summary["leaderboard"] if x["scored_in"]])
         found[method].update(
             test=summary["test"]["score"], plain=(summary.get("plain_head") or {}).get("score")
         )
@@ -125,9 +124,11 @@ def main() -> None:
     parser.add_argument("--uneven", action="store_true", help="even labels, and a pool of 10 to 1")
     parser.add_argument("--unasked", action="store_true", help="leave --best_metric out")
     parser.add_argument("--tuning", action="store_true", help="score on held-out training images")
-    parser.add_argument("--epochs", type=int, help="the most epochs of a network that fit trains")
+    parser.add_argument("--heads_only", action="store_true", help="let fit train no network")
     parser.add_argument("--output", default="runs/few_labels")
     args = parser.parse_args()
+    if args.heads_only:
+        mock.patch.object(policy, "train").start()
     cells = {
         (name, count): [cell(args, name, count, seed) for seed in args.draws]
         for name, count in itertools.product(args.sets, args.labels)

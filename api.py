@@ -59,8 +59,8 @@ def load(weights: _Path, **settings: Any) -> Model:
     return Model(concealed(os.fspath(weights)), check(Running, **settings))
 
 
-def fit(data_path: _Path, **settings: Any) -> Model:
-    """The best model that the time allows: `ipumae fit`, with its flags as keywords."""
+def fit(data_path: _Path, **settings: Any) -> Model | None:
+    """`ipumae fit`, with its flags as keywords: the best model. None after `compile_only`."""
     return python_api.fit({"data_path": data_path, **settings})
 
 

@@ -17,6 +17,4 @@ case ${1:-} in
 esac
 [ -n "${POPLAR_SDK_ENABLED:-}" ] || fail "enable the Poplar SDK first: source SDK/enable"
 
-# Graphcore's ViT-B settings were published with this memory-saving option.
-export POPLAR_ENGINE_OPTIONS=${POPLAR_ENGINE_OPTIONS:-'{"opt.enableMultiAccessCopies":"false"}'}
 exec "$root/run" "$1" --config "$recipe" "${@:2}"

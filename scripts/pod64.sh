@@ -48,9 +48,6 @@ else
   [ -z "${HOSTS:-}" ] || launch+=(--host="$HOSTS")
 fi
 
-# The first saves memory. The second lets devices wait for an instance that compiles or saves.
-engine='{"opt.enableMultiAccessCopies":"false","target.hostSyncTimeout":"3000"}'
-export POPLAR_ENGINE_OPTIONS=${POPLAR_ENGINE_OPTIONS:-$engine}
 passed=
 for name in PATH LD_LIBRARY_PATH PYTHONPATH CPATH OPAL_PREFIX POPLAR_SDK_ENABLED \
   POPLAR_ENGINE_OPTIONS POPTORCH_CACHE_DIR POPTORCH_WAIT_FOR_IPU GLOO_SOCKET_IFNAME; do

@@ -8,6 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from ...util.data.collate import Collater
@@ -131,6 +132,8 @@ class Evaluator(abc.ABC):
 class Backend(abc.ABC):
     #: "fp32", "bf16" or "fp16".
     precision: str
+    #: Where plain torch code, such as a heat map's, runs.
+    torch_device = torch.device("cpu")
 
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
         self.plan, self.ranks = plan, ranks

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ..workflows.acceptance import Target
 
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "safetensors")
-_CHECKS = ("agreement", "resume", "cache", "launcher", "speed")
+_CHECKS = ("agreement", "variants", "resume", "cache", "launcher", "speed")
 _DEFAULT_OUTPUT = Path("runs", "doctor.txt")
 
 
@@ -123,6 +123,8 @@ def _run(
             obstacle = ""
             if target.device == "ipu_model" and name not in ("agreement", "resume"):
                 obstacle = "it does not apply to the simulator"
+            elif name == "variants" and target.device != "ipu":
+                obstacle = "it is for the IPU's compiler"
             elif launched and name in ("cache", "launcher"):
                 obstacle = "it needs doctor to be started without a launcher"
             if obstacle:
@@ -220,4 +222,6 @@ def _as_launched(asked: str, targets: Sequence["Target"]) -> Tuple[Launch, List[
     (target,) = (target for target in targets if target.device == s.device)
     flags = f"{target.flags} --ipus {s.ipus} --replica {s.replica}" if s.ipus else target.flags
     replicas = s.replica or launch.size
-    return launch, [replace(target, flags=flags, replicas=replicas, ipus=s.ipus or 1)]
+    return launch, [
+        replace(target, flags=flags, replicas=replicas, ipus=s.ipus or 1, is_launched=True)
+    ]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import time
-
 from ...util.config.fitting import checked, fit_fields
 from ...util.config.flags import typed_flags
+from ...util.process import clock
 
 _DESCRIPTION = (
     "Find the best model for your images in the time given, and say how good it is. The same "
@@ -14,7 +13,7 @@ _DESCRIPTION = (
 
 
 def main(argv: list[str]) -> int:
-    began = time.monotonic()
+    began = clock.now()
     own, shared = checked(typed_flags(fit_fields(), argv, "fit", _DESCRIPTION))
 
     from ..fit.job import fit

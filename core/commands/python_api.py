@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from typing import Any, Iterator, Mapping
 
 import torch
@@ -14,6 +13,7 @@ from ...util.config.inference import Running
 from ...util.config.keywords import read_keywords
 from ...util.config.request import request_from
 from ...util.config.settings import Settings
+from ...util.process import clock
 from ...util.tracking.log import console, quietly
 from ..fit import job
 from ..inference.model import Model
@@ -24,12 +24,12 @@ _PLACEMENT = ("device", "ipu_model")
 _CTRL_C = 130
 
 
-def fit(keywords: Mapping[str, Any]) -> Model:
-    began = time.monotonic()
+def fit(keywords: Mapping[str, Any]) -> Model | None:
+    began = clock.now()
     own, shared = checked(read_keywords(fit_fields(), keywords))
     with _as_a_guest():
         job.fit(own, shared, began)
-        return _model(own.output, shared)
+        return None if own.compile_only else _model(own.output, shared)
 
 
 def train(task: str, keywords: Mapping[str, Any]) -> Model | None:

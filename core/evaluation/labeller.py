@@ -20,7 +20,8 @@ from ..weights.weights_file import some
 from . import pseudo_labels
 from .validation import Validation
 
-_ROUNDS, _LEAST_ROUND = 50, 10
+#: On the IPU, each round loads two programs.
+_ROUNDS, _IPU_ROUNDS, _LEAST_ROUND = 50, 8, 10
 #: Labelled images that the teacher is tried on, and that the pool is compared with.
 _REFERENCES = 256
 _IMAGES_AT_A_TIME = 8192
@@ -33,9 +34,8 @@ class Labeller:
         self.plan, self.views, self.classes = plan, views, plan.spec.classes
         s, total, calls = plan.settings, plan.schedule.total_steps, plan.batch.iterations
         self.references = data.train.subset(take_labels(data.train, _REFERENCES, s.seed))
-        self.round = (
-            math.ceil((s.pseudo_round or max(_LEAST_ROUND, total / _ROUNDS)) / calls) * calls
-        )
+        usual = max(_LEAST_ROUND, total / (_IPU_ROUNDS if s.device == "ipu" else _ROUNDS))
+        self.round = math.ceil((s.pseudo_round or usual) / calls) * calls
         self.teacher: Tensors = {}
         #: The labels hold for the steps before this one.
         self.until = 1 + int(s.pseudo_warmup * total)

@@ -7,6 +7,7 @@ import logging
 from typing import Any, Iterator
 
 import numpy as np
+import torch
 
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
@@ -101,7 +102,8 @@ class Scored:
     def details(self, split: str, step: int, weights: Tensors | None = None) -> dict[str, Any]:
         """The content of scores.json. With the weights, the first mistakes get heat maps."""
         scorer = self.scorer
-        shown = details(self.scores, self.split, scorer.runner.reader, scorer.spec, weights)
+        reader, device = scorer.runner.reader, scorer.runner.backend.torch_device
+        shown = details(self.scores, self.split, reader, scorer.spec, weights, device)
         return {"split": split, "step": step, **shown, "unreadable": self.unreadable}
 
     def warn_of_doubts(self, title: str) -> None:
@@ -130,11 +132,12 @@ def details(
     reader: Reader,
     spec: ModelSpec,
     weights: Tensors | None,
+    device: torch.device | str,
     maps: int = _MOST_HEATMAPS,
 ) -> dict[str, Any]:
     """Each class's scores, and pictures of the mistakes. Up to `maps` of them get heat maps."""
     shown, maps = [], min(maps, _MOST_HEATMAPS) if weights else 0
-    network = build(spec, weights) if maps and scores.mistakes else None
+    network = build(spec, weights).to(device) if maps and scores.mistakes else None
     for number, mistake in enumerate(map(dict, scores.mistakes)):
         index = mistake.pop("index")
         shown.append({"path": samples.name(index), **mistake, "picture": None})

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import logging
 import math
-import time
 from typing import Generator
 
 import numpy as np
@@ -18,6 +17,7 @@ from ...util.data.digests import digests
 from ...util.data.images import Reader
 from ...util.data.sources import Samples
 from ...util.errors import UserError
+from ...util.process import clock
 from ...util.tracking.counter import counting
 from ..backends.protocol import Backend, Tensors
 from ..evaluation.runner import Rows, Runner, refuse_if_none_read
@@ -58,14 +58,14 @@ class Extractor:
 
         After `seconds` no more are computed, once the first `least` images are done.
         """
-        ranks, ends = self.backend.ranks, time.monotonic() + seconds
+        ranks, ends = self.backend.ranks, clock.now() + seconds
         result = self.store.read(keys if ranks.is_first else keys[:0])
         missing = ranks.told_by(0, np.flatnonzero(~result.found))
         log.info(f"Features of {len(keys):,} images: {len(keys) - len(missing):,} are stored.")
         if not len(missing) or (seconds <= 0 and missing[0] >= least):
             return result
         unsaved: list[int] = []
-        done, saved_at = 0, time.monotonic()
+        done, saved_at = 0, clock.now()
 
         def save() -> None:
             self.store.write(keys[unsaved], result.values[unsaved], result.seconds_an_image)
@@ -80,7 +80,7 @@ class Extractor:
                         result.values[places], result.found[places] = rows.outputs, True
                         result.seconds_an_image = min(result.seconds_an_image, pace)
                         unsaved += places.tolist()
-                    now = time.monotonic()
+                    now = clock.now()
                     if len(unsaved) >= _IMAGES_A_FILE or now > saved_at + _SECONDS_A_FILE:
                         saved_at = now
                         save()
@@ -104,7 +104,7 @@ class Extractor:
         runner = self.runner
         runner.expect(len(samples))
         with runner.holding(self.tensors), counting(len(samples)) as advance:
-            began = time.monotonic()
+            began = clock.now()
             with contextlib.closing(runner.run(samples, len)) as batches:
                 for mine, _ in batches:
                     with np.errstate(over="ignore"):
@@ -118,6 +118,6 @@ class Extractor:
                             "Check its values, and pass --nodata if one marks missing data."
                         ).shared()
                     advance(len(rows.indices) + len(rows.unreadable))
-                    now = time.monotonic()
+                    now = clock.now()
                     yield rows, (now - began) / len(rows.indices) if len(rows.indices) else math.inf
                     began = now

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ...util.config.settings import Settings
+from ...util.config.spec import ModelSpec
 from ...util.data.fields import are_known
 from ...util.data.images import Reader
 from ...util.data.sources import Samples
@@ -17,10 +18,18 @@ from ..backends.protocol import Backend, Tensors
 from ..evaluation.logistic import solve
 from ..evaluation.scorer import Scored, Scorer
 from ..evaluation.scores import linear_batches
-from ..models import build
+from ..models import build, outline
 from .extraction import Extractor
 
 log = logging.getLogger("ipumae")
+
+
+def with_head(spec: ModelSpec, tensors: Tensors, weight: np.ndarray, bias: np.ndarray) -> Tensors:
+    """The head is given in the labels' units."""
+    tensors, layer, (mean, std) = dict(tensors), outline(spec).head_name, spec.flat.target_scale
+    for name, values in ((f"{layer}.weight", weight / std), (f"{layer}.bias", (bias - mean) / std)):
+        tensors[name] = torch.from_numpy(values).float().reshape(tensors[name].shape)
+    return tensors
 
 
 class SolvedHead:
@@ -51,11 +60,7 @@ class SolvedHead:
             lambda: solve(rows.outputs, labels, read.groups, len(spec.classes), s.seed)
         )
         #: The starting tensors, with the new head.
-        self.tensors = dict(start)
-        mean, std = spec.flat.target_scale
-        for name, values in (("weight", found.weight / std), ("bias", (found.bias - mean) / std)):
-            name = f"{network.head_name}.{name}"
-            self.tensors[name] = torch.from_numpy(values).float().reshape(start[name].shape)
+        self.tensors = with_head(spec, start, found.weight, found.bias)
 
         #: The training images' scores, each from the fold that left it out.
         self.cross_validated: Scored | None = None

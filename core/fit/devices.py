@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
-import time
 from typing import Any, Callable, Dict, Iterator, TypeVar, cast
 
 import numpy as np
 
 from ...util.config import rules
+from ...util.config.batch import usable_cores
 from ...util.config.request import Request, request_from
+from ...util.config.settings import Settings
 from ...util.data.sources import Samples
 from ...util.errors import Diverged
 from ...util.io.run_folder import read_document
+from ...util.process import clock
 from ...util.process.ranks import Ranks
-from ...util.tracking.log import quietly
+from ...util.tracking.log import ALOUD, quietly
+from ..backends.choice import choose_device
 from ..features.store import Features
 from ..inference.outputs import Outputs, in_fastest_precision
+from ..planning.costs import training_flops
+from ..planning.explain import layout
 from ..training.assembly import planned, starting_weights
 from ..training.pace import measure
 from ..weights import Weights, adapt
@@ -27,8 +33,11 @@ from ..workflows import preflight
 Flags = Dict[str, Any]
 F = TypeVar("F", bound=Callable[..., Any])
 _TRIAL_S = 1.5
+#: What one of a host's cores computes in a second, at the least.
+_CORE_FLOPS = 2e10
 #: On a processor, a batch of this many pixels is fast and ends soon after a deadline.
 _CPU_PIXELS, _CPU_IMAGES = 8 * 224 * 224, (8, 256)
+log = logging.getLogger("ipumae")
 
 
 def _on_all_ranks(method: F) -> F:
@@ -82,6 +91,19 @@ class Devices:
             request = request.changed(batch_size=int(np.clip(images, *_CPU_IMAGES)))
         self.source, self.outputs = source, Outputs(request, self.ranks, source)
         self.held.enter_context(self.outputs.backend.in_use())
+        if request.settings.device == "ipu":
+            log.info(f"Features: {layout(self.outputs.backend.plan)}", extra=ALOUD)
+
+    @_on_all_ranks
+    def compile_features(self, source: Weights) -> None:
+        outputs = Outputs(in_fastest_precision(self.request), self.ranks, source)
+        log.info(f"Features: {layout(outputs.backend.plan)}", extra=ALOUD)
+        with outputs.backend.in_use():
+            outputs.extractor.runner.compile()
+
+    @_on_all_ranks
+    def compile_run(self, task: str, flags: Flags) -> None:
+        preflight.run(request_from(task, {**flags, "compile_only": True}))
 
     @_on_all_ranks
     def _features(self, samples: Samples, keys: np.ndarray, seconds: float, least: int) -> Features:
@@ -94,22 +116,30 @@ class Devices:
     @_on_all_ranks
     def logits(self, weights: Weights, samples: Samples) -> np.ndarray:
         self._release()
-        return Outputs(in_fastest_precision(self.request), self.ranks, weights).logits(samples)
+        request, s = self.request, self.request.settings
+        if s.device == "ipu":  # The host scores a few images sooner than a program compiles.
+            kept = {name: getattr(s, name) for name in ("pixel_type", "max_pixels", "timeout")}
+            request = Request(request.task, Settings(device="cpu", **kept))
+        return Outputs(in_fastest_precision(request), self.ranks, weights).logits(samples)
 
     @_on_all_ranks
     def timing(self, task: str, flags: Flags) -> dict[str, float]:
         """A run's measured seconds for an epoch, an image and all else; and an epoch's updates."""
         self._release()
-        s, began = self.request.settings, time.monotonic()
-        request = rules.consistent(request_from(task, flags))
-        request = request.changed(device=s.device, replica=s.replica, ipus=s.ipus)
+        s, began = self.request.settings, clock.now()
+        request, _ = choose_device(rules.consistent(request_from(task, flags)))
         start = starting_weights(request, self.ranks)
         spec, published = (start.spec, start.published) if start else (None, False)
         plan, splits = planned(request, self.ranks, spec, published)
+        if s.device == "ipu":
+            log.info(f"Training: {layout(plan)}", extra=ALOUD)
         tensors = adapt(start, plan.spec, s.seed) if start else None
-        opening = time.monotonic() - began
+        opening = clock.now() - began
         pace = measure(plan, splits, tensors, self.ranks, _TRIAL_S)
         found = {"epoch": pace.epoch(plan), "image": pace.image, "fixed": 1 + opening + pace.setup}
+        found["scoring"] = pace.image
+        if s.device == "ipu":
+            found["scoring"] = (training_flops(plan.spec) or 0) / 3 / (_CORE_FLOPS * usable_cores())
         return {**found, "updates": plan.schedule.steps_per_epoch}
 
     @_on_all_ranks
@@ -118,7 +148,7 @@ class Devices:
         self._release()
         request = request_from(task, flags)
         try:
-            if code := preflight.run(request, time.monotonic() + seconds):
+            if code := preflight.run(request, clock.now() + seconds):
                 raise SystemExit(code)
         except Diverged:
             return 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
+import tempfile
 import zlib
 from pathlib import Path
 from typing import Iterator, Sequence
@@ -23,7 +24,7 @@ from ...util.data.sources import DataSet, Samples
 from ...util.data.sources.splitting import label_order
 from ...util.data.sources.strings import some
 from ...util.errors import UserError
-from ...util.io.files import write_json
+from ...util.io.files import write_json, writing
 from ...util.io.run_folder import claimed, read_document
 from ...util.process.ranks import joined
 from ...util.report.fit_page import conclusion
@@ -43,6 +44,7 @@ from .probing import baselines
 from .publishing import Publisher
 from .search import Notes, Search
 from .starts import Start, starts_for
+from .warm_up import warm_up
 
 #: Starting up and writing a first model take about this long on two cores.
 LEAST_SECONDS = 15
@@ -64,7 +66,13 @@ def fit(own: FitSettings, flags: Flags, began: float) -> None:
             f"The least that a fit can take is about {LEAST_SECONDS} seconds, so this one will "
             f"pass its --time_limit of {own.time_limit}."
         )
-    request, launch = choose_device(request_from("finetune", flags))
+    request, launch = choose_device(
+        request_from("finetune", flags).changed(compile_only=own.compile_only)
+    )
+    if own.compile_only and request.settings.device != "ipu":
+        raise UserError("--compile_only is refused: only on the IPU does a fit compile first.")
+    if request.settings.device == "ipu" and not flags.keys() & {"half", "precision"}:
+        flags = {**flags, "half": True}
     rules.for_device(request, request.settings.device)  # This refuses another device's flags.
     path = Path(own.output).expanduser()
     with joined(launch, path, request.settings.timeout) as ranks:
@@ -72,10 +80,27 @@ def fit(own: FitSettings, flags: Flags, began: float) -> None:
         if not ranks.is_first:
             devices.follow()
             return
-        with devices.leading(), claimed(path), _each_warning_once():
-            folder = Folder(path)
-            with logging_to(path / "log.txt", muted_by_quietly=True):
-                lead(own, dict(flags), devices, folder, clock)
+        with devices.leading(), _each_warning_once():
+            if own.compile_only:
+                _compile(own, dict(flags), devices, clock.limit)
+                return
+            with claimed(path):
+                folder = Folder(path)
+                with logging_to(path / "log.txt", muted_by_quietly=True):
+                    lead(own, dict(flags), devices, folder, clock)
+
+
+def _compile(own: FitSettings, flags: Flags, devices: Devices, limit: float) -> None:
+    request, _, data, facts = _opened(own, flags, devices.request)
+    train = _labelled(data.train, data, request.settings.seed, limit)
+    images = train, _pool(data, {"train": train}, limit)
+    devices.take_pixels_as("float32" if facts.deep else "uint8")
+    # Beside the output, since all hosts share that.
+    with writing(beside := Path(own.output).expanduser().parent):
+        beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".compiling-", dir=beside) as scratch:
+        starts = starts_for(own.weights, facts, "ipu")
+        warm_up(devices, request, flags, facts, starts, images, Path(scratch))
 
 
 def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock: Clock) -> None:
@@ -108,6 +133,8 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
     log.info(
         f"Expected duration: at most {in_words(max(LEAST_SECONDS, clock.limit - clock.spent))}."
     )
+    if s.device == "ipu":
+        log.info("That includes compiling, unless one program takes most of the time left.")
     if evidence.grouping:
         log.info(evidence.grouping)
     devices.take_pixels_as("float32" if facts.deep else "uint8")

@@ -10,7 +10,7 @@ from ...util.errors import UserError
 from ...util.tracking.log import quietly
 from ..features.sources import as_source
 from ..weights import Weights
-from .devices import Flags
+from . import recipes
 from .leaderboard import CLEARLY
 from .probing import Probing
 from .routes import Route, Training, pretraining_flags, run
@@ -29,8 +29,7 @@ _LABELLED_SHARE, _POOL_SHARE, _LAST_POOL_SHARE = 0.6, 0.4, 0.8
 _TEST_SHARE = 0.15
 #: Seconds that a further start takes before its first image.
 _LOADING_S = 15
-_SMALL_SIDE = 64
-_LEAST_MAE_IMAGES, _LEAST_MAE_EPOCHS, _MOST_MAE_EPOCHS = 1000, 30, 400
+_LEAST_MAE_EPOCHS, _MOST_MAE_EPOCHS = 30, 400
 #: Training on an image takes this many forward passes, and an update has at least so many images.
 _PASSES, _LEAST_BATCH = 2.5, 16
 
@@ -56,7 +55,8 @@ def _opened(search: Search, start: Start, first: Probing | None) -> Probing | No
     # A further start is of use only with all the labels that the first has.
     needed = first.table.probe.count if first and first.table else 0
     if first and not search.length(
-        f"time for {start.name}", lambda: clock.left > _LOADING_S + needed * first.seconds_an_image
+        f"time for {start.name}",
+        lambda: clock.left - clock.for_compiling > _LOADING_S + needed * first.seconds_an_image,
     ):
         search.notes.unaffordable.append(f"A head on {start.reference}")
         return None
@@ -151,8 +151,10 @@ def _needs_own_network(search: Search) -> bool:
     board = search.board
     if not board.best or all(x.is_stopgap for x in board.candidates.values() if x.model):
         return True
+    if search.request.settings.device == "ipu":  # Three more programs, for a ViT that seldom wins.
+        return False
     if "majority" in board.unbeaten():  # Nothing is known, and only small images are cheap to try.
-        return max(search.facts.size) <= _SMALL_SIDE
+        return max(search.facts.size) <= recipes.SMALL_SIDE
     return any(
         board.explained(x) > _PIXELS_SUFFICE * board.explained(board.best)
         and board.lead(x, board.candidates["majority"]) > CLEARLY
@@ -162,11 +164,10 @@ def _needs_own_network(search: Search) -> bool:
 
 
 def random_features(search: Search, probed: dict[Start, Probing]) -> Probing | None:
-    """A head on random features takes seconds and no download. On an IPU it takes a compilation."""
-    is_cheap = search.request.settings.device != "ipu" and not _is_solved(search)
-    if probed and not (is_cheap and _needs_own_network(search) and search.clock.left > 0):
+    """A head on random features takes seconds and no download."""
+    if probed and (_is_solved(search) or not _needs_own_network(search) or search.clock.left <= 0):
         return None
-    name, flags = _own_network(search)
+    name, flags = recipes.own_model(search.request.settings)
     with quietly():
         source = as_source(None, search.request.changed(**flags), search.facts)
     probing = Probing(search, f"random-{name}", "random features", source)
@@ -199,38 +200,21 @@ def train(search: Search, probed: dict[Start, Probing], stopgap: Probing | None)
 
 
 def _adapting(search: Search, start: Start, probing: Probing, teacher: Probing | None) -> Route:
-    """A published start needs only a nudge, on fixed soft targets. One's own is trained in full."""
-    source, spec = probing.source, probing.source.spec
-    fed = spec.preprocessing
-    flags: Flags = {"finetune": start.reference, "input_size": fed.input_size, "crop_pct": 1.0}
-    flags.update({"in_chans": fed.in_chans, "crop_scale": (1.0, 1.0), "crop_ratio": (1.0, 1.0)})
-    views = 1 + 2 * bool(teacher)
-    pace = _PASSES * _LEAST_BATCH * views * probing.seconds_an_image
-    shared = {"teacher": teacher, "barred": probing.barred, "seconds_an_update": pace}
-    if not source.published:
-        flags.update(_small_vit_head(search) if spec.is_vit else {})
-        title = f"Fine-tuning of {probing.title}"
-        return Route(f"{start.name}-finetune", title, flags, 100, 6000, 30, True, **shared)  # type: ignore[arg-type]
-    flags.update({"pseudo_warmup": 1.0} if teacher else {})
-    if spec.is_vit:  # With a head that timm and transformers can both express.
-        pooling = (
-            {"pool": "mean"} if spec.plain.flat.pool else {"global_pool": spec.flat.global_pool}
-        )
-        flags.update(lora_rank=8, **pooling)
-    name, what = ("lora", "LoRA") if spec.is_vit else ("finetune", "Fine-tuning")
-    return Route(f"{start.name}-{name}", f"{what} of {probing.title}", flags, 60, 300, 5, **shared)  # type: ignore[arg-type]
+    source, s = probing.source, search.request.settings
+    flags = recipes.adapting(start.reference, source, s, search.facts, bool(teacher))
+    pace = _PASSES * _LEAST_BATCH * (1 + 2 * bool(teacher)) * probing.seconds_an_image
+    name, what = ("lora", "LoRA") if "lora_rank" in flags else ("finetune", "Fine-tuning")
+    lengths = (60, 300, 5, False) if source.published else (100, 6000, 30, True)
+    title = f"{what} of {probing.title}"
+    return Route(f"{start.name}-{name}", title, flags, *lengths, teacher, probing, pace)
 
 
 def _train_own_network(search: Search, teacher: Probing | None) -> None:
-    """A CNN beats an MAE on small pools, so the MAE gets what that leaves. An IPU has no CNN."""
-    name, flags = _own_network(search)
-    flags = {**flags, "crop_pct": 1.0, **({"pseudo_warmup": 0.2} if teacher else {})}
-    if size := search.request.settings.input_size:
-        flags["input_size"] = size
-    if name == "vit":
-        flags.update(_small_vit_head(search), crop_scale=(1.0, 1.0), crop_ratio=(1.0, 1.0))
-        if _pretrain(search, teacher):
-            return
+    """A CNN beats an MAE on small pools, so the MAE gets what that leaves."""
+    s = search.request.settings
+    name, flags = recipes.own_model(s)[0], recipes.from_nothing(s, search.facts, bool(teacher))
+    if name == "vit" and _pretrain(search, teacher):
+        return
     title = f"A small {'CNN' if name == 'cnn' else 'ViT'}" + ", self-trained" * bool(teacher)
     route = Route(name + "-self" * bool(teacher), title, flags, 100, 6000, 30, True, teacher)
     Training(search, route).run(search.clock.left)
@@ -240,12 +224,13 @@ def _train_own_network(search: Search, teacher: Probing | None) -> None:
 
 def _pretrain(search: Search, teacher: Probing | None) -> bool:
     """An MAE of the pool, in half of the time left. It is then a start like any other."""
-    if len(search.pool) < _LEAST_MAE_IMAGES:
+    if len(search.pool) < recipes.LEAST_MAE_IMAGES:
         return False
-    title, clock, flags = "MAE pre-training", search.clock, pretraining_flags(search)
+    title, clock, pool = "MAE pre-training", search.clock, search.request.settings.unlabelled or ""
+    flags = pretraining_flags(search.flags, pool, search.pool, search.folder.stages / "mae.npz")
 
     def epochs() -> int:
-        if clock.left < clock.limit / 5:
+        if clock.left < max(clock.limit / 5, 3 * clock.for_compiling):  # It leads to two more.
             return 0
         pace = search.devices.timing("pretrain", flags)
         most = min(_MOST_MAE_EPOCHS, search.most_epochs or _MOST_MAE_EPOCHS)
@@ -262,12 +247,3 @@ def _pretrain(search: Search, teacher: Probing | None) -> bool:
     if _probe(search, probing, None, is_last=False):
         Training(search, _adapting(search, start, probing, teacher)).run(clock.left)
     return True
-
-
-def _own_network(search: Search) -> tuple[str, Flags]:
-    return ("vit", {}) if search.request.settings.device == "ipu" else ("cnn", {"model": "cnn"})
-
-
-def _small_vit_head(search: Search) -> Flags:
-    """Small images are aligned, so their head is shown where each feature is."""
-    return {"pool": "grid"} if max(search.facts.size) <= _SMALL_SIDE else {}

@@ -170,6 +170,15 @@ class Probing:
         rows = rows[self.table.found[rows]]
         return self.table.probe.soft_targets(self.table.row[rows])[0]
 
+    def plain_head(self, rows: np.ndarray) -> np.ndarray:
+        """As a `Selection` holds it: on the network's usual features, from only these images."""
+        assert self.table
+        table = self.table.of_plain_columns() if self.source.spec.has_summary else self.table
+        probe, rows = table.probe, table.row[rows[table.found[rows]]]
+        head = probe.on_features(probe.with_pool(rows) if len(probe.pool) else probe.alone(rows))
+        mean, std = probe.scale
+        return np.c_[std * head.weight.astype(float), std * head.bias.astype(float) + mean]
+
     def curve(self) -> dict[str, Any]:
         """The score of the head on the labels alone, against their number."""
         assert self.table

@@ -84,11 +84,13 @@ class Publisher:
 
         s, scored = search.devices.request.settings, search.folds.scored[best.verdict.rows]
         reader = Reader(weights.spec.preprocessing, s.pixel_type or "uint8", s.max_pixels)
-        # Heat maps are drawn on the host, whose speed only a processor's fit has measured.
-        pace = best.model.seconds_an_image if s.device == "cpu" else 0.5
+        # Beside an IPU the host draws the heat maps, and its speed has not been measured.
+        device, pace = (
+            ("cpu", 0.5) if s.device == "ipu" else (s.device, best.model.seconds_an_image)
+        )
         maps = int(max(0, clock.left) / (_HEAT_MAP_PASSES * pace + 1e-9))
         shown = details(
-            best.verdict.scores, scored.samples, reader, weights.spec, weights.tensors, maps
+            best.verdict.scores, scored.samples, reader, weights.spec, weights.tensors, device, maps
         )
         split = "val" if search.folds.split == "val" else "cross_validation"
         write_json(self.path / "scores.json", {"format_version": 1, "split": split, **shown})

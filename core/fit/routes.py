@@ -57,8 +57,8 @@ class Route:
     keeps_gaining: bool = False
     #: Whose soft targets the pool starts with. Without one, the pool is not used.
     teacher: Probing | None = None
-    #: The judge's images that its start has learnt.
-    barred: np.ndarray | None = None
+    #: Its start's features, which give it a head to begin with.
+    start: Probing | None = None
     #: The least that an update can take, where that is known without a trial.
     seconds_an_update: float = 0.0
 
@@ -85,7 +85,7 @@ class Training:
             name = f"{route.name}-fold-{number}"
             found = self._check(name, rows, scored, plan["epochs"], number == plan["checks"])
             outputs[scored] = found
-            outputs[route.barred if route.barred is not None else []] = np.nan
+            outputs[route.start.barred if route.start else []] = np.nan
             verdict = search.folds.judge.verdict(outputs)
             if verdict is None or np.isnan(found).all():
                 search.notes.warn(f"{route.title} is left out: it diverged, or ran out of time.")
@@ -93,7 +93,7 @@ class Training:
             model = Network(
                 search,
                 search.folder.stages / name / MODEL,
-                plan["image"],
+                plan,
                 (len(rows), self._pool_size),
             )
             basis = search.folds.basis(number, self.parts)
@@ -117,9 +117,10 @@ class Training:
         search, route, folds = self.search, self.route, self.search.folds
         ends = search.clock.spent + seconds
         last = (folds.split == "train") * (_GOING_ON if route.keeps_gaining else _ANEW)
-        least = 1 if search.most_epochs else route.least
+        least: float = 1 if search.most_epochs else route.least
         if seconds < search.clock.limit / 20 or (
-            (self.checks + last) * least * route.seconds_an_update > seconds
+            (self.checks + last) * least * route.seconds_an_update + search.clock.for_compiling
+            > seconds
         ):
             return None
         rows, scored = self.parts[0]
@@ -132,13 +133,15 @@ class Training:
             return None
         most = max(route.epochs, min(40 * route.epochs, math.ceil(route.enough / pace["updates"])))
         most = min(most, search.most_epochs or most)
-        fixed, seconds = pace["fixed"] + len(scored) * pace["image"], ends - search.clock.spent
+        fixed, seconds = pace["fixed"] + len(scored) * pace["scoring"], ends - search.clock.spent
 
         def epochs(checks: int) -> int:
             training = seconds - (checks + bool(last)) * fixed
             return min(most, int(training / (checks + last) / pace["epoch"]))
 
-        if epochs(self.checks) < min(most, route.least / pace["updates"]):
+        # A program that has been compiled is worth any length.
+        least = 1 if search.request.settings.device == "ipu" else route.least / pace["updates"]
+        if epochs(self.checks) < min(most, least):
             return None
         more = [n for n in range(self.checks, len(self.parts) + 1) if epochs(n) == most]
         checks = max(more, default=self.checks)
@@ -186,7 +189,7 @@ class Training:
         model = Network(
             search,
             search.folder.stages / route.name / MODEL,
-            plan["image"],
+            plan,
             (labels, self._pool_size),
         )
         seconds, runs = checked.seconds + search.clock.spent - began, (checked.runs[0], route.name)
@@ -212,19 +215,20 @@ class Training:
             if teacher:
                 pool, targets = list(teacher.pool.samples.names), teacher.soft_targets(rows)
                 selection = dataclasses.replace(selection, pool=pool, targets=targets)
+            if (start := self.route.start) and start.source.published:
+                selection = dataclasses.replace(selection, head=start.plain_head(rows))
             selection.save(path)
         pool_flag = {"unlabelled": search.request.settings.unlabelled} if teacher else {}
         return {**search.flags, **pool_flag, **self.route.flags, "selection": str(path)}
 
 
-def pretraining_flags(search: Search) -> Flags:
-    """For an MAE of the pool, which holds none of the images that score it."""
-    path, pool = search.folder.stages / "mae.npz", search.request.settings.unlabelled or ""
-    Selection(list(search.pool.samples.names)).save(path)
-    is_other_folder = pool != search.flags["data_path"] and os.path.isdir(pool)
+def pretraining_flags(shared: Flags, pool: str, images: Images, path: Path) -> Flags:
+    """For an MAE of the pool's `images`, none of which score it. They are listed at `path`."""
+    Selection(list(images.samples.names)).save(path)
+    is_other_folder = pool != shared["data_path"] and os.path.isdir(pool)
     flags = {
         name: value
-        for name, value in search.flags.items()
+        for name, value in shared.items()
         if not fields_of(Settings)[name].rule.only and not (is_other_folder and name in TABLE_FLAGS)
     }
     return {**flags, "data_path": pool, "selection": str(path)}
@@ -263,16 +267,17 @@ class Network:
     """A run's last weights, as a leaderboard's `Model`."""
 
     def __init__(
-        self, search: Search, path: Path, pace: float, learnt_from: tuple[int, int]
+        self, search: Search, path: Path, pace: dict[str, float], learnt_from: tuple[int, int]
     ) -> None:
         self.search, self.path = search, path
-        self.seconds_an_image, self.learnt_from = pace, learnt_from
+        self.seconds_an_image, self.scoring_pace = pace["image"], pace["scoring"]
+        self.learnt_from = learnt_from
         self.megabytes = 1e-6 * self.path.stat().st_size if self.path.exists() else math.nan
 
     def weights(self) -> tuple[Weights, Verdict | None]:
         return load_weights(str(self.path)), None
 
     def outputs(self, images: Images, seconds: float) -> np.ndarray:
-        count = max(self.search.evidence.least, int(seconds / self.seconds_an_image))
+        count = max(self.search.evidence.least, int(seconds / self.scoring_pace))
         outputs = self.search.devices.logits(self.weights()[0], images[:count].samples)
         return np.pad(outputs, ((0, len(images) - len(outputs)), (0, 0)), constant_values=np.nan)

@@ -27,7 +27,7 @@ class Outputs:
 
     def __init__(self, request: Request, ranks: Ranks, weights: Weights) -> None:
         s, self.weights = request.settings, weights
-        self.backend = inference_backend(request, weights.spec, ranks)
+        self.backend = inference_backend(request, weights.spec, ranks, whole_pod=True)
         pixel_type = s.pixel_type or "uint8"
         self.reader = Reader(weights.spec.preprocessing, pixel_type, s.max_pixels, s.fast_decode)
 

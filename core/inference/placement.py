@@ -21,9 +21,13 @@ PLACEMENT = (
 )
 
 
-def inference_backend(request: Request, spec: ModelSpec, ranks: Ranks) -> Backend:
+def inference_backend(
+    request: Request, spec: ModelSpec, ranks: Ranks, whole_pod: bool = False
+) -> Backend:
     """Only the request's placement counts: the weights say what the model is."""
     values = {name: getattr(request.settings, name) for name in PLACEMENT}
+    if request.settings.device == "ipu" and not request.settings.ipu_model:
+        values["pod"] = request.settings.pod if whole_pod else 1
     if "pipeline" not in request.typed:
         values["pipeline"] = None
     if request.settings.device != "ipu":

@@ -91,6 +91,20 @@ def explain(plan: Plan) -> None:
         )
 
 
+def layout(plan: Plan) -> str:
+    """An IPU plan in one line."""
+    s, batch = plan.settings, plan.batch
+    text = (
+        f"{plan.devices * batch.replicas} IPUs, {plan.devices} in each replica, in {s.precision}."
+    )
+    if s.eval:
+        return text
+    return (
+        f"{text} Global batch {batch.total} = micro-batch {batch.micro} x accumulation "
+        f"{batch.accumulation} x replicas {batch.replicas}, at a learning rate of {s.lr:.3g}."
+    )
+
+
 def _bytes_per_image(plan: Plan) -> int:
     sizes = input_bytes(plan.spec, plan.settings)
     if not plan.spec.is_vit:
@@ -140,9 +154,13 @@ def _explain_ipu_use(plan: Plan) -> None:
             f"PopTorch reserves IPUs in powers of two, so it takes {plan.reserved_ipus} and uses "
             f"{used}. Choose powers of two for --ipus and --replica."
         )
+    if s.pod and plan.reserved_ipus < s.pod and "replica" not in plan.request.asked:
+        log.info(
+            f"This uses {used} of {s.pod} IPUs. More replicas need a larger --global_batch_size."
+        )
     if s.compile_only and not s.ipu_model:
         log.info(
             f"The cache will serve a job of {batch.loaders} x {batch.local_replicas} replicas "
-            "(processes x replicas in each). For another count, compile under the same poprun "
-            "flags as the real run, with --offline-mode=yes."
+            "(processes x replicas in each). For another count, give the real run's --pod, or "
+            "compile under its poprun flags with --offline-mode=yes."
         )

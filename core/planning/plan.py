@@ -8,7 +8,7 @@ import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any
 
 from ...util.config import rules
 from ...util.config.architecture import SPEC_SETTINGS, DataFacts, choose_spec
@@ -25,13 +25,11 @@ from ...util.config.settings import Settings
 from ...util.config.spec import DecoderSpec, ModelSpec
 from ...util.errors import UserError
 from ...util.io.files import cache_folder
-from . import memory
+from . import pod
 from .costs import segment_costs
-from .stages import Costs, Stage, balanced, depths, devices_spanned, forward_stages, stages_of
+from .stages import Costs, Stage, balanced, depths, devices_spanned, stages_of
 
 GENERATED_BATCHES = 10
-_IPU_COUNTS = (1, 2, 4, 8, 16)
-_DEFAULT_IPU_MICRO_BATCH = 4
 
 
 @dataclass(frozen=True)
@@ -98,16 +96,16 @@ def make_plan(
         )
 
     images = data.images if data else None
+    sized_for = (data and data.selected_from) or images
     if device == "ipu":
-        micro = default_micro_batch(images, _DEFAULT_IPU_MICRO_BATCH)
-        stages = _ipu_stages(s, spec, s.batch_size or micro, ranks, teacher)
-        least = 2 * forward_stages(stages) - 1
+        request = _with_accumulators(request, spec)
+        stages, batch, least = pod.plan(request, spec, sized_for, ranks, teacher)
     else:
-        micro = default_micro_batch(images)
         stages = _native_stages(s, segment_costs(spec))
         least = len(stages) if s.pipeline_ranks > 1 else 1
-        s = with_default_global_batch(s, images, ranks, least)
-    batch = plan_batch(s, device == "ipu", ranks, micro, least)
+        if not s.replica:
+            s = with_default_global_batch(s, sized_for, max(1, ranks // s.pipeline_ranks), least)
+        batch = plan_batch(s, False, ranks, default_micro_batch(sized_for), least)
     request = plan_loader(request, batch, device)
 
     steps_per_epoch = updates_per_epoch(s, images or GENERATED_BATCHES * batch.total, batch.total)
@@ -170,27 +168,15 @@ def _native_stages(s: Settings, costs: Costs) -> tuple[Stage, ...]:
     return stages_of(costs, s.pipeline, devices)
 
 
-def _ipu_stages(
-    s: Settings, spec: ModelSpec, micro: int, ranks: int, teacher: ModelSpec | None
-) -> tuple[Stage, ...]:
-    costs = segment_costs(spec)
-    if s.pipeline:
-        spanned = devices_spanned(costs, s.pipeline)
-        return stages_of(costs, s.pipeline, s.ipus or spanned)
-    declared = s.replica or ranks
-    replicas = 1 if s.ipu_model else declared
-
-    def overflow(stages: Sequence[Stage]) -> float:
-        local_replicas = max(1, replicas // ranks)
-        return memory.overflow_mb(memory.estimate(spec, stages, s, micro, local_replicas, teacher))
-
-    total = s.global_batch_size or micro * (s.gradient_accumulation_count or 0) * declared
-    most_stages = (total // (micro * replicas) + 1) // 2 if total else sum(depths(costs))
-    for ipus in [s.ipus] if s.ipus else [n for n in _IPU_COUNTS if n <= depths(costs)[0]]:
-        stages = stages_of(costs, balanced(costs, ipus, most_stages, overflow), ipus)
-        if not overflow(stages):
-            break
-    return stages
+def _with_accumulators(request: Request, spec: ModelSpec) -> Request:
+    """LayerScale stays in float32, and PopART cannot add its gradient to a half accumulator."""
+    s = request.settings
+    trains_blocks = not (s.eval or s.linear_probe) and (not s.lora_rank or s.lora_full_blocks)
+    if s.precision != "fp16" or not (spec.flat.layer_scale and trains_blocks):
+        return request
+    if "float32_accumulators" in request.typed:
+        return request.reduced("float32_accumulators", True, "LayerScale trains in float32")
+    return request.changed(float32_accumulators=True)
 
 
 def _check_ipu_counts(plan: Plan) -> None:

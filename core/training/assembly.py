@@ -15,6 +15,7 @@ from ...util.data.collate import TrainingCollater
 from ...util.data.digests import digests
 from ...util.data.fields import are_known
 from ...util.data.sampler import Sampler
+from ...util.data.sources import DataSet
 from ...util.data.sources.choices import EDITION
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
@@ -25,6 +26,7 @@ from ..evaluation.validation import Context
 from ..models import build
 from ..models.freezing import freeze
 from ..objectives import objective_for
+from ..objectives.objective import Objective
 from ..planning.plan import Plan, make_plan
 from ..weights import Weights, load_weights
 from ..weights.teachers import planned_teacher
@@ -109,6 +111,16 @@ def remembering(plan: Plan, splits: Splits, start: Weights | None, ranks: Ranks)
     )
 
 
+def seeded_objective(plan: Plan, data: DataSet, start: Tensors | None) -> Objective:
+    """Every rank draws the same new tensors."""
+    s = plan.settings
+    network = build(plan.spec, start, s.seed, s)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(s.seed)
+        freeze(network, s)
+        return objective_for(plan.request)(network, plan, data)
+
+
 def assemble(
     backend: Backend,
     splits: Splits,
@@ -124,11 +136,7 @@ def assemble(
     last_step = _last_step(plan, tally.step)
 
     tensors = start.weights.tensors if isinstance(start, Checkpoint) else start
-    network = build(plan.spec, tensors, s.seed, s)
-    with torch.random.fork_rng(devices=[]):  # Every rank must draw the same new tensors.
-        torch.default_generator.manual_seed(s.seed)
-        freeze(network, s)
-        objective = objective_for(plan.request)(network, plan, data)
+    objective = seeded_objective(plan, data, tensors)
     if resumed:
         live = objective.tensors()
         objective.load({n: x for n, x in resumed.objective_state.items() if n in live})

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import math
-import time
 from dataclasses import dataclass
 from typing import Any, Mapping
+
+import numpy as np
 
 from ...util.config.durations import in_words, seconds_in
 from ...util.config.request import Request
 from ...util.config.schedule import Schedule, updates_per_epoch
 from ...util.data.sources import DataSet
+from ...util.process import clock
 from ...util.process.ranks import Ranks
 from ...util.tracking.recorder import Recorder
 from ..backends.choice import make_backend
 from ..backends.protocol import Tensors
+from ..evaluation.runner import Runner
 from ..planning.costs import training_flops, views_in_a_row
 from ..planning.plan import Plan
 from .assembly import assemble
@@ -50,6 +54,8 @@ class Pace:
     image: float
     #: Building the model, copying its weights, and the report's heat maps.
     setup: float
+    #: What an evaluation takes beyond its images: workers, weights, and on the IPU its program.
+    turn: float = 0.0
 
     def epoch(self, plan: Plan) -> float:
         return plan.schedule.steps_per_epoch * self.labelled_update(plan)
@@ -62,7 +68,9 @@ class Pace:
         return _OVERHEAD * self.update + seen * self.image
 
     def scoring(self, plan: Plan, images: Any) -> float:
-        return len(images or ()) * self.image * (2 if plan.settings.ema_decay else 1)
+        if not images:
+            return 0.0
+        return (len(images) * self.image + self.turn) * (2 if plan.settings.ema_decay else 1)
 
     def rest(self, plan: Plan, data: DataSet, step: int = 0) -> float:
         """From this step to the end of the schedule."""
@@ -95,18 +103,20 @@ def measure(
     plan: Plan, splits: Splits, start: Tensors | None, ranks: Ranks, seconds: float
 ) -> Pace:
     """Train a throw-away copy for about this long. Every rank gets the slowest one's pace."""
-    began, trial = time.monotonic(), _shortened(plan)
+    began, trial = clock.now(), _shortened(plan)
     backend = make_backend(trial, ranks)
     with backend.in_use():
         run = assemble(backend, splits, Recorder(), start)
         run.objective.rows_interact = True  # No image is skipped, as late in self-training.
-        setup = time.monotonic() - began
+        setup = clock.now() - began
         update = _time_updates(run, seconds) * plan.batch.total / backend.plan.batch.total
-        image = _time_evaluation(run, splits.data) or update / plan.batch.total / 3
+        image, turn = update / plan.batch.total / 3, 0.0
+        for runner in run.validation.runners[-1:]:
+            image, turn = _time_evaluation(run, runner, splits.data, seconds / 4)
     maps = (
         HEAT_MAP_PASSES * image * bool(plan.spec.classes and (splits.data.val or splits.data.test))
     )
-    return Pace(*ranks.largest([update, image, 2 * setup + maps]))
+    return Pace(*ranks.largest([update, image, 2 * setup + maps, turn]))
 
 
 def _shortened(plan: Plan) -> Plan:
@@ -133,20 +143,30 @@ def _time_updates(run: Run, seconds: float) -> float:
         for step in sampler.steps[::calls]:
             run.trainer.step(next(batches), 0.0, step)
             run.trainer.drain()
-            ends.append(time.monotonic())
+            ends.append(clock.now())
             if run.ranks.largest([ends[-1] - ends[0]])[0] > seconds:
                 break
     timed = ends[len(ends) // 4 :]  # The first updates also fill caches.
     return (timed[-1] - timed[0]) / (len(timed) - 1) / calls
 
 
-def _time_evaluation(run: Run, data: DataSet) -> float | None:
-    for runner in run.validation.runners[-1:]:
-        images = data.train.subset(range(min(len(data.train), 2 * run.plan.batch.total)))
-        weights, began = run.objective.published(run.trainer.weights()), time.monotonic()
-        runner.gather(images, weights)
-        return (time.monotonic() - began) / len(images)
-    return None
+def _time_evaluation(
+    run: Run, runner: Runner, data: DataSet, seconds: float
+) -> tuple[float, float]:
+    """The seconds of an image, from the batches after the first; and those of a turn."""
+    samples, rows = data.val or data.test or data.train, runner.evaluator.rows * run.ranks.size
+    images = samples.subset(np.arange(max(len(samples), 2 * rows)) % len(samples))
+    began, ends = clock.now(), []
+    weights = run.objective.published(run.trainer.weights())
+    with runner.holding(weights), contextlib.closing(runner.run(images, len)) as batches:
+        for _ in batches:
+            ends.append(clock.now())
+            if run.ranks.largest([ends[-1] - ends[0]])[0] > seconds:
+                break
+    image = (ends[-1] - ends[0]) / (min(len(images), len(ends) * rows) - rows)
+    turn = max(0.0, ends[0] - began - rows * image)
+    # On the IPU, the training program is then loaded again.
+    return image, turn * (2 if run.plan.settings.device == "ipu" else 1)
 
 
 def within(plan: Plan, data: DataSet, pace: Pace, seconds: float) -> Plan:
@@ -214,6 +234,7 @@ def forecast(plan: Plan, data: DataSet, pace: Pace, spent: float) -> Plan:
 def _announce(plan: Plan, seconds: float) -> None:
     limit = plan.settings.time_limit
     hint = "" if limit else " --time_limit chooses a length to fit your time."
+    hint += " Compiling is not counted." * bool(limit and clock.compilations)
     log.info(f"Expected duration: about {in_words(seconds)}.{hint}")
     if limit and plan.schedule.total_steps == 1 and seconds > seconds_in(limit):
         log.warning(f"--time_limit {limit} is too short: even a single update will exceed it.")
@@ -229,7 +250,7 @@ class Watch:
         self.first: tuple[int, float] | None = None
 
     def __call__(self, run: Run) -> bool:
-        step, now = run.tally.step, time.monotonic()
+        step, now = run.tally.step, clock.now()
         if not self.announced:
             busy = run.tally.seconds["train"] + run.tally.seconds["data_wait"]
             self.first = self.first or (step, busy)

@@ -100,7 +100,7 @@ def open_splits(
     s, labelled, held_out = request.settings, request.task == "finetune", None
     data = data or open_whole(request)
     fraction = DEFAULT_VAL_SPLIT if s.val_split is None and labelled else s.val_split
-    fingerprint = data.train.fingerprint()
+    fingerprint, whole = data.train.fingerprint(), len(data.train)
     is_divided = s.fold or s.solve_head or (fraction and data.val is None)
     if labelled and is_divided and not s.selection and edition > 2:
         grouped = with_copies_grouped(data.train, s, _facts(s, data, source))
@@ -134,7 +134,7 @@ def open_splits(
         data = dataclasses.replace(data, val=data.val.subset(chosen))
     if not s.test:
         data = dataclasses.replace(data, test=None)
-    facts = _facts(s, data, source)
+    facts = dataclasses.replace(_facts(s, data, source), selected_from=whole * bool(s.selection))
     if s.pages_as_bands is None and not facts.pages_as_bands:
         warn_of_pages(data.train, s.max_pixels)
     return Splits(data, facts, held_out)

@@ -24,7 +24,16 @@ from ...util.process.ranks import Ranks
 from ...util.tracking.log import quietly
 from . import speedcheck
 from .bug_report import BugReport
-from .selfcheck import STEPS, TOLERANCES, Reference, Trace, plain_trace, read_trace, run_quietly
+from .selfcheck import (
+    STEPS,
+    TOLERANCES,
+    VARIANTS,
+    Reference,
+    Trace,
+    plain_trace,
+    read_trace,
+    run_quietly,
+)
 
 #: Whether it passed, and what was found.
 Verdict = Tuple[bool, str]
@@ -52,6 +61,7 @@ class Target:
     #: The layout that a launcher dictates.
     replicas: int = 1
     ipus: int = 1
+    is_launched: bool = False
 
 
 class Acceptance:
@@ -59,13 +69,13 @@ class Acceptance:
 
     def __init__(self, report: BugReport, folder: Path, ranks: Ranks) -> None:
         self.report, self.folder, self.ranks = report, folder, ranks
-        self.references: dict[tuple[str, int, int], Reference] = {}
+        self.references: dict[tuple[str, int, int, str], Reference] = {}
 
     def agreement(self, target: Target) -> None:
         def compare(task: str, flags: str | None, bits: int) -> Verdict:
             reference = self._reference(task, target)
             if flags is None:
-                return _agrees(reference, plain_trace(reference.plan))
+                return _agrees(reference, plain_trace(reference.plan, reference.start))
             return _agrees(reference, reference.train([*self._flags(target), *flags.split()]), bits)
 
         ways: list[tuple[str, str | None, int]] = [("fp32", "", 32)]
@@ -74,6 +84,19 @@ class Acceptance:
         for task in ("pretrain", "finetune"):
             for name, flags, bits in ways:
                 self._check(target, f"{task}, {name}", partial(compare, task, flags, bits))
+
+    def variants(self, target: Target) -> None:
+        def compare(task: str, more: str, flags: str) -> Verdict:
+            replicas = target.replicas if target.is_launched else 2 if target.count >= 2 else 1
+            reference = self._reference(task, dataclasses.replace(target, replicas=replicas), more)
+            if not target.is_launched:  # Replicas of one IPU each have a schedule of their own.
+                flags += (
+                    f" --replica {replicas} --ipus {1 + (target.count >= 4 and 'clip' not in more)}"
+                )
+            return _agrees(reference, reference.train([*self._flags(target), *flags.split()]), 16)
+
+        for name, (task, more) in VARIANTS.items():
+            self._check(target, f"{name}, 16 bits", partial(compare, task, more, target.half))
 
     def resume(self, target: Target) -> None:
         def stop_and_go_on() -> Verdict:
@@ -154,8 +177,8 @@ class Acceptance:
         cache = ["--cache_dir", str(self.folder / "cache")] * (target.device == "ipu")
         return [*target.flags.split(), *cache]
 
-    def _reference(self, task: str, target: Target) -> Reference:
-        key = (task, target.replicas, target.ipus)
+    def _reference(self, task: str, target: Target, more: str = "") -> Reference:
+        key = (task, target.replicas, target.ipus, more)
         if key not in self.references:
             folder = self.folder / f"runs-{len(self.references)}"
             self.references[key] = Reference(task, folder, self.ranks, *key[1:])

@@ -25,7 +25,10 @@ def compile_only(request: Request, ranks: Ranks) -> int:
     if s.device != "ipu":
         request = request.changed(compile=True)
     if s.data_path and not is_here(s.data_path):
-        log.info(f"{s.data_path} is not on this host, so the shapes come from the settings.")
+        log.warning(
+            f"{s.data_path} is not on this host, so the shapes come from the settings. The real "
+            "run compiles again if its data gives another batch, model or loss."
+        )
         request = request.changed(data_path=None)
     source = starting_weights(request, ranks)
     request, published = request.changed(max_steps=None), bool(source and source.published)
@@ -38,10 +41,11 @@ def compile_only(request: Request, ranks: Ranks) -> int:
             "cache unless it has as many: pass --nb_classes."
         )
     began = time.monotonic()
-    if s.device == "ipu" and plan.settings.solve_head:
+    if s.device == "ipu" and plan.settings.solve_head and not s.selection:
         _compile_features(plan, ranks)
-    with backend.in_use():
-        assemble(backend, splits, Recorder(), None)
+    if not (plan.settings.linear_probe and plan.settings.solve_head):
+        with backend.in_use():
+            assemble(backend, splits, Recorder(), None)
     where = "The IPU Model keeps no cache." if s.ipu_model else f"Cache: {backend.plan.cache_dir}"
     log.info(f"Compiled in {time.monotonic() - began:.1f} s. {where}")
     return 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import time
 from typing import TYPE_CHECKING
 
 from ...util.config.auto_defaults import FEW_LABELS, following
@@ -14,11 +13,13 @@ from ...util.config.recipes import named_recipes
 from ...util.config.request import Request
 from ...util.io.files import write_json
 from ...util.io.run_folder import checkpoints_in
+from ...util.process import clock
 from ...util.process.launch import Launch
 from ..backends.choice import asked_device, choose_device
 from ..backends.installed import has_poptorch
 from ..planning.explain import explain, plan_record
 from ..planning.plan import Plan, make_plan
+from ..planning.pod import USUAL_POD
 
 if TYPE_CHECKING:
     from ..training.splits import Splits
@@ -36,6 +37,10 @@ def dry_run(request: Request, began: float) -> int:
     elif device == "auto":
         device = "ipu" if s.ipus or has_poptorch() else "cpu"
         log.info(f"Planning for --device {device}, since a dry run looks for no device.")
+    if device == "ipu" and has_poptorch():  # It knows the size of the Pod.
+        request, launch = choose_device(request.changed(device=device))
+    elif device == "ipu":
+        request = request.changed(pod=s.pod or USUAL_POD)
 
     check_exists("class_parents", s.class_parents)
     if not s.eval and s.resume != s.output:
@@ -113,7 +118,7 @@ def _timed(plan: Plan, splits: Splits, source: Weights | None, began: float) -> 
         seconds = pace.image * sum(map(len, data.splits.values())) + pace.setup
         log.info(f"Expected duration: about {in_words(seconds)}, or less if features are cached.")
         return plan
-    return forecast(plan, data, pace, time.monotonic() - began)
+    return forecast(plan, data, pace, clock.now() - began)
 
 
 def _check_with_torch(plan: Plan, source: Weights | None) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
-import time
 from typing import Sequence
 
 from ...util.config import rules
@@ -16,6 +15,7 @@ from ...util.config.request import Request, read_request
 from ...util.config.settings import ReadingSettings
 from ...util.errors import UserError
 from ...util.io.run_folder import checkpoints_in, holds_training
+from ...util.process import clock
 from ...util.process.launch import Launch
 from ..backends.choice import asked_device
 from ..backends.installed import NO_POPTORCH, has_poptorch
@@ -41,8 +41,8 @@ def main(task: str, argv: Sequence[str]) -> int:
 
 
 def run(request: Request, deadline: float = math.inf) -> int:
-    """Returns the exit code. At `deadline`, by `time.monotonic`, training saves and stops."""
-    began, request = time.monotonic(), rules.consistent(request)
+    """Returns the exit code. At `deadline`, by `clock.now`, training saves and stops."""
+    began, request = clock.now(), rules.consistent(request)
     s = request.settings
     if s.model:
         named_model(request, s.model)

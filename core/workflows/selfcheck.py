@@ -20,10 +20,10 @@ from ...util.tracking.log import quietly
 from ..backends.optimizers import optimizer_options
 from ..backends.protocol import Tensors
 from ..models import build
-from ..objectives import objective_for
 from ..planning.plan import GENERATED_BATCHES, Plan, make_plan
+from ..training.assembly import seeded_objective
 from ..training.splits import generated_splits
-from ..weights import load_weights
+from ..weights import Weights, load_weights, save_weights
 from . import preflight
 
 STEPS = 4
@@ -34,6 +34,15 @@ _RECIPE = (
     "--drop_path 0.1 --print_freq 1"
 )
 _TASKS = {"pretrain": "", "finetune": "--nb_classes 4 --mixup 0.8"}
+#: What PopART compiles otherwise than the two tasks: the task and its flags. START stands for a
+#: classifier with LayerScale.
+VARIANTS = {
+    "no clipping": ("pretrain", "--clip_grad none"),
+    "LayerScale": ("finetune", "--finetune START"),
+    "LoRA": ("finetune", "--finetune START --lora_rank 2"),
+    "a teacher": ("finetune", "--teacher START"),
+    "a gather": ("pretrain", "--contrast_weight 0.1"),
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,9 @@ TOLERANCES = {32: Gap(loss=1e-3, weights=0.02), 16: Gap(loss=3e-2, weights=0.3)}
 class Reference:
     """A task trained on the CPU in float32, with a whole batch in each pass."""
 
-    def __init__(self, task: str, folder: Path, ranks: Ranks, replicas: int, ipus: int) -> None:
+    def __init__(
+        self, task: str, folder: Path, ranks: Ranks, replicas: int, ipus: int, more: str = ""
+    ) -> None:
         """The model and the batch are the least that `replicas` pipelines of `ipus` can run."""
         self.task, self.folder, self.ranks, self.runs = task, folder, ranks, 0
         # Each replica's share divides into micro-batches of 7 or of 2. A pipeline of n stages
@@ -72,10 +83,26 @@ class Reference:
         sizes = f"--depth {max(2, ipus)} --global_batch_size {rows}"
         self.argv = f"--config tiny_{task} {_RECIPE} {_TASKS[task]} {sizes}".split()
         flags = f"--device cpu --precision fp32 --batch_size {rows} --num_workers 0".split()
-        self.plan = make_plan(read_request(task, [*self.argv, *flags]), "cpu", 1)
-        self.start = build(self.plan.spec, seed=self.plan.settings.seed).state_dict()
+        spec, path = (
+            make_plan(read_request(task, self.argv), "cpu", 1).spec,
+            folder / "start.safetensors",
+        )
+        scaled = spec.changed(layer_scale=True)
+        start = Weights(scaled, build(scaled, seed=0).state_dict())
+        if "START" in more:
+            start.tensors["head.weight"].normal_(0, 0.1, generator=torch.Generator().manual_seed(0))
+            ranks.by_first(lambda: save_weights(path, start))
+        self.argv += [str(path) if word == "START" else word for word in more.split()]
+        if "--contrast_weight" in more:  # One micro-batch of two from each replica.
+            self.argv += ["--contrast_pool", str(2 * replicas)]
+            flags += ["--batch_size", str(2 * replicas)]
+        source = scaled if "--finetune" in more else None
+        self.plan = make_plan(read_request(task, [*self.argv, *flags]), "cpu", 1, source)
+        self.start = (
+            start.tensors if source else build(spec, seed=self.plan.settings.seed).state_dict()
+        )
         # Under a launcher, the command would use every rank.
-        self.trace = self.train(flags) if ranks.size == 1 else plain_trace(self.plan)
+        self.trace = self.train(flags) if ranks.size == 1 else plain_trace(self.plan, self.start)
 
     def new_output(self) -> Path:
         self.runs += 1
@@ -122,25 +149,27 @@ def read_trace(output: Path) -> Trace:
     return Trace(losses, weights, validation, [r["images_per_s"] for r in updates])
 
 
-def plain_trace(plan: Plan) -> Trace:
+def plain_trace(plan: Plan, start: Tensors) -> Trace:
     """A textbook loop: no backend, no tuned kernel, and torch's own clipping and AdamW."""
     s, spec, rows = plan.settings, plan.spec, plan.batch.total
     data = generated_splits(plan).data
-    objective = objective_for(plan.request)(build(spec, seed=s.seed), plan, data)
+    objective = seeded_objective(plan, data, {name: x.clone() for name, x in start.items()})
     collater = TrainingCollater(data.train, Reader(spec.preprocessing), s, objective.fields, rows)
     sampler = Sampler(s.seed, len(data.train), rows, plan.schedule.steps_per_epoch, range(rows))
     (declared,), trainable = objective.optimizers(), objective.trainable()
     optimizer = torch.optim.AdamW(declared.groups(trainable), **optimizer_options(s))
     losses = []
     for step in range(1, STEPS + 1):
-        loss = objective(collater(sampler.keys(step)))[0]
+        batch = collater(sampler.keys(step))
+        parts = zip(*(values.split(plan.batch.micro) for values in batch.values()))
+        loss = torch.stack([objective(dict(zip(batch, part)))[0] for part in parts]).mean()
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trainable.values(), s.clip_grad or math.inf)
         declared.set_rate(optimizer.param_groups, plan.schedule.rate(step), step)
         optimizer.step()
         losses.append(loss.item())
-    return Trace(losses, objective.network.state_dict())
+    return Trace(losses, objective.published(objective.network.state_dict()))
 
 
 def _distance(first: Tensors, second: Tensors) -> float:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import logging
 import time
+from pathlib import Path
 from typing import Any
 
 from ...util.config.request import as_plain
+from ...util.data.selection import Selection
 from ...util.errors import UserError
 from ...util.io.run_folder import read_document, write_config
 from ...util.process.ranks import Ranks
@@ -14,7 +16,7 @@ from ...util.tracking.log import logging_to
 from ...util.tracking.recorder import recording
 from ..backends.protocol import Tensors
 from ..evaluation.scorer import Scored
-from ..features.solved_head import SolvedHead
+from ..features.solved_head import SolvedHead, with_head
 from ..inference.placement import inference_backend
 from ..models import outline
 from ..planning.plan import Plan
@@ -35,6 +37,9 @@ def solve_head(
         plan.request.without("solve_head", str(error))
         log.info(f"The head is not solved first: {error}")
         return start, None
+    selection = plan.settings.selection
+    if start and selection and len(given := Selection.load(Path(selection)).head):
+        return with_head(plan.spec, start, given[:, :-1], given[:, -1]), None
     backend = inference_backend(plan.request, plan.spec, ranks)
     with backend.in_use():
         head = SolvedHead(backend, plan.settings, start, splits.data.train)

@@ -6,11 +6,11 @@ import contextlib
 import dataclasses
 import logging
 import math
-import time
 
 from ...util.config.durations import seconds_in
 from ...util.config.request import Request, as_plain
 from ...util.io.run_folder import claimed, read_document, write_config
+from ...util.process import clock
 from ...util.process.ranks import Ranks, joined
 from ...util.tracking.log import logging_to
 from ...util.tracking.recorder import Recorder, recording
@@ -42,7 +42,7 @@ log = logging.getLogger("ipumae")
 
 
 def run_job(request: Request, began: float, deadline: float = math.inf) -> int:
-    """`began` and `deadline` are by `time.monotonic`. At the deadline the run saves and stops."""
+    """`began` and `deadline` are by `clock.now`. At the deadline the run saves and stops."""
     request, launch = choose_device(request)
     s = request.settings
     if s.local_rank is not None:
@@ -106,11 +106,11 @@ def _begin(
     pace = None
     if limit or is_slow_to_start(plan, data):
         pace = measure(backend.plan, splits, tensors, ranks, trial_seconds(limit))
-        forecast(plan, data, pace, time.monotonic() - began)
+        forecast(plan, data, pace, clock.now() - began)
     if s.solve_head:
         tensors, scores = solve_head(plan, splits, tensors, ranks)
     if limit and pace:
-        left = limit - ranks.largest([time.monotonic() - began])[0]
+        left = limit - ranks.largest([clock.now() - began])[0]
         backend.plan = within(backend.plan, data, pace, left)
     run = _open(backend, splits, stack, tensors)
     if scores:

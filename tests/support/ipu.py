@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import sys
+import time
 
 import pytest
 import torch
@@ -49,6 +50,19 @@ def compiled(poptorch):
         pytest.skip("only the double shows what its devices are given")
     poptorch.device.compiled.clear()
     return poptorch.device.compiled
+
+
+@pytest.fixture
+def pod_clock(poptorch, compiled, monkeypatch):
+    """Compiling takes minutes, and loading a program seconds."""
+    clock, real = poptorch.device.clock, time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: real() + clock.passed)
+    return clock
+
+
+def cold(compiled):
+    """The programs that the cache did not have."""
+    return [record for record in compiled if not record.cache_hit]
 
 
 def small(task, data, output, flags):

@@ -39,6 +39,9 @@ class DataFacts:
     target_scale: tuple[float, float] | None = None
     pages_as_bands: bool = False
     white_level: float | None = None
+    #: The images that a --selection was made from. They size the model and the batch, so that
+    #: every fold of a fit is the same program.
+    selected_from: int = 0
 
 
 def named_model(request: Request, name: str) -> dict[str, Any]:
@@ -114,7 +117,7 @@ def _inherited(source: FlatSpec, is_mae: bool) -> dict[str, Any]:
 
 
 def _sized_for(data: DataFacts | None, given: dict[str, Any]) -> dict[str, Any]:
-    images = data.images if data else 0
+    images = (data.selected_from or data.images) if data else 0
     name = "tiny" if images < 20_000 else "small" if images < 200_000 else "base"
     side = min(given.get("input_size") or (data.size if data else (224,)))
     patch = given.get("patch_size") or (16 if side >= 128 else 8 if side >= _SMALL_SIDE else 4)

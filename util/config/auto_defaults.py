@@ -23,7 +23,7 @@ _UPDATING = {
         for cls in (AugmentSettings, LossSettings, OptimizerSettings)
         for name in fields_of(cls)
     ),
-    *("max_steps", "drop_path", "dropout", "early_stopping", "compile_only"),
+    *("max_steps", "drop_path", "dropout", "early_stopping"),
     *("global_batch_size", "gradient_accumulation_count"),
 }
 _UPDATING -= {"loss"}  # --multi_label speaks for it.

@@ -50,18 +50,26 @@ def default_micro_batch(images: int | None, most: int = _MOST_DEFAULT_ROWS) -> i
     return most if images is None else max(2, min(most, 1 << max(0, images.bit_length() - 4)))
 
 
-def with_default_global_batch(s: Settings, images: int | None, ranks: int, least: int) -> Settings:
-    """Where nothing sets the batch, the data does, so that more ranks train the same model.
+def with_default_global_batch(
+    s: Settings, images: int | None, replicas: int, least: int
+) -> Settings:
+    """Where nothing sets the batch, the data does, so that more devices train the same model.
 
     It is rounded up to what the replicas can share, in micro-batches that are large enough.
     """
     sizes = (s.global_batch_size, s.batch_size, s.gradient_accumulation_count, s.contrast_pool)
-    if s.eval or s.replica or any(sizes):
+    if s.eval or any(sizes):
         return s
     micro = default_micro_batch(images)
-    smallest = min(micro, _LEAST_PROBE_ROWS) if s.linear_probe else 2
-    unit = max(1, ranks // s.pipeline_ranks) * least * smallest
+    unit = replicas * least * least_micro_batch(s, images)
     return replace(s, global_batch_size=math.ceil(micro / unit) * unit)
+
+
+def least_micro_batch(s: Settings, images: int | None) -> int:
+    """Each process needs a pair to mix, and on the IPU one process loads for many replicas."""
+    if s.linear_probe:
+        return min(default_micro_batch(images), _LEAST_PROBE_ROWS)
+    return 1 if s.device == "ipu" else 2
 
 
 def plan_batch(s: Settings, on_ipu: bool, ranks: int, micro: int, least: int = 1) -> BatchPlan:

@@ -20,7 +20,7 @@ DATA_FLAGS = (
 )
 DEVICE_FLAGS = (
     *("device", "precision", "half", "num_workers", "timeout"),
-    *("ipus", "replica", "ipu_model", "cache_dir"),
+    *("ipus", "replica", "pod", "ipu_model", "cache_dir"),
 )
 _SHARED = (*DATA_FLAGS, "max_labels", "max_bad_fraction", "hflip", "vflip", "rot90", *DEVICE_FLAGS)
 _CHOOSING = tuple(name for name in METRICS if name not in ("acc5", "parent_acc", "loss", "ece"))
@@ -53,6 +53,9 @@ class FitSettings:
     )
     epochs: Optional[int] = setting(
         None, "the most epochs of any network that is trained", within=POSITIVE
+    )
+    compile_only: bool = setting(
+        False, "compile the IPU programs that this fit may run, and stop. It needs no IPU"
     )
 
 

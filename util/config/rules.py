@@ -219,4 +219,5 @@ def _for_ipu(request: Request) -> Request:
         request = request.without(names, "it needs --half")
     if s.ipu_model:
         request = request.without("cache_dir", "the IPU Model has no executable cache")
+        request = request.without("pod", "the IPU Model has one replica")
     return request.changed(precision="fp16" if half else "fp32")

@@ -308,7 +308,7 @@ class SelfTrainingSettings:
     )
     pseudo_round: Optional[int] = finetuning(
         None,
-        "updates between labellings; else a fiftieth of the run, and 10 or more",
+        "updates between labellings; else a fiftieth of the run (IPU: an eighth), and 10 or more",
         within=POSITIVE,
     )
     pseudo_decay: float = finetuning(
@@ -425,6 +425,9 @@ class IpuSettings:
     """IPU only."""
 
     ipus: Optional[int] = movable(None, "IPUs in one replica; else planned", within="(0, 1e4]")
+    pod: Optional[int] = movable(
+        None, "IPUs to plan for; else the partition's, or 16 where there is none", within="(0, 1e4]"
+    )
     use_als: bool = movable(False, "automatic loss scaling")
     stochastic_rounding: bool = movable(True, "round fp16 training stochastically")
     half_partials: bool = movable(True, "sum fp16 matmuls in fp16")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from .collate import Arrays, TrainingCollater
 from .images import BadImage, Payload
 from .images.jpeg import open_jpeg
@@ -10,6 +12,8 @@ from .sampler import Key, Stream, generator
 #: A batch's field: top, left, height, width, and the flips across and down. Zeros where the
 #: image has been decoded here.
 CROP = "crop"
+#: Its file, and that file's length: 0 for one too large to pass on. Unused room costs no memory.
+JPEG, JPEG_BYTES, _MOST_BYTES = "jpeg", "jpeg_bytes", 1 << 21
 
 
 class CropCollater(TrainingCollater):
@@ -17,7 +21,8 @@ class CropCollater(TrainingCollater):
 
     def __init__(self, whole: TrainingCollater) -> None:
         vars(self).update(vars(whole))
-        self.layout = {**whole.layout, CROP: ((6,), "int32")}
+        self.layout = {**whole.layout, CROP: ((6,), "int32"), JPEG_BYTES: ((), "int32")}
+        self.layout[JPEG] = ((_MOST_BYTES,), "uint8")
 
     def _fill_views(self, keys: list[Key], batch: Arrays, start: int) -> None:
         rows, sample = slice(start, start + len(keys)), keys[0].sample
@@ -32,11 +37,13 @@ class CropCollater(TrainingCollater):
             super()._fill_views(keys, batch, start)
             return
         batch["sample"][rows], batch["unread"][rows] = sample, -1
+        file = np.frombuffer(payload if len(payload) <= _MOST_BYTES else b"", np.uint8)
         for row, key in enumerate(keys, start):
             rng = generator(self.settings.seed, Stream.VIEW, key.epoch, sample, key.crop)
             self._draw(batch, row, rng)
             box, across, down = self.augmenter.geometry(image, rng)
             batch[CROP][row] = (*box, across, down)
+            batch[JPEG][row, : len(file)], batch[JPEG_BYTES][row] = file, len(file)
 
 
 def _is_ordinary(jpeg: Payload) -> bool:

@@ -26,13 +26,21 @@ class Selection:
     pool: Sequence[str] = ()
     #: [pool, classes]
     targets: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 0)))
+    #: [outputs, features + 1]: a head that was solved on `train`, and its bias, in the labels'
+    #: units. It saves --solve_head its pass over the images.
+    head: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 0)))
 
     def save(self, path: Path) -> None:
         train, pool = np.array(self.train, str), np.array(self.pool, str)
         targets = self.targets.astype(np.float16)
         with atomic(path) as scratch, scratch.open("wb") as file:
             np.savez_compressed(
-                file, format_version=VERSION, train=train, pool=pool, targets=targets
+                file,
+                format_version=VERSION,
+                train=train,
+                pool=pool,
+                targets=targets,
+                head=self.head,
             )
 
     @classmethod
@@ -40,7 +48,8 @@ class Selection:
         try:
             with np.load(path.expanduser()) as file:
                 check_version(int(file["format_version"]), VERSION, path)
-                return cls(file["train"].tolist(), file["pool"].tolist(), file["targets"])
+                names = file["train"].tolist(), file["pool"].tolist()
+                return cls(*names, *(file[x] for x in ("targets", "head") if x in file))
         except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile) as error:
             raise UserError(
                 f"--selection {path} is not a file that `fit` wrote: {error}"

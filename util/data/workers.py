@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import math
 import mmap
 import os
@@ -104,6 +105,7 @@ class Worker:
             try:
                 self.pid = os.fork()
                 if not self.pid:
+                    gc.freeze()  # Collecting the parent's pinned tensors would call CUDA.
                     self.line.close()
                     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
                     _serve(*arguments)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import re
@@ -207,6 +208,12 @@ def _meet(launch: Launch, folder: Path, timeout_s: float) -> None:
     atexit.register(leave)
 
 
+@functools.lru_cache(maxsize=None)
+def group_of(members: range, backend: str, timeout_s: float) -> Any:
+    """Made once for all the runs of a process, since each NCCL group keeps GPU memory."""
+    return dist.new_group(list(members), timedelta(seconds=timeout_s), backend)
+
+
 def leave() -> None:
     """A group that is still open when the interpreter ends can abort it."""
     if dist.is_initialized():
@@ -217,6 +224,7 @@ def leave() -> None:
             for group in dist.distributed_c10d._world.pg_map
             if dist.get_backend(group) == "gloo"
         ]
+        group_of.cache_clear()
         dist.destroy_process_group()
         gc.collect()  # Wrapped models hold their groups in cycles.
         backends.clear()

@@ -15,6 +15,8 @@ from ..process.launch import Launch
 from ..process.streams import printable
 
 log = logging.getLogger("ipumae")
+#: The `extra` of a message that is no warning, and that `quietly` lets through.
+ALOUD = {"aloud": True}
 
 
 class _Printable(logging.Formatter):
@@ -30,10 +32,13 @@ class _Console(logging.Handler):
         self.earlier: deque[logging.LogRecord] = deque(maxlen=200)
         self.quiet = self.muted = False
 
+    def hushes(self, record: logging.LogRecord) -> bool:
+        return self.quiet and record.levelno < logging.WARNING and not hasattr(record, "aloud")
+
     def emit(self, record: logging.LogRecord) -> None:
         self.earlier.append(record)
         is_warning = record.levelno >= logging.WARNING
-        if getattr(record, "file_only", False) or (self.quiet and not is_warning):
+        if getattr(record, "file_only", False) or self.hushes(record):
             return
         stream = sys.stderr if is_warning else sys.stdout
         if stream is None or self.muted:
@@ -105,7 +110,7 @@ def logging_to(path: Path, muted_by_quietly: bool = False) -> Iterator[None]:
     for record in _console.earlier:
         handler.emit(record)
     if muted_by_quietly:
-        handler.addFilter(lambda record: not _console.quiet or record.levelno >= logging.WARNING)
+        handler.addFilter(lambda record: not _console.hushes(record))
     log.addHandler(handler)
     try:
         yield

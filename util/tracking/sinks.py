@@ -23,6 +23,9 @@ log = logging.getLogger("ipumae")
 _OPENING_S, _CLOSING_S = 15, 20
 _MOST_WAITING = 10_000
 
+#: For a key at the prompt, and then for the server.
+_PATIENCE_S = 30
+
 
 class Sink(Protocol):
     def scalars(self, step: int, values: Mapping[str, float]) -> None: ...
@@ -46,9 +49,12 @@ class WandbSink:
             resume="allow",
             dir=str(folder),
             tags=list(s.tags),
-            settings=wandb.Settings(console="off", init_timeout=30, login_timeout=30),
+            settings=wandb.Settings(console="off", init_timeout=_PATIENCE_S),
         )
         try:
+            # With no key, `init` would wait at a terminal's prompt for ever.
+            if wandb.setup().settings.mode == "online" and not wandb.login(timeout=_PATIENCE_S):
+                raise TimeoutError("it has no API key")
             self.run = start()
         except Exception as error:
             log.warning(

@@ -32,7 +32,7 @@ class IpuBackend(Backend):
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
         super().__init__(plan, ranks)
         s = plan.settings
-        self.precision, self.turns = s.precision, Turns()
+        self.precision, self.turns = s.precision, Turns(plan)
         on_hardware = not (s.compile_only or s.ipu_model or popdist_module())
         if on_hardware and not poptorch_module().ipuHardwareIsAvailable(plan.reserved_ipus):
             raise UserError(self._too_few_ipus(busy=False))
@@ -129,7 +129,7 @@ class _IpuEvaluator(Evaluator):
         self.executor = turns.add(poptorch_module().inferenceModel(self.model, options))
 
     def compile(self, batch: Batch) -> None:
-        self.turns.compile(self.executor, self.model.arguments(batch))
+        self.turns.compile(self.executor, self.model, batch)
 
     @contextlib.contextmanager
     def using(self, weights: Tensors) -> Iterator[None]:

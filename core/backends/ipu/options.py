@@ -14,6 +14,9 @@ from .sdk import popdist_module, poptorch_module
 
 _USUAL_LOSS_SCALE, _LARGEST_LOSS_SCALE = 2**10, 2**18
 _OVERLAP_MEMORY_OPTIMIZED = 3  # Of popart.AccumulateOuterFragmentSchedule.
+#: They are part of the cache's key, so every way to start a run must have the same. The first
+#: saves memory. The second lets devices wait for an instance that compiles or saves.
+_ENGINE_OPTIONS = {"opt.enableMultiAccessCopies": "false", "target.hostSyncTimeout": "3000"}
 _CLASSES = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD", "rmsprop": "RMSprop", "lamb": "LAMB"}
 
 
@@ -40,8 +43,9 @@ def training_options(plan: Plan, constants: str = "") -> Any:
         location.useReplicatedTensorSharding(s.rts and batch.local_replicas > 1)
         options.TensorLocations.setOptimizerLocation(location)
     # By default the IPUs update their weights one after another, and reduce each gradient on its
-    # own. With clipping, PopTorch chooses the schedule.
-    if plan.devices > 1 and not s.clip_grad:
+    # own. PopART refuses to merge collectives under that schedule. With clipping, PopTorch
+    # chooses another itself.
+    if plan.devices * batch.replicas > 1 and not s.clip_grad:
         options._Popart.set("accumulateOuterFragmentSettings.schedule", _OVERLAP_MEMORY_OPTIMIZED)
     if batch.replicas > 1:
         for name in ("prepareScheduleForMergingCollectives", "mergeAllReduceCollectives"):
@@ -69,6 +73,7 @@ def _shared_options(plan: Plan, constants: str) -> Any:
     with torch.random.fork_rng(devices=[]):  # This also seeds torch.
         options.randomSeed(s.seed)
     options.autoRoundNumIPUs(True)
+    options._Popart.set("engineOptions", dict(_ENGINE_OPTIONS))
     options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
     shares = s.memory_proportion
     options.setAvailableMemoryProportion(
@@ -96,11 +101,15 @@ def loss_scale(plan: Plan) -> float:
         return 1.0
     if s.loss_scale:
         return s.loss_scale
-    if not plan.spec.has_decoder or s.use_als or s.contrast_weight or s.adversarial_weight:
+    if plan.request.task != "pretrain" or s.use_als:
         return float(_USUAL_LOSS_SCALE)
-    # The pixel loss is a mean, so its gradients shrink as the values grow in number. No one scale
+    # The loss is a mean, so its gradients shrink as the values grow in number. No one scale
     # suits both ViT-B, which would underflow, and a small model, which would overflow.
-    scale = 2 << rebuilt_values(plan.spec).bit_length()
+    if plan.teacher:
+        values = plan.spec.flat.patches * plan.teacher.flat.embed_dim
+    else:
+        values = rebuilt_values(plan.spec)
+    scale = 2 << values.bit_length()
     return float(min(max(scale, _USUAL_LOSS_SCALE), _LARGEST_LOSS_SCALE))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from ....util.config.request import Request
 from ....util.errors import UserError
 from ....util.process.launch import Launch
+from ...planning.pod import USUAL_POD
 from ..installed import NO_POPTORCH, is_installed
 
 log = logging.getLogger("ipumae")
@@ -82,7 +83,10 @@ def start(request: Request) -> tuple[Request, Launch]:
                 f"{launch.size} processes were started without poprun, so their IPUs would not "
                 "share gradients. Use poprun, or one process with --replica."
             )
-        return request, launch
+        if request.settings.ipu_model:
+            return request, launch
+        return request.changed(pod=request.settings.pod or ipus_present() or USUAL_POD), launch
+    request = request.without("pod", "poprun lays the job out")
     _initialise(popdist)
     s = request.settings
     ipus, replicas = popdist.getNumIpusPerReplica(), popdist.getNumTotalReplicas()

@@ -87,7 +87,7 @@ class IpuTrainer(Trainer):
 
     def compile(self) -> None:
         batch = blank_batch(self.layout, self.plan.batch.share * self.plan.batch.iterations)
-        self.turns.compile(self.executor, self.model.arguments(batch))
+        self.turns.compile(self.executor, self.model, batch)
         # PopTorch's subclasses read all weights back when one is touched, even for its shape. On
         # one instance alone, that would hang the job. We read them back ourselves.
         for tensor in (*self.program.parameters(), *self.program.buffers()):
@@ -119,7 +119,7 @@ class IpuTrainer(Trainer):
         if self.average:
             self.average.age += self.plan.batch.iterations
             if self.average.age >= self.average.interval:
-                self.average.move(self.weights())
+                self.average.move(self._weights_alone())
         return [Outcome(row, applied) for row in outputs.tolist()]
 
     def _call(self, batch: Batch, rate: float, step: int) -> torch.Tensor:
@@ -134,13 +134,19 @@ class IpuTrainer(Trainer):
         total = sums.new_tensor(self.ranks.summed(sums.flatten().tolist())).view_as(sums)
         return total / (plan.accumulation * plan.replicas)
 
-    def _read(self) -> _Snapshot:
+    def _read(self, moments: bool = True) -> _Snapshot:
         """Reading back is synchronised across instances, so every instance does it."""
         self.turns.give(self.executor)
         self.executor.copyWeightsToHost()
         weights = {name: tensor.detach() for name, tensor in self.program.tensors().items()}
-        moments = self.optimizer.state_dict()["ipu_state"] or {}
-        return _Snapshot(_copies(weights), _copies(moments))
+        state = moments and self.optimizer.state_dict()["ipu_state"]
+        return _Snapshot(_copies(weights), _copies(state or {}))
+
+    def _weights_alone(self) -> Tensors:
+        """Without a new snapshot, whose moments are four times as large in fp16."""
+        state = self._read(moments=False)
+        is_bad = self.ranks.largest([not state.is_finite()])[0]
+        return self.weights() if is_bad else _widened(state.weights)
 
     def _write(self, state: _Snapshot) -> None:
         self.turns.give(self.executor)
@@ -189,11 +195,7 @@ class IpuTrainer(Trainer):
         return [step + n for step in calls for n in range(self.plan.batch.iterations)]
 
     def weights(self) -> Tensors:
-        weights = self._good_state().weights
-        return {
-            n: x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True)
-            for n, x in weights.items()
-        }
+        return _widened(self._good_state().weights)
 
     def averaged_weights(self) -> Tensors | None:
         return self.average.up_to(self.weights()) if self.average else None
@@ -235,6 +237,13 @@ class IpuTrainer(Trainer):
         self.snapshot = _Snapshot(fresh.weights, {**fresh.moments, **saved})
         self._write(self.snapshot)
         return True
+
+
+def _widened(tensors: Tensors) -> Tensors:
+    return {
+        name: x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True)
+        for name, x in tensors.items()
+    }
 
 
 def _copies(tensors: Tensors) -> Tensors:

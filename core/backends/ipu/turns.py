@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator
 
-from torch import Tensor
+from ....util.process import clock
+from ...models.program import Batch
+from ...planning.plan import Plan
+from .cache import noted
+from .staged import Staged
 
 _WAIT = "POPTORCH_WAIT_FOR_IPU"
 
@@ -14,16 +18,19 @@ _WAIT = "POPTORCH_WAIT_FOR_IPU"
 class Turns:
     """Each executor would hold IPUs of its own, so at most one is attached at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
         self.executors: list[Any] = []
 
     def add(self, executor: Any) -> Any:
         self.executors.append(executor)
         return executor
 
-    def compile(self, executor: Any, inputs: Sequence[Tensor]) -> None:
+    def compile(self, executor: Any, model: Staged, batch: Batch) -> None:
         if not executor.isCompiled():
-            with self._handing_over(executor):  # Compiling attaches.
+            inputs = model.arguments(batch)
+            # Compiling attaches.
+            with self._handing_over(executor), noted(model, self.plan, inputs), clock.compiling():
                 executor.compile(*inputs)
 
     def give(self, executor: Any) -> None:

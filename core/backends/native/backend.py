@@ -38,7 +38,7 @@ class NativeBackend(Backend):
         super().__init__(plan, ranks)
         s = plan.settings
         self.runtime = Runtime.of(plan.request, ranks.local_rank).for_plan(plan)
-        self.precision = self.runtime.precision
+        self.precision, self.torch_device = self.runtime.precision, self.runtime.device
         if self.precision != "fp16":
             plan.request.without("loss_scale", f"it needs fp16, and this run is {self.precision}")
         if s.pipeline_ranks > 1:

@@ -12,6 +12,7 @@ import torch
 
 from ....util.config.durations import seconds_in
 from ....util.errors import UserError
+from ....util.process import clock
 from ...planning.costs import training_flops, views_in_a_row
 from ...planning.plan import Plan
 from ...planning.stages import stack_of
@@ -23,8 +24,8 @@ log = logging.getLogger("ipumae")
 _SECONDS_THAT_REPAY = 300
 #: An H100's estimated uncompiled speed in 16 bits. Slower cards repay it sooner.
 _FLOPS_OF_A_MULTIPROCESSOR = 1.5e12
-#: Each shape of a block is one, and a process may train several models.
 _HOOK_GUARDS = "skip_nnmodule_hook_guards"
+#: Each shape of a block is one, and a process may train several models.
 _MOST_VARIANTS = 64
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
@@ -46,8 +47,10 @@ def is_worth_compiling(plan: Plan, runtime: Runtime) -> bool:
 
 
 def compiler_works(device: torch.device, required: bool) -> bool:
+    config: Any = importlib.import_module("torch._dynamo.config")
     try:
-        torch.compile(lambda x: x + 1, dynamic=False)(torch.zeros(2, device=device))
+        with config.patch(suppress_errors=False), clock.compiling():
+            torch.compile(lambda x: x + 1, dynamic=False)(torch.zeros(2, device=device))
     except Exception as error:  # Each version of torch has its own classes.
         needs = "Triton and a C compiler" if device.type == "cuda" else "a C++ compiler"
         cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from ....util.config.batch import cores_of_a_rank
 from ....util.data.collate import TrainingCollater
-from ....util.data.crops import CROP
+from ....util.data.crops import CROP, JPEG, JPEG_BYTES
 from ....util.data.images import BadImage
 from ....util.data.sampler import Key
 from ....util.errors import UserError
 from ...planning.plan import Plan
 from ..protocol import Tensors
 from .memory import OutOfGpuMemory
-from .transfers import Uploader
+from .transfers import Uploader, sent_to
 
 log = logging.getLogger("ipumae")
 #: These work on decoded pixels in the workers, which then never see any.
@@ -59,7 +59,15 @@ class DaliDecoder:
 
     def __call__(self, batch: Tensors) -> Tensors:
         keys, batch = next(self.batches), dict(batch)
-        decode = partial(self._decode, batch["sample"].tolist(), batch.pop(CROP).numpy())
+        crops, jpegs, lengths = (batch.pop(name).numpy() for name in (CROP, JPEG, JPEG_BYTES))
+        samples, images = batch["sample"].tolist(), batch.pop("images")
+
+        def file(row: int) -> np.ndarray:
+            if lengths[row]:
+                return jpegs[row, : lengths[row]]
+            return np.frombuffer(self.whole.samples.read(samples[row]), np.uint8)
+
+        decode = partial(self._decode, file, crops, images)
         try:
             return self._sent(batch, decode)
         except OutOfGpuMemory:
@@ -77,14 +85,19 @@ class DaliDecoder:
         decode(batch)
         return batch
 
-    def _decode(self, samples: list[int], crops: np.ndarray, batch: Tensors) -> None:
+    def _decode(
+        self, file: Callable[[int], np.ndarray], crops: np.ndarray, decoded: Tensor, batch: Tensors
+    ) -> None:
+        """`decoded` has the images that the workers decoded. Only those are sent."""
         feed: Any = importlib.import_module("nvidia.dali.plugin.pytorch").feed_ndarray
-        images: Tensor = batch["images"]
-        wanted = np.flatnonzero(crops[:, 2])
+        device = self.uploader.device if self.uploader else decoded.device
+        images = batch["images"] = torch.empty_like(decoded, device=device)
+        wanted, others = np.flatnonzero(crops[:, 2]), np.flatnonzero(crops[:, 2] == 0)
+        if len(others):
+            images[others] = sent_to(device, decoded[others])
         for start in range(0, len(wanted), _MOST_IMAGES):
             rows = wanted[start : start + _MOST_IMAGES]
-            files = [np.frombuffer(self.whole.samples.read(samples[n]), np.uint8) for n in rows]
-            (views,) = self.pipeline.run(files=files, crops=crops[rows])
+            (views,) = self.pipeline.run(files=list(map(file, rows)), crops=crops[rows])
             pixels = images.new_empty(len(rows), *images.shape[1:])
             # DALI copies on a stream of its own, and the memory may be the last chunk's.
             if images.is_cuda:

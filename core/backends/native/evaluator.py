@@ -47,13 +47,12 @@ class NativeEvaluator(Evaluator):
         costs = segment_costs(spec.changed(kind="classifier"))
         if (
             not (self.uses_zen or runtime.is_cuda)
-            and runtime.precision == "fp32"
             and images * sum(cost.flops for cost in costs) >= _LEAST_ZEN_JOB_FLOPS
-            and zen_would_win(spec, self.at_once * costs[1].flops)
-            and not zen.obstacle()
+            and zen_would_win(spec, self.at_once * costs[1].flops, runtime.precision)
+            and not zen.obstacle(runtime.precision)
         ):
             log.info("Using the Zen kernels.")
-            zen.install(self.program)
+            zen.install(self.program, runtime.precision)
             self.uses_zen = True
 
     @contextlib.contextmanager
@@ -72,7 +71,10 @@ class NativeEvaluator(Evaluator):
     def start(self, batch: Batch) -> Callable[[], Tensor]:
         used = batch["sample"] >= 0  # Padding and unreadable files need no work here.
         used[0] = True
-        inputs = {name: batch[name][used] for name in self.program.inputs}
+        is_full = bool(used.all())
+        inputs = {
+            name: batch[name] if is_full else batch[name][used] for name in self.program.inputs
+        }
         with advising(self._advice):
             if self.uploader:
                 inputs = self.uploader.receive(self.uploader.send(inputs))
@@ -81,6 +83,8 @@ class NativeEvaluator(Evaluator):
 
         def wait() -> Tensor:
             outputs = landing()
+            if is_full:
+                return outputs
             rows = torch.zeros(len(used), *outputs.shape[1:], dtype=outputs.dtype)
             rows[used] = outputs
             return rows
@@ -99,7 +103,7 @@ class NativeEvaluator(Evaluator):
 
     def _pass(self, inputs: Batch) -> Tensor:
         outputs = self.program(inputs)
-        # The Zen kernels add up lines of different images, so one's NaN would reach the others.
+        # In float32 the Zen kernels add up lines of different images, so a NaN would spread.
         if self.uses_zen and len(outputs) > 1 and not outputs.isfinite().all():
             singles = zip(*(values.split(1) for values in inputs.values()))
             return torch.cat([self.program(dict(zip(inputs, one))) for one in singles])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from datetime import timedelta
 from typing import Any, Sequence
 
 import torch
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ....util.errors import UserError
-from ....util.process.ranks import Ranks
+from ....util.process.ranks import Ranks, group_of
 from .runtime import torch_is_at_least
 
 
@@ -20,8 +19,7 @@ class Mesh:
         self.ranks, self.depth, self.device = ranks, depth, device
         self.replica, self.place = divmod(ranks.rank, depth)
         self.replicas = ranks.size // depth
-        self._options: dict[str, Any] = {"timeout": timedelta(seconds=timeout_s)}
-        self._options["backend"] = "nccl" if device.type == "cuda" else "gloo"
+        self._options = ("nccl" if device.type == "cuda" else "gloo", timeout_s)
         if not torch_is_at_least("2.2"):  # Else NCCL ignores the time-out.
             os.environ.setdefault("NCCL_ASYNC_ERROR_HANDLING", "1")
         if device.type == "cuda":
@@ -37,7 +35,7 @@ class Mesh:
         """Every rank must help to make every group."""
         if len(partition[0]) == 1:
             return None
-        groups = [dist.new_group(list(members), **self._options) for members in partition]
+        groups = [group_of(members, *self._options) for members in partition]
         return next(g for g, members in zip(groups, partition) if self.ranks.rank in members)
 
     def joined(self, own: dict[str, Any], ranks: Sequence[int], everywhere: bool) -> dict[str, Any]:

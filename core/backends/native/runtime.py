@@ -134,17 +134,19 @@ def _precision(request: Request, device: torch.device) -> str:
     return s.precision
 
 
-def zen_would_win(spec: ModelSpec, flops: int) -> bool:
+def zen_would_win(spec: ModelSpec, flops: int, precision: str) -> bool:
     """`flops` are those of one pass through the first block."""
     is_large = spec.flat.embed_dim >= _LEAST_ZEN_WIDTH and flops >= _LEAST_ZEN_FLOPS
-    return is_large and zen.suits_processor()
+    return is_large and zen.suits_processor(precision)
 
 
 def _uses_zen(plan: Plan, device: torch.device, precision: str) -> bool:
     """The choice rests on no timing, so that a resume makes the same one."""
     s, unfit = plan.settings, None
-    if device.type != "cpu" or precision != "fp32":
-        unfit = f"they are for float32 on the CPU, and this run is {precision} on {device.type}"
+    if device.type != "cpu" or precision == "fp16":
+        unfit = (
+            f"they are for fp32 and bf16 on the CPU, and this run is {precision} on {device.type}"
+        )
     elif s.compile:
         unfit = "--compile makes kernels of its own"
     elif s.eval:
@@ -152,10 +154,10 @@ def _uses_zen(plan: Plan, device: torch.device, precision: str) -> bool:
     elif not plan.spec.is_vit:
         unfit = "they are for our own ViT"
     flops = plan.batch.micro * sum(cost.flops for cost in segment_costs(plan.spec)[1:2])
-    would_win = not unfit and zen_would_win(plan.spec, flops)
+    would_win = not unfit and zen_would_win(plan.spec, flops, precision)
     if s.kernels == "torch" or (s.kernels == "auto" and not would_win):
         return False
-    reason = unfit or zen.obstacle()
+    reason = unfit or zen.obstacle(precision)
     if reason and s.kernels == "zen":
         plan.request.without("kernels", reason)
     if reason:

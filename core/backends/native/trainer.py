@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ....util.data.fields import Layout
 from ....util.errors import Diverged
+from ....util.process import clock
 from ...models.program import Batch
 from ...planning.plan import Plan
 from ..protocol import Outcome, Tensors, Trainable, Trainer, TrainerState
@@ -44,7 +45,7 @@ class NativeTrainer(Trainer):
         runtime.training_kernels(static=compiled).apply(program)
         program.gather = mesh.gather if mesh.replicas > 1 else None
         if runtime.trains_with_zen:
-            zen.install(program)
+            zen.install(program, runtime.precision)
         self.trainable, self.compiled = list(program.trainable()), compiled
         kind = PipelinedPasses if mesh.depth > 1 else Passes
         self.passes = kind(program, layout, plan, runtime, mesh)
@@ -57,7 +58,7 @@ class NativeTrainer(Trainer):
         places = [self.trainable.index(name) for name in self.trained]
         self.norm_places = torch.tensor(places, dtype=torch.long, device=runtime.device)
         self.updaters = [
-            Updater(spec, self.trained, runtime, mesh)
+            Updater(spec, self.trained, runtime, mesh, compiled)
             for spec in program.optimizers()
             if self.trained.keys() & set(spec.parameters)
         ]
@@ -77,11 +78,12 @@ class NativeTrainer(Trainer):
         if not self.compiled and self.mesh.everyone is None:
             return
         before = self._copies()
-        for _ in range(self.passes.warm_ups if self.mesh.replicas > 1 else 1):
-            outputs = self._run_passes(
-                lambda: self.passes.blank(self.passes.rows), self.scale.base, 0, before
-            )
-            self._clear_gradients()
+        with clock.compiling() if self.compiled else contextlib.nullcontext():
+            for _ in range(self.passes.warm_ups if self.mesh.replicas > 1 else 1):
+                outputs = self._run_passes(
+                    lambda: self.passes.blank(self.passes.rows), self.scale.base, 0, before
+                )
+                self._clear_gradients()
         self._restore(before)
         count = 0 if outputs is None else len(outputs)
         self.output_count = int(self.mesh.ranks.largest([count])[0])

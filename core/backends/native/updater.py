@@ -25,7 +25,12 @@ class Updater:
     """One of an objective's optimizers, over those of its parameters that this rank holds."""
 
     def __init__(
-        self, spec: OptimizerSpec, held: Mapping[str, Tensor], runtime: Runtime, mesh: Mesh
+        self,
+        spec: OptimizerSpec,
+        held: Mapping[str, Tensor],
+        runtime: Runtime,
+        mesh: Mesh,
+        compiled: bool = False,
     ) -> None:
         self.spec, self.held, s = spec, held, spec.settings
 
@@ -38,8 +43,9 @@ class Updater:
             # It deals the groups out in turn, so the small tensors come last to even the shares.
             groups = sorted(spec.groups(held), key=lambda group: not group["matrices"])
             maker: Any = make
+            # A bucket packs parameters without padding, and compiled kernels take them as aligned.
             self.optimizer: Any = ZeroRedundancyOptimizer(
-                groups, maker, mesh.twins, parameters_as_bucket_view=True
+                groups, maker, mesh.twins, parameters_as_bucket_view=not compiled
             )
             self.own = self.optimizer.optim
         else:

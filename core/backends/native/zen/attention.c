@@ -2,19 +2,13 @@
 //
 // The backward pass computes the softmax again, so nothing is kept between the two.
 // A head's size must be a multiple of COLUMNS.
-#include <math.h>
 #include <omp.h>
 #include <string.h>
 
-#include "vector.h"
+#include "softmax.h"
 
 #define ROWS 6  // A tile of results in registers is ROWS by COLUMNS.
 #define COLUMNS 16
-#define CHUNK 72  // Queries whose scores are held at once.
-
-typedef struct {
-  int64_t images, heads, queries, keys, size;
-} Shape;
 
 // [images][tokens][heads][size]. Strides are in floats.
 typedef struct {
@@ -89,38 +83,6 @@ static __attribute__((noinline)) void add_transposed(int rows, int size, int dep
                                                      const float *a, int64_t a_line,
                                                      const float *b, float *c) {
   product(rows, size, depth, a, 1, a_line, b, size, c, size, 1);
-}
-
-// The softmax of each row times `scale`, in place. A phase at a time, so that rows overlap.
-static void softmax(float *scores, int rows, int keys, int64_t line, float scale) {
-  vec tops[CHUNK], sums[CHUNK];
-  for (int i = 0; i < rows; i++)
-    for (int j = keys; j % LANES; j++) scores[i * line + j] = -INFINITY;
-  for (int i = 0; i < rows; i++) {
-    vec top = splat(-INFINITY);
-    for (int j = 0; j < keys; j += LANES) top = _mm256_max_ps(top, AT(scores + i * line + j));
-    tops[i] = lane_max(top);
-  }
-  for (int i = 0; i < rows; i++) {
-    vec sum = {0};
-    for (float *x = scores + i * line, *end = x + keys; x < end; x += LANES)
-      sum += AT(x) = exponential((AT(x) - tops[i]) * scale);
-    sums[i] = 1 / lane_sum(sum);
-  }
-  for (int i = 0; i < rows; i++)
-    for (int j = 0; j < keys; j += LANES) AT(scores + i * line + j) *= sums[i];
-}
-
-// Turns the gradient of the softmax's result into that of its scores, in place.
-static void softmax_backward(const float *weights, float *gradient, int rows, int keys,
-                             int64_t line, float scale) {
-  for (int i = 0; i < rows; i++, weights += line, gradient += line) {
-    vec mean = {0};
-    for (int j = 0; j < keys; j += LANES) mean += AT(weights + j) * AT(gradient + j);
-    mean = lane_sum(mean);
-    for (int j = 0; j < keys; j += LANES)
-      AT(gradient + j) = (AT(gradient + j) - mean) * scale * AT(weights + j);
-  }
 }
 
 // One thread's buffers. `line` is the padded number of keys, and the stride of what they index.

@@ -12,21 +12,28 @@ from ....models.vit.layers import Attention, Mlp, is_plain, split_heads
 from . import library
 
 
-def install(network: nn.Module) -> None:
+def install(network: nn.Module, precision: str = "fp32") -> None:
     """Change the class of each layer that has a kernel. Names and parameters stay."""
-    replacements = {nn.Linear: ZenLinear, Mlp: ZenMlp, Attention: ZenAttention}
+    linear = ZenLinear if precision == "fp32" else ZenBfloat16Linear
+    replacements = {nn.Linear: linear, Mlp: ZenMlp, Attention: ZenAttention}
     for module in network.modules():
         module.__class__ = replacements.get(type(module), type(module))
 
 
 class ZenLinear(nn.Linear):
+    result_type = torch.float32
+
     def forward(self, x: Tensor, gelu: str | None = None) -> Tensor:
-        return _Linear.apply(x, self.weight, self.bias, gelu)
+        return _Linear.apply(x, self.weight, self.bias, gelu, self.result_type)
+
+
+class ZenBfloat16Linear(ZenLinear):
+    result_type = torch.bfloat16
 
 
 class ZenMlp(Mlp):
     def forward(self, x: Tensor, pooled: bool) -> Tensor:
-        if pooled or not is_plain(self.fc2, ZenLinear):
+        if pooled or not any(is_plain(self.fc2, x) for x in (ZenLinear, ZenBfloat16Linear)):
             return super().forward(x, pooled)
         return self.fc2(self.fc1(x), self.gelu_type)
 
@@ -43,13 +50,19 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        gelu: str | None,
+        dtype: torch.dtype,
     ) -> Tensor:
         rows = x.detach().reshape(-1, x.shape[-1])
         ctx.save_for_backward(rows, weight)
         ctx.gelu = gelu
-        out = x.new_empty(*x.shape[:-1], len(weight))
-        library.matmul(rows, weight, bias, out.view(len(rows), -1), (gelu, None))
+        ctx.matmul = library.matmul if dtype == torch.float32 else library.matmul_bf16
+        out = x.new_empty(*x.shape[:-1], len(weight), dtype=dtype)
+        ctx.matmul(rows, weight, bias, out.view(len(rows), -1), (gelu, None))
         return out
 
     @staticmethod
@@ -59,14 +72,15 @@ class _Linear(torch.autograd.Function):
         d_rows = d_out.reshape(len(x), -1)
         d_x = d_weight = d_bias = None
         if any(ctx.needs_input_grad[1:]):
-            d_bias = x.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
-            d_weight = library.matmul(d_rows.T, x.T, gelus=(None, ctx.gelu), totals=d_bias)
+            d_bias = weight.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
+            d_weight = weight.new_empty(weight.shape)
+            ctx.matmul(d_rows.T, x.T, None, d_weight, (None, ctx.gelu), d_bias)
         if ctx.needs_input_grad[0]:
-            d_x = library.matmul(d_rows, weight.T)
+            d_x = ctx.matmul(d_rows, weight.T, None, x.new_empty(x.shape))
             if ctx.gelu:
                 library.gelu_backward(d_x, x, ctx.gelu)
             d_x = d_x.view(*d_out.shape[:-1], -1)
-        return d_x, d_weight, d_bias, None
+        return d_x, d_weight, d_bias, None, None
 
 
 class _Attention(torch.autograd.Function):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, events, summary
+from support.fits import board, dinov2, fit, fitting, write_faint
 from support.ipu import DOUBLES, HAS_SDK, TWENTY, assert_same_run, poison, poptorch, run, small
 from support.processes import living, wait_until
 
@@ -127,3 +128,15 @@ def test_a_signal_to_the_group_saves_and_leaves_no_process(data, tmp_path, popto
             os.kill(pid, signal.SIGKILL)
     step = events(folder)[-1]["step"]
     assert (folder / "checkpoints" / f"step-{step:08d}.safetensors").exists()
+
+
+def test_fit_under_poprun_keeps_the_layout_and_gives_the_cpus_head(dinov2, tmp_path, poptorch):
+    data = write_faint(tmp_path / "data", {"a": 16, "b": 16})
+    pool = write_faint(tmp_path / "pool", {"a": 6, "b": 6}, seed=2)
+    flags = ["--weights", dinov2, "--unlabelled", pool, "--num_workers", 0]
+    command = fitting(data, tmp_path / "ipu", *flags, "--device", "ipu")
+    said = two_instances(tmp_path, 2, [(None, command)])
+    assert "Features: 4 IPUs, 2 in each" in said and "Training: 4 IPUs, 2 in each" in said
+    ipu, cpu = board(summary(tmp_path / "ipu")), board(fit(data, tmp_path / "cpu", *flags))
+    assert "dinov2-lora" in ipu
+    assert ipu["dinov2-pool"]["loss"] == pytest.approx(cpu["dinov2-pool"]["loss"], abs=0.01)

@@ -1,5 +1,6 @@
 """What the SDK's native code does: tracing, the compiler's checks, and the device itself."""
 
+from . import clock
 from .errors import Error, RecoverableError, UnrecoverableError
 from .graph import Graph
 from .session import Session, compiled
@@ -11,6 +12,7 @@ __all__ = [
     "RecoverableError",
     "Session",
     "UnrecoverableError",
+    "clock",
     "compiled",
     "hardware_version",
 ]

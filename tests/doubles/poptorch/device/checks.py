@@ -1,6 +1,12 @@
 """What PopTorch's and PopART's compilers refuse in a graph or its options."""
 
+import math
+
+import torch
+
 from .errors import Error
+
+_SERIAL = 1
 
 #: The options that the double knows, and the Python types that the native parser takes for each.
 _OPTIONS = {
@@ -34,6 +40,19 @@ def check_options(options):
         kind = _OPTIONS.get(name, object if "_" in name else ())
         if not isinstance(value, kind):
             raise Error(f"Unknown option, or a value of the wrong type: {name}={value!r}")
+
+
+def check_training(graph, options, optimizer, trained):
+    # PopTorch replaces the default, serial schedule when it clips.
+    clips = optimizer.get("maxGradNorm", math.inf) != math.inf
+    schedule = options.get("accumulateOuterFragmentSettings.schedule", 0 if clips else _SERIAL)
+    merges = options.get("replicatedCollectivesSettings.prepareScheduleForMergingCollectives")
+    if merges and schedule == _SERIAL:
+        raise Error("Incompatible accumulateOuterFragmentSchedule: merging cannot be Serial")
+    if optimizer.get("accumType") and options["gradient_accumulation"] > 1:
+        for name in trained:
+            if graph.types[graph.variables[name]][1] == torch.float32:
+                raise Error(f"scaledAddTo: the float gradient of {name} meets a half accumulator")
 
 
 def final_loss(graph):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from . import checks, updates
+from . import checks, clock, updates
 from .errors import Error
 from .graph import widen
 from .target import Target
@@ -93,6 +93,7 @@ class Session:
             self._target.release()
             raise
         hit, ipus = self._use_cache(optimizer), self._target.ipus
+        clock.passed += 0 if hit else clock.COMPILE_SECONDS
         self.record = Compilation(
             self.training,
             options,
@@ -116,6 +117,7 @@ class Session:
         self._trained = {name: group_of.get(name) for name in graph.unfrozen if name in reached}
         if not self._trained:
             raise Error("No weight has a path to the loss")
+        checks.check_training(graph, self.options, optimizer, self._trained)
         self._updater = updates.Updater(optimizer, self._trained)
         shapes = {name: graph.types[slot][0] for name, slot in graph.variables.items()}
         self._host_state = self._updater.initial_state(shapes)
@@ -130,7 +132,7 @@ class Session:
         options = sorted(item for item in self.options.items() if item[0] not in _UNCACHED)
         fixed = optimizer and updates.constants(optimizer)
         key = (self.graph.text(), options, fixed, self._trained)
-        key += (self._target.ipus, self._target.version)
+        key += (self._target.ipus, self._target.version, os.environ.get("POPLAR_ENGINE_OPTIONS"))
         name = hashlib.sha256(repr(key).encode()).hexdigest()[:20]
         path = Path(self.options["cachePath"], f"{name}.popef")
         if path.exists():
@@ -161,6 +163,7 @@ class Session:
         self.attached = True
         self._rng = [int.from_bytes(os.urandom(4), "big"), 0]
         self._start("Load")
+        clock.passed += clock.LOAD_SECONDS
         if self.training:
             self._scalars = self._updater.scalars()
 

@@ -1,0 +1,49 @@
+"""The flags of the networks that a fit trains."""
+
+from __future__ import annotations
+
+from ...util.config.architecture import DataFacts
+from ...util.config.settings import Settings
+from ..weights import Weights
+from .devices import Flags
+
+SMALL_SIDE, LEAST_MAE_IMAGES = 64, 1000
+_WHOLE_IMAGE = {"crop_scale": (1.0, 1.0), "crop_ratio": (1.0, 1.0)}
+
+
+def adapting(reference: str, source: Weights, s: Settings, facts: DataFacts, taught: bool) -> Flags:
+    """A published start needs only a nudge, on fixed soft targets. One's own is trained in full."""
+    spec, fed = source.spec, source.spec.preprocessing
+    flags: Flags = {"finetune": reference, "input_size": fed.input_size, "crop_pct": 1.0}
+    flags.update(in_chans=fed.in_chans, **_WHOLE_IMAGE)
+    if taught and (source.published or s.device == "ipu"):
+        flags["pseudo_warmup"] = 1.0
+    if spec.is_vit and source.published:  # With a head that timm and transformers can express.
+        flags["lora_rank"] = 8
+        flags.update(
+            {"pool": "mean"} if spec.plain.flat.pool else {"global_pool": spec.flat.global_pool}
+        )
+    elif spec.is_vit:
+        flags.update(_small_vit_head(facts))
+    return flags
+
+
+def own_model(s: Settings) -> tuple[str, Flags]:
+    """An IPU has no CNN."""
+    return ("vit", {}) if s.device == "ipu" else ("cnn", {"model": "cnn"})
+
+
+def from_nothing(s: Settings, facts: DataFacts, taught: bool) -> Flags:
+    """On an IPU the soft targets stay, since labelling the pool again is another program."""
+    name, flags = own_model(s)
+    flags["crop_pct"] = 1.0
+    if taught:
+        flags["pseudo_warmup"] = 1.0 if s.device == "ipu" else 0.2
+    if s.input_size:
+        flags["input_size"] = s.input_size
+    return {**flags, **_small_vit_head(facts), **_WHOLE_IMAGE} if name == "vit" else flags
+
+
+def _small_vit_head(facts: DataFacts) -> Flags:
+    """Small images are aligned, so their head is shown where each feature is."""
+    return {"pool": "grid"} if max(facts.size) <= SMALL_SIDE else {}

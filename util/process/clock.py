@@ -1,0 +1,21 @@
+"""The clock that time limits go by. It stands still while a compiler runs."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Iterator
+
+#: The seconds that each of this process's compilations has taken.
+compilations: list[float] = []
+
+
+def now() -> float:
+    return time.monotonic() - sum(compilations)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    began = time.monotonic()
+    yield
+    compilations.append(time.monotonic() - began)

@@ -41,7 +41,7 @@ def plan(
     micro = max(smallest, default_micro_batch(images, _DEFAULT_MICRO_BATCH))
 
     def laid_out(s: Settings) -> tuple[tuple[Stage, ...], BatchPlan, int]:
-        stages = _stages(s, spec, s.batch_size or micro, ranks, teacher)
+        stages = _stages(s, spec, (smallest, s.batch_size or micro), ranks, teacher)
         least = 2 * forward_stages(stages) - 1
         return stages, plan_batch(s, True, ranks, micro, least), least
 
@@ -60,7 +60,7 @@ def plan(
     # The batch grows only if poprun's replicas, or a single pipeline, cannot do with less.
     replicas = s.replica or ranks
     usual = with_default_global_batch(s, images, replicas, 1)
-    stages = _stages(usual, spec, s.batch_size or micro, ranks, teacher)
+    stages = _stages(usual, spec, (smallest, s.batch_size or micro), ranks, teacher)
     least = 2 * forward_stages(stages) - 1
     if usual is s or (usual.global_batch_size or 0) >= replicas * least * smallest:
         return laid_out(usual)
@@ -69,9 +69,10 @@ def plan(
 
 
 def _stages(
-    s: Settings, spec: ModelSpec, micro: int, ranks: int, teacher: ModelSpec | None
+    s: Settings, spec: ModelSpec, micros: tuple[int, int], ranks: int, teacher: ModelSpec | None
 ) -> tuple[Stage, ...]:
-    costs = segment_costs(spec)
+    """`micros` are the least and the most images in a micro-batch."""
+    costs, (smallest, micro) = segment_costs(spec), micros
     if s.pipeline:
         spanned = devices_spanned(costs, s.pipeline)
         return stages_of(costs, s.pipeline, s.ipus or spanned)
@@ -83,7 +84,7 @@ def _stages(
     def overflow(stages: Sequence[Stage]) -> float:
         rows = micro
         if total and not s.batch_size:  # It shrinks until the pipeline has its accumulation.
-            rows = max(1, min(micro, total // replicas // (2 * forward_stages(stages) - 1)))
+            rows = max(smallest, min(micro, total // replicas // (2 * forward_stages(stages) - 1)))
         local_replicas = max(1, replicas // ranks)
         return memory.overflow_mb(memory.estimate(spec, stages, s, rows, local_replicas, teacher))
 

@@ -83,10 +83,8 @@ class Reference:
         sizes = f"--depth {max(2, ipus)} --global_batch_size {rows}"
         self.argv = f"--config tiny_{task} {_RECIPE} {_TASKS[task]} {sizes}".split()
         flags = f"--device cpu --precision fp32 --batch_size {rows} --num_workers 0".split()
-        spec, path = (
-            make_plan(read_request(task, self.argv), "cpu", 1).spec,
-            folder / "start.safetensors",
-        )
+        spec = make_plan(read_request(task, [*self.argv, *flags]), "cpu", 1).spec
+        path = folder / "start.safetensors"
         scaled = spec.changed(layer_scale=True)
         start = Weights(scaled, build(scaled, seed=0).state_dict())
         if "START" in more:

@@ -403,7 +403,7 @@ class DeviceSettings:
     grad_checkpointing: bool = movable(False, "recompute each block's activations to save memory")
     kernels: str = movable(
         "auto",
-        "zen is our float32 CPU code for training; auto takes it where it is faster than torch's",
+        "zen is our CPU code for training; auto takes it where it is faster than torch's",
         choices=("auto", "torch", "zen"),
     )
     compile: Optional[bool] = movable(None, "use torch.compile; else in long CUDA runs")

@@ -136,6 +136,12 @@ def test_an_enabled_sdk_that_does_not_import_fails(no_sdk, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_ipu_passes_what_popart_compiles_otherwise(compiled):
+    assert ipumae("doctor", "--device", "ipu", "--checks", "variants") == 0
+    assert list(verdicts("ipu").values()) == [True] * 5
+
+
+@pytest.mark.slow
 def test_the_ipu_passes_and_compiles_a_recipe(compiled):
     checks = ["--checks", "agreement", "resume", "cache", "speed"]
     assert ipumae("doctor", "--device", "ipu", "--recipe", "tiny_finetune", *checks) == 0

@@ -189,6 +189,15 @@ def test_wandb_goes_on_offline_and_gets_the_exit_code(error, code, data, tmp_pat
     run.finish.assert_called_once_with(exit_code=code)
 
 
+def test_wandb_waits_only_so_long_for_a_key(data, tmp_path, monkeypatch):
+    wandb = mock.MagicMock()
+    wandb.setup().settings.mode, wandb.login.return_value = "online", False
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    assert commands(tiny("pretrain", data, tmp_path, *FLAGS, "--wandb", "--max_steps", 1)) == 0
+    assert wandb.login.call_args.kwargs["timeout"] > 0
+    assert [call.kwargs["mode"] for call in wandb.init.call_args_list] == ["offline"]
+
+
 def _offline(home, *argvs):
     for kind in ("CONFIG", "CACHE", "DATA"):
         os.environ[f"WANDB_{kind}_DIR"] = str(home)

@@ -1,4 +1,4 @@
-"""Float32 training kernels in C for AMD's Zen 3, built on the machine that runs them."""
+"""Kernels in C for AMD's Zen processors, built on the machine that runs them."""
 
 from .layers import install
 from .library import obstacle, suits_processor

@@ -56,7 +56,7 @@ def test_the_ipus_update_their_weights_at_the_same_time(
     [
         ("pretrain", "--input_size 224 --patch_size 16", 2**18),
         ("pretrain", "--input_size 64 --patch_size 4", 2**15),
-        ("pretrain", "--input_size 64 --patch_size 4 --contrast_weight 0.1", 1024),
+        ("pretrain", "--input_size 64 --patch_size 4 --contrast_weight 0.1", 2**15),
         ("pretrain", "--input_size 64 --patch_size 4 --use_als", 1024),
         ("finetune", "--input_size 64 --patch_size 4", 1024),
     ],

@@ -165,7 +165,7 @@ def test_fit_compile_only_leaves_nothing_to_compile(
     compiled.clear()
     monkeypatch.setenv("POPTORCH_DOUBLE_IPUS", "2")
     fit(images, tmp_path / "out/fit", *flags)
-    assert warmed == (4 if case == "an MAE" else 2) and not cold(compiled)
+    assert warmed == (3 if case == "an MAE" else 2) and not cold(compiled)
     assert any(record.training for record in compiled)
 
 

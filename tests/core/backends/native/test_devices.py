@@ -15,6 +15,7 @@ from ipumae.core.backends import gpus
 from ipumae.core.backends.native import backend, compiling, passes
 from ipumae.core.backends.native.evaluator import NativeEvaluator
 from ipumae.core.backends.native.memory import fitting_size
+from ipumae.core.backends.native.mesh import Mesh
 from ipumae.core.backends.native.runtime import Runtime
 from ipumae.core.backends.native.updater import Updater
 from ipumae.core.backends.protocol import Trainable
@@ -25,6 +26,7 @@ from ipumae.util.config.architecture import DataFacts
 from ipumae.util.config.request import read_request
 from ipumae.util.errors import UserError
 from ipumae.util.process.launch import Launch
+from ipumae.util.process.ranks import joined
 
 GPU = Runtime(torch.device("cuda", 0), "bf16")
 EIGHT = "--epochs 2 --batch_size 16 --num_workers 0"
@@ -267,3 +269,34 @@ def test_ranks_grow_their_passes_as_far_as_the_fullest_gpu_lets_them(data, tmp_p
     Job(2, sized_for, (100, 9), argv).succeed()
     one = small("finetune", data, tmp_path / "one", flags)
     assert losses(tmp_path / "two") == pytest.approx(losses(one), abs=1e-5)
+
+
+def test_a_compiler_that_fails_is_found_although_errors_are_suppressed(monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=broken))
+    with compiling.compiler_settings(planned()):
+        assert not compiling.compiler_works(torch.device("cpu"), required=False)
+
+
+def _meshes_and_shards():
+    with joined(Launch.detect(), None, 60) as ranks:
+        first, second = (Mesh(ranks, 1, torch.device("cpu"), 60) for _ in range(2))
+        assert first.twins is second.twins
+        settings = planned("--rts", ranks=2).settings
+        for compiled in (False, True):
+            held = {name: torch.nn.Parameter(torch.ones(3, 3)) for name in "abcd"}
+            spec = SimpleNamespace(
+                settings=settings,
+                groups=lambda held: [{"params": list(held.values()), "matrices": True}],
+            )
+            Updater(spec, held, Runtime(torch.device("cpu"), "fp32"), first, compiled)
+            assert all(x.data_ptr() % 16 == 0 for x in held.values()) == compiled
+    return 0
+
+
+@pytest.mark.slow
+def test_ranks_keep_one_group_and_compiled_parameters_stay_aligned():
+    Job(2, _meshes_and_shards).succeed()

@@ -20,7 +20,7 @@ from support.small_runs import refusal, without_reports  # noqa: F401
 from torch.nn import functional as F
 
 from ipumae.core.backends.choice import make_backend
-from ipumae.core.backends.native.processor import Processor
+from ipumae.core.backends.native.processor import Processor, processor
 from ipumae.core.backends.native.zen import install, layers, library
 from ipumae.core.planning.plan import make_plan
 from ipumae.util.config.request import read_request
@@ -30,6 +30,8 @@ pytestmark = needs_zen
 ZEN = ("--kernels", "zen")
 AVX2 = frozenset({"avx2", "fma"})
 ZEN_3 = Processor("AuthenticAMD", 25, AVX2)
+needs_bf16 = pytest.mark.skipif("avx512_bf16" not in processor().flags, reason="needs AVX-512 BF16")
+is_zen_with_bf16 = processor().vendor == "AuthenticAMD"
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +47,7 @@ def gelu(x, form):
 
 
 def linear(x, weight, bias, form=None):
-    return layers._Linear.apply(x, weight, bias, form)
+    return layers._Linear.apply(x, weight, bias, form, x.dtype)
 
 
 def attend(projections, heads):
@@ -161,10 +163,11 @@ def test_a_layers_gradients_accumulate_over_passes(form):
     ("queries", "keys", "size", "spread"),
     [(1, 1, 16, 1), (1, 197, 64, 1), (50, 50, 64, 1), (147, 197, 32, 1), (73, 11, 80, 4)],
 )
-def test_attention_and_its_gradients(queries, keys, size, spread):
-    width = 3 * size
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=needs_bf16)])
+def test_attention_and_its_gradients(queries, keys, size, spread, dtype):
+    width, tolerance = 3 * size, 1e-5 if dtype == torch.float32 else 1e-2
     shapes = [(keys, 3 * width)] if queries == keys else [(queries, width), (keys, 2 * width)]
-    ours = [(spread * torch.randn(2, *shape)).requires_grad_() for shape in shapes]
+    ours = [(spread * torch.randn(2, *shape)).to(dtype).requires_grad_() for shape in shapes]
     exact = [x.detach().double().requires_grad_() for x in ours]
     parts = [part for x in exact for part in x.split(width, -1)]
     q, k, v = (x.unflatten(-1, (3, size)).transpose(1, 2) for x in parts)
@@ -173,12 +176,12 @@ def test_attention_and_its_gradients(queries, keys, size, spread):
     library._scratch(10**6).fill_(torch.nan)  # Nothing may rest on what the last call left.
     out = attend(ours, 3)
     assert out.grad_fn.name() == "_AttentionBackward"
-    assert_near(out, expected.detach())
+    assert_near(out, expected.detach(), tolerance)
     library._scratch(10**6).fill_(torch.nan)
     out.backward(gradient := torch.randn_like(out))
     expected.backward(gradient.double())
     for own, other in zip(ours, exact):
-        assert_near(own.grad, other.grad)
+        assert_near(own.grad, other.grad, tolerance)
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -193,6 +196,34 @@ def test_a_swapped_layer_returns_its_gradients(bias):
     for own, other in zip(torch.autograd.grad(out.square().sum(), list(layer.parameters())), exact):
         assert_near(own, other.double())
     assert all(parameter.grad.eq(1).all() for parameter in layer.parameters())
+
+
+@needs_bf16
+@pytest.mark.parametrize("layouts", list(itertools.product(("rows", "columns"), repeat=2)))
+def test_bfloat16_products_are_those_of_the_rounded_operands(layouts):
+    draw = random.Random(str(layouts))
+    shapes = [(1, 1, 1), (32, 32, 32), (33, 31, 65), (300, 1100, 770), (9, 40, 7000)]
+    for rows, columns, length in shapes + [draw.choices(range(1, 200), k=3) for _ in range(20)]:
+        a, b = laid_out(rows, length, layouts[0]), laid_out(columns, length, layouts[1])
+        room, totals = torch.full((rows + 2, columns), 7.0), torch.ones(rows)
+        library._scratch(10**6).fill_(torch.nan)
+        ours = library.matmul_bf16(a, b.bfloat16(), None, room[1:-1], totals=totals)
+        assert_product(ours, a.bfloat16(), b.bfloat16())
+        assert room[[0, -1]].eq(7).all()
+        torch.testing.assert_close(totals, 1 + a.bfloat16().float().sum(1), rtol=0, atol=1e-3)
+
+
+@needs_bf16
+@pytest.mark.parametrize("form", [None, "erf", "tanh"])
+def test_a_bfloat16_layer_and_its_gradients(form):
+    ours = [torch.randn(3, 7, 45).bfloat16(), torch.randn(37, 45), torch.randn(37)]
+    exact = [x.requires_grad_().detach().double().requires_grad_() for x in ours]
+    out, expected = linear(*ours, form), F.linear(gelu(exact[0], form), *exact[1:])
+    assert_near(out, expected.detach(), 1e-2)
+    out.backward(gradient := torch.randn_like(out))
+    expected.backward(gradient.double())
+    for own, other in zip(ours, exact):
+        assert_near(own.grad, other.grad, 1e-2)
 
 
 def test_tensors_that_do_not_fit_never_reach_the_c_code():
@@ -219,6 +250,17 @@ def test_a_run_agrees_with_torchs_and_resumes_to_the_bit(task, data, by_torch, t
     whole, resumed = (twenty(task, data, tmp_path / name, *flags) for name in ("whole", "resumed"))
     assert commands(whole, [*resumed, "--max_steps", "7"], resumed) == 0
     assert_close(tmp_path / "whole", by_torch / task)
+    assert_identical(tmp_path / "resumed", tmp_path / "whole")
+
+
+@needs_bf16
+@pytest.mark.parametrize("task", TASKS)
+def test_a_bfloat16_run_follows_float32_and_resumes_to_the_bit(task, data, by_torch, tmp_path):
+    flags = (*ZEN, "--precision", "bf16")
+    whole, resumed = (twenty(task, data, tmp_path / name, *flags) for name in ("whole", "resumed"))
+    assert commands(whole, [*resumed, "--max_steps", "7"], resumed) == 0
+    ours, exact = (summary(x)["loss"] for x in (tmp_path / "whole", by_torch / task))
+    assert ours == pytest.approx(exact, rel=0.01)
     assert_identical(tmp_path / "resumed", tmp_path / "whole")
 
 
@@ -259,6 +301,8 @@ def takes_zen(flags=""):
         (ZEN_3, 2, "--input_size 32 --batch_size 2", False),
         (Processor("AuthenticAMD", 25, AVX2 | {"avx512f"}), 2, "", False),
         (Processor("GenuineIntel", 6, AVX2), 2, "", False),
+        pytest.param(processor(), 2, "--precision bf16", is_zen_with_bf16, marks=needs_bf16),
+        (Processor("GenuineIntel", 6, AVX2 | {"avx512_bf16"}), 2, "--precision bf16", False),
         (Processor("GenuineIntel", 6, AVX2), 2, "--kernels zen", True),
     ],
 )
@@ -293,7 +337,6 @@ def test_with_no_working_compiler_auto_goes_on_and_zen_is_refused(
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (("--precision", "bf16"), "they are for float32"),
         (("--compile",), "--compile makes kernels"),
         (("--device", "ipu", "--dry_run"), "PopTorch always compiles"),
     ],

@@ -17,6 +17,7 @@ from ipumae.util.tracking.sinks import any_is_stuck
 
 COMMANDS = {
     "demo": "fit, pre-train and compare on a bundled sample, in a few minutes",
+    "label": "label the images that teach a model most, in the browser",
     "fit": "find the best model for your images and labels in the time given",
     "review": "list the labels that look wrong, and the images to label next",
     "pretrain": "pre-train a masked autoencoder on unlabelled images",

@@ -30,7 +30,7 @@ from ipumae.core.backends.native.processor import processor
 from ipumae.core.fit.devices import Devices
 from ipumae.core.weights import Weights, adapt, load_weights
 from ipumae.util.config.request import request_from
-from ipumae.util.data.sources import open_data
+from ipumae.util.data.sources import open_images
 from ipumae.util.process.ranks import Ranks
 
 WEIGHTS, SIDE = "facebook/dinov2-small", 224
@@ -45,7 +45,7 @@ def ours(folder: Path, device: str) -> Iterator[Any]:
     request, _ = choose_device(
         request_from("finetune", {"data_path": str(folder), "device": device})
     )
-    devices, samples = Devices(request, Ranks()), open_data(str(folder)).train
+    devices, samples = Devices(request, Ranks()), open_images(str(folder))
     draws = np.random.default_rng()
 
     def work() -> None:  # New keys, so that the store has none of them.

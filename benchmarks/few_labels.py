@@ -53,6 +53,14 @@ def write_tables(folder: Path, labelled: Split, pool: Split, test: Split) -> dic
     return {name: folder / f"{name}.csv" for name in tables}
 
 
+def fitted(output: Path, **keywords: Any) -> dict[str, Any]:
+    """Its summary. Heat maps change no score. Every test image is scored, as the expert's are."""
+    no_maps = mock.patch.object(scorer, "_MOST_HEATMAPS", 0)
+    with quietly(), no_maps, mock.patch.object(Evidence, "_leave_out_leaks"):
+        api.fit(**keywords, output=output)
+    return read_document(output / "summary.json")
+
+
 def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str, Any]:
     """Each method's test score, and what `fit` claimed."""
     kind = "-uneven" * args.uneven + "-tuning" * args.tuning + "-unasked" * args.unasked
@@ -70,11 +78,7 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
     keywords: dict[str, Any] = {**write_tables(folder, labelled, pool, test)}
     keywords.update(regression=is_number or None, best_metric=None if args.unasked else metric)
     for method in (x for x in args.methods if x not in found):
-        # Heat maps change no score. Every test image is scored, as the expert's are.
-        no_maps = mock.patch.object(scorer, "_MOST_HEATMAPS", 0)
-        with quietly(), no_maps, mock.patch.object(Evidence, "_leave_out_leaks"):
-            api.fit(**keywords, **METHODS[method], output=folder / method)
-        summary = read_document(folder / method / "summary.json")
+        summary = fitted(folder / method, **keywords, **METHODS[method])
         found[method] = {**summary["leaderboard"][0], "tested": summary["test"][metric]}
         found[method].update(
             test=summary["test"]["score"], plain=(summary.get("plain_head") or {}).get("score")

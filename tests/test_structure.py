@@ -11,7 +11,8 @@ from support import ROOT
 
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("core/**/*.py"), *ROOT.glob("util/**/*.py")])
 LAYERS = """
-    core.commands core.fit core.workflows core.inference core.training core.objectives core.scores
+    core.commands core.labelling core.fit core.workflows core.inference core.training
+    core.objectives core.scores
     core.features core.evaluation core.backends core.weights core.models core.planning
     util.tracking util.report util.data util.config util.process util.io util.errors
 """.split()  # noqa: SIM905

@@ -20,6 +20,8 @@ _RESAMPLES, _LEAST_RESAMPLES, _VALUES_TO_RESAMPLE = 200, 20, 1 << 24
 #: and so does the default.
 _EVENNESS = {"acc1": 0.0, "balanced_acc": 1.0, "auroc": 0.0}
 _HALF_WAY = 0.5
+#: Fewer labels that were picked at random give no score worth showing.
+LEAST_RANDOM = 10
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,23 @@ class Verdict:
     interval: tuple[float, float] | None
     calibration: Calibration
     scores: Scores
-    #: The scored images; their outputs, shifted so that the usual decision is the model's; and
-    #: their log losses or squared errors, weighted as the metric weighs their classes.
+    #: The scored images, and their outputs, shifted so that the usual decision is the model's.
     rows: np.ndarray
     decided: np.ndarray
+    #: The images that models are compared on, which include those that a model picked; and their
+    #: log losses or squared errors, weighted as the metric weighs their classes.
+    compared: np.ndarray
     losses: np.ndarray
 
     @property
     def loss(self) -> float:
         return float(self.losses.mean())
+
+
+def _loss_beside(verdict: Verdict, winner: Verdict) -> float:
+    """On the images that took part in the choice, and not in the winner's score."""
+    unscored = np.setdiff1d(winner.compared, winner.rows)
+    return float(verdict.losses[np.isin(verdict.compared, unscored)].sum())
 
 
 def metric_for(labels: np.ndarray, asked: str | None) -> str:
@@ -60,6 +70,11 @@ class Judge:
     counts: np.ndarray
     asked: str | None = None
     excluded: np.ndarray | None = None
+    #: The images that were picked at random, if not all were. The others are hard ones, so they
+    #: can tell two models apart but would understate both.
+    is_random: np.ndarray | None = None
+    #: Each class's count among those, where `counts` is no fair sample.
+    random_counts: np.ndarray | None = None
 
     @property
     def metric(self) -> str:
@@ -82,17 +97,24 @@ class Judge:
         rows = np.flatnonzero(are_known(self.labels) & np.isfinite(outputs).all(1))
         if not len(rows):
             return None
-        outputs, labels, several = outputs[rows], self.labels[rows], self.labels.ndim == 2
-        weights = np.ones(len(rows))
-        evenness = _EVENNESS.get(self.asked or "", _HALF_WAY)
-        if self.has_one_class_each:
-            weights = np.bincount(labels)[labels] ** -evenness
-            weights /= weights.mean()
-        offsets = self._offsets(is_balanced, evenness)
-        fitted = given or Calibration(
-            calibration.temperature(outputs, labels, offsets, weights), offsets
-        )
-        losses = weights * calibration.losses(fitted(outputs), labels)
+        several, evenness = self.labels.ndim == 2, _EVENNESS.get(self.asked or "", _HALF_WAY)
+
+        def calibrated(rows: np.ndarray) -> tuple[Calibration, np.ndarray]:
+            labels, weights = self.labels[rows], np.ones(len(rows))
+            if self.has_one_class_each:
+                weights = np.bincount(labels)[labels] ** -evenness
+                weights /= weights.mean()
+            offsets = self._offsets(is_balanced, evenness)
+            fitted = given or Calibration(
+                calibration.temperature(outputs[rows], labels, offsets, weights), offsets
+            )
+            return fitted, weights * calibration.losses(fitted(outputs[rows]), labels)
+
+        compared, (fitted, losses) = rows, calibrated(rows)
+        if self.is_random is not None and self.is_random[rows].any():
+            rows = rows[self.is_random[rows]]
+            fitted = calibrated(rows)[0]
+        outputs = outputs[rows]
         if not given and (several or len(self.classes) == 2):  # Here a threshold serves the metric.
             fitted = dataclasses.replace(fitted, offsets=self._offsets(is_balanced, 0))
             if np.ptp(outputs, axis=0).any():
@@ -102,18 +124,19 @@ class Judge:
         scores = self._scores(fitted(outputs), rows, fitted.thresholds)
         value = scores.summary[self.metric]
         interval = None if value is None else self._interval(decided, rows, value)
-        return Verdict(value, interval, fitted, scores, rows, decided, losses)
+        return Verdict(value, interval, fitted, scores, rows, decided, compared, losses)
 
     def _offsets(self, is_balanced: bool, evenness: float) -> np.ndarray | float:
         if not self.has_one_class_each:
             return 0.0
         counts = self.counts + 0.5
         learnt = 0.0 if is_balanced else np.log(counts / counts.mean())
-        return (1 - evenness) * np.log(len(counts) * calibration.likely_shares(counts)) - learnt
+        fair = counts if self.random_counts is None else self.random_counts + 0.5
+        return (1 - evenness) * np.log(len(fair) * calibration.likely_shares(fair)) - learnt
 
     def lead(self, first: Verdict, second: Verdict) -> tuple[float, int]:
         """By how many standard errors `first` has the lower loss, and on how many shared images."""
-        rows, ours, theirs = np.intersect1d(first.rows, second.rows, return_indices=True)
+        rows, ours, theirs = np.intersect1d(first.compared, second.compared, return_indices=True)
         gains = second.losses[theirs] - first.losses[ours]
         member = np.unique(self.groups[rows], return_inverse=True)[1]
         if len(set(member)) < 2 or not gains.any():
@@ -129,14 +152,18 @@ class Judge:
         (Tsamardinos et al., 2018).
         """
         rows = winner.rows
-        field = [winner, *(x for x in rivals if np.isin(rows, x.rows).all())]
+        field = [winner, *(x for x in rivals if np.isin(winner.compared, x.compared).all())]
         if len(field) == 1 or winner.score is None or winner.interval is None:
             return winner
         places = [np.searchsorted(x.rows, rows) for x in field]
-        losses = np.stack([x.losses[at] for x, at in zip(field, places)])
+        losses = np.stack([x.losses[np.searchsorted(x.compared, rows)] for x in field])
+        others = np.array([_loss_beside(x, winner) for x in field])
         changes = []
         for draw in self._resamples(rows, winner.decided.size):
-            pick, rest = losses[:, draw].sum(1).argmin(), np.setdiff1d(range(len(rows)), draw)
+            pick, rest = (
+                (losses[:, draw].sum(1) + others).argmin(),
+                np.setdiff1d(range(len(rows)), draw),
+            )
             if pick and len(rest):
                 theirs = self._value(field[pick].decided[places[pick][rest]], rows[rest])
                 changes.append(theirs - self._value(winner.decided[rest], rows[rest]))

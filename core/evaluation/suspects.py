@@ -1,4 +1,4 @@
-"""How much a model doubts a label, and how unsure it is of an image that has none."""
+"""How much a model doubts a label."""
 
 from __future__ import annotations
 
@@ -21,12 +21,3 @@ def suspicion(outputs: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.n
     if labels.ndim == 2:
         return (np.abs(chances - labels) * (labels >= 0)).max(1), (chances >= 0.5).astype(np.int8)
     return 1 - chances[np.arange(len(labels)), labels], chances.argmax(1)
-
-
-def uncertainty(logits: np.ndarray, several: bool) -> np.ndarray:
-    """From 0 to 1: one minus the margin between the two likeliest answers."""
-    chances = probabilities(logits, several)
-    if several:
-        return 1 - np.abs(2 * chances - 1).min(1)
-    second, first = np.sort(chances, axis=1)[:, -2:].T
-    return 1 - (first - second)

@@ -17,7 +17,7 @@ from ...util.data.sources.splitting import label_order, strata_of
 from ...util.data.sources.strings import some
 from ...util.errors import UserError
 from ..evaluation import copies
-from ..evaluation.held_out import Judge
+from ..evaluation.held_out import LEAST_RANDOM, Judge
 from .probe import deal_folds
 from .thumbnails import thumbnails
 
@@ -101,6 +101,10 @@ class Evidence:
         for name in [name for name in self.splits if name != "train"]:
             self._leave_out_leaks(name)
         self.counts = class_counts(data.train, len(data.classes))
+        #: How common each class is. A model picks the rare ones more often than they occur.
+        self.shares, chosen = self.counts, data.train.chosen
+        if chosen is not None and (~chosen).sum() >= LEAST_RANDOM:
+            self.shares = class_counts(data.train.subset(~chosen), len(data.classes))
 
     @property
     def train(self) -> Images:
@@ -180,6 +184,7 @@ class Evidence:
 
     def judge_of(self, name: str, rows: np.ndarray | slice = slice(None)) -> Judge:
         images, groups = self.splits[name][rows], self.groups[name][rows]
+        chosen = images.samples.chosen
         return Judge(
             images.labels,
             self.data.classes,
@@ -187,6 +192,10 @@ class Evidence:
             self.counts,
             self.metric,
             images.samples.excluded,
+            ~chosen
+            if chosen is not None and LEAST_RANDOM <= (~chosen).sum() < len(chosen)
+            else None,
+            self.shares,
         )
 
     def small_classes(self) -> np.ndarray:
@@ -223,6 +232,12 @@ class Folds:
             self.rows = _first_groups(np.flatnonzero(can_score), groups, enough)
         self.scored = evidence.splits[self.split][self.rows]
         self.judge = evidence.judge_of(self.split, self.rows)
+        chosen = self.scored.samples.chosen
+        if chosen is not None and chosen.any() and self.judge.is_random is None:
+            evidence.note(
+                f"Fewer than {LEAST_RANDOM} labels were picked at random, so all are scored. A "
+                "model picks hard images, so the score is too low. Label more with `ipumae label`."
+            )
 
     def parts(self, usable: np.ndarray, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
         """Of each fold: the `usable` training images to learn from, and the judge's to score.
@@ -247,13 +262,10 @@ class Folds:
         """What a score rests on."""
         if self.split == "val":
             return "the validation split"
-        if len(parts) == 1:
-            return "held-out training images"
-        return (
-            f"{done}-fold cross-validation"
-            if done == len(parts)
-            else f"{done} of {len(parts)} folds"
-        )
+        basis = f"{done} of {len(parts)} folds"
+        if done == len(parts):
+            basis = "held-out training images" if done == 1 else f"{done}-fold cross-validation"
+        return basis + " of the random picks" * (self.judge.is_random is not None)
 
 
 def _first_groups(rows: np.ndarray, groups: np.ndarray, enough: int) -> np.ndarray:

@@ -20,8 +20,10 @@ class Projection:
     Each weighting is a view, in which an image's squared length is one on average.
     """
 
-    def __init__(self, part_weights: Sequence[Sequence[float]], rescale: bool = True) -> None:
-        self.part_weights, self.rescale = part_weights, rescale
+    def __init__(
+        self, part_weights: Sequence[Sequence[float]], rescale: bool = True, most: int | None = None
+    ) -> None:
+        self.part_weights, self.rescale, self.most = part_weights, rescale, most or MOST_COMPONENTS
 
     def fit(self, *sets: np.ndarray) -> Projection:
         step = -(-sum(map(len, sets)) // _MOST_SAMPLED)
@@ -38,7 +40,9 @@ class Projection:
                 np.sqrt(weights).astype(np.float32).repeat(len(spread) // len(weights)) / spread
             )
             columns = slice(None) if factors.all() else np.flatnonzero(factors)
-            matrix = _components(x[:, columns] * factors[columns]) * factors[columns, None]
+            matrix = (
+                _components(x[:, columns] * factors[columns], self.most) * factors[columns, None]
+            )
             self.views.append((columns, matrix))
         self.widths = [matrix.shape[1] for _, matrix in self.views]
         return self
@@ -60,11 +64,11 @@ class Projection:
         return whole, bias - whole @ self.mean
 
 
-def _components(x: np.ndarray) -> np.ndarray:
+def _components(x: np.ndarray, most: int) -> np.ndarray:
     """[width, components], scaled to a total variance of one. From the smaller Gram matrix."""
     is_wide = len(x) < x.shape[1]
     values, vectors = np.linalg.eigh((x @ x.T if is_wide else x.T @ x).astype(np.float64))
-    count = int(np.clip((values > 1e-6 * values[-1]).sum(), 1, MOST_COMPONENTS))
+    count = int(np.clip((values > 1e-6 * values[-1]).sum(), 1, most))
     values, vectors = values[::-1][:count].clip(1e-12), vectors[:, ::-1][:, :count]
     vectors = vectors * np.sqrt(len(x) / values.sum()) * (values > 1e-12)
     if is_wide:

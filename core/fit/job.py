@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import logging
 import tempfile
-import zlib
 from pathlib import Path
 from typing import Iterator, Sequence
 
@@ -21,7 +20,7 @@ from ...util.config.request import Request, request_from
 from ...util.config.settings import Settings
 from ...util.data.audit import likely_nodata
 from ...util.data.sources import DataSet, Samples
-from ...util.data.sources.splitting import label_order
+from ...util.data.sources.splitting import label_order, lots_of
 from ...util.data.sources.strings import some
 from ...util.errors import UserError
 from ...util.io.files import write_json, writing
@@ -215,9 +214,7 @@ def _pool(data: DataSet, splits: dict[str, Images], limit: float) -> Images:
     """Without the labelled images. Its order goes by name, so labelling some keeps the rest."""
     if data.pool is None:
         return splits["train"][:0]
-    order = np.argsort(
-        [zlib.crc32(ascii(name).encode()) for name in data.pool.names], kind="stable"
-    )
+    order = np.argsort(lots_of(data.pool.names), kind="stable")
     most = np.clip(_POOL_A_LABEL * len(data.train), _LEAST_POOL, _MOST_POOL)
     pool = Images.of(data.pool, _affordable(data.pool, order[:most], limit, 1000))
     return pool.new_beside(list(splits.values()))
@@ -233,6 +230,8 @@ def _identity(
     digest = hashlib.sha256(ascii((sorted(fixed.items()), asked, data.classes, parts)).encode())
     for images in sets:
         digest.update(images.digests.tobytes())
+        if images.samples.chosen is not None:
+            digest.update(images.samples.chosen.tobytes())
     for start in starts:
         if start.is_remote:
             digest.update(start.reference.encode())

@@ -84,7 +84,7 @@ class Leaderboard:
 
     def replaces(self, new: Candidate, old: Candidate) -> bool:
         lead, shared = self.judge.lead(new.verdict, old.verdict)
-        if shared < min(ENOUGH_TO_REPLACE, len(old.verdict.rows)):
+        if shared < min(ENOUGH_TO_REPLACE, len(old.verdict.compared)):
             return shared >= _LEAST_TO_REPLACE and lead > _OVERWHELMING
         if new.runs and old.is_stopgap:  # A check is shorter than the training that follows it.
             return lead > -1

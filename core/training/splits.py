@@ -103,7 +103,7 @@ def open_splits(
     fingerprint, whole = data.train.fingerprint(), len(data.train)
     is_divided = s.fold or s.solve_head or (fraction and data.val is None)
     if labelled and is_divided and not s.selection and edition > 2:
-        grouped = with_copies_grouped(data.train, s, _facts(s, data, source))
+        grouped = with_copies_grouped(data.train, s, facts_of(s, data, source))
         data = dataclasses.replace(data, train=grouped)
     if s.selection:
         data = Selection.load(Path(s.selection)).applied_to(with_pool(s, data, edition))
@@ -134,13 +134,13 @@ def open_splits(
         data = dataclasses.replace(data, val=data.val.subset(chosen))
     if not s.test:
         data = dataclasses.replace(data, test=None)
-    facts = dataclasses.replace(_facts(s, data, source), selected_from=whole * bool(s.selection))
+    facts = dataclasses.replace(facts_of(s, data, source), selected_from=whole * bool(s.selection))
     if s.pages_as_bands is None and not facts.pages_as_bands:
         warn_of_pages(data.train, s.max_pixels)
     return Splits(data, facts, held_out)
 
 
-def _facts(s: Settings, data: DataSet, source: ModelSpec | None) -> DataFacts:
+def facts_of(s: Settings, data: DataSet, source: ModelSpec | None) -> DataFacts:
     pages = s.pages_as_bands
     if pages is None:
         pages = bool(source and source.preprocessing.pages_as_bands)

@@ -130,7 +130,7 @@ def conclusion(summary: Summary, folder: Path) -> str:
 
 def advice(summary: Summary) -> list[str]:
     """What would help, the most useful first."""
-    found = []
+    found, chosen = [], summary["chosen"] and summary["leaderboard"][0]
     if summary.get("small_classes"):
         found.append(
             f"Too small to judge, with one image or group: {summary['small_classes']}. The score "
@@ -152,7 +152,7 @@ def advice(summary: Summary) -> list[str]:
         size = f"{gain:.1f} points" if is_percent else f"{gain:.2g} in {title}"
         if gain > (high - low) / 10:
             found.append(
-                f"Label more images: each doubling has lately gained {size}. `ipumae review` "
+                f"Label more images: each doubling has lately gained {size}. `ipumae label` "
                 "chooses which."
             )
         elif not found:
@@ -166,9 +166,7 @@ def advice(summary: Summary) -> list[str]:
             f"Allow more than {in_words(summary['time_limit'])}: there was no time for "
             f"{first[0].lower() + first[1:] if first[1] == ' ' else first}."
         )
-    elif summary["chosen"] and summary["leaderboard"][0]["images"] < min(
-        _FEW_SCORED, summary["labels"] / 2
-    ):
+    elif chosen and " folds" in chosen["basis"] and chosen["images"] < _FEW_SCORED:
         found.append("Allow more time, so that more folds narrow the interval.")
     if not summary["has_unlabelled"]:
         found.append("If you have images with no labels, pass them as --unlabelled.")

@@ -13,6 +13,7 @@ from ..data.sources import DataSet, Samples
 from ..data.sources.cells import as_list, exactly, path_cell
 from ..data.sources.dataset import SPLITS
 from ..data.sources.listing import TRAIN, SourceTable
+from ..data.sources.tables import plain
 
 
 def path_of(samples: Samples, index: int) -> str:
@@ -47,6 +48,19 @@ def extended(table: SourceTable, data: DataSet, new: Sequence[str]) -> list[list
     )
     kept = (row for file, row in zip(table.files, rows) if file not in asked)
     return [list(columns), *kept, *last]
+
+
+def with_picks(table: list[list[str]], picks: Sequence[Sequence[str]]) -> list[list[str]]:
+    """The last rows get these `picked` and `suggested` cells."""
+    header, *rows = table
+    found = [dict(zip(header, row)) for row in rows]
+    names = [
+        next((x for x in header if plain(x) == name), name) for name in ("picked", "suggested")
+    ]
+    for row, cells in zip(found[len(found) - len(picks) :], picks):
+        row.update(zip(names, cells))
+    header = list(dict.fromkeys([*header, *names]))
+    return [header, *([row.get(name, "") for name in header] for row in found)]
 
 
 def made_from(data: DataSet, new: Sequence[str]) -> list[list[str]]:

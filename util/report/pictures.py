@@ -6,11 +6,14 @@ import base64
 import io
 import math
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ..config.spec import FlatSpec
+from ..data.images import Payload, Reader
+from ..data.images.reader import Box, Region
 
 _TARGET_EPS = 1e-6  # The model's own, in the deviation that normalises a target patch.
 _TITLES = ("Masked", "Rebuilt", "Original")
@@ -105,6 +108,19 @@ def thumbnail(pixels: np.ndarray, heat: np.ndarray | None = None) -> str:
     file = io.BytesIO()
     picture.save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode("ascii")
+
+
+def preview(reader: Reader, payload: Payload, side: int) -> bytes:
+    """A JPEG of a whole image in its own proportions, with `side` as its longer one."""
+    header = (image := replace(reader, pixel_type="float32").open(payload)).header
+    reader = replace(reader, pixel_type="uint8" if header.dtype == np.uint8 else "float32")
+    box, zoom = Box(0, 0, header.height, header.width), side / max(header.height, header.width)
+    size = max(1, round(min(1, zoom) * box.height)), max(1, round(min(1, zoom) * box.width))
+    (pixels,) = reader.regions(image, [Region(box, size, reader.shrink(image, box, size))])
+    file = io.BytesIO()
+    picture = Image.fromarray(_shown(pixels, *_display_range(pixels)))
+    picture.save(file, "JPEG", quality=90 if zoom < 2 else 100, subsampling=0)
+    return file.getvalue()
 
 
 def _under(shown: np.ndarray, heat: np.ndarray) -> np.ndarray:

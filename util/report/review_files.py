@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import itertools
 import logging
@@ -21,15 +22,15 @@ from ..data.sources.listing import SourceTable
 from ..io.files import atomic, write_text
 from ..io.outputs import write_table
 from ..io.provenance import refuse_to_replace, remember
-from .next_table import extended, label_cell, made_from, path_of
+from .next_table import extended, label_cell, made_from, path_of, with_picks
 from .page import templates
-from .pictures import thumbnail
+from .pictures import preview
 
 _FILES = ("label_next_all.csv", "label_next.csv", "suspect_labels.csv", "review.html")
 _ALL, _NEXT, _SUSPECTS, _PAGE = _FILES
 #: A label is shown as suspect from this probability of being wrong, or this many typical errors.
 _LIKELY_WRONG, _LARGE_ERROR = 0.5, 2.0
-_MOST_PAIRS = 24
+_MOST_PAIRS, _SIDE = 24, 224
 
 log = logging.getLogger("ipumae")
 
@@ -38,8 +39,9 @@ class Case(NamedTuple):
     samples: Samples
     place: int
     score: float
-    #: The model's answer, in the form of a label.
+    #: The model's answer, in the form of a label, if there is a model.
     suggested: Any
+    is_random: bool = False
 
 
 def refuse_to_lose_labels(folder: Path) -> None:
@@ -73,11 +75,16 @@ class Review:
         ]
         tables = {_SUSPECTS: [["path", "label", "suggested", "score"], *rows]}
         paths = [_as_file(x, folder / "images") for x in self.to_label]
-        tables[_NEXT] = [["path", "label"], *([path_cell(path), ""] for path in paths)]
-        can_join = bool(paths) and os.path.isfile(self.data.train.name(0))
+        more = [
+            ["random" if x.is_random else "model", self._text(x.suggested)] for x in self.to_label
+        ]
+        blank = [["path", "label"], *([path_cell(path), ""] for path in paths)]
+        tables[_NEXT] = with_picks(blank, more)
+        train = self.data.train
+        can_join = bool(paths) and (not len(train) or os.path.isfile(train.name(0)))
         if can_join:
             own = self.table and extended(self.table, self.data, paths)
-            tables[_ALL] = own or made_from(self.data, paths)
+            tables[_ALL] = with_picks(own or made_from(self.data, paths), more)
         for name, (header, *body) in tables.items():
             write_table(folder / name, header, body, bom)
             remember(folder / name)
@@ -112,9 +119,10 @@ class Review:
         write_text(folder / _PAGE, page)
         remember(folder / _PAGE)
         ranking = folder / _SUSPECTS
-        log.info(f"The model doubts {len(doubted):,} of {len(rows):,} labels: see {ranking}.")
+        if rows:
+            log.info(f"The model doubts {len(doubted):,} of {len(rows):,} labels: see {ranking}.")
         if not paths:
-            log.info("There are no unlabelled images to choose from: pass --unlabelled.")
+            log.info("There are no new images to choose from: pass --unlabelled.")
         else:
             log.info(f"The {len(paths):,} images to label next are in {folder / _NEXT}.")
         if command:
@@ -128,6 +136,8 @@ class Review:
 
     def _text(self, label: Any, brief: bool = False) -> str:
         """As a table's cell."""
+        if label is None:
+            return ""
         if not brief:
             return label_cell(self.data, label)
         if np.ndim(label):
@@ -144,7 +154,7 @@ class Review:
 
     def _image(self, samples: Samples, index: int) -> dict[str, Any]:
         try:
-            picture = thumbnail(self.reader.evaluation(samples.read(index)))
+            picture = base64.b64encode(preview(self.reader, samples.read(index), _SIDE)).decode()
         except (BadImage, OSError):
             picture = None
         path = samples.name(index)

@@ -35,7 +35,7 @@ class NativeEvaluator(Evaluator):
             room = _CACHED_PIXELS * math.ceil(torch.get_num_threads() / _THREADS_OF_A_CACHE)
             pixels = math.prod(program.network.spec.preprocessing.input_size)
             self.at_once = min(rows, max(1, room // pixels))
-        self.uses_zen = False
+        self.uses_zen, self.expected = False, 0
         runtime.kernels().apply(program)
 
     def compile(self, batch: Batch) -> None:
@@ -45,9 +45,10 @@ class NativeEvaluator(Evaluator):
         spec, runtime = self.program.network.spec, self.runtime
         # An MAE's features are computed with nothing masked.
         costs = segment_costs(spec.changed(kind="classifier"))
+        self.expected += images  # A job may come in parts.
         if (
             not (self.uses_zen or runtime.is_cuda)
-            and images * sum(cost.flops for cost in costs) >= _LEAST_ZEN_JOB_FLOPS
+            and self.expected * sum(cost.flops for cost in costs) >= _LEAST_ZEN_JOB_FLOPS
             and zen_would_win(spec, self.at_once * costs[1].flops, runtime.precision)
             and not zen.obstacle(runtime.precision)
         ):

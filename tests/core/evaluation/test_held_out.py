@@ -8,7 +8,7 @@ from PIL import Image
 from sklearn import metrics
 from support import ROOT
 
-from ipumae.core.evaluation import calibration, copies, neighbours, suspects
+from ipumae.core.evaluation import calibration, copies, suspects
 from ipumae.core.evaluation.handedness import mirroring_misleads
 from ipumae.core.evaluation.held_out import Judge, metric_for
 from ipumae.core.evaluation.scores import probabilities
@@ -145,19 +145,9 @@ def test_mirroring_misleads_only_where_left_and_right_decide(clothes):
     assert mirroring_misleads(shoes, facing)
 
 
-def test_a_choice_is_doubtful_and_covers_every_cluster():
-    rng = np.random.default_rng(0)
-    cluster = np.arange(400) % 4
-    features, doubt = 10 * np.eye(4)[cluster] + rng.normal(size=(400, 4)), np.zeros(400)
-    doubt[:40] = 0.9 - 0.1 * cluster[:40]
-    chosen = neighbours.varied_choice(features, doubt, 4, seed=0)
-    assert chosen.max() < 40 and cluster[chosen].tolist() == [0, 1, 2, 3]
-
-
-def test_suspicion_and_uncertainty():
+def test_suspicion():
     logits = np.log([[0.7, 0.2, 0.1], [0.45, 0.5, 0.05]])
     scores, suggested = suspects.suspicion(logits, np.array([2, 1]))
     assert (scores, suggested.tolist()) == (pytest.approx([0.9, 0.5]), [0, 1])
-    assert suspects.uncertainty(logits, False) == pytest.approx([0.5, 0.95])
     unknown = suspects.suspicion(np.array([[9.0, 0.0]]), np.array([[-1, 1]], np.int8))[0]
     assert unknown == pytest.approx([0.5])

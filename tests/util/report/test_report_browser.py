@@ -4,27 +4,21 @@ import html
 import json
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
+from support.browser import BROWSER, OFFLINE, needs_browser
 from support.report_runs import edit, make_run, place_on_ipus
 
 from ipumae.util.report import write_report
 
-BROWSER = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
-pytestmark = pytest.mark.skipif(BROWSER is None, reason="needs Chromium on PATH")
+pytestmark = needs_browser
 
 HOSTILE = "\"'><img class=planted src=x onerror=f()><script class=planted>{{ 7*7 }}&amp;<!--"
 LONG = "unbroken" * 25
 PAGES = ("classifier", "many classes", "pretraining", "several")
 WIDTHS = (375, 1280)
-FLAGS = (
-    "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync --dump-dom"
-)
+FLAGS = f"--headless {OFFLINE} --dump-dom"
 MEASURE = """
 onload = () => {
   const found = {};

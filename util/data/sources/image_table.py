@@ -58,6 +58,11 @@ def list_tables(path: str, files: Sequence[str], choices: Choices) -> Listing:
     return Listing(path, "table", FileSamples(root, Names.of(names), sizes), layout)
 
 
+def read_whole_table(path: str, choices: Choices) -> Layout:
+    """Every row as it stands, whether or not it repeats a path."""
+    return read_rows(path, [open_table(path, _finders(path, choices), choices)], [None], choices)[3]
+
+
 def _is_to_fill_in(path: str) -> bool:
     return os.path.basename(path).lower().startswith(TO_FILL_IN)
 

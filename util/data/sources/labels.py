@@ -109,6 +109,8 @@ def build_dataset(
     samples, kept = listing.samples.subset(rows), layout.take(rows)
     if "group" in kept.columns:
         samples.groups = _group_numbers(kept.columns["group"])
+    if picked := kept.columns.get("picked"):
+        samples.chosen = np.array([x.lower() == "model" for x in picked.values])[picked.codes]
     classes: tuple[str, ...] = ()
     if regression:
         classes, samples.labels = (layout.label_name or UNNAMED,), _numbers(kept.columns["label"])
@@ -205,7 +207,7 @@ def _one(cell: str) -> str:
     return items[0] if items and len(items) == 1 else IGNORED if items == [] else cell
 
 
-def _splitter(layout: Layout, multi_label: bool, first_edition: bool) -> Callable[[str], list[str]]:
+def splitter(layout: Layout, multi_label: bool, first_edition: bool) -> Callable[[str], list[str]]:
     """What gives the labels of a cell."""
     if layout.whole_labels or first_edition:
         return separated if multi_label and not layout.whole_labels else lambda cell: [cell]
@@ -245,7 +247,7 @@ def _one_spelling(names: set[str], fixed: Sequence[str]) -> dict[str, str]:
 def _labels(
     layout: Layout, multi_label: bool, ignore_labels: list[str], first_edition: bool
 ) -> tuple[tuple[str, ...], np.ndarray]:
-    column, split = layout.columns["label"], _splitter(layout, multi_label, first_edition)
+    column, split = layout.columns["label"], splitter(layout, multi_label, first_edition)
     cells = [list(map(composed, split(value))) for value in column.values]
     found = {name for cell in cells for name in cell}
     fixed = [composed(name) for name in layout.classes]

@@ -33,7 +33,7 @@ class SourceTable(NamedTuple):
 
     columns: Mapping[str, Sequence[str]]
     path_column: str
-    #: The headings of the label, split, group and exclude columns.
+    #: The headings of the label, split, group, exclude and picked columns.
     roles: Mapping[str, Sequence[str]]
     files: Sequence[str]
     splits: np.ndarray
@@ -44,7 +44,7 @@ class Layout:
     """The split, label, group and exclusions of each image."""
 
     splits: np.ndarray  # int8 [N]
-    #: label, group, exclude, unknown; and pending, filled where a label is still to be given.
+    #: label, group, exclude, picked, unknown; and pending, filled where a label is still to come.
     columns: dict[str, Column] = field(default_factory=dict)
     classes: tuple[str, ...] = ()  # Where the source fixes their order.
     whole_labels: bool = False  # A folder's name is one label, whatever it holds.

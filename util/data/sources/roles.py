@@ -62,7 +62,13 @@ def table_layout(
             if role != "label":
                 raise UserError(problem)
             roles[role], label_problem = [], problem
+    roles["picked"] = [
+        name
+        for name in grid.headed(["picked"])[:1]
+        if name not in asked and {x.lower() for x in grid.columns[name]} <= {"", "random", "model"}
+    ]
     used = {taken, *(name for names in roles.values() for name in names)}
+    used.update(grid.headed(["suggested"]) if roles["picked"] else ())  # It is never a label.
     spare = [name for name, cells in grid.columns.items() if name not in used and any(cells)]
     # Among class columns, "train" is a vehicle.
     marked = [name for name in spare if is_marks(set(grid.columns[name]))]
@@ -94,7 +100,8 @@ def table_layout(
     if unused:
         log.info("Unused columns of %s: %s.", grid.path, some(map(repr, unused), 20))
 
-    columns = {r: _column(grid, roles[r][0]) for r in ("label", "group", "exclude") if roles[r]}
+    kept = ("label", "group", "exclude", "picked")
+    columns = {role: _column(grid, roles[role][0]) for role in kept if roles[role]}
     classes = grid.classes.get(roles["label"][0], ()) if roles["label"] else ()
     if len(roles["label"]) > 1 and choices.regression:
         raise UserError(f"{flag('label_column', *roles['label'])}: --regression takes one column.")

@@ -27,13 +27,14 @@ class Samples(abc.ABC):
     labels: np.ndarray | None = None
     excluded: np.ndarray | None = None  # bool [N, classes]: the classes that cannot apply.
     groups: np.ndarray | None = None  # int32 [N]
+    chosen: np.ndarray | None = None  # bool [N]: picked for labelling by a model, not at random.
 
     decoded = False  # Whether `read` gives pixels.
     in_order_only = ""  # Why reading at random would take too long, if it would.
     retry_seconds = 0.0  # How long `read` waits for storage that is away.
 
     #: The attributes that have a row for each sample.
-    _per_sample: tuple[str, ...] = ("sizes", "labels", "excluded", "groups")
+    _per_sample: tuple[str, ...] = ("sizes", "labels", "excluded", "groups", "chosen")
 
     def __init__(self, root: str, names: Names, sizes: np.ndarray) -> None:
         self.root = root

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
+from typing import Iterable
+
 import numpy as np
 
 from ...errors import UserError
@@ -50,6 +53,11 @@ def label_order(samples: Samples, seed: int) -> np.ndarray:
     turn = np.where(rank == 0, -size, (rank + 0.5) / size)
     order = np.lexsort((rng.random(len(strata)), turn))
     return order[strata[order] > 0]
+
+
+def lots_of(names: Iterable[str]) -> np.ndarray:
+    """A number for each image that looks random, and that no other image or seed changes."""
+    return np.array([zlib.crc32(ascii(name).encode()) for name in names], np.int64)
 
 
 def strata_of(samples: Samples, fraction: float = 0.5) -> np.ndarray:

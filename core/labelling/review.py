@@ -9,25 +9,28 @@ from typing import Any
 import numpy as np
 
 from ...util.config.fitting import DATA_FLAGS
+from ...util.config.labelling import ReviewSettings
 from ...util.config.recipes import layers_of
 from ...util.config.request import Request, merged
-from ...util.data.sources import Choices, Samples, take_labels
+from ...util.data.sources import Choices, DataSet, Samples, open_images
 from ...util.data.sources.listing import SourceTable
 from ...util.data.sources.opening import list_source
+from ...util.data.sources.splitting import lots_of
 from ...util.data.sources.strings import some
 from ...util.errors import UserError
 from ...util.io.run_folder import read_document
-from ...util.process.ranks import Ranks
 from ...util.report.review_files import Case, Review, refuse_to_lose_labels
 from ...util.tracking.log import quietly
-from ..backends.choice import choose_device
-from ..evaluation import neighbours, suspects
+from ..evaluation import suspects
 from ..features.evidence import Evidence, Folds, Images
 from ..features.probe import Probe
-from ..features.sources import as_source, part_weights, thumbnail_preprocessing
-from ..inference.outputs import Outputs, in_fastest_precision
-from ..training.splits import as_labelled, open_splits, open_whole
+from ..fit.search import Notes
+from ..training.splits import as_labelled, facts_of, open_splits, open_whole
 from ..weights import Weights, load_weights
+from .choice import choose
+from .embedding import Embedder
+from .learner import Learner
+from .source import Source, first_start, on_one_device
 
 #: Of a larger pool or split, a seeded sample of this size is looked at.
 _MOST_IMAGES = 10_000
@@ -36,39 +39,66 @@ _FOLDS = 5
 log = logging.getLogger("ipumae")
 
 
-def review(
-    request: Request, reference: str, unlabelled: str | None, count: int, output: str, bom: bool
-) -> None:
-    folder = Path(output).expanduser()
+def review(own: ReviewSettings, request: Request) -> None:
+    folder = Path(own.output).expanduser()
     refuse_to_lose_labels(folder)
-    request, launch = choose_device(request)
-    if launch.size > 1:
-        raise UserError("review is a small job for one process: start it with no launcher.")
-    weights = load_weights(reference)
-    reviewer = _Reviewer(request, weights, _unbiased(reference, weights), unlabelled)
+    request = on_one_device(request, "review")
+    found = (_with_labels if own.data_path else _without_labels)(own, request, folder)
+    found.write(folder, own.count, own.bom)
+
+
+def _without_labels(own: ReviewSettings, request: Request, folder: Path) -> Review:
+    s, notes = request.settings, Notes()
+    pool = open_images(own.unlabelled or "", s.nodata, Choices.of(s))
+    facts = facts_of(s, DataSet(pool, None, None, ()), None)
+    source, images = Source(first_start(own.weights, facts), request, facts), _drawn(pool, notes)
+    with source.devices.leading():
+        looks = source.look_at(images.samples, images.digests)
+    embedding = Embedder(len(images), source.part_weights).add(*looks)
+    free, lots = np.flatnonzero(embedding.is_readable), lots_of(images.samples.names)
+    if not len(free):
+        raise UserError(f"no image of {own.unlabelled} can be read. `ipumae check` says why.")
+    picks = choose(embedding, lots, own.count, free[:0], free, seed=s.seed)
+    cases = [Case(images.samples, x.row, 0.0, None, x.is_random) for x in picks]
+    flags = _next_fit(request, None, own.weights, own.unlabelled, folder)
+    data = DataSet(pool.subset([]), None, None, ())
+    return Review(data, [], cases, [], source.reader, notes.warnings, None, flags)
+
+
+def _with_labels(own: ReviewSettings, request: Request, folder: Path) -> Review:
+    reviewer = _Reviewer(request, own.weights, own.unlabelled)
     with quietly():
         choices = Choices.of(request.settings, shared=True, keeps_table=True)
         choices = choices.but(regression=reviewer.data.train.has_numbers)
         table = list_source(request.settings.data_path or "", choices).layout.table
-    found = Review(
+    return Review(
         reviewer.data,
         reviewer.suspects(),
-        reviewer.to_label(count),
+        reviewer.to_label(own.count),
         reviewer.duplicates(),
-        reviewer.model.reader,
-        reviewer.notes,
+        reviewer.source.reader,
+        reviewer.notes.warnings,
         table,
-        _next_fit(reviewer.request, table, reference, unlabelled, folder),
+        _next_fit(reviewer.request, table, own.weights, own.unlabelled, folder),
     )
-    found.write(folder, count, bom)
+
+
+def _drawn(pool: Samples, notes: Notes) -> Images:
+    if len(pool) > _MOST_IMAGES:
+        notes.warn(f"The images to label come from a draw of {_MOST_IMAGES:,} of the pool.")
+    return Images.of(pool, np.argsort(lots_of(pool.names), kind="stable")[:_MOST_IMAGES])
 
 
 def _next_fit(
-    request: Request, table: SourceTable | None, reference: str, pool: str | None, folder: Path
+    request: Request,
+    table: SourceTable | None,
+    reference: str | None,
+    pool: str | None,
+    folder: Path,
 ) -> dict[str, Any]:
     """The flags that read the filled-in table as these labels were read."""
     s, flags = request.settings, {}
-    fit = Path(reference).expanduser()
+    fit = Path(reference or folder).expanduser()
     for name in (x for x in DATA_FLAGS if x in request.typed or x in ("regression", "multi_label")):
         is_of_the_source = name in ("image_root", "path_column", "label_column", "split_column")
         if not is_of_the_source and getattr(s, name) is not None:
@@ -116,65 +146,47 @@ def _unbiased(reference: str, weights: Weights) -> Weights | None:
 
 
 class _Reviewer:
-    def __init__(
-        self, request: Request, weights: Weights, unbiased: Weights | None, unlabelled: str | None
-    ) -> None:
-        s, trained = request.settings, weights.spec
-        kinds = {"regression": trained.regression, "multi_label": trained.multi_label}
-        request = request.changed(
-            **{n: True for n, x in kinds.items() if x and getattr(s, n) is None}
-        )
+    def __init__(self, request: Request, reference: str | None, unlabelled: str | None) -> None:
+        s, self.notes = request.settings, Notes()
+        weights = load_weights(reference) if reference and reference.lower() != "none" else None
+        trained = weights.spec if weights else None
+        for kind in ("regression", "multi_label"):
+            if getattr(trained, kind, False) and getattr(s, kind) is None:
+                request = request.changed(**{kind: True})
         pool = unlabelled or (None if request.settings.multi_label else s.data_path)
         whole = open_whole(request.changed(unlabelled=unlabelled))
-        request = as_labelled(request, whole)
+        self.request = request = as_labelled(request, whole)
         splits = open_splits(request.changed(unlabelled=pool, val_split=0.0), whole, trained)
         assert splits.facts
         self.data, self.facts, self.seed = splits.data, splits.facts, s.seed
-        self.notes: list[str] = []
-        self.request = request
-        request = request.changed(pixel_type="float32" if self.facts.deep else "uint8")
-        with quietly():
-            source = as_source(unbiased or weights, request, self.facts)
-        self.model = Outputs(in_fastest_precision(request), Ranks(), source)
+        unbiased = _unbiased(reference or "", weights) if weights else None
+        start = unbiased or weights or first_start(reference, self.facts)
+        self.source = Source(start, request, self.facts)
         self.parts = {n: Images.labelled(x, s.seed, _MOST_IMAGES) for n, x in whole.splits.items()}
         for name in (x for x, part in whole.splits.items() if len(part) > _MOST_IMAGES):
-            self._note(f"Of the {name} split, {_MOST_IMAGES:,} images were drawn to be reviewed.")
-        fed = thumbnail_preprocessing(request, self.facts)
-        self.evidence = Evidence(whole, self.parts, fed, self._note, seed=s.seed)
+            self.notes.warn(f"Of the {name} split, {_MOST_IMAGES:,} images were drawn for review.")
+        fed = self.source.reader.spec
+        self.evidence = Evidence(whole, self.parts, fed, self.notes.warn, seed=s.seed)
         self.folds = Folds(self.evidence, _MOST_IMAGES, own_val=False)
-        self.pool = self._new_images()
-        self._solve(is_biased=unbiased is None)
-
-    def _note(self, text: str) -> None:
-        self.notes.append(text)
-        log.warning(text)
-
-    def _new_images(self) -> Images:
-        pool = self.data.pool
-        if pool is None:
-            return self.evidence.train[:0]
-        if len(pool) > _MOST_IMAGES:
-            self._note(f"The images to label come from a draw of {_MOST_IMAGES:,} of the pool.")
-        images = Images.of(pool, take_labels(pool, _MOST_IMAGES, self.seed))
-        return images.new_beside(list(self.parts.values()))
+        self.pool = self.evidence.train[:0]
+        if self.data.pool is not None:
+            self.pool = _drawn(self.data.pool, self.notes).new_beside(list(self.parts.values()))
+        self._solve(is_biased=bool(weights and not unbiased))
 
     def _solve(self, is_biased: bool) -> None:
-        """Each labelled image's outputs from a head that has not seen it, and the pool's."""
-        evidence, spec = self.evidence, self.model.weights.spec
-        with self.model.backend.in_use():
-            features = {
-                name: self.model.extractor(images.samples, images.digests)
+        """Each labelled image's outputs from a head that has not seen it."""
+        evidence, source = self.evidence, self.source
+        with source.devices.leading():
+            self.looks = {
+                name: source.look_at(images.samples, images.digests)
                 for name, images in {**evidence.splits, "pool": self.pool}.items()
             }
-        found, pool = features["train"].found, features.pop("pool")
-        self.pool, pool_values = self.pool[pool.found], pool.values[pool.found]
-        values = {name: x.values for name, x in features.items()}
-        self.probe = probe = self._probe(
-            values, found, pool_values, part_weights=part_weights(spec)
-        )
+        values = {name: self.looks[name][0] for name in evidence.splits}
+        found, (pool, _, is_read) = self.looks["train"][2], self.looks["pool"]
+        probe = self._probe(values, found, pool[is_read], part_weights=source.part_weights)
         outputs = self._held_out(probe, values, found)
         if is_biased:
-            self._note(
+            self.notes.warn(
                 "These weights may have learnt the wrong labels too, so their predictions are "
                 "averaged with those from the pixels. Weights that saw no labels find more."
             )
@@ -187,9 +199,8 @@ class _Reviewer:
             outputs["train"][self.folds.rows], probe.kind.is_balanced
         )
         assert verdict
-        self.calibration = verdict.calibration
         self.outputs = {
-            name: np.where(features[name].found[:, None], self.calibration(x), np.nan)
+            name: np.where(self.looks[name][2][:, None], verdict.calibration(x), np.nan)
             for name, x in outputs.items()
         }
 
@@ -214,7 +225,7 @@ class _Reviewer:
         parts, small = self.evidence.splits, self.evidence.small_classes()
         if len(small):
             names = some(self.data.classes[n] for n in small)
-            self._note(f"Labels of a class with one image or group cannot be judged: {names}.")
+            self.notes.warn(f"Labels of a class with one image or group cannot be judged: {names}.")
         outputs = np.concatenate([self.outputs[name] for name in parts])
         labels = np.concatenate([x.labels for x in parts.values()])
         places = [(x.samples, index) for x in parts.values() for index in range(len(x))]
@@ -226,26 +237,20 @@ class _Reviewer:
         ]
 
     def to_label(self, count: int) -> list[Case]:
-        """The most useful first."""
-        probe = self.probe
-        if not len(probe.pool):
+        train, first = self.evidence.train, len(self.evidence.train)
+        looks = (np.concatenate(x) for x in zip(self.looks["train"], self.looks["pool"]))
+        embedding = Embedder(first + len(self.pool), self.source.part_weights).add(*looks)
+        readable = np.flatnonzero(embedding.is_readable)
+        known, free = readable[readable < first], readable[readable >= first]
+        if not len(free):
             return []
-        known, x = probe.x[: probe.count], probe.x[probe.count :]
-        distance = neighbours.nearest(x, known, 1)[0][:, 0]
-        rows = np.flatnonzero(
-            distance > 0.01 * np.linalg.norm(known.std(0))
-        )  # Else it is labelled.
-        if not len(rows):
-            return []
-        outputs = self.calibration(probe.outputs(probe.alone(np.arange(probe.count)), x[rows]))
-        if self.facts.target_scale:  # A number has no confidence, so novelty stands in.
-            doubt, guesses = distance[rows] / distance.max(), outputs[:, 0]
-        else:
-            several = probe.labels.ndim == 2
-            doubt = suspects.uncertainty(outputs, several)
-            guesses = (outputs > 0).astype(np.int8) if several else outputs.argmax(1)
-        chosen = neighbours.varied_choice(x[rows], doubt, count, self.seed)
-        return [Case(self.pool.samples, int(rows[n]), float(doubt[n]), guesses[n]) for n in chosen]
+        learner = Learner(embedding, known, train.labels[known], self.data.classes)
+        said, doubt = learner.suggestions()
+        lots = np.r_[np.zeros(first, int), lots_of(self.pool.samples.names)]
+        picks = choose(embedding, lots, count, known, free, doubt, self.seed)
+        return [
+            Case(self.pool.samples, x.row - first, 0.0, said[x.row], x.is_random) for x in picks
+        ]
 
     def duplicates(self) -> list[list[tuple[str, Samples, int]]]:
         """Pairs of copies in different splits: each image's split, and where it is."""

@@ -1,0 +1,196 @@
+"""`label` on the sets of `few_labels.py`, with the true labels standing in for its user.
+
+The batches come from the session that the page calls. `fit` then learns from the first 100 labels,
+beside the expert with 300 random ones. Finished cells are kept in --output.
+"""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+from typing import Any, Sequence
+from unittest import mock
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks import few_labels, few_labels_expert
+from benchmarks.few_labels_data import REGRESSIONS, SETS, Split, draw, load
+from ipumae.core.features.sources import part_weights
+from ipumae.core.fit import policy
+from ipumae.core.labelling.embedding import Embedder
+from ipumae.core.labelling.job import open_session
+from ipumae.core.labelling.session import Session, Tile
+from ipumae.core.labelling.source import Source, first_start, on_one_device
+from ipumae.core.labelling.table import LabelTable
+from ipumae.core.weights import load_weights
+from ipumae.util.config.labelling import LabelSettings
+from ipumae.util.config.request import request_from
+from ipumae.util.data.sources import ArraySamples, Choices
+from ipumae.util.io.files import write_json
+from ipumae.util.io.run_folder import read_document
+
+ROOT = Path(__file__).resolve().parents[1]
+_LABELS, _EXPERTS_LABELS, _LAST_LABELS = 100, 300, 200
+
+
+def answer(session: Session, tiles: Sequence[Tile], truths: Sequence[str]) -> int:
+    """Accepts a batch, and counts the keys: a letter to reach an image, its class, and Enter."""
+    keys, selected = 1, 0
+    for place, (tile, truth) in enumerate(zip(tiles, truths)):
+        if tile.label != (truth,):
+            keys, selected = keys + 1 + (place != selected), place + 1
+    session.accept([tile._replace(label=(truth,)) for tile, truth in zip(tiles, truths)])
+    return keys
+
+
+def linked(train: Split, folder: Path, seed: int) -> dict[str, int]:
+    """Each draw gives the images other names, and so other lots. Returns each name's row."""
+    folder.mkdir()
+    rows = {f"{seed}-{n}{file.suffix}": n for n, file in enumerate(train.files)}
+    for name, row in rows.items():
+        (folder / name).symlink_to(train.files[row])
+    return rows
+
+
+def labelled(train: Split, seed: int) -> tuple[list[tuple[int, bool]], dict[str, Any]]:
+    """The first labels' rows and whether each was picked at random, and what the page showed."""
+    with tempfile.TemporaryDirectory() as name:
+        rows = linked(train, Path(name, "images"), seed)
+        own = LabelSettings(f"{name}/images", f"{name}/labels.csv", tuple(np.unique(train.labels)))
+        request = on_one_device(request_from("finetune", {"data_path": own.data_path}), "label")
+        session, facts = open_session(own, request)
+        session.compute(Source(first_start(None, facts), request, facts))
+        picks: list[tuple[int, bool]] = []
+        keys = []
+        while len(picks) < _LAST_LABELS:
+            tiles = session.next_batch()[0]
+            keys.append(answer(session, tiles, [str(train.labels[rows[x.name]]) for x in tiles]))
+            picks += [(rows[x.name], x.is_random) for x in tiles]
+            if len(picks) == _LABELS:
+                shown, keys = session.progress()["curve"][-1], []
+    return picks[:_LABELS], {"keys": sum(keys) / (_LAST_LABELS - _LABELS), "page": shown}
+
+
+def cell(args: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
+    folder = Path(args.output, Path(name).name, f"draw-{seed}")
+    if found := read_document(folder / "cell.json"):
+        return found
+    train, test = load(name, args.root)
+    picks, found = labelled(train, seed)
+    rows = np.array([row for row, _ in picks])
+    pool = train[np.setdiff1d(np.arange(len(train.files)), rows)]
+    tables = few_labels.write_tables(folder, train[rows], pool, test)
+    picked = ["picked", *("random" if is_random else "model" for _, is_random in picks)]
+    table = list(csv.reader(tables["data_path"].read_text().splitlines()))
+    with tables["data_path"].open("w", newline="") as file:
+        csv.writer(file).writerows([*x, y] for x, y in itertools.zip_longest(table, picked))
+    summary = few_labels.fitted(folder / "fit", **tables, best_metric="balanced_acc")
+    shutil.rmtree(folder / "fit")
+    others = train[draw(train.labels, _EXPERTS_LABELS, seed, False)[0]]
+    found.update(
+        expert=few_labels_expert.score(others, test, Path(args.output)),
+        claim=summary["leaderboard"][0],
+        test=summary["test"],
+    )
+    write_json(folder / "cell.json", found)
+    return found
+
+
+def accuracy(args: argparse.Namespace) -> None:
+    print("| Data | Expert, 300 | fit, 100 | Claimed | Keys a label |\n|---|---|---|---|---|")
+    cells = {name: [cell(args, name, seed) for seed in args.draws] for name in args.sets}
+    cells["Mean"] = everything = [x for draws in cells.values() for x in draws]
+    for name, draws in cells.items():
+        values = [(x["expert"], x["test"]["score"], x["claim"]["score"], x["keys"]) for x in draws]
+        print("| {} | {:.1f} | {:.1f} | {:.1f} | {:.2f} |".format(name, *np.mean(values, 0)))
+    for whose, metric in (("claim", "score"), ("page", "acc1")):
+        ends = [(*x[whose]["interval"], x["test"][metric]) for x in everything]
+        held = sum(low <= tested <= high for low, high, tested in ends)
+        print(f"The {whose}'s interval holds fit's tested score {held} times in {len(ends)}.")
+
+
+def first_images(train: Split, folder: Path) -> None:
+    """A new process with an empty store, until it has sent the first batch's pictures."""
+    from huggingface_hub.constants import HF_HOME
+
+    linked(train, folder / "images", 0)
+    command = [sys.executable, str(ROOT / "ipumae.py"), "label", "--no_browser"]
+    command += ["--data_path", str(folder / "images"), "--output", str(folder / "labels.csv")]
+    began, env = time.monotonic(), {**os.environ, "XDG_CACHE_HOME": str(folder), "HF_HOME": HF_HOME}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env, text=True) as job:
+        try:
+            address = next(line.strip() for line in job.stdout or () if line.startswith("http"))
+
+            def get(path: str) -> bytes:
+                return urllib.request.urlopen(address.replace("/?", f"/{path}?")).read()
+
+            while not (batch := json.loads(get("batch")))["tiles"]:
+                time.sleep(0.3)
+            assert all(get(f"image/{tile['id']}") for tile in batch["tiles"])
+            seconds = time.monotonic() - began
+            print(f"The first images: {seconds:.1f} s, chosen among {batch['computed']}.")
+        finally:
+            job.terminate()
+
+
+def next_batches(images: int, folder: Path) -> None:
+    """On made-up features as wide as DINOv2's, with a real table."""
+    spec = load_weights("facebook/dinov2-small").spec.changed(pool="summary")
+    rng, width, classes = np.random.default_rng(0), spec.flat.pooled_width, tuple("abcdefgh")
+    truths, centres = (
+        rng.integers(8, size=images),
+        0.1 * rng.standard_normal((8, width), np.float32),
+    )
+    table = LabelTable(folder / f"{images}.csv", Choices(), None, False)
+    session = Session(ArraySamples(np.zeros((images, 1, 1))), table, classes, 0.0)
+    embedder = Embedder(images, part_weights(spec))
+    for part in np.array_split(truths, images // 1000):
+        features = centres[part] + rng.standard_normal((len(part), width), np.float32)
+        small = rng.standard_normal((len(part), 3072), np.float32)
+        session.embedding = embedder.add(features, small, np.ones(len(part), bool))
+    tiles, seconds = session.next_batch()[0], []
+    for _ in range(25):
+        began = time.monotonic()
+        answer(session, tiles, [classes[truths[x.id]] for x in tiles])
+        tiles = session.next_batch()[0]
+        seconds.append(time.monotonic() - began)
+    print(
+        f"The next batch of {images:,} images, up to 500 labels: {np.median(seconds):.2f} s, and "
+        f"at most {max(seconds):.2f} s."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--root", type=Path, default=Path(), help="holds the sets' repositories")
+    parser.add_argument("--sets", nargs="+", default=[x for x in SETS if x not in REGRESSIONS])
+    parser.add_argument("--draws", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", choices=("accuracy", "speed"))
+    parser.add_argument("--heads_only", action="store_true", help="let fit train no network")
+    parser.add_argument("--output", default="runs/labelling")
+    args = parser.parse_args()
+    if args.heads_only:
+        mock.patch.object(policy, "train").start()
+    if args.only != "speed":
+        accuracy(args)
+    if args.only != "accuracy":
+        with tempfile.TemporaryDirectory() as folder:
+            first_images(load(args.sets[-1], args.root)[0], Path(folder))
+            for images in (10_000, 100_000):
+                next_batches(images, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Getting labels: the choice of images, the label table, the page of `label`, and `review`."""

@@ -1,0 +1,80 @@
+"""`label` from start to end."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+import time
+import webbrowser
+from pathlib import Path
+from typing import Any, Mapping
+
+from ...util.config.architecture import DataFacts
+from ...util.config.keywords import command_line
+from ...util.config.labelling import LabelSettings
+from ...util.config.request import Request
+from ...util.data.sources import Choices, DataSet, open_images
+from ...util.data.sources.choices import TABLE_FLAGS
+from ...util.data.sources.storage import FileSamples
+from ...util.errors import UserError
+from ...util.io.outputs import check_writable
+from ...util.tracking.log import ALOUD, quietly
+from ..training.splits import facts_of
+from .server import Server
+from .session import Session
+from .source import Source, display_reader, first_start, on_one_device
+from .table import LabelTable
+
+log = logging.getLogger("ipumae")
+
+
+def label(own: LabelSettings, request: Request, flags: Mapping[str, Any], began: float) -> None:
+    """Serves until it is stopped. `flags` are those that `fit` takes too."""
+    request = on_one_device(request, "label")
+    session, facts = open_session(own, request, began)
+    fit = {"data_path": own.output, "unlabelled": own.data_path, **flags}
+    fit.update({"multi_label": True} if session.table.multi_label else {})
+    fit.update({"weights": own.weights} if own.weights else {})
+    command = command_line("fit", {**fit, "output": "runs/fit"})
+    # A mistake in --weights should end the command before anyone starts to label.
+    named = first_start(own.weights, facts) if own.weights else None
+    server = Server(session, display_reader(request, facts), command, own.port)
+    with server.running(), quietly():
+        log.info(f"Open this address to label. Ctrl-C ends it.\n{server.address}", extra=ALOUD)
+        if own.browser and _has_screen():
+            threading.Thread(
+                target=webbrowser.open, args=[server.ticket_address], daemon=True
+            ).start()
+        try:
+            session.compute(Source(named or first_start(own.weights, facts), request, facts))
+            threading.Event().wait()
+        finally:
+            if count := len(session.table.labelled()):
+                log.info(f"\n{own.output} has {count:,} labels. Next, run:\n{command}", extra=ALOUD)
+
+
+def open_session(
+    own: LabelSettings, request: Request, began: float | None = None
+) -> tuple[Session, DataFacts]:
+    s, output = request.settings, Path(own.output).expanduser()
+    check_writable(output, (".csv", ".tsv"))
+    choices = Choices.of(s, shared=True)
+    is_folder = os.path.isdir(os.path.expanduser(own.data_path))
+    of_images = choices.but(**dict.fromkeys(TABLE_FLAGS)) if is_folder else choices
+    pool = open_images(own.data_path, s.nodata, of_images)
+    if not isinstance(pool, FileSamples):
+        raise UserError(
+            f"a label table names files, and the images of {own.data_path} are not files. Unpack "
+            "them, or let `ipumae review` choose some and write them out."
+        )
+    with quietly():
+        table = LabelTable(output, choices, s.multi_label, own.bom)
+    session = Session(pool, table, own.classes, time.monotonic() if began is None else began)
+    return session, facts_of(s, DataSet(pool, None, None, ()), None)
+
+
+def _has_screen() -> bool:
+    """Without one, a text browser would take the terminal."""
+    return sys.platform != "linux" or any(map(os.getenv, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))

@@ -1,0 +1,76 @@
+"""The features that images are chosen by. They are `fit`'s own, so it finds them in the store."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+
+import numpy as np
+
+from ...util.config.architecture import DataFacts
+from ...util.config.request import Request
+from ...util.data.digests import digests
+from ...util.data.images import Reader
+from ...util.data.sources import Samples
+from ...util.errors import UserError
+from ...util.process.ranks import Ranks
+from ...util.tracking.log import quietly
+from ..backends.choice import choose_device
+from ..features.sources import as_source, part_weights, thumbnail_preprocessing
+from ..features.thumbnails import thumbnails
+from ..fit.devices import Devices
+from ..fit.recipes import own_model
+from ..fit.starts import starts_for
+from ..weights import Weights
+
+log = logging.getLogger("ipumae")
+
+
+def on_one_device(request: Request, command: str) -> Request:
+    request, launch = choose_device(request)
+    if launch.size > 1:
+        raise UserError(f"{command} is a small job for one process: start it with no launcher.")
+    return request
+
+
+def first_start(reference: str | None, facts: DataFacts) -> Weights | None:
+    """The weights that are named, or `fit`'s first. None stands for random features."""
+    for start in starts_for([reference] if reference else [], facts, "cpu")[:1]:
+        try:
+            return start.load()
+        except UserError as error:
+            if reference:
+                raise
+            log.warning(f"Going on with random features, which choose less well: {error}")
+    return None
+
+
+def display_reader(request: Request, facts: DataFacts) -> Reader:
+    fed = thumbnail_preprocessing(request, _with_two_classes(facts))
+    return Reader(fed, "float32" if facts.deep else "uint8", request.settings.max_pixels)
+
+
+def _with_two_classes(facts: DataFacts) -> DataFacts:
+    """Features do not depend on the classes, but a model is refused without any."""
+    return facts if facts.classes else dataclasses.replace(facts, classes=("0", "1"))
+
+
+class Source:
+    """Use it inside `devices.leading()`."""
+
+    def __init__(self, start: Weights | None, request: Request, facts: DataFacts) -> None:
+        self.reader = display_reader(request, facts)
+        flags = {} if start else own_model(request.settings)[1]
+        with quietly():
+            self.weights = as_source(start, request.changed(**flags), _with_two_classes(facts))
+        self.part_weights = part_weights(self.weights.spec)
+        self.devices = Devices(request.changed(pixel_type=self.reader.pixel_type), Ranks())
+
+    def look_at(
+        self, samples: Samples, keys: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Features, thumbnails, and which images have both. `keys` are their digests."""
+        keys = digests(samples) if keys is None else keys
+        features = self.devices.features(self.weights, samples, keys, np.inf, 0)
+        small = thumbnails(samples, keys, self.reader.spec)
+        return features.values, small.values, features.found & small.found

@@ -1,0 +1,223 @@
+"""The label table of `label`. The file is the truth: it is read again whenever it has changed."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import fcntl
+import functools
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Iterator, Mapping, NamedTuple, Optional, Tuple
+
+from ...util.data.sources import Choices
+from ...util.data.sources.cells import as_list, composed, exactly, path_cell, several
+from ...util.data.sources.image_table import read_whole_table
+from ...util.data.sources.labels import combines_labels, is_multi_label, splitter
+from ...util.data.sources.listing import IGNORED, TRAIN
+from ...util.data.sources.tables import HEADINGS, TABLE_LIMIT_BYTES, known_header
+from ...util.errors import UserError
+from ...util.io.outputs import write_table
+from ...util.io.text import read_text
+
+#: An image's classes, or None if it has not been labelled.
+Label = Optional[Tuple[str, ...]]
+#: Another program that is saving the file has finished after so long without a change.
+_SETTLING_S = 0.3
+
+
+class Change(NamedTuple):
+    """It is made only if the image still has the label `before`."""
+
+    before: Label
+    after: Label
+    is_random: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    file: str
+    cells: Mapping[str, str]
+    label: Label
+    is_random: bool = True
+    is_training: bool = True
+
+
+def file_key(path: str) -> str:
+    """One name for a file, by whichever links its folder is reached."""
+    folder, name = os.path.split(os.path.abspath(path))
+    return os.path.join(_real_folder(folder), name)
+
+
+_real_folder = functools.lru_cache(maxsize=1 << 16)(os.path.realpath)
+
+
+class LabelTable:
+    def __init__(self, path: Path, choices: Choices, multi_label: bool | None, bom: bool) -> None:
+        self.path, self.choices = Path(os.path.realpath(path)), choices.but(keeps_table=True)
+        self.multi_label, self.bom = multi_label, bom
+        self.header = ["path", "label", "picked"]
+        self.headings = {name: name for name in self.header}
+        self.rows: list[Row] = []
+        #: Rises with every change, whoever made it.
+        self.version, self.restored = 0, 0
+        #: The files of each batch that has been added since the start.
+        self._batches: list[set[str]] = []
+        self._stamp: object = None
+        self.refresh()
+        self.multi_label = bool(self.multi_label)
+
+    def labelled(self) -> dict[str, Row]:
+        """By file, in the table's order. An image's rows are joined."""
+        found: dict[str, Row] = {}
+        for row in (row for row in self.rows if row.label is not None):
+            if (first := found.get(row.file)) and self.multi_label:
+                row = replace(
+                    first, label=tuple(sorted({*(first.label or ()), *(row.label or ())}))
+                )
+            found[row.file] = row
+        return found
+
+    def refresh(self) -> None:
+        with self._locked():
+            self._refresh()
+
+    def apply(self, changes: Mapping[str, Change]) -> dict[str, Change]:
+        """Returns those that were made, once they are on disk."""
+        with self._locked():
+            self._refresh()
+            now = {file: row.label for file, row in self.labelled().items()}
+            made = {f: x for f, x in changes.items() if now.get(f) == x.before != x.after}
+            if not made:
+                return made
+            added, pending, rows = set().union(*self._batches), dict(made), []
+            for row in self.rows:
+                if row.file not in made:
+                    rows.append(row)
+                elif (change := pending.pop(row.file, None)) and (
+                    change.after is not None or not (row.file in added or self.multi_label)
+                ):
+                    rows.append(self._changed(row, change))
+            self._write(rows + [self._changed(self._blank(f), x) for f, x in pending.items()])
+            files = {row.file for row in self.rows}
+            self._batches = [x & files for x in (*self._batches, set(pending)) if x & files]
+            return made
+
+    def _blank(self, file: str) -> Row:
+        inside = os.path.relpath(file, self.path.parent)
+        is_outside = inside.startswith(("../", "~")) or self.choices.image_root
+        cells = {self.headings["path"]: path_cell(file if is_outside else inside)}
+        if split := self.headings.get("split"):  # In the table's own word for training.
+            words = (row.cells.get(split) for row in self.rows if row.is_training)
+            cells[split] = next(filter(None, words), "train")
+        return Row(file, cells, None)
+
+    def _changed(self, row: Row, change: Change) -> Row:
+        names, is_new = change.after, row.label is None
+        if names is None or len(names) != 1:
+            cell = "" if names is None else as_list(names)
+        else:
+            cell = several(names) if self.multi_label else exactly(names[0])
+        cells = {**row.cells, self.headings["label"]: cell}
+        if is_new:
+            cells[self.headings["picked"]] = "random" if change.is_random else "model"
+            row = replace(row, is_random=change.is_random)
+        return replace(row, cells=cells, label=names)
+
+    def _write(self, rows: list[Row]) -> None:
+        cells = ([row.cells.get(name, "") for name in self.header] for row in rows)
+        write_table(self.path, self.header, cells, self.bom)
+        self.rows, self._stamp, self.version = rows, self._stamp_now(), self.version + 1
+
+    def _stamp_now(self) -> object:
+        with contextlib.suppress(FileNotFoundError):
+            status = self.path.stat()
+            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return None
+
+    def _refresh(self) -> None:
+        stamp = self._stamp
+        while (now := self._stamp_now()) != stamp:
+            stamp = now
+            time.sleep(_SETTLING_S)
+        if stamp == self._stamp:
+            return
+        rows = self._read()
+        # A spreadsheet that was opened earlier saves the table without the batches since.
+        files, lost = {row.file for row in rows}, set()
+        for batch in reversed(self._batches):
+            if batch & files:
+                break
+            lost |= batch
+        back = [row for row in self.rows if row.file in lost or not rows]
+        if rows:  # Its columns may have changed.
+            back = [
+                self._changed(self._blank(x.file), Change(None, x.label, x.is_random)) for x in back
+            ]
+        if back:
+            self._write(rows + back)
+            self.restored += len(back)
+        else:
+            self.rows, self._stamp, self.version = rows, stamp, self.version + 1
+
+    def _read(self) -> list[Row]:
+        text = read_text(self.path, TABLE_LIMIT_BYTES) if self.path.exists() else ""
+        lines = [line for line in text.split("\n") if line.strip(' ,;\t"')]
+        if not lines or (len(lines) == 1 and known_header(lines, HEADINGS)[2]):
+            return []
+        with self.path.open("rb") as file:
+            self.bom = self.bom or file.read(3) == codecs.BOM_UTF8
+        layout = read_whole_table(str(self.path), self.choices)
+        table, column = layout.table, layout.columns.get("label")
+        assert table
+        roles = {"path": [table.path_column], **table.roles}
+        others = set(table.columns) - {table.path_column}
+        if layout.split_problem or (layout.label_problem and others):
+            raise UserError(layout.split_problem or layout.label_problem)
+        if len(roles["label"]) > 1 or roles["path"] in (roles["label"], roles["split"]):
+            raise UserError(
+                f"{self.path} has its labels in several columns, or its labels or splits in its "
+                "paths, so rows cannot be added to it. Choose another --output."
+            )
+        if self.multi_label is None:
+            self.multi_label = is_multi_label(layout) or combines_labels(layout)
+        cells = column.cells() if column else [""] * len(table.files)
+        if self.multi_label and not any(cells):
+            raise UserError(
+                f"{self.path} has only empty labels, which in a multi-label table mean that no "
+                "class applies. Choose another --output."
+            )
+        self.headings = {x: (roles[x] or [x])[0] for x in ("path", "label", "picked")}
+        if roles["split"] and any(table.columns[roles["split"][0]]):
+            self.headings["split"] = roles["split"][0]
+        self.header = list(dict.fromkeys([*table.columns, *self.headings.values()]))
+        split = splitter(layout, bool(self.multi_label), False)
+
+        def label(cell: str) -> Label:
+            names = tuple(sorted({composed(x) for x in split(cell)} - {"", IGNORED}))
+            return names if names or self.multi_label else None
+
+        picked, values = table.columns.get(self.headings["picked"]), zip(*table.columns.values())
+        return [
+            Row(
+                file_key(file),
+                dict(zip(table.columns, row)),
+                label(cells[n]),
+                not picked or picked[n].lower() != "model",
+                table.splits[n] == TRAIN,
+            )
+            for n, (file, row) in enumerate(zip(table.files, values))
+        ]
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Against a second `label` on this table. Some network file systems cannot."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                folder = os.open(self.path.parent, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # A forked loader has it too.
+            yield

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Generator
 
 from ...util.config.flags import parse
 from ...util.config.inference import Predicting
+from ...util.errors import UserError
+from ...util.io.provenance import remember
 from .inference_files import LongJob, finish, started
 
 if TYPE_CHECKING:
@@ -36,10 +38,14 @@ def _predict(s: PredictSettings, engine: Engine, samples: Samples, output: Path)
     from ..inference.heatmap_folder import HeatmapFolder
     from ..inference.predictions import Heatmaps
     from ..inference.resumable import Resumable
+    from ..inference.sorted_folder import SortedFolder
     from ..inference.table import Table
 
     task = engine.predicting(s.threshold) if s.heatmaps is None else engine.mapping(s.threshold)
-    table = Table(engine.spec, s)
+    table = Table(engine.spec, s, bool(engine.limits))
+    if s.sort_into and engine.spec.regression:
+        raise UserError("--sort_into is refused: these weights predict a number.")
+    links = s.sort_into and SortedFolder(s.sort_into, samples, s.data_path, engine.spec.classes)
     folder = (
         None if s.heatmaps is None else HeatmapFolder(s.heatmaps, samples, s.data_path, s.overwrite)
     )
@@ -55,6 +61,11 @@ def _predict(s: PredictSettings, engine: Engine, samples: Samples, output: Path)
     def write(journal: Journal) -> None:
         rows = (row for part in journal.parts() for row in part.rows)
         write_table(output, table.header, rows, s.bom, exact=engine.spec.regression)
+        if links:
+            remember(output)  # It is ours, even if the links then fail.
+            rows_of = (pair for part in journal.parts() for pair in zip(part.indices, part.rows))
+            links.write((index, *table.answer_in(row)) for index, row in rows_of)
+            log.info(f"Linked each image into {links.path}.")
 
     flags = {f"--{x}": getattr(s, x) for x in ("top_k", "all_classes", "threshold", "heatmaps")}
     job = Resumable(engine, samples, output, s.max_bad_fraction)

@@ -14,7 +14,6 @@ from ...util.data.sources import DataSet, take_labels
 from ...util.data.views import PoolViews
 from ..backends.protocol import Tensors
 from ..models import build
-from ..models.program import Program, ending_in
 from ..planning.plan import Plan
 from ..weights.weights_file import some
 from . import pseudo_labels
@@ -51,11 +50,7 @@ class Labeller:
         self.context = validation.context
         if self.plan.settings.pseudo_warmup == 1:  # It never labels, so it needs no program.
             return
-        network = build(self.plan.spec)
-        segments = ending_in(
-            network.feature_segments(), lambda x, _: torch.cat([network.classify(x), x], dim=1)
-        )
-        self.runner = validation.runner(Program(network, segments))
+        self.runner = validation.runner(build(self.plan.spec).logits_and(lambda x: x))
         self.runner.hflip = self.plan.settings.hflip
 
     def is_due(self, step: int) -> bool:

@@ -84,6 +84,11 @@ class Probe:
         )
         return head.taught(self.x[self.count : self.count + len(pool)], *soft)
 
+    def taught(self, soft: np.ndarray) -> Linear:
+        """The head of all the labels, and of another model's targets for the pool."""
+        head = self._fitted(np.arange(self.count))
+        return head.taught(self.x[self.count :], soft, np.ones(len(soft), np.float32))
+
     def _fitted(self, rows: np.ndarray) -> RidgeHead:
         head = RidgeHead(self.kind, self.projection.widths)
         return head.fit(self.x[rows], self.labels[rows], self.groups[rows], self.x[self.count :])

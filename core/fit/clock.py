@@ -19,8 +19,9 @@ class Clock:
     #: When the fit would have begun, by `now`, had it never been stopped.
     began: float
     now: Callable[[], float] = clock.now
-    #: Seconds that are kept for scoring the test split.
+    #: Seconds that are kept for scoring the test split, and for teaching a student.
     reserved: float = 0.0
+    for_student: float = 0.0
     #: Of the process's compilations: those before this fit, and those before the last look.
     _earlier: int = field(default_factory=lambda: len(clock.compilations))
     _charged: int = field(default_factory=lambda: len(clock.compilations))
@@ -40,4 +41,4 @@ class Clock:
 
     @property
     def left(self) -> float:
-        return _PLANNED_SHARE * self.limit - self.reserved - self.spent
+        return _PLANNED_SHARE * self.limit - self.reserved - self.for_student - self.spent

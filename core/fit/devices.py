@@ -115,12 +115,19 @@ class Devices:
 
     @_on_all_ranks
     def logits(self, weights: Weights, samples: Samples) -> np.ndarray:
+        return self._trained(weights).logits(samples)
+
+    @_on_all_ranks
+    def descriptors(self, weights: Weights, samples: Samples) -> np.ndarray:
+        return self._trained(weights).descriptors(samples)
+
+    def _trained(self, weights: Weights) -> Outputs:
         self._release()
         request, s = self.request, self.request.settings
         if s.device == "ipu":  # The host scores a few images sooner than a program compiles.
             kept = {name: getattr(s, name) for name in ("pixel_type", "max_pixels", "timeout")}
             request = Request(request.task, Settings(device="cpu", **kept))
-        return Outputs(in_fastest_precision(request), self.ranks, weights).logits(samples)
+        return Outputs(in_fastest_precision(request), self.ranks, weights)
 
     @_on_all_ranks
     def timing(self, task: str, flags: Flags) -> dict[str, float]:

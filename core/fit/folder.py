@@ -16,6 +16,7 @@ from ...util.io.tensorfile import read_tensors
 
 VERSION = 2
 STATE, MODEL, SUMMARY, REPORT = "fit.json", "model.safetensors", "summary.json", "report.html"
+TEACHER = "teacher.safetensors"
 #: Where a fit of version 1 is kept, whole.
 EARLIER = "earlier"
 _SEARCH = ("stages", "held_out")

@@ -36,13 +36,14 @@ from ..training.splits import as_labelled, open_splits, open_whole
 from . import policy
 from .clock import Clock
 from .devices import Devices, Flags
-from .folder import SUMMARY, Folder
+from .folder import SUMMARY, TEACHER, Folder
 from .leaderboard import Leaderboard
 from .migrations import earlier_candidate
 from .probing import baselines
 from .publishing import Publisher
 from .search import Notes, Search
 from .starts import Start, starts_for
+from .student import TIME_SHARE, Student
 from .warm_up import warm_up
 
 #: Starting up and writing a first model take about this long on two cores.
@@ -99,7 +100,8 @@ def _compile(own: FitSettings, flags: Flags, devices: Devices, limit: float) -> 
         beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".compiling-", dir=beside) as scratch:
         starts = starts_for(own.weights, facts, "ipu")
-        warm_up(devices, request, flags, facts, starts, images, Path(scratch))
+        student = Student(own.student, request, facts) if own.student else None
+        warm_up(devices, request, flags, facts, starts, student, images, Path(scratch))
 
 
 def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock: Clock) -> None:
@@ -108,11 +110,14 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
     starts = starts_for(own.weights, facts, s.device)
     if not starts and not own.weights:
         log.info(f"No published model suits {facts.channels} bands, so none is tried.")
+    student = Student(own.student, request, facts) if own.student else None
     splits = {
         name: _labelled(part, data, s.seed, clock.limit) for name, part in data.splits.items()
     }
     pool = _pool(data, splits, clock.limit)
-    identity = _identity(own, flags, data, [*splits.values(), pool], starts)
+    identity = _identity(
+        own, flags, data, [*splits.values(), pool], [*starts, *([student.start] if student else [])]
+    )
     if folder.has_finished(identity, clock.limit):
         log.info(f"The fit in {folder.path} has already finished.")
         log.info(conclusion(folder.summary, folder.path))
@@ -139,17 +144,33 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
     devices.take_pixels_as("float32" if facts.deep else "uint8")
     board = Leaderboard(folds.judge)
     search = Search(
-        flags, request, facts, folds, pool, board, devices, clock, folder, notes, own.epochs
+        flags,
+        request,
+        facts,
+        folds,
+        pool,
+        board,
+        devices,
+        clock,
+        folder,
+        notes,
+        own.epochs,
+        own.target_accuracy,
     )
-    summary = _searched(search, starts, [part.fingerprint() for part in whole.splits.values()])
+    summary = _searched(
+        search, starts, student, [part.fingerprint() for part in whole.splits.values()]
+    )
     if "majority" in summary["unbeaten"]:
         log.warning("No model is clearly better than always giving the same answer.")
     log.info(conclusion(summary, folder.path))
 
 
-def _searched(search: Search, starts: Sequence[Start], fingerprints: list[str]) -> dict:
+def _searched(
+    search: Search, starts: Sequence[Start], student: Student | None, fingerprints: list[str]
+) -> dict:
     folder, publisher = search.folder, Publisher(search)
     search.board.on_new_best = publisher.update
+    search.clock.for_student = TIME_SHARE * search.clock.limit * bool(student)
     try:
         search.board.enter(*baselines(search))
         if earlier := earlier_candidate(search, fingerprints):
@@ -158,6 +179,9 @@ def _searched(search: Search, starts: Sequence[Start], fingerprints: list[str]) 
         stopgap = policy.random_features(search, probed)
         publisher.release()
         policy.train(search, probed, stopgap)
+        (folder.path / TEACHER).unlink(missing_ok=True)
+        if student:
+            student.learn(search, policy.best_head(search, [*probed.values(), stopgap]))
         summary = publisher.finish()
     except BaseException as error:
         with contextlib.suppress(Exception):  # The disk may be the cause.
@@ -225,7 +249,7 @@ def _identity(
 ) -> str:
     """Of all that the result depends on, by content. A bad local start is refused here."""
     fixed = {name: x for name, x in flags.items() if not fields_of(Settings)[name].rule.movable}
-    asked = (own.input_size, own.best_metric, own.epochs)
+    asked = (own.input_size, own.best_metric, own.epochs, own.target_accuracy, bool(own.student))
     parts = [x.fingerprint() for x in (*data.splits.values(), data.pool) if x]
     digest = hashlib.sha256(ascii((sorted(fixed.items()), asked, data.classes, parts)).encode())
     for images in sets:

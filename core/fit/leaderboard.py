@@ -37,6 +37,9 @@ class Model(Protocol):
     def outputs(self, images: Images, seconds: float) -> np.ndarray:
         """With NaN for those that the time did not reach."""
 
+    def descriptors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of a sample of the fit's images, with their groups."""
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -52,6 +55,8 @@ class Candidate:
     runs: tuple[str, str] | None = None
     #: A head on random features is there only so that there is a model.
     is_stopgap: bool = False
+    #: A student is shipped although its teacher is better.
+    is_student: bool = False
 
 
 class Leaderboard:
@@ -83,6 +88,8 @@ class Leaderboard:
         return self.judge.lead(first.verdict, second.verdict)[0]
 
     def replaces(self, new: Candidate, old: Candidate) -> bool:
+        if new.is_student or old.is_student:
+            return new.is_student
         lead, shared = self.judge.lead(new.verdict, old.verdict)
         if shared < min(ENOUGH_TO_REPLACE, len(old.verdict.compared)):
             return shared >= _LEAST_TO_REPLACE and lead > _OVERWHELMING
@@ -93,6 +100,8 @@ class Leaderboard:
     def claim(self) -> Verdict:
         """The best model's verdict, less the luck of having been picked."""
         assert self.best
+        if self.best.is_student:
+            return self.best.verdict
         rivals = [x.verdict for x in self.candidates.values() if x.model and x is not self.best]
         return self.judge.less_luck(self.best.verdict, rivals)
 

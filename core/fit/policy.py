@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from typing import Sequence
+from typing import Iterable, Sequence
 
 from ...util.errors import UserError
 from ...util.tracking.log import quietly
@@ -177,18 +177,21 @@ def random_features(search: Search, probed: dict[Start, Probing]) -> Probing | N
     return probing
 
 
+def best_head(search: Search, probings: Iterable[Probing | None]) -> Probing:
+    def rank(probing: Probing) -> tuple[bool, float]:
+        is_best = any(x is search.board.best for x in probing.heads)
+        return not is_best, probing.heads[-1].verdict.loss
+
+    return min(filter(None, probings), key=rank)
+
+
 def train(search: Search, probed: dict[Start, Probing], stopgap: Probing | None) -> None:
     """Each route learns from the pool through the soft targets of the best head."""
-    board = search.board
-
-    def rank(probing: Probing) -> tuple[bool, float]:
-        return all(x is not board.best for x in probing.heads), probing.heads[-1].verdict.loss
-
-    best = min([*probed.values(), *filter(None, [stopgap])], key=rank)
+    best = best_head(search, [*probed.values(), stopgap])
     if search.clock.left > 0 or search.evidence.looked_at <= _FIRST_LABELS:
         search.notes.curve = best.curve()
     teacher = best if len(best.pool) and not search.request.settings.regression else None
-    start = min(probed, key=lambda x: rank(probed[x]), default=None)
+    start = next((x for x in probed if probed[x] is best_head(search, probed.values())), None)
     own = _needs_own_network(search)
     if start and not _is_solved(search):
         route = _adapting(search, start, probed[start], teacher)
@@ -196,7 +199,7 @@ def train(search: Search, probed: dict[Start, Probing], stopgap: Probing | None)
     if own and not _is_solved(search):
         _train_own_network(search, teacher)
     if _is_solved(search):
-        log.info("The best model leaves almost nothing to gain, so the fit ends early.")
+        log.info("The best model leaves almost nothing to gain, so the search ends early.")
 
 
 def _adapting(search: Search, start: Start, probing: Probing, teacher: Probing | None) -> Route:

@@ -25,6 +25,7 @@ from .search import Search
 #: With few labels, a head that lacks a fifth of them would be clearly worse than the one shipped.
 _FOLDS, _FOLDS_OF_MANY, _MANY = 10, 5, 500
 _CURVE_SHARES, _LEAST_CURVE_LABELS = (1 / 8, 1 / 4, 1 / 2, 1), 8
+_MOST_SEEN = 2000
 
 Solve = Callable[[np.ndarray], Linear]
 
@@ -170,14 +171,19 @@ class Probing:
         rows = rows[self.table.found[rows]]
         return self.table.probe.soft_targets(self.table.row[rows])[0]
 
+    def outputs_for_pool(self, rows: np.ndarray) -> np.ndarray:
+        """Of the head with the pool, when it learns from only these training images."""
+        assert self.table
+        probe = self.table.probe
+        head = probe.with_pool(self.table.row[rows[self.table.found[rows]]])
+        return head(probe.x[probe.count :])
+
     def plain_head(self, rows: np.ndarray) -> np.ndarray:
-        """As a `Selection` holds it: on the network's usual features, from only these images."""
+        """On the network's usual features, from only these images."""
         assert self.table
         table = self.table.of_plain_columns() if self.source.spec.has_summary else self.table
         probe, rows = table.probe, table.row[rows[table.found[rows]]]
-        head = probe.on_features(probe.with_pool(rows) if len(probe.pool) else probe.alone(rows))
-        mean, std = probe.scale
-        return np.c_[std * head.weight.astype(float), std * head.bias.astype(float) + mean]
+        return head_matrix(probe, probe.with_pool(rows) if len(probe.pool) else probe.alone(rows))
 
     def curve(self) -> dict[str, Any]:
         """The score of the head on the labels alone, against their number."""
@@ -194,6 +200,12 @@ class Probing:
                 found = {"score": verdict.score, "interval": verdict.interval}
                 points.append({"labels": round(share * labels), **found})
         return {"name": self.heads[0].name, "title": self.heads[0].title, "points": points}
+
+
+def head_matrix(probe: Probe, head: Linear) -> np.ndarray:
+    """As a `Selection` holds it."""
+    head, (mean, std) = probe.on_features(head), probe.scale
+    return np.c_[std * head.weight.astype(float), std * head.bias.astype(float) + mean]
 
 
 def _padded(features: Features, count: int) -> Features:
@@ -230,6 +242,15 @@ class _Head:
         outputs = self.table.probe.outputs(self._own(), features.values)
         outputs[~features.found] = np.nan
         return outputs
+
+    def descriptors(self) -> tuple[np.ndarray, np.ndarray]:
+        probing, search, spec = self.probing, self.probing.search, self.probing.source.spec
+        if spec.flat.timm_model:  # Its descriptor is more than the stored features.
+            return search.descriptors(probing.source, self.seconds_an_image)
+        train = search.evidence.train[self.table.found]
+        *sets, groups = search.some_seen(train, probing.pool, _MOST_SEEN)
+        features = np.concatenate([probing.features(x, math.inf).values for x in sets if len(x)])
+        return features[:, spec.flat.descriptor_columns], groups
 
     def weights(self) -> tuple[Weights, Verdict | None]:
         source, search, verdict = self.probing.source, self.probing.search, None

@@ -21,6 +21,7 @@ from ..weights import Weights, save_weights
 from .folder import MODEL, REPORT, SUMMARY
 from .leaderboard import Candidate
 from .search import Search
+from .status import limits_of
 
 #: What one heat map costs, in forward passes.
 _HEAT_MAP_PASSES = 10
@@ -51,13 +52,17 @@ class Publisher:
         if not self.published or self.published[0] is not best:
             weights, plain = best.model.weights()
             fitted = best.verdict.calibration
+            judge, target = self.search.board.judge, self.search.target_accuracy
+            limits, taken = limits_of(best.verdict, judge, best.model.descriptors(), target)
             weights = dataclasses.replace(
                 weights,
+                limits=limits,
                 spec=weights.spec.changed(thresholds=fitted.thresholds),
                 tensors=calibrated(weights.tensors, outline(weights.spec).head_name, fitted),
             )
             save_weights(self.path / MODEL, weights)
             self.published, self.more = (best, weights), {"plain_head": plain and _scored(plain)}
+            self.more["taken_alone"] = taken
             (self.path / "scores.json").unlink(missing_ok=True)
             log.info(f"Wrote {self.path / MODEL}, after {self.search.clock.spent:.1f} s.")
         self.record("running")

@@ -8,6 +8,7 @@ from ..weights import Weights
 from .devices import Flags
 
 SMALL_SIDE, LEAST_MAE_IMAGES = 64, 1000
+STUDENT_ROWS = 32
 _WHOLE_IMAGE = {"crop_scale": (1.0, 1.0), "crop_ratio": (1.0, 1.0)}
 
 
@@ -25,6 +26,28 @@ def adapting(reference: str, source: Weights, s: Settings, facts: DataFacts, tau
         )
     elif spec.is_vit:
         flags.update(_small_vit_head(facts))
+    return flags
+
+
+def student(
+    reference: str, source: Weights, s: Settings, facts: DataFacts, labels: int, pool: int
+) -> Flags:
+    """Each image counts about alike, whether a label or the teacher speaks for it."""
+    flags = adapting(reference, source, s, facts, bool(pool))
+    ratio = min((1, 3, 7), key=lambda x: abs(x - pool / labels)) if pool else 0
+    if pool:
+        flags.update(unlabelled_ratio=ratio, unlabelled_weight=float(ratio), pseudo_warmup=1.0)
+        flags["strong_augment"] = 0.0  # A cutout may hide what the teacher saw.
+    if s.device != "ipu":
+        flags["batch_size"] = STUDENT_ROWS // (1 + ratio)
+    if not s.regression:
+        flags["shift"] = 0.08
+    if source.published:  # BatchNorm then keeps its statistics, which is worth several points.
+        flags.update(solve_head=True, aa="none", drop_path=0.0)
+    if source.published and not source.spec.is_vit:
+        flags.update(lr=4e-4, layer_decay=0.9)
+        if s.device == "cpu" and s.precision == "auto" and not s.half:
+            flags["precision"] = "fp32"  # Depthwise convolutions take twice as long in bfloat16.
     return flags
 
 

@@ -9,7 +9,7 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Sequence
 
 import numpy as np
 
@@ -24,12 +24,12 @@ from ...util.io.run_folder import checkpoints_in
 from ...util.tracking.log import quietly
 from ..evaluation.held_out import Verdict
 from ..features.evidence import Images
+from ..models import outline
 from ..training.checkpoint import Checkpoint
 from ..weights import Weights, load_weights
 from .devices import Flags
 from .folder import MODEL
 from .leaderboard import CLEARLY, ENOUGH_TO_REPLACE, Candidate
-from .probing import Probing
 from .search import Search
 
 _FOLDS = 5
@@ -41,6 +41,22 @@ _GOING_ON, _ANEW = 0.6, 1.25
 _LEAST_TEMPERATURE = 0.6
 
 log = logging.getLogger("ipumae")
+
+
+class Teacher(Protocol):
+    pool: Images
+
+    def soft_targets(self, rows: np.ndarray) -> np.ndarray:
+        """For `pool`, from a model that learns from only these training images."""
+
+
+class Beginning(Protocol):
+    source: Weights
+    #: The judge's images whose labels it has learnt already.
+    barred: np.ndarray
+
+    def plain_head(self, rows: np.ndarray) -> np.ndarray:
+        """As a `Selection` holds it, from only these training images."""
 
 
 @dataclass(frozen=True)
@@ -56,19 +72,24 @@ class Route:
     #: A new network keeps gaining, so its last run goes on from its last check.
     keeps_gaining: bool = False
     #: Whose soft targets the pool starts with. Without one, the pool is not used.
-    teacher: Probing | None = None
+    teacher: Teacher | None = None
     #: Its start's features, which give it a head to begin with.
-    start: Probing | None = None
+    start: Beginning | None = None
     #: The least that an update can take, where that is known without a trial.
     seconds_an_update: float = 0.0
+    #: A student is trained whatever the time, and shipped whatever its score.
+    is_student: bool = False
 
 
 class Training:
     """Checks a route on held-out images. If it wins, it is trained on all the labels."""
 
-    def __init__(self, search: Search, route: Route) -> None:
+    def __init__(
+        self, search: Search, route: Route, parts: Sequence[tuple[np.ndarray, np.ndarray]] = ()
+    ) -> None:
+        """`parts` stand in for the usual folds."""
         self.search, self.route = search, route
-        self.parts = search.folds.parts(np.ones(len(search.evidence.train), bool), _FOLDS)
+        self.parts = parts or search.folds.parts(np.ones(len(search.evidence.train), bool), _FOLDS)
         sizes = np.cumsum([len(scored) for _, scored in self.parts])
         #: The folds that it takes to replace a model.
         self.checks = min(len(sizes), 1 + int(np.searchsorted(sizes, ENOUGH_TO_REPLACE)))
@@ -99,7 +120,14 @@ class Training:
             basis = search.folds.basis(number, self.parts)
             seconds = search.clock.spent - began
             checked = Candidate(
-                route.name, route.title, verdict, basis, seconds, model, (name, name)
+                route.name,
+                route.title,
+                verdict,
+                basis,
+                seconds,
+                model,
+                (name, name),
+                is_student=route.is_student,
             )
             if board.best and board.lead(checked, board.best) < -CLEARLY:
                 break
@@ -118,10 +146,9 @@ class Training:
         ends = search.clock.spent + seconds
         last = (folds.split == "train") * (_GOING_ON if route.keeps_gaining else _ANEW)
         least: float = 1 if search.most_epochs else route.least
-        if seconds < search.clock.limit / 20 or (
-            (self.checks + last) * least * route.seconds_an_update + search.clock.for_compiling
-            > seconds
-        ):
+        last = 1.0 if last and route.is_student else last
+        needed = (self.checks + last) * least * route.seconds_an_update + search.clock.for_compiling
+        if seconds < max(search.clock.limit / 20, needed) and not route.is_student:
             return None
         rows, scored = self.parts[0]
         try:
@@ -131,13 +158,14 @@ class Training:
                 raise
             search.notes.warn(f"{route.title} is left out: {error}")
             return None
-        most = max(route.epochs, min(40 * route.epochs, math.ceil(route.enough / pace["updates"])))
+        most = math.ceil(route.enough / pace["updates"])
+        most = most if route.is_student else max(route.epochs, min(40 * route.epochs, most))
         most = min(most, search.most_epochs or most)
         fixed, seconds = pace["fixed"] + len(scored) * pace["scoring"], ends - search.clock.spent
 
         def epochs(checks: int) -> int:
             training = seconds - (checks + bool(last)) * fixed
-            return min(most, int(training / (checks + last) / pace["epoch"]))
+            return min(most, max(route.is_student, int(training / (checks + last) / pace["epoch"])))
 
         # A program that has been compiled is worth any length.
         least = 1 if search.request.settings.device == "ipu" else route.least / pace["updates"]
@@ -155,7 +183,7 @@ class Training:
         outputs = search.folder.held_out(name, blank)
         if outputs is None or (is_last and not _weights_of(search, name)):
             outputs = blank
-            if run(search, "finetune", name, {**self._flags(name, rows), "epochs": epochs}):
+            if self._run(name, {**self._flags(name, rows), "epochs": epochs}):
                 images, weights = search.folds.scored[scored], _weights_of(search, name)
                 outputs = search.devices.logits(weights, images.samples)
                 search.folder.keep_held_out(name, outputs)
@@ -176,12 +204,17 @@ class Training:
                 epoch *= min(1.5, max(0.7, taken / plan["epoch"]))
             left = min(search.clock.left, plan["ends"] - search.clock.spent) - plan["fixed"]
             count = min(plan["epochs"], int(left / epoch))
+            if route.is_student:  # As many updates as its check had.
+                return max(1, min(count, round(plan["epochs"] * len(self.parts[0][0]) / labels)))
             return count if route.keeps_gaining or count >= _NEARLY_DONE * plan["epochs"] else 0
 
         flags["epochs"] = search.length(f"{route.name} on all the labels", epochs)
         if route.keeps_gaining:
             flags["finetune"] = str(search.folder.stages / checked.runs[0] / MODEL)
-        if flags["epochs"] < 1 or not run(search, "finetune", route.name, flags):
+        if flags.get("solve_head"):  # It goes on from the head that it has.
+            selection, weights = Path(flags["selection"]), _weights_of(search, checked.runs[0])
+            dataclasses.replace(Selection.load(selection), head=_head_of(weights)).save(selection)
+        if flags["epochs"] < 1 or not self._run(route.name, flags):
             search.notes.warn(
                 f"{route.title} had no time for all the labels, so its last fold stands."
             )
@@ -200,6 +233,9 @@ class Training:
         whole = dataclasses.replace(checked, model=model, seconds=seconds, runs=runs)
         search.board.enter(dataclasses.replace(whole, verdict=verdict))
 
+    def _run(self, name: str, flags: Flags) -> bool:
+        return run(self.search, "finetune", name, flags, has_deadline=not self.route.is_student)
+
     def _flags(self, name: str, rows: np.ndarray) -> Flags:
         """Of a run that learns from these training images."""
         search, teacher, evidence = self.search, self.route.teacher, self.search.evidence
@@ -215,7 +251,8 @@ class Training:
             if teacher:
                 pool, targets = list(teacher.pool.samples.names), teacher.soft_targets(rows)
                 selection = dataclasses.replace(selection, pool=pool, targets=targets)
-            if (start := self.route.start) and start.source.published:
+            goes_on = self.route.keeps_gaining and name == self.route.name
+            if (start := self.route.start) and start.source.published and not goes_on:
                 selection = dataclasses.replace(selection, head=start.plain_head(rows))
             selection.save(path)
         pool_flag = {"unlabelled": search.request.settings.unlabelled} if teacher else {}
@@ -234,7 +271,7 @@ def pretraining_flags(shared: Flags, pool: str, images: Images, path: Path) -> F
     return {**flags, "data_path": pool, "selection": str(path)}
 
 
-def run(search: Search, task: str, name: str, flags: Flags) -> bool:
+def run(search: Search, task: str, name: str, flags: Flags, has_deadline: bool = True) -> bool:
     """Whether it gave weights. It goes on from its checkpoint, if it has one that will do."""
     folder = search.folder.stages / name
     flags = {**flags, "keep_checkpoints": 1, "output": str(folder)}
@@ -244,7 +281,10 @@ def run(search: Search, task: str, name: str, flags: Flags) -> bool:
     else:
         shutil.rmtree(folder, ignore_errors=True)
         log.info(command_line(task, flags))
-    return search.devices.run(task, flags, search.clock.left) >= _NEARLY_DONE
+    return (
+        search.devices.run(task, flags, search.clock.left if has_deadline else math.inf)
+        >= _NEARLY_DONE
+    )
 
 
 def _can_resume(folder: Path) -> bool:
@@ -252,6 +292,12 @@ def _can_resume(folder: Path) -> bool:
         return any(map(Checkpoint.load, checkpoints_in(folder)[-1:]))
     except UserError:
         return False
+
+
+def _head_of(weights: Weights) -> np.ndarray:
+    layer, (mean, std) = outline(weights.spec).head_name, weights.spec.flat.target_scale
+    weight, bias = (weights.tensors[f"{layer}.{x}"].double() for x in ("weight", "bias"))
+    return np.c_[std * weight.flatten(1).numpy(), std * bias.numpy() + mean]
 
 
 def _weights_of(search: Search, name: str) -> Any:
@@ -276,6 +322,9 @@ class Network:
 
     def weights(self) -> tuple[Weights, Verdict | None]:
         return load_weights(str(self.path)), None
+
+    def descriptors(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.search.descriptors(self.weights()[0], self.scoring_pace)
 
     def outputs(self, images: Images, seconds: float) -> np.ndarray:
         count = max(self.search.evidence.least, int(seconds / self.scoring_pace))

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import dataclass, field
 from typing import Any, Callable, TypeVar
+
+import numpy as np
 
 from ...util.config.architecture import DataFacts
 from ...util.config.request import Request
 from ..features.evidence import Evidence, Folds, Images
+from ..weights import Weights
 from .clock import Clock
 from .devices import Devices, Flags
 from .folder import Folder
 from .leaderboard import Leaderboard
 
 T = TypeVar("T")
+#: The images that show what is familiar to a network, and the most of the time limit for them.
+_DESCRIBED, _DESCRIBING_SHARE = (50, 1000), 0.02
 log = logging.getLogger("ipumae")
 
 
@@ -48,10 +54,30 @@ class Search:
     folder: Folder
     notes: Notes
     most_epochs: int | None = None
+    target_accuracy: float = 95.0
 
     @property
     def evidence(self) -> Evidence:
         return self.folds.evidence
+
+    def some_seen(
+        self, train: Images, pool: Images, most: int
+    ) -> tuple[Images, Images, np.ndarray]:
+        """A fair sample of some labelled and some unlabelled images, and its groups."""
+        share = min(1.0, most / (len(train) + len(pool)))
+        train, pool = train[: math.ceil(share * len(train))], pool[: int(share * len(pool))]
+        groups = self.evidence.groups["train"][np.isin(self.evidence.train.places, train.places)]
+        return train, pool, np.r_[groups, -1 - np.arange(len(pool))]
+
+    def descriptors(self, weights: Weights, pace: float) -> tuple[np.ndarray, np.ndarray]:
+        """With their groups. `pace` is the seconds that an image takes."""
+        most = int(np.clip(_DESCRIBING_SHARE * self.clock.limit / max(pace, 1e-9), *_DESCRIBED))
+        *sets, groups = self.some_seen(self.evidence.train, self.pool, most)
+        found = np.concatenate(
+            [self.devices.descriptors(weights, x.samples) for x in sets if len(x)]
+        )
+        is_read = np.isfinite(found).all(1)
+        return found[is_read], groups[is_read]
 
     def length(self, name: str, choose: Callable[[], T]) -> T:
         """A choice that the clock makes is made once, so that a resume finds the same work."""

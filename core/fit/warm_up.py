@@ -22,6 +22,7 @@ from . import recipes
 from .devices import Devices, Flags
 from .routes import pretraining_flags
 from .starts import Start
+from .student import Student
 
 log = logging.getLogger("ipumae")
 
@@ -32,6 +33,7 @@ def warm_up(
     flags: Flags,
     facts: DataFacts,
     starts: Sequence[Start],
+    student: Student | None,
     images: tuple[Images, Images],
     scratch: Path,
 ) -> None:
@@ -70,5 +72,10 @@ def warm_up(
     for start in starts:
         source = features_of(start.load())
         own = recipes.adapting(start.reference, source, s, facts, taught)
+        devices.compile_run("finetune", {**shared, **own})
+    if student:
+        devices.compile_features(student.source)
+        counts = len(train), len(names)
+        own = recipes.student(student.start.reference, student.source, s, facts, *counts)
         devices.compile_run("finetune", {**shared, **own})
     log.info("Compiled. The same command without --compile_only finds its programs in the cache.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -31,6 +32,7 @@ from ..models import build, outline
 from ..models.backbone import Backbone
 from ..models.program import Batch, Program
 from ..weights import adapt, load_weights
+from ..weights.limits import STATUSES
 from .placement import inference_backend
 from .predictions import Embeddings, Heatmaps, Predictions, Result, Values
 
@@ -65,13 +67,13 @@ class Engine:
         if spec.preprocessing.input_size != weights.spec.preprocessing.input_size:
             tensors = adapt(weights, spec, seed=0)
         self.network = _holding(spec, tensors).eval()
-        self.spec = self.network.spec.flat
+        self.spec, self.limits = self.network.spec.flat, weights.limits
         #: The images of a job that is run in parts, so that each part gets the same kernels.
         self.job_size = 0
 
     def predicting(self, threshold: float | None = None) -> Task[Predictions | Values]:
         finish = functools.partial(self._predicted, self.thresholds(threshold))
-        program = self.classifier(self.twin()).logits()
+        program = self._deciding()
         return lambda source: (finish(x, y) for x, y, _ in self.run(source, program))
 
     def embedding(self, pool: str) -> Task[Embeddings]:
@@ -82,7 +84,7 @@ class Engine:
 
     def mapping(self, threshold: float | None = None, label: str | None = None) -> Task[Heatmaps]:
         """The evidence for `label`, or else for what is predicted."""
-        thresholds, program = self.thresholds(threshold), self.classifier(self.twin()).logits()
+        thresholds, program = self.thresholds(threshold), self._deciding()
         classes = self.spec.classes
         if label is not None and label not in classes:
             raise UserError(f"there is no class {label!r}.{did_you_mean(str(label), classes)}")
@@ -104,6 +106,12 @@ class Engine:
                 yield Heatmaps(**vars(result), maps=maps, pixels=pixels, predictions=predicted)
 
         return batches
+
+    def _deciding(self) -> Program:
+        network = self.classifier(self.twin())
+        return (
+            network.describing().logits_and(network.descriptor) if self.limits else network.logits()
+        )
 
     def thresholds(self, asked: float | None) -> tuple[float, ...] | None:
         """Those of `Predictions`: the caller's, or else the weights' own."""
@@ -150,6 +158,8 @@ class Engine:
         weights = hashlib.sha256(repr(sorted(self.spec.to_dict().items())).encode())
         for _, values in sorted(self.network.state_dict().items()):
             weights.update(values.cpu().contiguous().numpy().data)
+        if self.limits:
+            weights.update(repr(self.limits.to_dict()).encode())
         s = self.settings
         reading = (s.pixel_type, s.max_pixels, s.fast_decode)
         return {
@@ -210,17 +220,25 @@ class Engine:
     def _predicted(
         self, thresholds: tuple[float, ...] | None, result: Result, outputs: np.ndarray
     ) -> Predictions | Values:
-        spec = self.network.spec
+        spec, sure = self.network.spec, None
+        outputs, descriptors = np.split(outputs, [len(spec.classes)], axis=1)
+        found: Predictions | Values
         if spec.regression:
-            return Values(**vars(result), values=spec.in_label_units(outputs)[:, 0])
-        logits = torch.from_numpy(outputs)
-        return Predictions(
-            **vars(result),
-            classes=spec.classes,
-            probabilities=(logits.sigmoid() if spec.multi_label else logits.softmax(1)).numpy(),
-            thresholds=thresholds,
-            multi_label=spec.multi_label,
-        )
+            found = Values(**vars(result), values=spec.in_label_units(outputs)[:, 0])
+        else:
+            logits = torch.from_numpy(outputs)
+            found = Predictions(
+                **vars(result),
+                classes=spec.classes,
+                probabilities=(logits.sigmoid() if spec.multi_label else logits.softmax(1)).numpy(),
+                thresholds=thresholds,
+                multi_label=spec.multi_label,
+            )
+            sure = torch.from_numpy(found.confidence)
+        if not self.limits:
+            return found
+        status = self.limits.status(torch.from_numpy(descriptors), sure).tolist()
+        return dataclasses.replace(found, status=[STATUSES[n] for n in status])
 
     def _doubt(self, samples: Samples, batch: Batch) -> bool:
         """Warn of the first image that has a few values far beyond what the weights expect."""

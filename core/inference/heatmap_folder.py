@@ -18,31 +18,36 @@ HEAT_MAP_MARK = "ipumae heat map"
 _LONGEST_STEM = 60  # Of characters that take up to four of a file name's 255 bytes.
 
 
+def prepare_folder(flag: str, folder: str, samples: Samples, data_path: str) -> Path:
+    """Refuse now a folder that cannot be written, or whose files would mix with the data."""
+    path = Path(folder).expanduser()
+    ours = Path(os.path.realpath(path))
+    data = Path(os.path.realpath(os.path.expanduser(data_path)))
+    sources = {os.path.dirname(samples.name(index)) for index in range(len(samples))}
+    if data in (ours, *ours.parents) or str(ours) in map(os.path.realpath, sources):
+        raise UserError(
+            f"{flag} {folder} lies among the images of --data_path, where its pictures would be "
+            "taken for data. Choose a folder elsewhere."
+        )
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise UserError(
+            f"{flag} {folder} must name a folder that can be written: {error.strerror}."
+        ) from error
+    return path
+
+
 class HeatmapFolder:
     def __init__(self, folder: str, samples: Samples, data_path: str, overwrite: bool) -> None:
-        """Refuse now a folder that cannot be written, or whose pictures would mix with the data."""
-        self.path, self.samples = Path(folder).expanduser(), samples
-        ours = Path(os.path.realpath(self.path))
-        data = Path(os.path.realpath(os.path.expanduser(data_path)))
-        sources = {os.path.dirname(samples.name(index)) for index in range(len(samples))}
-        if data in (ours, *ours.parents) or str(ours) in map(os.path.realpath, sources):
-            raise UserError(
-                f"--heatmaps {folder} lies among the images of --data_path, where its pictures "
-                "would be taken for data. Choose a folder elsewhere."
-            )
-        for file in map(self.file, range(len(samples)) if self.path.is_dir() else ()):
+        self.path, self.samples = prepare_folder("--heatmaps", folder, samples, data_path), samples
+        for file in map(self.file, range(len(samples))):
             if not overwrite and file.is_file() and not is_our_picture(file, HEAT_MAP_MARK):
                 raise UserError(
                     f"{file} would be replaced, and it has been edited or is no heat map of ours. "
                     "Choose another --heatmaps, or pass --overwrite."
                 )
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path).close()
-        except OSError as error:
-            raise UserError(
-                f"--heatmaps {folder} must name a folder that can be written: {error.strerror}."
-            ) from error
 
     def file(self, index: int) -> Path:
         """The image's place in the data makes the name unique, whatever its path loses."""

@@ -13,6 +13,7 @@ from ...util.process.ranks import Ranks
 from ..evaluation.runner import Rows, Runner
 from ..features.extraction import Extractor
 from ..models import build
+from ..models.program import Program
 from ..weights import Weights
 from .placement import inference_backend
 
@@ -37,17 +38,19 @@ class Outputs:
 
     def logits(self, samples: Samples) -> np.ndarray:
         """For a regression, values in the labels' units."""
+        program = build(self.weights.spec, self.weights.tensors).logits()
+        return self.weights.spec.in_label_units(self._run(program, samples))
+
+    def descriptors(self, samples: Samples) -> np.ndarray:
+        network = build(self.weights.spec, self.weights.tensors).describing()
+        outputs = self._run(network.logits_and(network.descriptor), samples)
+        return outputs[:, len(network.spec.classes) :]
+
+    def _run(self, program: Program, samples: Samples) -> np.ndarray:
         with self.backend.in_use():
-            program = build(self.weights.spec, self.weights.tensors).logits()
             runner = Runner(self.backend, program, self.reader)
             runner.expect(len(samples))
-            rows = runner.collect(samples, self.weights.tensors)
-        return self.weights.spec.in_label_units(_by_image(rows, len(samples)))
-
-    def features(self, samples: Samples) -> np.ndarray:
-        """What the head reads, through the store."""
-        with self.backend.in_use():
-            return _by_image(self.extractor.everywhere(samples), len(samples))
+            return _by_image(runner.collect(samples, self.weights.tensors), len(samples))
 
 
 def _by_image(rows: Rows, count: int) -> np.ndarray:

@@ -33,6 +33,8 @@ class Predictions(Result):
     #: the second class's alone for two classes.
     thresholds: tuple[float, ...] | None = None
     multi_label: bool = False
+    #: With a fit's weights, "ok", "unsure" or "unfamiliar" for each image.
+    status: list[str] | None = None
 
     @property
     def label_indices(self) -> np.ndarray:
@@ -45,6 +47,13 @@ class Predictions(Result):
     def labels(self) -> list[str]:
         """The names of `label_indices`."""
         return [self.classes[index] for index in self.label_indices]
+
+    @property
+    def confidence(self) -> np.ndarray:
+        """The probability of each image's label; for multi-label weights, of that very set."""
+        if self.multi_label:
+            return np.where(self.given(), self.probabilities, 1 - self.probabilities).prod(1)
+        return self.probabilities[np.arange(len(self)), self.label_indices]
 
     def given(self, threshold: float | None = None) -> np.ndarray:
         """bool [N, classes]: `above`, as a mask."""
@@ -74,6 +83,8 @@ class Values(Result):
 
     #: float64 [N], in the labels' units.
     values: np.ndarray
+    #: With a fit's weights, "ok" or "unfamiliar" for each image.
+    status: list[str] | None = None
 
 
 @dataclass(frozen=True, eq=False)

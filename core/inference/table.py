@@ -8,7 +8,7 @@ import numpy as np
 
 from ...util.config.inference import Predicting
 from ...util.config.spec import FlatSpec
-from ...util.data.sources.cells import exactly, path_cell, several
+from ...util.data.sources.cells import exactly, path_cell, several, split_cell
 from ...util.errors import UserError
 from ...util.io.journal import Row
 from .predictions import Predictions, Values
@@ -17,14 +17,16 @@ log = logging.getLogger("ipumae")
 
 
 class Table:
-    def __init__(self, spec: FlatSpec, s: Predicting) -> None:
+    def __init__(self, spec: FlatSpec, s: Predicting, has_status: bool) -> None:
         self.top_k = min(s.top_k, len(spec.classes))
         self.all_classes = s.all_classes or spec.multi_label
+        self.multi_label = spec.multi_label
+        self.names = {x.strip() if spec.multi_label else exactly(x): x for x in spec.classes}
         if spec.regression:
             if s.top_k != 1 or s.all_classes:
                 flag = "--all_classes" if s.all_classes else "--top_k"
                 raise UserError(f"{flag} is refused: these weights predict a number.")
-            self.header = ["path", "value"]
+            self.header = ["path", "value"] + ["status"] * has_status
             return
         if spec.multi_label and s.top_k != 1:
             raise UserError(
@@ -43,9 +45,21 @@ class Table:
                     "are numbers. Leave one of them out."
                 )
             self.header += named
+        self.header += ["status"] * has_status
         _say_thresholds(spec, s.threshold)
 
     def rows(self, batch: Predictions | Values) -> list[Row]:
+        rows = self._answers(batch)
+        return [[*row, x] for row, x in zip(rows, batch.status)] if batch.status else rows
+
+    def answer_in(self, row: Row) -> tuple[list[str], str]:
+        """The classes and the status of one of `rows`. With no status, every answer is ok."""
+        status = str(row[-1]) if self.header[-1] == "status" else "ok"
+        if self.multi_label:
+            return [self.names[x.strip()] for x in split_cell(str(row[1]))], status
+        return [self.names[str(row[1])]], status
+
+    def _answers(self, batch: Predictions | Values) -> list[Row]:
         if isinstance(batch, Values):
             return [
                 [path_cell(path), value] for path, value in zip(batch.paths, batch.values.tolist())
@@ -69,9 +83,7 @@ def _rankings(batch: Predictions, k: int) -> list[Row]:
 
 
 def _label_sets(batch: Predictions) -> list[Row]:
-    """As with one label, `probability` is the model's for the cell beside it: that very set."""
-    exact = np.where(batch.given(), batch.probabilities, 1 - batch.probabilities).prod(1)
-    return [[several(labels), share] for labels, share in zip(batch.above(), exact.tolist())]
+    return [[several(x), share] for x, share in zip(batch.above(), batch.confidence.tolist())]
 
 
 def _say_thresholds(spec: FlatSpec, asked: float | None) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import abc
 from typing import Any, Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
 from ...util.data.fields import Fields
-from .program import Program, Segment, ending_in, is_under
+from .program import Batch, Program, Segment, ending_in, is_under
 
 
 class Backbone(nn.Module, abc.ABC):
@@ -112,6 +113,22 @@ class Backbone(nn.Module, abc.ABC):
     def logits(self) -> Program:
         segments = self.feature_segments()
         return Program(self, ending_in(segments, lambda x, _: self.classify(x), [self.head_name]))
+
+    def logits_and(self, chosen: Callable[[Tensor], Tensor]) -> Program:
+        """The logits of a linear head, and beside them some of the features that it reads."""
+
+        def both(x: Tensor, _: Batch) -> Tensor:
+            return torch.cat([self.classify(x), chosen(x)], dim=1)
+
+        return Program(self, ending_in(self.feature_segments(), both, [self.head_name]))
+
+    def describing(self) -> Backbone:
+        """Itself, made ready for `descriptor`."""
+        return self
+
+    def descriptor(self, features: Tensor) -> Tensor:
+        """What tells an unfamiliar image, after the pass that gave the head these features."""
+        return features[:, self.spec.flat.descriptor_columns]
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
         """What an exported graph returns, by name."""

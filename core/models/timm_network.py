@@ -184,10 +184,28 @@ class TimmBackbone(Backbone):
         logits = {"logits": self.model.forward_head(x)} if self.spec.classes else {}
         return {**logits, "features": self.model.forward_head(x, pre_logits=True).flatten(1)}
 
+    def descriptor(self, features: Tensor) -> Tensor:
+        """A small CNN's last features know little but its classes. Its stages know the look."""
+        return torch.cat([*self._statistics, features], dim=1)
+
+    def describing(self) -> Backbone:
+        def note(_: nn.Module, __: Any, x: Any) -> None:
+            if isinstance(x, Tensor) and x.ndim == 4:
+                mean = (x := x.float()).mean((2, 3), keepdim=True)
+                std = ((x - mean) ** 2).mean((2, 3)).sqrt()
+                self._statistics += [mean.flatten(1), std]
+
+        modules = dict(self.model.named_modules())
+        for stage in getattr(self.model, "feature_info", ()):
+            if stage["module"] in modules:
+                modules[stage["module"]].register_forward_hook(note)
+        return self
+
     def _input(self, images: Tensor) -> Tensor:
         return self.pixels.to(images.device)(images)
 
     def _map(self, images: Tensor) -> Tensor:
+        self._statistics: list[Tensor] = []
         return self.model.forward_features(self._input(images))
 
     def _try(self) -> Tensor:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import filecmp
+import functools
 import logging
 import os
 import tempfile
 from pathlib import Path
 from typing import Iterator
 
+from ...util.data.sources import Samples
 from ...util.errors import UserError
 from ...util.io.files import PARTIAL_SUFFIX, sync, writing
 from . import weights_file
-from .formats import mae_format, onnx_format, timm_format, transformers_format
+from .formats import mae_format, onnx_format, onnx_int8, timm_format, transformers_format
 from .units import in_label_units
 from .weights_file import Weights
 
@@ -28,8 +30,18 @@ _WRITERS = {
 _SIGNS_OF_A_RUN = ("metrics.jsonl", "best.safetensors", "checkpoints", "fit.json")
 
 
-def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool = False) -> str:
-    """Write the format's files into `folder`, and return the Python call that loads them."""
+def export_weights(
+    weights: Weights,
+    format: str,
+    folder: Path,
+    overwrite: bool = False,
+    int8: Samples | None = None,
+) -> str:
+    """Write the format's files into `folder`, and return the Python call that loads them.
+
+    With images as `int8`, an ONNX model is quantised, and checked on them.
+    """
+    write = functools.partial(onnx_int8.write, images=int8) if int8 else _WRITERS[format]
     if any((folder / name).exists() for name in _SIGNS_OF_A_RUN):
         raise UserError(
             f"{folder} is a run's folder. Export to one of its own: --output {folder / format}"
@@ -43,7 +55,7 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
         weights = in_label_units(weights_file.with_plain_head(weights))
     with writing(folder), _scratch_in(folder) as scratch:
         try:
-            call = _WRITERS[format](weights, Path(scratch))
+            call = write(weights, Path(scratch))
         except RuntimeError as error:  # How torch.save reports a full disk.
             raise OSError(str(error)) from error
         written = sorted(Path(scratch).iterdir())
@@ -69,9 +81,9 @@ def export_weights(weights: Weights, format: str, folder: Path, overwrite: bool 
         log.warning(
             "Other tools read one page of a TIFF: stack the pages before their preprocessing."
         )
-    if thresholds := weights.spec.flat.thresholds:
+    if format != "onnx" and (thresholds := weights.spec.flat.thresholds):
         named = weights.spec.classes[-len(thresholds) :]
-        where = "model.json" if format in ("mae", "onnx") else 'config.json, under "ipumae"'
+        where = "model.json" if format == "mae" else 'config.json, under "ipumae"'
         log.warning(
             "Other tools do not apply this model's thresholds, so their labels may differ from "
             "ours. Give a class where its probability is at least: %s. They are stored in %s.",

@@ -19,6 +19,7 @@ from ...util.io.files import check_version
 from ...util.io.tensorfile import read_tensors, write_tensors
 from ..models import outline
 from ..models.vit.patches import resize_positions
+from .limits import Limits
 
 FORMAT_VERSION = 3
 STATE_PREFIX = "state/"
@@ -37,6 +38,8 @@ class Weights:
     positions: tuple[Tensor, tuple[int, int]] | None = dataclasses.field(default=None, repr=False)
     #: The digests of the images whose labels they have learnt; None if that is not recorded.
     trained_on: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
+    #: A fit's. They hold only for this very network.
+    limits: Limits | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def may_have_learnt(self, classes: Iterable[str]) -> bool:
         """Whether they were trained on some of these classes, with no record of the images."""
@@ -54,6 +57,8 @@ def save_weights(
     header = {**describe(weights.spec), **(extra_header or {})}
     if weights.trained_on is not None:
         header["trained_on"] = base64.b64encode(weights.trained_on.astype("<u8").tobytes()).decode()
+    if weights.limits:
+        header["limits"] = weights.limits.to_dict()
     write_tensors(path, {**weights.tensors, **(extra_tensors or {})}, header)
 
 
@@ -65,7 +70,8 @@ def read(path: Path) -> Weights:
 def from_header(header: Mapping[str, Any], tensors: dict[str, Tensor], source: object) -> Weights:
     text = header.get("trained_on")
     digests = None if text is None else np.frombuffer(base64.b64decode(text), "<u8")
-    return Weights(described(header, source), tensors, trained_on=digests)
+    limits = Limits.of(header["limits"]) if "limits" in header else None
+    return Weights(described(header, source), tensors, trained_on=digests, limits=limits)
 
 
 def describe(spec: ModelSpec) -> dict[str, Any]:
@@ -144,7 +150,7 @@ def with_plain_head(weights: Weights) -> Weights:
         return weights
     kept = {name: x for name, x in weights.tensors.items() if not name.startswith("head.")}
     tensors = {name.replace("plain_head.", "head."): x for name, x in kept.items()}
-    return dataclasses.replace(weights, spec=weights.spec.plain, tensors=tensors)
+    return dataclasses.replace(weights, spec=weights.spec.plain, tensors=tensors, limits=None)
 
 
 def some(names: Iterable[str], most: int = 4) -> str:

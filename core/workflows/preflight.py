@@ -23,7 +23,7 @@ from ..planning.plan import make_plan
 from .dry_run import dry_run
 
 # What --eval reads, beside the model's own settings.
-_SCORING = (
+SCORING = (
     *("eval", "resume", "config", "output", "log", "dry_run", "dist_eval", "local_rank"),
     *("model", "cls_token", "nb_classes", "top_k", "class_parents", "ignore_labels"),
     *("data_path", "generated_data", "val_split", "split_seed", "seed"),
@@ -59,7 +59,7 @@ def run(request: Request, deadline: float = math.inf) -> int:
 
 def _for_scoring(request: Request) -> Request:
     """--eval may be added to a training command, so its settings are listed, not refused."""
-    idle = request.typed - {*_SCORING, *SPEC_SETTINGS}
+    idle = request.typed - {*SCORING, *SPEC_SETTINGS}
     if idle:
         log.info(f"--eval trains nothing, so these are set aside: {', '.join(sorted(idle))}")
     request = dataclasses.replace(request, typed=request.typed - idle)

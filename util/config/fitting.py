@@ -54,6 +54,14 @@ class FitSettings:
     epochs: Optional[int] = setting(
         None, "the most epochs of any network that is trained", within=POSITIVE
     )
+    student: Optional[str] = setting(
+        None, "ship these weights, taught by the best model. The word small is MobileNetV3-small"
+    )
+    target_accuracy: float = setting(
+        95.0,
+        "the accuracy, in percent, wanted of the answers that are called ok",
+        within="(1, 100)",
+    )
     compile_only: bool = setting(
         False, "compile the IPU programs that this fit may run, and stop. It needs no IPU"
     )
@@ -73,6 +81,8 @@ def checked(given: Mapping[str, Any]) -> tuple[FitSettings, dict[str, Any]]:
         raise UserError("--output cannot be empty: the model is always saved.")
     if "none" in map(str.lower, own.weights) and len(own.weights) > 1:
         raise UserError("--weights none stands alone: nothing that you do not name is downloaded.")
+    if shared.get("regression") and "target_accuracy" in given:
+        raise UserError("--target_accuracy is refused: a number is never right or wrong.")
     rules.consistent(request_from("finetune", shared))
     check_exists("data_path", own.data_path)
     check_exists("unlabelled", own.unlabelled)

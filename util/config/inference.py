@@ -110,6 +110,9 @@ class Predicting:
     heatmaps: Optional[str] = setting(
         None, "a folder for pictures of where each prediction's evidence lies"
     )
+    sort_into: Optional[str] = setting(
+        None, "a folder for a link to each image, under its class, _unsure or _unfamiliar"
+    )
     bom: bool = setting(False, "start with a byte-order mark, which Excel needs beyond ASCII")
 
 

@@ -213,6 +213,14 @@ class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, CnnSpec, TimmSpec, Vi
         ]
 
     @property
+    def descriptor_columns(self) -> slice:
+        """Of the head's features. A summary gives the last block's whole token and mean patch."""
+        if self.pool != "summary":
+            return slice(None)
+        start = self.summary_parts.index((self.depth, "whole")) * self.embed_dim
+        return slice(start, start + 2 * self.embed_dim)
+
+    @property
     def pooled_width(self) -> int:
         parts = {"both": 2, "grid": GRID_SIDE**2, "summary": len(self.summary_parts)}
         return self.embed_dim * parts.get(self.pool or "", 1)

@@ -50,6 +50,7 @@ def write_fit_report(folder: Path, output: Path) -> None:
             comparison=comparison(summary) if chosen else "",
             advice=advice(summary),
             training=training(summary) if chosen else "",
+            taken_alone=taken_alone(summary),
             baselines=BASELINES,
             board=_placed(board),
             curve=_curve(points),
@@ -94,6 +95,26 @@ def training(summary: Summary) -> str:
     return f"The model in this folder learnt from {text} labelled images{pool}."
 
 
+def taken_alone(summary: Summary) -> str:
+    """What share of the images the model can take with no one to check it."""
+    found = summary.get("taken_alone")
+    if not found:
+        return ""
+    target, least = f"{found['target']:g}%", found["least_probability"]
+    if least is None:
+        text = f"No answers are likely to be {target} right, so `predict` calls none `ok`."
+    else:
+        text = (
+            f"It can take about {found['share']:.0f}% of the images alone. To reach {target}, "
+            f"`predict` calls an answer `ok` from a probability of {least:.2f}. Of such held-out "
+            f"answers, {score_within('acc1', found['accuracy'], found['interval'])} were right."
+        )
+    return text + found["too_few"] * (
+        f" The labels are too few to tell for sure: it takes {found['needed']:,} held-out answers "
+        f"with no mistake to show {target}."
+    )
+
+
 def conclusion(summary: Summary, folder: Path) -> str:
     """The page's main points, for the console."""
     metric, title = summary["metric"], formats.score_title(summary["metric"])
@@ -120,7 +141,7 @@ def conclusion(summary: Summary, folder: Path) -> str:
                 f"{title} on the {split} split, which chose nothing: {shown}, from "
                 f"{found['n']:,} images."
             )
-    lines += [comparison(summary), *advice(summary)]
+    lines += [comparison(summary), *filter(None, [taken_alone(summary)]), *advice(summary)]
     lines.append(
         f"Finished in {in_words(summary['seconds'])}. Open {folder / 'report.html'}, and pass "
         f"{folder} as --weights."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -33,18 +34,21 @@ def read(path: Path) -> Weights:
         raise DamagedFile(path, f"onnx cannot read it ({error})") from error
     header = {entry.key: entry.value for entry in model.metadata_props}.get("ipumae")
     if header is None:
-        raise UserError(f"{path} was not written by `ipumae export`. Use the weights it came from.")
-    spec = weights_file.described(json.loads(header), path)
-    wanted = weights_file.shapes(spec)
+        raise UserError(
+            f"{path} is quantised, or was not written by `ipumae export`. Use the weights it came "
+            "from."
+        )
+    wanted = weights_file.shapes(weights_file.described(json.loads(header), path))
     stored = [tensor for tensor in model.graph.initializer if tensor.name in wanted]
-    return Weights(spec, {t.name: torch.tensor(onnx.numpy_helper.to_array(t)) for t in stored})
+    tensors = {t.name: torch.tensor(onnx.numpy_helper.to_array(t)) for t in stored}
+    return weights_file.from_header(json.loads(header), tensors, path)
 
 
 def write(weights: Weights, folder: Path) -> str:
     onnx = _onnx()
     weights = weights_file.encoder_of(weights)
     description, path = weights_file.describe(weights.spec), str(folder / "model.onnx")
-    model = _traced(weights, folder)
+    model = traced(weights, folder)
     # The exporter drops, merges and folds some tensors, and knows the rest by the wrapper's names.
     graph, held = model.graph, {tensor.name: tensor for tensor in model.graph.initializer}
     for name, tensor in weights.tensors.items():
@@ -52,12 +56,16 @@ def write(weights: Weights, folder: Path) -> str:
             held[_WRAPPED + name].name = name
         else:
             graph.initializer.append(onnx.numpy_helper.from_array(tensor.numpy(), name))
+            # Else onnxruntime warns of it at every start.
+            graph.node.append(onnx.helper.make_node("Identity", [name], [f"{name}/kept"]))
     for node in graph.node:
         node.input[:] = [held[x].name if x in held else x for x in node.input]
-    onnx.helper.set_model_props(model, {"ipumae": json.dumps(description)})
+    limits = {"limits": weights.limits.to_dict()} if weights.limits else {}
+    onnx.helper.set_model_props(model, {"ipumae": json.dumps({**description, **limits})})
     large = sum(x.numel() * x.element_size() for x in weights.tensors.values()) > _MAX_INLINE_BYTES
     onnx.save_model(model, path, save_as_external_data=large, location="model.onnx.data")
     write_json(folder / "model.json", description)
+    shutil.copyfile(Path(__file__).with_name("onnx_example.py"), folder / "example.py")
     return "onnxruntime.InferenceSession(FOLDER + '/model.onnx')"
 
 
@@ -68,7 +76,9 @@ class _Outputs(nn.Module):
         super().__init__()
         channels = weights.spec.preprocessing.in_chans
         unscaled = weights.spec.changed(mean=(0.0,) * channels, std=(1.0,) * channels)
-        self.network = build(unscaled, weights.tensors)
+        self.network, self.limits = build(unscaled, weights.tensors), weights.limits
+        if self.limits:
+            self.network.describing()
 
     def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
         outputs, spec = self.network.outputs(pixel_values.permute(0, 2, 3, 1)), self.network.spec
@@ -76,14 +86,35 @@ class _Outputs(nn.Module):
             kind = torch.float32 if fits_float32(spec) else torch.float64
             mean, std = (torch.tensor([x], dtype=kind) for x in spec.flat.target_scale)
             outputs["logits"] = outputs["logits"].to(kind) * std + mean
+        sure = None
+        if spec.classes and not spec.regression:
+            outputs["probabilities"], outputs["label"], sure = self._decided(outputs["logits"])
+        if self.limits:
+            outputs["status"] = self.limits.status(
+                self.network.descriptor(outputs["features"]), sure
+            )
         return outputs
 
+    def _decided(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The probabilities, the labels, and the probability of each image's answer."""
+        spec = self.network.spec.flat
+        if spec.multi_label:
+            chances = logits.sigmoid()
+            given = chances >= torch.tensor(spec.thresholds or 0.5)
+            return chances, given.long(), torch.where(given, chances, 1 - chances).prod(1)
+        chances = logits.softmax(1)
+        label = (
+            (chances[:, 1] >= spec.thresholds[0]).long() if spec.thresholds else chances.argmax(1)
+        )
+        return chances, label, chances.gather(1, label[:, None])[:, 0]
 
-def _traced(weights: Weights, folder: Path) -> Any:
+
+def traced(weights: Weights, folder: Path, folded: bool = False) -> Any:
+    """A `folded` graph has its weights ready for each operator, and no longer by their names."""
     module, fed = _Outputs(weights).eval(), weights.spec.preprocessing
     example = torch.zeros(2, fed.in_chans, *fed.input_size)
     with torch.no_grad():
-        widths = {name: output.shape[1] for name, output in module(example).items()}
+        widths = {name: output.shape[1:] for name, output in module(example).items()}
     # The tracing exporter is the one that both stacks have, and it needs no further package.
     tracing: Any = {"dynamo": False} if TorchVersion(torch.__version__) >= "2.5" else {}
     with tempfile.TemporaryDirectory(dir=folder) as scratch, warnings.catch_warnings():
@@ -96,12 +127,13 @@ def _traced(weights: Weights, folder: Path) -> Any:
             output_names=list(widths),
             dynamic_axes={name: {0: "batch"} for name in ("pixel_values", *widths)},
             opset_version=OPSET,
-            do_constant_folding=False,
+            do_constant_folding=folded,
             **tracing,
         )
         model = _onnx().load(f"{scratch}/model.onnx")
     for output in model.graph.output:
-        output.type.tensor_type.shape.dim[1].dim_value = widths[output.name]
+        for axis, width in zip(output.type.tensor_type.shape.dim[1:], widths[output.name]):
+            axis.dim_value = width
     return model
 
 

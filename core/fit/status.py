@@ -1,0 +1,51 @@
+"""The limits of a fit's model, and what the report says of them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...util.data.fields import are_numbers
+from ..evaluation import calibration
+from ..evaluation.abstention import least_probability
+from ..evaluation.held_out import Judge, Verdict
+from ..evaluation.scores import probabilities, wilson
+from ..features.novelty import familiar_region
+from ..weights.limits import NEVER, Limits
+
+
+def limits_of(
+    verdict: Verdict, judge: Judge, seen: tuple[np.ndarray, np.ndarray], target: float
+) -> tuple[Limits, dict[str, Any] | None]:
+    """`seen` are a model's `descriptors`, and `target` is in percent. A number is never unsure."""
+    region = familiar_region(*seen)
+    labels, several = judge.labels[verdict.rows], judge.labels.ndim == 2
+    if are_numbers(labels):
+        return Limits(0.0, *region), None
+    decided, thresholds = verdict.decided, verdict.calibration.thresholds
+    shift = calibration.decided(np.zeros(decided.shape[1]), thresholds, several)
+    chances = probabilities(decided - shift, several)
+    if several:
+        sure = np.where(decided > 0, chances, 1 - chances).prod(1)
+        is_right = (((decided > 0) == labels) | (labels < 0)).all(1)
+    else:
+        sure, is_right = (
+            chances[np.arange(len(labels)), decided.argmax(1)],
+            decided.argmax(1) == labels,
+        )
+    least = least_probability(sure, is_right, target / 100)
+    taken = is_right[sure >= (NEVER if least is None else least)]
+    # With no mistake at all, it takes this many answers to show the target (the rule of three).
+    needed = math.ceil(3 / (1 - target / 100) - 1e-6)
+    return Limits(NEVER if least is None else least, *region), {
+        "target": target,
+        "least_probability": least,
+        "share": 100 * len(taken) / len(labels),
+        "accuracy": 100 * float(taken.mean()) if len(taken) else None,
+        "interval": wilson(taken.sum(), len(taken)) if len(taken) else None,
+        "images": len(labels),
+        "needed": needed,
+        "too_few": (len(taken) or len(labels)) < needed,
+    }

@@ -1,0 +1,141 @@
+"""`fit --student`: the best model teaches a network of the user's choice, which is then shipped."""
+
+from __future__ import annotations
+
+import math
+import shutil
+
+import numpy as np
+
+from ...util.config.architecture import DataFacts
+from ...util.config.request import Request
+from ...util.data.sources.splitting import strata_of
+from ...util.errors import UserError
+from ...util.io.files import atomic
+from ...util.tracking.log import quietly
+from ..evaluation.scores import probabilities
+from ..features.evidence import Folds
+from ..features.probe import Probe, deal_folds
+from ..features.sources import as_source, plain_columns
+from ..weights import Weights
+from . import recipes
+from .folder import MODEL, TEACHER
+from .probing import Probing, head_matrix
+from .routes import Route, Training
+from .search import Search
+from .starts import Start
+
+SMALL = "timm/mobilenetv3_small_100.lamb_in1k"
+#: Of the time limit, which the teacher's search leaves alone.
+TIME_SHARE = 0.5
+#: Each of the two runs goes through the images so often, within these numbers of updates.
+_PASSES, _UPDATES = 8, (100, 5000)
+_MOST_HELD_OUT, _MOST_SOLVED = 300, 4000
+
+
+class Student:
+    """Weights that cannot be one are refused here, before any work."""
+
+    def __init__(self, asked: str, request: Request, facts: DataFacts) -> None:
+        self.start = Start("student", SMALL if asked == "small" else asked)
+        self.weights: Weights = self.start.load()
+        if request.settings.device == "ipu" and not self.weights.spec.is_vit:
+            raise UserError(
+                f"--student {asked} is refused: the IPU trains only ViTs. Name one, or pass "
+                "--device cpu or cuda."
+            )
+        scale = 0.5 if max(facts.size) <= recipes.SMALL_SIDE else 1.0
+        with quietly():
+            self.source = as_source(self.weights, request, facts, scale)
+
+    def learn(self, search: Search, best_head: Probing) -> None:
+        """It is scored after a run without some labels, and then goes on with them all."""
+        s, lessons = search.request.settings, _Lessons(search, self, best_head)
+        if lessons.barred.all():
+            raise UserError(f"--student {self.start.reference} has learnt all of these labels.")
+        with atomic(search.folder.path / TEACHER) as scratch:
+            shutil.copyfile(search.folder.path / MODEL, scratch)
+        if not len(lessons.pool):
+            search.notes.warn(
+                "The student learns from the labels alone: "
+                + (
+                    "numbers are not taught."
+                    if s.regression
+                    else "there are no --unlabelled images."
+                )
+            )
+        counts = len(search.evidence.train), len(lessons.pool)
+        flags = recipes.student(self.start.reference, self.source, s, search.facts, *counts)
+        updates = int(np.clip(_PASSES * sum(counts) / recipes.STUDENT_ROWS, *_UPDATES))
+        title, teacher = f"The student {self.start.reference}", lessons if counts[1] else None
+        route = Route(
+            "student", title, flags, 1, updates, 1, True, teacher, lessons, is_student=True
+        )
+        search.clock.for_student = 0.0
+        Training(search, route, [_held_out(search.folds, lessons.barred)]).run(search.clock.left)
+        if not (search.board.best and search.board.best.is_student):
+            raise UserError(
+                f"the student could not be trained, so {search.folder.path} holds its teacher. The "
+                "warning above says why."
+            )
+
+
+def _held_out(folds: Folds, barred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The training images to learn from, and the judge's to score: up to half, or those picked at
+    random.
+    """
+    groups, judge = folds.evidence.groups["train"], folds.judge
+    if folds.split == "val":
+        return np.arange(len(groups)), np.arange(len(folds.rows))
+    rows = np.flatnonzero(~barred if judge.is_random is None else ~barred & judge.is_random)
+    parts = math.ceil(len(rows) / min(_MOST_HELD_OUT, len(groups) / 2))
+    strata = strata_of(folds.scored.samples.subset(rows))
+    scored = rows[deal_folds(strata, judge.groups[rows], parts, folds.evidence.seed) == 0]
+    return np.flatnonzero(~np.isin(groups, judge.groups[scored])), scored
+
+
+class _Lessons:
+    """The soft targets and the first head of a student that learns from some of the labels."""
+
+    def __init__(self, search: Search, student: Student, best_head: Probing) -> None:
+        assert search.board.best
+        self.search, self.source, self.best_head = search, student.source, best_head
+        self.teacher, self.barred = (
+            search.board.best,
+            student.start.learnt(student.weights, search.folds),
+        )
+        self.barred |= best_head.barred
+        self.pool = best_head.pool[: 0 if search.request.settings.regression else None]
+        self._targets: dict[int, np.ndarray] = {}
+
+    def soft_targets(self, rows: np.ndarray) -> np.ndarray:
+        """The best model knows every label, so where some are held out the best head teaches."""
+        if len(rows) not in self._targets:
+            outputs, teacher = self.best_head.outputs_for_pool(rows), self.teacher
+            if teacher.model and teacher.runs and len(rows) == len(self.search.evidence.train):
+                own = teacher.model.outputs(self.pool, self.search.clock.left / 5)
+                outputs = np.where(np.isnan(own), outputs, own)
+            self._targets[len(rows)] = probabilities(
+                outputs, self.search.evidence.train.labels.ndim == 2
+            )
+        return self._targets[len(rows)]
+
+    def plain_head(self, rows: np.ndarray) -> np.ndarray:
+        """Solved on its frozen features, so that training does not begin by wrecking them."""
+        search, spec, evidence = self.search, self.source.spec, self.search.evidence
+        columns = plain_columns(spec) if spec.has_summary else slice(None)
+        train, pool = (
+            search.devices.features(
+                self.source, x.samples, x.digests, search.clock.left / 10, least
+            )
+            for x, least in ((evidence.train[rows], evidence.least), (self.pool[:_MOST_SOLVED], 0))
+        )
+        known, outputs = rows[train.found], len(search.facts.classes)
+        features = (x.values[x.found, columns] for x in (train, pool))
+        probe = Probe(
+            *features, evidence.train.labels[known], evidence.groups["train"][known], outputs
+        )  # type: ignore[call-arg]
+        if not len(probe.pool):
+            return head_matrix(probe, probe.alone(np.arange(probe.count)))
+        soft = self.soft_targets(rows)[np.flatnonzero(pool.found)[: len(probe.pool)]]
+        return head_matrix(probe, probe.taught(soft))

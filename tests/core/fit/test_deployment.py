@@ -1,0 +1,319 @@
+"""What a fit ships: a status for each prediction, a student, sorted links and an ONNX file."""
+
+# ruff: noqa: F401, F811  (fixtures are imported by name)
+
+import csv
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.special import expit, logit
+from support import ROOT, ipumae, summary
+from support.fits import (
+    board,
+    dinov2,
+    faint,
+    fit,
+    save,
+    scene,
+    short_trials,
+    write_faint,
+    write_rows,
+)
+from support.labelling import rows_of
+from support.small_runs import refusal
+from support.weights import hub_folder
+
+from ipumae import api
+from ipumae.core.evaluation.abstention import least_probability
+from ipumae.core.fit import policy
+from ipumae.core.weights import load_weights
+from ipumae.core.weights.formats import onnx_int8
+from ipumae.core.weights.limits import STATUSES
+from ipumae.util.data.selection import Selection
+
+CLASSES = {"a": 40, "../b": 40, "_unsure": 40}
+FOREIGN = 10
+
+
+@pytest.fixture(scope="module", autouse=True)
+def heads_only():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(policy, "train", lambda *_: None)
+        patch.setattr(policy, "random_features", lambda *_: None)
+        yield
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    """Tables of each kind of label, a pool, and new images whose last few are foreign."""
+    folder, rng = tmp_path_factory.mktemp("deployment"), np.random.default_rng(0)
+    files = [save(folder / f"train/{n:03d}.png", faint(rng, n)) for n in range(120)]
+    kinds = {
+        "one": [list(CLASSES)[n % 3] for n in range(120)],
+        "two": ["no" if n % 3 else "yes" for n in range(120)],
+        "several": [('["a", "b"]', "[]", "b")[n % 3] for n in range(120)],
+        "number": [1e3 + (n % 3 == 0) for n in range(120)],
+    }
+    for kind, labels in kinds.items():
+        write_rows(folder / f"{kind}.csv", [("path", "label"), *zip(files, labels)])
+    write_faint(folder / "pool", dict.fromkeys("abc", 30), seed=1)
+    for n in range(90):
+        save(folder / f"new/{n // 30}/{n % 30:03d}.png", faint(rng, n))
+    for n in range(FOREIGN):
+        save(folder / f"new/other/{n:03d}.png", 255 * (scene(rng, 16) > 128))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fitted(work, dinov2):
+    def fitted(kind):
+        flags = ["--regression"] if kind == "number" else ["--target_accuracy", 90]
+        fit(
+            work / f"{kind}.csv",
+            work / kind,
+            "--weights",
+            dinov2,
+            "--unlabelled",
+            work / "pool",
+            *flags,
+        )
+        return work / kind
+
+    return fitted
+
+
+@pytest.mark.parametrize("overconfidence", [1.0, 2.0])
+def test_the_limit_reaches_its_target_on_new_answers(overconfidence):
+    rng, reached, shares = np.random.default_rng(0), [], []
+    new = expit(rng.normal(3, 2, 5000))
+    for _ in range(20):
+        held = expit(rng.normal(3, 2, 100))
+        least = least_probability(held, rng.random(100) < expit(logit(held) / overconfidence), 0.95)
+        if least is not None:
+            reached.append(expit(logit(new[new >= least]) / overconfidence).mean())
+            shares.append(np.mean(new >= least))
+    assert len(reached) >= (18 if overconfidence == 1 else 3) and np.mean(reached) > 0.925
+    assert np.mean(shares) > (0.5 if overconfidence == 1 else 0.1)
+    assert least_probability(held, rng.random(100) < 0.6, 0.95) is None
+
+
+def test_each_prediction_has_a_status(fitted, work, tmp_path):
+    table, weights = tmp_path / "predictions.csv", fitted("one")
+    assert (
+        ipumae(
+            "predict",
+            "--weights",
+            weights,
+            "--data_path",
+            work / "new",
+            "--output",
+            table,
+            "--top_k",
+            2,
+        )
+        == 0
+    )
+    rows, taken = rows_of(table), summary(weights)["taken_alone"]
+    assert list(rows[0])[-1] == "status" and all(row["label"] for row in rows)
+    assert [x["status"] for x in rows] == api.load(weights).predict(work / "new").status
+    assert [x["status"] for x in rows[-FOREIGN:]] == ["unfamiliar"] * FOREIGN
+    own = [
+        (x, list(CLASSES)[n % 3]) for n, x in enumerate(rows[:90]) if x["status"] != "unfamiliar"
+    ]
+    assert len(own) >= 84
+    for row, _ in own:
+        assert (row["status"] == "ok") == (float(row["probability"]) >= taken["least_probability"])
+    assert np.mean([x["label"] == truth for x, truth in own if x["status"] == "ok"]) > 0.85
+    assert "of the images alone" in (weights / "report.html").read_text() and not taken["too_few"]
+
+
+def test_few_labels_are_said_to_be_too_few(tmp_path, capsys):
+    assert fit(write_faint(tmp_path / "data", {"a": 6, "b": 6}), tmp_path / "fit")["taken_alone"][
+        "too_few"
+    ]
+    assert "too few to tell" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", ["one", "two", "several", "number"])
+def test_the_onnx_file_and_its_example_decide_as_predict_does(kind, fitted, work, tmp_path):
+    import onnxruntime
+
+    weights, files = fitted(kind), sorted(work.glob("new/*/*"))
+    assert ipumae("export", "--weights", weights, "--format", "onnx", "--output", tmp_path) == 0
+    model = api.load(weights)
+    ours, session = model.predict(files), onnxruntime.InferenceSession(str(tmp_path / "model.onnx"))
+    values = (model.preprocess(files).numpy() - model.spec.mean) / model.spec.std
+    outputs = session.run(None, {"pixel_values": values.transpose(0, 3, 1, 2).astype(np.float32)})
+    outputs = {declared.name: x for declared, x in zip(session.get_outputs(), outputs)}
+    assert [STATUSES[n] for n in outputs["status"]] == ours.status and "unfamiliar" in ours.status
+    assert api.load(tmp_path / "model.onnx").predict(files).status == ours.status
+    lines = example(tmp_path, files)
+    assert [x[0] for x in lines] == list(map(str, files))
+    if kind == "number":
+        assert [float(x[1]) for x in lines] == pytest.approx(ours.values, abs=0.03)
+        return
+    np.testing.assert_allclose(outputs["probabilities"], ours.probabilities, atol=1e-3)
+    assert (outputs["label"] == (ours.given() if kind == "several" else ours.label_indices)).all()
+    wanted = list(map(";".join, ours.above())) if kind == "several" else ours.labels
+    assert np.mean([x[1] == label for x, label in zip(lines, wanted)]) >= 0.99
+
+
+def example(folder, files):
+    """With torch and ipumae out of its reach."""
+    code = "import runpy, sys; sys.modules.update(torch=None, ipumae=None); del sys.argv[0]; "
+    code += "runpy.run_path(sys.argv[0], run_name='__main__')"
+    command = [sys.executable, "-c", code, folder / "example.py", *files]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return list(csv.reader(done.stdout.splitlines(), delimiter="\t"))
+
+
+@pytest.mark.parametrize(("size", "crop"), [((32, 32), 1.0), ((32, 32), 0.8), ((24, 40), 0.9)])
+def test_the_example_reads_files_as_we_do(size, crop, fitted, tmp_path):
+    from ipumae.core.weights.formats.onnx_example import pixel_values
+
+    model, rng = api.load(fitted("one"), input_size=size, crop_pct=crop), np.random.default_rng(0)
+    picture, turned = Image.fromarray(scene(rng, 300)[:200].astype(np.uint8)), Image.Exif()
+    turned[0x0112] = 6
+    picture.save(tmp_path / "turned.jpg", exif=turned)
+    picture.convert("P").save(tmp_path / "palette.png")
+    Image.fromarray(np.asarray(picture)[..., 0].astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    picture.putalpha(picture.getchannel(1))
+    picture.save(tmp_path / "clear.png")
+    for file in tmp_path.iterdir():
+        theirs = pixel_values(str(file), model.spec.to_dict())[0].transpose(1, 2, 0)
+        apart = theirs * model.spec.std + model.spec.mean - model.preprocess(file)[0].numpy()
+        assert np.abs(apart).mean() < 0.004, file.name
+
+
+def test_int8_is_checked_and_refused_where_it_goes_wrong(
+    fitted, work, tmp_path, capsys, monkeypatch
+):
+    weights, files = fitted("one"), sorted(work.glob("new/*/*"))
+    command = ["export", "--weights", weights, "--format", "onnx", "--int8"]
+    assert "give both" in refusal(capsys, *command, "--output", tmp_path / "no")
+    command += ["--data_path", work / "new", "--output"]
+    assert ipumae(*command, tmp_path / "int8") == 0
+    assert (tmp_path / "int8/model.onnx").stat().st_size < (
+        weights / "model.safetensors"
+    ).stat().st_size
+    labels = api.load(weights).predict(files).labels
+    assert np.mean([x[1] == y for x, y in zip(example(tmp_path / "int8", files), labels)]) >= 0.97
+
+    def spoilt(model):
+        head = next(x for x in model.graph.initializer if x.name.endswith("head.weight"))
+        head.raw_data = bytes(len(head.raw_data))
+        return model
+
+    monkeypatch.setattr(onnx_int8, "_rounded", spoilt)
+    assert "the label changes" in refusal(capsys, *command, tmp_path / "bad")
+    assert not (tmp_path / "bad").exists()
+
+
+def test_sorting_links_each_file_and_replaces_nothing(fitted, work, tmp_path, capsys):
+    folder, table, files = tmp_path / "sorted", tmp_path / "p.csv", sorted(work.glob("new/*/*"))
+    own = save(folder / "a/000.png", np.zeros((4, 4)))
+    before = [x.read_bytes() for x in (own, *files)]
+    for kind, names in (
+        ("several", {"": "_none"}),
+        ("one", {"../b": "_._b", "_unsure": "_unsure-1"}),
+    ):
+        command = [
+            "predict",
+            "--weights",
+            fitted(kind),
+            "--data_path",
+            work / "new",
+            "--output",
+            table,
+        ]
+        assert ipumae(*command, "--sort_into", folder) == 0
+        wanted = [
+            (row["path"], names.get(name, name))
+            for row in rows_of(table)
+            for name in (
+                row["label"].split(";") if row["status"] == "ok" else [f"?{row['status']}"]
+            )
+        ]
+        links = [(os.readlink(x), x.parent.name) for x in folder.glob("*/*") if x.is_symlink()]
+        assert sorted(links) == sorted((x, name.replace("?", "_")) for x, name in wanted)
+    assert [x.read_bytes() for x in (own, *files)] == before and not own.is_symlink()
+    assert "lies among the images" in refusal(capsys, *command, "--sort_into", work / "new/sorted")
+    command[2] = fitted("number")
+    assert "predict a number" in refusal(capsys, *command, "--sort_into", folder)
+
+
+def test_evaluate_is_finetune_with_eval(fitted, work, tmp_path):
+    rows = [(x, list(CLASSES)[n % 3]) for n, x in enumerate(sorted(work.glob("new/[012]/*")))]
+    data = ["--data_path", write_rows(tmp_path / "new.csv", [("path", "label"), *rows]), "--output"]
+    assert ipumae("evaluate", "--weights", fitted("one"), *data, tmp_path / "a") == 0
+    assert ipumae("finetune", "--eval", "--resume", fitted("one"), *data, tmp_path / "b") == 0
+    assert summary(tmp_path / "a")["eval"] == summary(tmp_path / "b")["eval"]
+    labels = api.load(fitted("one")).predict([x for x, _ in rows]).labels
+    wanted = 100 * np.mean([x == y for x, (_, y) in zip(labels, rows)])
+    assert summary(tmp_path / "a")["eval"]["acc1"] == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "student"),
+    [
+        pytest.param("one", "small", marks=pytest.mark.hub),
+        ("several", "a ViT"),
+        ("number", "a ViT"),
+    ],
+)
+def test_the_student_is_shipped_with_its_own_score_and_status(
+    kind, student, work, dinov2, tmp_path
+):
+    if student == "small":
+        hub_folder("timm/mobilenetv3_small_100.lamb_in1k")
+    flags = ["--weights", dinov2, "--unlabelled", work / "pool", "--input_size", 32]
+    flags += [
+        "--student",
+        dinov2 if student != "small" else student,
+        *["--regression"] * (kind == "number"),
+    ]
+    found = fit(work / f"{kind}.csv", tmp_path, *flags)
+    shipped, teacher = (
+        load_weights(str(tmp_path / f"{x}.safetensors")) for x in ("model", "teacher")
+    )
+    assert (
+        found["chosen"] == "student" and teacher.spec.has_summary and not shipped.spec.has_summary
+    )
+    assert bool(shipped.spec.flat.timm_model) == (student == "small")
+    entry = board(found)["student"]
+    assert entry["images"] == 60 and entry["megabytes"] > 0 < entry["milliseconds"]
+    check, last = (Selection.load(tmp_path / f"stages/student{x}.npz") for x in ("-fold-1", ""))
+    assert (len(check.train), len(last.train)) == (60, 120)
+    assert len(last.pool) == 90 * (kind != "number") and (
+        kind == "number" or (check.targets != last.targets).any()
+    )
+    ours = api.load(tmp_path).predict(files := sorted(work.glob("new/*/*")))
+    assert ours.status[:90].count("unfamiliar") < 10 and "unfamiliar" in ours.status[90:]
+    if student == "small":
+        assert (
+            ipumae("export", "--weights", tmp_path, "--format", "onnx", "--output", tmp_path / "x")
+            == 0
+        )
+        assert (
+            np.mean([x[-1] == y for x, y in zip(example(tmp_path / "x", files), ours.status)])
+            > 0.95
+        )
+
+
+def test_the_notebook_runs(tmp_path):
+    import nbformat
+    from nbclient import NotebookClient
+
+    notebook = nbformat.read(ROOT / "docs/from_folder_to_predictions.ipynb", 4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    code[0].source += f"""
+import sys; sys.path.insert(0, {json.dumps(str(ROOT))})
+SETTINGS.update(weights="none", epochs=1)"""
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    pictures = [x for cell in code for x in cell.outputs if "image/png" in x.get("data", ())]
+    assert len(pictures) == 3 and len(rows_of(tmp_path / "predictions.csv")) == 60

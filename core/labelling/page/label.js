@@ -210,7 +210,7 @@ function drawScore({ curve, metric, images, lead, needs }) {
   );
   $("#advice").textContent =
     lead > 1 ? "More labels still help: the model is better than it was with half of them." :
-    images < 30 ? "It is too early to tell whether more labels help." :
+    images < 50 ? "It is too early to tell whether more labels help." :
     "The later half of the labels brought no clear gain. More will still narrow the interval.";
   if (curve.length > 1) drawCurve(curve);
 }

@@ -12,6 +12,7 @@ from ....util.data.images import BadImage, Reader
 from ....util.data.sources import Samples, take_labels
 from ....util.data.sources.choices import library
 from ....util.errors import UserError
+from ...models import outline
 from .. import weights_file
 from ..weights_file import Weights
 from . import onnx_format
@@ -34,9 +35,8 @@ def write(weights: Weights, folder: Path, images: Samples) -> str:
     size, wanted = path.stat().st_size, _outputs(path, pixels)
     for products in (True, False)[not weights.spec.is_vit :]:
         model = onnx_format.traced(weights, folder, folded=True)
-        onnx.save_model(
-            _rounded(_with_int8_products(model, path) if products else model), str(path)
-        )
+        model = _with_int8_products(model, path) if products else model
+        onnx.save_model(_rounded(model, outline(weights.spec).head_name), str(path))
         found, is_close = _compared(wanted, _outputs(path, pixels))
         if is_close:
             what = "weights and products" if products else "weights"
@@ -89,7 +89,7 @@ def _with_int8_products(model: Any, scratch: Path) -> Any:
     return onnx.load(str(scratch))
 
 
-def _rounded(model: Any) -> Any:
+def _rounded(model: Any, head: str) -> Any:
     """Each output channel's weights as int8 and a scale. The runtime widens them as it loads."""
     from onnx import TensorProto, helper, numpy_helper
 
@@ -100,7 +100,7 @@ def _rounded(model: Any) -> Any:
         tensor = held.pop(name := node.input[1])
         values = numpy_helper.to_array(tensor)
         # Small layers and the head weigh little, and lose the most.
-        if values.size < _LEAST_VALUES or 1 in values.shape[1:2] or "logits" in node.output:
+        if values.size < _LEAST_VALUES or 1 in values.shape[1:2] or f".{head}.weight" in name:
             continue
         inputs = (0,) if node.op_type == "MatMul" else tuple(range(1, values.ndim))
         scale = np.abs(values).max(inputs, keepdims=True).clip(1e-20) / np.float32(127)

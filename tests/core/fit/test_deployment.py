@@ -204,8 +204,8 @@ def test_int8_is_checked_and_refused_where_it_goes_wrong(
     labels = api.load(weights).predict(files).labels
     assert np.mean([x[1] == y for x, y in zip(example(tmp_path / "int8", files), labels)]) >= 0.97
 
-    def spoilt(model):
-        head = next(x for x in model.graph.initializer if x.name.endswith("head.weight"))
+    def spoilt(model, _):
+        head = next(x for x in model.graph.initializer if "head.weight" in x.name)
         head.raw_data = bytes(len(head.raw_data))
         return model
 

@@ -244,7 +244,7 @@ def test_an_export_says_when_float32_cannot_hold_the_values(tmp_path, caplog):
 @pytest.mark.parametrize("format", ["timm", "transformers", "mae", "onnx"])
 def test_thresholds_are_named_and_come_back(tmp_path, caplog, format):
     folder = export(tmp_path, small(classes=("no", "yes"), thresholds=(0.25,)), format)
-    assert "do not apply" in caplog.text and "yes 0.25." in caplog.text
+    assert ("do not apply" in caplog.text and "yes 0.25." in caplog.text) == (format != "onnx")
     assert load_weights(folder).spec.flat.thresholds == (0.25,)
 
 

@@ -52,7 +52,7 @@ def exported(weights: Path, test: Split, labels: np.ndarray, *flags: object) -> 
     command = ["export", "--weights", weights, "--format", "onnx", "--output", folder, *flags]
     if ipumae(list(map(str, command))):
         return {}
-    example = [sys.executable, folder / "example.py", *test.files]
+    example = [sys.executable, str(folder / "example.py"), *map(str, test.files)]
     lines = subprocess.run(
         example, check=True, stdout=subprocess.PIPE, text=True
     ).stdout.splitlines()

@@ -16,7 +16,7 @@ from .leaderboard import Candidate
 from .routes import Network
 from .search import Search
 
-_UNTIMED_S = 0.1
+_UNTIMED = {"image": 0.1, "scoring": 0.1}
 
 
 def earlier_candidate(search: Search, fingerprints: list[str]) -> Candidate | None:
@@ -35,7 +35,7 @@ def earlier_candidate(search: Search, fingerprints: list[str]) -> Candidate | No
         return None
     with contextlib.suppress(OSError, ValueError, EOFError, UserError):
         outputs = np.load(folder / "held_out" / f"{entry['scored_in'].rpartition('/')[2]}.npy")
-        model = _Earlier(search, folder / MODEL, _UNTIMED_S, (summary["labels"], 0))
+        model = _Earlier(search, folder / MODEL, _UNTIMED, (summary["labels"], 0))
         model.weights()
         if len(outputs) == len(split):  # Its temperature is in its head already.
             verdict = folds.judge.verdict(outputs[folds.scored.places] / summary["temperature"])

@@ -131,10 +131,9 @@ class _Lessons:
             for x, least in ((evidence.train[rows], evidence.least), (self.pool[:_MOST_SOLVED], 0))
         )
         known, outputs = rows[train.found], len(search.facts.classes)
-        features = (x.values[x.found, columns] for x in (train, pool))
-        probe = Probe(
-            *features, evidence.train.labels[known], evidence.groups["train"][known], outputs
-        )  # type: ignore[call-arg]
+        ours, theirs = (x.values[x.found, columns] for x in (train, pool))
+        labels, groups = evidence.train.labels[known], evidence.groups["train"][known]
+        probe = Probe(ours, theirs, labels, groups, outputs)
         if not len(probe.pool):
             return head_matrix(probe, probe.alone(np.arange(probe.count)))
         soft = self.soft_targets(rows)[np.flatnonzero(pool.found)[: len(probe.pool)]]

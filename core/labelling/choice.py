@@ -44,7 +44,8 @@ def choose(
     """
     free = free[np.argsort(lots[free], kind="stable")]
     is_kept = lots[free] % _KEPT_FOR_RANDOM == 0
-    by_lot, picks = np.r_[free[is_kept], free[~is_kept]], []
+    by_lot = np.r_[free[is_kept], free[~is_kept]]
+    picks: list[Pick] = []
 
     def take(ranking: np.ndarray, total: int, is_random: bool = False) -> None:
         for start in range(0, len(ranking), _AT_A_TIME):
@@ -66,7 +67,7 @@ def choose(
         if doubt is not None:
             take(_varied(pool, rest, doubt[rest], left - novel, _SHORTLIST, seed), count - novel)
         rest, known = rest[:_MOST_COMPARED], np.r_[labelled, [x.row for x in picks]].astype(int)
-        novelty = nearest(*(normalize(pool.leading(x)) for x in (rest, known)), 1)[0][:, 0]
+        novelty = nearest(normalize(pool.leading(rest)), normalize(pool.leading(known)), 1)[0][:, 0]
         take(_varied(pool, rest, novelty, count - len(picks), _NOVEL_SHORTLIST, seed), count)
     take(by_lot, count, is_random=True)
     return picks

@@ -110,7 +110,11 @@ class Session:
             is_free[[*self.skipped, *(self.ids[x] for x in labelled if x in self.ids)]] = False
             if len(pool or ()) < self.ready_at and time.monotonic() < self.began + _PATIENCE_S:
                 return [], "waiting"
-            free = np.flatnonzero(is_free[: len(pool)] & pool.is_readable) if pool else []
+            free = (
+                np.flatnonzero(is_free[: len(pool)] & pool.is_readable)
+                if pool
+                else np.zeros(0, int)
+            )
             is_whole = len(pool or ()) == len(self.files)
             if not pool or (len(free) < BATCH and not is_whole):  # Chance needs no features.
                 is_free[: len(pool or ())] &= pool.is_readable if pool else True
@@ -119,9 +123,7 @@ class Session:
             learner = self._learner(pool, labelled)[0]
             said, doubt = learner.suggestions() if learner else (None, None)
             known = self._seen(pool, labelled)
-            picks = choose(
-                pool, self.lots, BATCH, known, np.asarray(free), doubt, copies=self.takes_copies
-            )
+            picks = choose(pool, self.lots, BATCH, known, free, doubt, copies=self.takes_copies)
 
             def suggested(pick: Pick) -> Label:
                 return _named(learner, said[pick.row]) if learner and said is not None else None

@@ -235,8 +235,9 @@ class Folds:
         chosen = self.scored.samples.chosen
         if chosen is not None and chosen.any() and self.judge.is_random is None:
             evidence.note(
-                f"Fewer than {LEAST_RANDOM} labels were picked at random, so all are scored. A "
-                "model picks hard images, so the score is too low. Label more with `ipumae label`."
+                f"Fewer than {LEAST_RANDOM} labels that can be scored were picked at random, so "
+                "all are used. A model picks hard images, so the score is too low. Label more "
+                "with `ipumae label`."
             )
 
     def parts(self, usable: np.ndarray, most: int) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -131,6 +131,8 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
     )
     _check_unreadable(evidence, s, notes)
     folds = Folds(evidence)
+    if student:
+        student.check(folds)
     folder.begin(identity)
     folder.lengths["labels"] = evidence.looked_at
     clock.began -= folder.seconds

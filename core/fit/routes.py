@@ -165,7 +165,9 @@ class Training:
 
         def epochs(checks: int) -> int:
             training = seconds - (checks + bool(last)) * fixed
-            return min(most, max(route.is_student, int(training / (checks + last) / pace["epoch"])))
+            return min(
+                most, max(int(route.is_student), int(training / (checks + last) / pace["epoch"]))
+            )
 
         # A program that has been compiled is worth any length.
         least = 1 if search.request.settings.device == "ipu" else route.least / pace["updates"]

@@ -44,7 +44,7 @@ def limits_of(
         "least_probability": least,
         "share": 100 * len(taken) / len(labels),
         "accuracy": 100 * float(taken.mean()) if len(taken) else None,
-        "interval": wilson(taken.sum(), len(taken)) if len(taken) else None,
+        "interval": wilson(int(taken.sum()), len(taken)) if len(taken) else None,
         "images": len(labels),
         "needed": needed,
         "too_few": (len(taken) or len(labels)) < needed,

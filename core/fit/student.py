@@ -28,6 +28,8 @@ from .starts import Start
 SMALL = "timm/mobilenetv3_small_100.lamb_in1k"
 #: Of the time limit, which the teacher's search leaves alone.
 TIME_SHARE = 0.5
+#: Of the student's time, for the part of the pool that the teacher has not seen.
+_POOL_SHARE = 0.3
 #: Each of the two runs goes through the images so often, within these numbers of updates.
 _PASSES, _UPDATES = 8, (100, 5000)
 _MOST_HELD_OUT, _MOST_SOLVED = 300, 4000
@@ -48,22 +50,27 @@ class Student:
         with quietly():
             self.source = as_source(self.weights, request, facts, scale)
 
+    def check(self, folds: Folds) -> None:
+        if self.start.learnt(self.weights, folds).all():
+            raise UserError(
+                f"--student {self.start.reference} has learnt all of these labels, so none could "
+                "score it. Name the weights that it started from."
+            )
+
     def learn(self, search: Search, best_head: Probing) -> None:
         """It is scored after a run without some labels, and then goes on with them all."""
+        search.clock.for_student = 0.0
+        if len(best_head.pool) < len(search.pool):  # The pool is all that a student can learn from.
+            best_head.read_pool(_POOL_SHARE * search.clock.left)
         s, lessons = search.request.settings, _Lessons(search, self, best_head)
         if lessons.barred.all():
-            raise UserError(f"--student {self.start.reference} has learnt all of these labels.")
+            raise UserError("the student and its teacher's start have learnt all of these labels.")
         with atomic(search.folder.path / TEACHER) as scratch:
             shutil.copyfile(search.folder.path / MODEL, scratch)
         if not len(lessons.pool):
-            search.notes.warn(
-                "The student learns from the labels alone: "
-                + (
-                    "numbers are not taught."
-                    if s.regression
-                    else "there are no --unlabelled images."
-                )
-            )
+            cause = "no --unlabelled image was read" if s.unlabelled else "pass --unlabelled"
+            cause = "numbers are not taught" if s.regression else cause
+            search.notes.warn(f"The student learns from the labels alone: {cause}.")
         counts = len(search.evidence.train), len(lessons.pool)
         flags = recipes.student(self.start.reference, self.source, s, search.facts, *counts)
         updates = int(np.clip(_PASSES * sum(counts) / recipes.STUDENT_ROWS, *_UPDATES))
@@ -71,7 +78,6 @@ class Student:
         route = Route(
             "student", title, flags, 1, updates, 1, True, teacher, lessons, is_student=True
         )
-        search.clock.for_student = 0.0
         Training(search, route, [_held_out(search.folds, lessons.barred)]).run(search.clock.left)
         if not (search.board.best and search.board.best.is_student):
             raise UserError(
@@ -87,7 +93,9 @@ def _held_out(folds: Folds, barred: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     groups, judge = folds.evidence.groups["train"], folds.judge
     if folds.split == "val":
         return np.arange(len(groups)), np.arange(len(folds.rows))
-    rows = np.flatnonzero(~barred if judge.is_random is None else ~barred & judge.is_random)
+    rows = np.flatnonzero(~barred)
+    if judge.is_random is not None and judge.is_random[rows].any():
+        rows = rows[judge.is_random[rows]]
     parts = math.ceil(len(rows) / min(_MOST_HELD_OUT, len(groups) / 2))
     strata = strata_of(folds.scored.samples.subset(rows))
     scored = rows[deal_folds(strata, judge.groups[rows], parts, folds.evidence.seed) == 0]
@@ -100,11 +108,8 @@ class _Lessons:
     def __init__(self, search: Search, student: Student, best_head: Probing) -> None:
         assert search.board.best
         self.search, self.source, self.best_head = search, student.source, best_head
-        self.teacher, self.barred = (
-            search.board.best,
-            student.start.learnt(student.weights, search.folds),
-        )
-        self.barred |= best_head.barred
+        self.teacher = search.board.best
+        self.barred = student.start.learnt(student.weights, search.folds) | best_head.barred
         self.pool = best_head.pool[: 0 if search.request.settings.regression else None]
         self._targets: dict[int, np.ndarray] = {}
 

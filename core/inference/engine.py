@@ -68,6 +68,13 @@ class Engine:
             tensors = adapt(weights, spec, seed=0)
         self.network = _holding(spec, tensors).eval()
         self.spec, self.limits = self.network.spec.flat, weights.limits
+        own = weights.spec.preprocessing
+        if self.limits and (self.spec.input_size, self.spec.crop_pct) != (
+            own.input_size,
+            own.crop_pct,
+        ):
+            log.info("There is no status: its limits hold for the weights' own size and crop.")
+            self.limits = None
         #: The images of a job that is run in parts, so that each part gets the same kernels.
         self.job_size = 0
 

@@ -57,7 +57,7 @@ def choose(
             rows = rows if copies else _distinct(pool, rows, taken)
             picks.extend(Pick(int(row), is_random) for row in rows[: total - len(picks)])
 
-    take(by_lot, round(_RANDOM_SHARE * count), is_random=True)
+    take(free[is_kept] if len(labelled) else by_lot, round(_RANDOM_SHARE * count), is_random=True)
     rest = np.setdiff1d(free[~is_kept], [x.row for x in picks], assume_unique=True)
     if len(rest) and not len(labelled):
         take(_central_first(pool, rest[:_MOST_CLUSTERED], count - len(picks), seed), count)
@@ -69,7 +69,8 @@ def choose(
         rest, known = rest[:_MOST_COMPARED], np.r_[labelled, [x.row for x in picks]].astype(int)
         novelty = nearest(normalize(pool.leading(rest)), normalize(pool.leading(known)), 1)[0][:, 0]
         take(_varied(pool, rest, novelty, count - len(picks), _NOVEL_SHORTLIST, seed), count)
-    take(by_lot, count, is_random=True)
+    take(free[is_kept], count, is_random=True)
+    take(by_lot, count)
     return picks
 
 

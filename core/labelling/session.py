@@ -10,6 +10,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from ...util.data.digests import digests
 from ...util.data.sources import Samples
 from ...util.data.sources.cells import appearance, composed
 from ...util.data.sources.splitting import lots_of
@@ -118,7 +119,9 @@ class Session:
             is_whole = len(pool or ()) == len(self.files)
             if not pool or (len(free) < BATCH and not is_whole):  # Chance needs no features.
                 is_free[: len(pool or ())] &= pool.is_readable if pool else True
-                tiles = [self._tile(n, None, None, True) for n in np.flatnonzero(is_free)[:BATCH]]
+                rows = np.flatnonzero(is_free)[: 2 * BATCH]
+                first = np.unique(digests(self.samples.subset(rows)), return_index=True)[1]
+                tiles = [self._tile(n, None, None, True) for n in rows[np.sort(first)][:BATCH]]
                 return tiles, "" if tiles else "done"
             learner = self._learner(pool, labelled)[0]
             said, doubt = learner.suggestions() if learner else (None, None)
@@ -147,10 +150,12 @@ class Session:
             changes = {
                 self.files[x.id]: Change(_sorted(x.before), _sorted(x.label), x.is_random)
                 for x in tiles
+                if x.label is not None
             }
-            made = self.table.apply(changes)
-            self.skipped |= {x.id for x in tiles if x.label is None}
-            self._history.append((made, list(tiles), None))
+            made, skipped = self.table.apply(changes), {x.id for x in tiles if x.label is None}
+            self.skipped |= skipped
+            if made or skipped:
+                self._history.append((made, list(tiles), None))
             now = {file: row.label for file, row in self.table.labelled().items()}
             return sum(now.get(file) != x.after != x.before for file, x in changes.items())
 

@@ -7,7 +7,9 @@ import contextlib
 import fcntl
 import functools
 import os
+import re
 import time
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Iterator, Mapping, NamedTuple, Optional, Tuple
@@ -63,8 +65,8 @@ class LabelTable:
         self.rows: list[Row] = []
         #: Rises with every change, whoever made it.
         self.version, self.restored = 0, 0
-        #: The files of each batch that has been added since the start.
-        self._batches: list[set[str]] = []
+        #: Each batch since the start: its changes, and the files that it added rows for.
+        self._batches: list[tuple[dict[str, Change], set[str]]] = []
         self._stamp: object = None
         self.refresh()
         self.multi_label = bool(self.multi_label)
@@ -90,20 +92,22 @@ class LabelTable:
             self._refresh()
             now = {file: row.label for file, row in self.labelled().items()}
             made = {f: x for f, x in changes.items() if now.get(f) == x.before != x.after}
-            if not made:
-                return made
-            added, pending, rows = set().union(*self._batches), dict(made), []
-            for row in self.rows:
-                if row.file not in made:
-                    rows.append(row)
-                elif (change := pending.pop(row.file, None)) and (
-                    change.after is not None or not (row.file in added or self.multi_label)
-                ):
-                    rows.append(self._changed(row, change))
-            self._write(rows + [self._changed(self._blank(f), x) for f, x in pending.items()])
-            files = {row.file for row in self.rows}
-            self._batches = [x & files for x in (*self._batches, set(pending)) if x & files]
+            if made:
+                added = set(made).difference(row.file for row in self.rows)
+                self._write(self._rows_with(made))
+                self._batches.append((made, added))
             return made
+
+    def _rows_with(self, changes: Mapping[str, Change]) -> list[Row]:
+        ours, pending, rows = set().union(*(x for _, x in self._batches)), dict(changes), []
+        for row in self.rows:
+            if row.file not in changes:
+                rows.append(row)
+            elif (change := pending.pop(row.file, None)) and (
+                change.after is not None or not (row.file in ours or self.multi_label)
+            ):
+                rows.append(self._changed(row, change))
+        return rows + [self._changed(self._blank(f), x) for f, x in pending.items()]
 
     def _blank(self, file: str) -> Row:
         inside = os.path.relpath(file, self.path.parent)
@@ -116,7 +120,8 @@ class LabelTable:
 
     def _changed(self, row: Row, change: Change) -> Row:
         names, is_new = change.after, row.label is None
-        if names is None or len(names) != 1:
+        parting = r"\s" if self.multi_label else "[;|]"
+        if names is None or len(names) != 1 or re.search(parting, names[0]):
             cell = "" if names is None else as_list(names)
         else:
             cell = several(names) if self.multi_label else exactly(names[0])
@@ -145,22 +150,38 @@ class LabelTable:
         if stamp == self._stamp:
             return
         rows = self._read()
-        # A spreadsheet that was opened earlier saves the table without the batches since.
-        files, lost = {row.file for row in rows}, set()
-        for batch in reversed(self._batches):
-            if batch & files:
-                break
-            lost |= batch
-        back = [row for row in self.rows if row.file in lost or not rows]
-        if rows:  # Its columns may have changed.
-            back = [
-                self._changed(self._blank(x.file), Change(None, x.label, x.is_random)) for x in back
-            ]
-        if back:
-            self._write(rows + back)
-            self.restored += len(back)
+        if self.rows and not rows:
+            self._write(self.rows)
+            self.restored += len(self.rows)
+            return
+        self.rows, self.version = rows, self.version + 1
+        if missing := self._missing():
+            self._write(self._rows_with(missing))
+            self.restored += len(missing)
         else:
-            self.rows, self._stamp, self.version = rows, stamp, self.version + 1
+            self._stamp = stamp
+
+    def _missing(self) -> dict[str, Change]:
+        """A spreadsheet that was opened earlier saves the table without the batches since.
+
+        Those are the batches after the last one of which the table shows any trace.
+        """
+        files = {row.file for row in self.rows}
+        now = {file: row.label for file, row in self.labelled().items()}
+        earlier: dict[str, set[Label]] = defaultdict(set)
+        missing: dict[str, Change] = {}
+        for changes, added in self._batches:
+            for file, x in changes.items():
+                earlier[file].add(x.before)
+                so_far = missing.get(file, Change(now.get(file), now.get(file)))
+                if so_far.after == x.before:
+                    is_random = x.is_random if x.before is None else so_far.is_random
+                    missing[file] = Change(so_far.before, x.after, is_random)
+            if added & files or any(
+                now.get(f) == x.after not in earlier[f] for f, x in changes.items()
+            ):
+                missing = {}
+        return {file: x for file, x in missing.items() if x.after not in (None, x.before)}
 
     def _read(self) -> list[Row]:
         text = read_text(self.path, TABLE_LIMIT_BYTES) if self.path.exists() else ""

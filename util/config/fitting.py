@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Mapping, Optional, Tuple
 
 from ..errors import UserError
@@ -83,6 +84,11 @@ def checked(given: Mapping[str, Any]) -> tuple[FitSettings, dict[str, Any]]:
         raise UserError("--weights none stands alone: nothing that you do not name is downloaded.")
     if shared.get("regression") and "target_accuracy" in given:
         raise UserError("--target_accuracy is refused: a number is never right or wrong.")
+    output = Path(own.output).expanduser().resolve()
+    for name in filter(None, (*own.weights, own.student)):
+        path = Path(name).expanduser().resolve()
+        if path.exists() and output in (path, *path.parents):
+            raise UserError(f"{name} lies in --output, where it would be replaced. Choose another.")
     rules.consistent(request_from("finetune", shared))
     check_exists("data_path", own.data_path)
     check_exists("unlabelled", own.unlabelled)

@@ -157,7 +157,9 @@ def advice(summary: Summary) -> list[str]:
             f"Too small to judge, with one image or group: {summary['small_classes']}. The score "
             "leaves each such class out, so label more of it."
         )
-    if "majority" in summary["unbeaten"] and summary["chosen"]:
+    if "majority" in summary["unbeaten"] and summary["chosen"] == "student":
+        found.append("Give the student more unlabelled images, or use teacher.safetensors.")
+    elif "majority" in summary["unbeaten"] and summary["chosen"]:
         found.append(
             "Label more images, and check the labels with `ipumae review`: so far nothing shows "
             "that the images predict them."

@@ -5,6 +5,7 @@ const TOKEN = new URLSearchParams(location.search).get("token");
 const LETTERS = "abcdefghijklmnopqrst";
 const COLOURS = ["#3563e9", "#e8731a", "#12a182", "#c4429b", "#7b5bd6", "#b89500", "#1aa3cf", "#c22f3d", "#6f7a8c"];
 const POLL_MS = 2000;
+const GLANCE_MS = 500;
 const GONE = "The server is gone, so nothing more can be saved. Every batch that was accepted is in the table. " +
   "Run ipumae label again, and open the address that it prints.";
 
@@ -18,6 +19,8 @@ let tiles = [];
 let selected = 0;
 let reason = "waiting";
 let busy = false;
+let hasWork = false;
+let shownAt = 0;
 let scoredAt = null;
 let scoring = false;
 
@@ -64,8 +67,8 @@ async function act(work) {
 function adopt(next) {
   if (next.version < state.version) return;
   if (next.restored > state.restored) {
-    say(`The table was saved without its last ${next.restored - state.restored} labels, so they were put back. ` +
-      "To remove a label, empty its cell.", true);
+    say(`The table was saved without your last ${next.restored - state.restored} labels, so they were put back. ` +
+      "To take a batch back, use Undo.", true);
   }
   const hasChanged = !same(next.classes, state.classes);
   state = next;
@@ -89,7 +92,9 @@ async function load(next) {
   show(answer.tiles.map((tile, n) => ({ ...tile, other: answer.others?.[n] })));
 }
 
-function show(next) {
+function show(next, isWork = false) {
+  hasWork = isWork;
+  shownAt = performance.now();
   tiles = next.map((tile) => ({ first: tile.label, ...tile }));
   selected = 0;
   $("#large").close();
@@ -151,7 +156,7 @@ function drawTiles() {
   $("#empty p").textContent = EMPTY[reason] ?? "";
   $("#copies").hidden = reason !== "copies";
   if ($("#large").open) drawLarge();
-  sessionStorage.setItem("draft", JSON.stringify({ token: TOKEN, version: state.version, view, tiles }));
+  sessionStorage.setItem("draft", JSON.stringify({ token: TOKEN, version: state.version, view, tiles, hasWork }));
 }
 
 function drawLarge() {
@@ -245,6 +250,7 @@ function select(place) {
 
 function answer(label, movesOn) {
   if (busy || !tiles.length) return;
+  hasWork = true;
   Object.assign(tiles[selected], { label, isSkipped: !label });
   select(Math.min(selected + movesOn, tiles.length - 1));
 }
@@ -262,7 +268,8 @@ function enlarge() {
 }
 
 function accept() {
-  if ($("#accept").disabled) return;
+  // The second half of a double press would accept suggestions that nobody has looked at.
+  if ($("#accept").disabled || (!hasWork && performance.now() < shownAt + GLANCE_MS)) return;
   act(async () => {
     // An image that was neither labelled nor skipped may come again.
     const { refused } = await call("accept", {}, { tiles: tiles.filter((tile) => tile.label || tile.isSkipped) });
@@ -271,18 +278,23 @@ function accept() {
   }).then(updateScore);
 }
 
+function leave(work) {
+  if (!busy && (!hasWork || confirm("You have not accepted this batch. Leave it, and lose your changes?"))) act(work);
+}
+
 function undo() {
-  act(async () => {
+  if (!state.can_undo) return;
+  leave(async () => {
     const { tiles: last } = await call("undo", {}, {});
     if (!last.length) return load({ kind: "batch" });
     view = { kind: "batch" };
-    show(last.map((tile) => ({ ...tile, isSkipped: !tile.label })));
+    show(last.map((tile) => ({ ...tile, isSkipped: !tile.label })), true);
     say("That batch is out of the table again. Correct it, and accept it.", true);
   });
 }
 
 function revisit(name) {
-  if (name) act(() => load({ kind: "class", name }));
+  if (name) leave(() => load({ kind: "class", name }));
 }
 
 function rename(old) {
@@ -320,11 +332,11 @@ const KEYS = {
   x: () => answer(null, true),
   0: () => state.several && answer([], true),
   z: undo,
-  y: () => act(() => load({ kind: "doubted" })),
+  y: () => leave(() => load({ kind: "doubted" })),
   v: () => revisit(tiles[selected]?.label?.[0]),
   w: () => rename(tiles[selected]?.label?.[0]),
   "/": () => { $("#large").close(); $("#name").focus(); },
-  escape: () => view.kind !== "batch" && act(() => load({ kind: "batch" })),
+  escape: () => view.kind !== "batch" && leave(() => load({ kind: "batch" })),
 };
 
 addEventListener("keydown", (event) => {
@@ -375,7 +387,7 @@ act(async () => {
   await call("state");
   if (draft?.token === TOKEN && draft.version === state.version && draft.tiles.length) {
     view = draft.view;
-    show(draft.tiles);
+    show(draft.tiles, draft.hasWork);
   }
   if (!state.classes.length) $("#name").focus();
 }).then(poll);

@@ -132,6 +132,14 @@ def test_each_prediction_has_a_status(fitted, work, tmp_path):
     assert "of the images alone" in (weights / "report.html").read_text() and not taken["too_few"]
 
 
+def test_another_size_has_no_status_and_a_fit_replaces_none_of_its_starts(fitted, work, capsys):
+    weights = fitted("one")
+    assert api.load(weights, input_size=56).predict(work / "new/0").status is None
+    for flag in ("--student", "--weights"):
+        flags = ["--data_path", work / "one.csv", flag, weights, "--output", weights]
+        assert "would be replaced" in refusal(capsys, "fit", *flags)
+
+
 def test_few_labels_are_said_to_be_too_few(tmp_path, capsys):
     assert fit(write_faint(tmp_path / "data", {"a": 6, "b": 6}), tmp_path / "fit")["taken_alone"][
         "too_few"

@@ -56,11 +56,11 @@ def test_the_random_share_does_not_depend_on_the_model():
     for seed in (0, 1):
         known, doubt = NONE, np.random.default_rng(seed).random(600)
         shares.append([])
-        for _ in range(8):
+        for _ in range(25):
             picks = choose(pool, drawn, 20, known, np.setdiff1d(np.arange(600), known), doubt)
             known = np.r_[known, [x.row for x in picks]]
             shares[-1] += [x.row for x in picks if x.is_random]
-    assert shares[0] == shares[1] and len(shares[0]) == 48
+    assert shares[0] == shares[1] and 100 < len(shares[0]) < 140
 
 
 def test_no_two_near_copies_are_asked_for_but_parts_that_look_alike_are():

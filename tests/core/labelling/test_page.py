@@ -134,7 +134,7 @@ def test_from_the_command_to_a_fit_by_keyboard(page, tmp_path, monkeypatch):
             fit = shlex.split(page.inner_text("#command"))[1:]
         finally:
             job.kill()
-    page.keyboard.press("Enter")
+    page.keyboard.type("1\n")
     expect(page.locator("#alert")).to_contain_text("The server is gone")
     assert [x["label"] == truth(x["path"]) for x in rows_of("labels.csv")] == [True] * 60
     assert ipumae(*fit, "--epochs", 1) == 0
@@ -191,7 +191,9 @@ def test_several_labels_are_switched_on_and_off(page, tmp_path):
     with server.running():
         page.goto(server.address)
         shown(page)
-        page.keyboard.type("1232b03\n")
+        page.keyboard.type("1232b03")
+        page.once("dialog", lambda dialog: dialog.dismiss())
+        page.keyboard.type("y\n")
         saved(page, 3)
     assert [x["label"] for x in rows_of(table)] == ['["blue", "red"]', "[]", "blue"]
 

@@ -209,3 +209,49 @@ def test_what_cannot_be_labelled_is_refused(pool, tmp_path, capsys):
         (pool, notes, "no path column"),
     ):
         assert words in refusal(capsys, "label", "--data_path", data, "--output", output)
+
+
+def test_a_stale_copy_loses_no_correction_renaming_or_filled_row(pool, table):
+    write_rows(table, [("path", "label"), *((x, "") for x in sorted(pool.iterdir()))])
+    session = opened(pool, table)[0]
+    answer(session)
+    stale = table.read_bytes()
+    answer(session, 2), session.undo()
+    session.accept([session.of_class("red", 0)[0]._replace(label=("blue",))])
+    session.rename("green", "lime")
+    wanted = {x["path"]: (x["label"], x["picked"]) for x in rows_of(table) if x["label"]}
+    for _ in range(2):
+        table.write_bytes(stale)
+        assert session.state()["labels"] == 40
+        assert {
+            x["path"]: (x["label"], x["picked"]) for x in rows_of(table) if x["label"]
+        } == wanted
+
+
+def test_skipping_a_labelled_image_keeps_its_label(session, table):
+    answer(session)
+    before = table.read_bytes()
+    assert session.accept([x._replace(label=None) for x in session.of_class("red", 0)]) == 0
+    assert table.read_bytes() == before
+
+
+@pytest.mark.parametrize(("several", "joined"), [(True, "a b"), (None, "a;b")])
+def test_a_name_that_holds_two_others_stays_one(several, joined, pool, table):
+    names = ["a", "b", joined]
+    session = opened(pool, table, names, multi_label=several)[0]
+    tiles = [x._replace(label=(names[n % 3],)) for n, x in enumerate(session.next_batch()[0])]
+    session.accept(tiles)
+    assert as_fit_reads(table, multi_label=several) == {x.name: x.label for x in tiles}
+    assert opened(pool, table, (), multi_label=several)[0].table.multi_label == bool(several)
+
+
+def test_a_stray_word_in_picked_counts_as_random(pool, table):
+    kinds = ["model", "random", "by me", ""] * 30
+    write_rows(
+        table,
+        [
+            ("path", "label", "picked"),
+            *((x, truth(x.name), kind) for x, kind in zip(sorted(pool.iterdir()), kinds)),
+        ],
+    )
+    assert open_data(str(table), labelled=True).train.chosen.sum() == 30

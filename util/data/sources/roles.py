@@ -65,7 +65,11 @@ def table_layout(
     roles["picked"] = [
         name
         for name in grid.headed(["picked"])[:1]
-        if name not in asked and {x.lower() for x in grid.columns[name]} <= {"", "random", "model"}
+        if name not in asked
+        and (
+            not (words := {x.lower() for x in grid.columns[name] if x})
+            or words & {"random", "model"}
+        )
     ]
     used = {taken, *(name for names in roles.values() for name in names)}
     used.update(grid.headed(["suggested"]) if roles["picked"] else ())  # It is never a label.

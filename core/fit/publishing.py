@@ -43,6 +43,7 @@ class Publisher:
         self.holds_back = search.folder.has_finished_model()
         self.published: tuple[Candidate, Weights] | None = None
         self.more: dict[str, Any] = {}
+        self.megabytes = 0.0
 
     def update(self) -> None:
         """Write the best model so far, and what is known of it."""
@@ -61,6 +62,7 @@ class Publisher:
                 tensors=calibrated(weights.tensors, outline(weights.spec).head_name, fitted),
             )
             save_weights(self.path / MODEL, weights)
+            self.megabytes = 1e-6 * (self.path / MODEL).stat().st_size
             self.published, self.more = (best, weights), {"plain_head": plain and _scored(plain)}
             self.more["taken_alone"] = taken
             (self.path / "scores.json").unlink(missing_ok=True)
@@ -126,7 +128,12 @@ class Publisher:
             "metric": board.judge.metric,
             "chosen_by": "loss",
             "leaderboard": [
-                {**_entry(best), **_scored(board.claim()), "folder": "."},
+                {
+                    **_entry(best),
+                    **_scored(board.claim()),
+                    "folder": ".",
+                    "megabytes": self.megabytes,
+                },
                 *(_entry(x) for x in others if x.name != best.name),
             ],
             "unbeaten": board.unbeaten(),

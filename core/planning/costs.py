@@ -82,6 +82,11 @@ def input_bytes(model: ModelSpec, s: Settings) -> dict[str, int]:
     return {name: size * views_in_a_row(s) for name, size in sizes.items()}
 
 
+def distilled_values(spec: ModelSpec, teacher: ModelSpec) -> int:
+    """The teacher's features that one image's loss compares."""
+    return spec.flat.patches * teacher.flat.embed_dim
+
+
 def rebuilt_values(model: ModelSpec) -> int:
     """How many pixel values an MAE predicts for one image."""
     return (model.flat.patches - model.flat.visible_patches) * model.flat.patch_values

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ....util.errors import UserError
-from ...planning.costs import rebuilt_values
+from ...planning.costs import distilled_values, rebuilt_values
 from ...planning.plan import Plan
 from ..optimizers import optimizer_options
 from .sdk import popdist_module, poptorch_module
@@ -105,10 +105,9 @@ def loss_scale(plan: Plan) -> float:
         return float(_USUAL_LOSS_SCALE)
     # The loss is a mean, so its gradients shrink as the values grow in number. No one scale
     # suits both ViT-B, which would underflow, and a small model, which would overflow.
-    if plan.teacher:
-        values = plan.spec.flat.patches * plan.teacher.flat.embed_dim
-    else:
-        values = rebuilt_values(plan.spec)
+    values = (
+        distilled_values(plan.spec, plan.teacher) if plan.teacher else rebuilt_values(plan.spec)
+    )
     scale = 2 << values.bit_length()
     return float(min(max(scale, _USUAL_LOSS_SCALE), _LARGEST_LOSS_SCALE))
 

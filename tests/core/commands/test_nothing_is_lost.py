@@ -110,7 +110,8 @@ def test_the_next_table_is_the_users_own_with_more_rows(tmp_path):
     write_rows("t.csv", [header, *rows])
     assert ipumae(*reviewing("t.csv", "--unlabelled", "photos")) == 0
     found = rows_of("out/label_next_all.csv")
-    assert found[:17] == [header, *rows] and [x[1:] for x in found[17:]] == [[""] * 4] * 3
+    assert found[:17] == [[*header, "picked", "suggested"], *([*x, "", ""] for x in rows)]
+    assert [x[1:5] for x in found[17:]] == [[""] * 4] * 3
     before, after = (api.open_data(x, labelled=True) for x in ("t.csv", "out/label_next_all.csv"))
     assert np.array_equal(before.train.labels, after.train.labels)
 

@@ -140,10 +140,9 @@ def test_another_size_has_no_status_and_a_fit_replaces_none_of_its_starts(fitted
         assert "would be replaced" in refusal(capsys, "fit", *flags)
 
 
-def test_few_labels_are_said_to_be_too_few(tmp_path, capsys):
-    assert fit(write_faint(tmp_path / "data", {"a": 6, "b": 6}), tmp_path / "fit")["taken_alone"][
-        "too_few"
-    ]
+def test_few_labels_are_said_to_be_too_few(dinov2, tmp_path, capsys):
+    data = write_faint(tmp_path / "data", {"a": 6, "b": 6})
+    assert fit(data, tmp_path / "fit", "--weights", dinov2)["taken_alone"]["too_few"]
     assert "too few to tell" in capsys.readouterr().out
 
 

@@ -54,7 +54,7 @@ class Fake:
         return result
 
     def timing(self, task, flags):
-        return {"epoch": self.epoch, "image": 1e-4, "fixed": 1.0, "updates": 20}
+        return {"epoch": self.epoch, "image": 1e-4, "scoring": 1e-4, "fixed": 1.0, "updates": 20}
 
     def run(self, task, flags, seconds):
         self.runs.append(
@@ -68,6 +68,9 @@ class Fake:
     def logits(self, weights, samples):
         noise = np.random.default_rng(len(self.runs)).normal(size=(len(samples), CLASSES))
         return noise + self.trained * np.eye(CLASSES)[self.classes_of(samples)]
+
+    def descriptors(self, weights, samples):
+        return np.random.default_rng(0).normal(size=(len(samples), 8))
 
     def images_of(self, kind):
         return sum(key[0] == kind for key in self.stored)

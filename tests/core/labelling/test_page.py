@@ -169,9 +169,7 @@ def test_the_mouse_in_a_narrow_window_and_names_stay_text(page, tmp_path):
         assert labels[names[1]] == HOSTILE and names[2] not in labels
 
         page.click("#show-doubted")
-        expect(page.locator("figure", has_text=HOSTILE)).to_contain_text(
-            f"Looks like {truth(names[1])}"
-        )
+        expect(page.get_by_title(names[1])).to_contain_text(f"Looks like {truth(names[1])}")
         page.once("dialog", lambda dialog: dialog.accept("odd"))
         page.locator("#classes div", has_text=HOSTILE).get_by_text("Rename").click()
         page.locator("#classes button", has_text="odd").click()

@@ -227,6 +227,7 @@ CASES = {
         name: Case("refused", f"{value} -> applies to the IPU")
         for name, value in {
             "ipus": "2",
+            "pod": "4",
             "use_als": "",
             "stochastic_rounding": OFF,
             "half_partials": OFF,

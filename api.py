@@ -12,6 +12,7 @@ import os
 from typing import Any, Union
 
 from ipumae.core.commands import python_api
+from ipumae.core.evaluation.scores import score
 from ipumae.core.inference.model import Model
 from ipumae.core.inference.predictions import (
     Embeddings,
@@ -20,9 +21,10 @@ from ipumae.core.inference.predictions import (
     Reconstructions,
     Values,
 )
-from ipumae.core.scores import score
 from ipumae.util.config.inference import Running, check
-from ipumae.util.data.sources import dataset_from_arrays, open_data, write_pack
+from ipumae.util.data.dataset import dataset_from_arrays
+from ipumae.util.data.opening import open_data
+from ipumae.util.data.pack.writer import write_pack
 from ipumae.util.errors import Diverged, UserError
 from ipumae.util.io.addresses import concealed
 

@@ -36,8 +36,12 @@ from benchmarks.accuracy_peers import PEERS  # noqa: E402
 from benchmarks.accuracy_routes import PRETRAININGS, ROUTES, SUITE  # noqa: E402
 from ipumae.core.evaluation.scores import mean_interval  # noqa: E402
 from ipumae.util.config.batch import usable_cores  # noqa: E402
-from ipumae.util.data.images import decode  # noqa: E402
-from ipumae.util.data.sources import DataSet, Samples, open_data, take_labels, write_pack  # noqa: E402
+from ipumae.util.data.codecs.decoding import decode  # noqa: E402
+from ipumae.util.data.dataset import DataSet  # noqa: E402
+from ipumae.util.data.opening import open_data  # noqa: E402
+from ipumae.util.data.pack.writer import write_pack  # noqa: E402
+from ipumae.util.data.samples import Samples  # noqa: E402
+from ipumae.util.data.splitting import take_labels  # noqa: E402
 from ipumae.util.io.files import atomic, write_json  # noqa: E402
 from ipumae.util.io.run_folder import read_document  # noqa: E402
 

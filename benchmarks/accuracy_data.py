@@ -11,7 +11,9 @@ import numpy as np
 from PIL import Image
 
 import ipumae
-from ipumae.util.data.sources import DataSet, dataset_from_arrays, hold_out, open_data
+from ipumae.util.data.dataset import DataSet, dataset_from_arrays
+from ipumae.util.data.opening import open_data
+from ipumae.util.data.splitting import hold_out
 
 #: The largest class of the uneven cut has this many times the images of the smallest.
 IMBALANCE = 10

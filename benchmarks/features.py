@@ -30,7 +30,7 @@ from ipumae.core.backends.native.processor import processor
 from ipumae.core.fit.devices import Devices
 from ipumae.core.weights import Weights, adapt, load_weights
 from ipumae.util.config.request import request_from
-from ipumae.util.data.sources import open_images
+from ipumae.util.data.opening import open_images
 from ipumae.util.process.ranks import Ranks
 
 WEIGHTS, SIDE = "facebook/dinov2-small", 224

@@ -37,7 +37,8 @@ from ipumae.core.labelling.table import LabelTable
 from ipumae.core.weights import load_weights
 from ipumae.util.config.labelling import LabelSettings
 from ipumae.util.config.request import request_from
-from ipumae.util.data.sources import ArraySamples, Choices
+from ipumae.util.data.choices import Choices
+from ipumae.util.data.samples import ArraySamples
 from ipumae.util.io.files import write_json
 from ipumae.util.io.run_folder import read_document
 

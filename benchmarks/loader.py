@@ -30,10 +30,11 @@ from ipumae.core.planning.plan import make_plan
 from ipumae.core.training.splits import open_splits
 from ipumae.util.config.request import read_request
 from ipumae.util.config.spec import IMAGENET_MEAN, IMAGENET_STD
-from ipumae.util.data.collate import TrainingCollater
-from ipumae.util.data.images import Reader
-from ipumae.util.data.sampler import Sampler
-from ipumae.util.data.sources import open_data, open_images, write_pack
+from ipumae.util.data.batches.collate import TrainingCollater
+from ipumae.util.data.batches.sampler import Sampler
+from ipumae.util.data.images.reader import Reader
+from ipumae.util.data.opening import open_data, open_images
+from ipumae.util.data.pack.writer import write_pack
 from ipumae.util.process.ranks import Ranks
 
 CLASSES = 10

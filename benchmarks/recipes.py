@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contest import machine
 from ipumae.core.evaluation.scores import mean_interval
-from ipumae.core.workflows import preflight
+from ipumae.core.training import preflight
 from ipumae.util.io.files import write_json
 from ipumae.util.io.run_folder import read_document
 

@@ -32,8 +32,8 @@ from ipumae.core.backends.native.passes import Passes
 from ipumae.core.backends.native.trainer import NativeTrainer
 from ipumae.core.backends.protocol import Evaluator, Outcome, Tensors
 from ipumae.core.models.program import Batch
-from ipumae.core.workflows import preflight
-from ipumae.util.data.collate import blank_batch
+from ipumae.core.training import preflight
+from ipumae.util.data.batches.collate import blank_batch
 from ipumae.util.io.run_folder import checkpoints_in, read_document
 from ipumae.util.io.tensorfile import read_tensors
 
@@ -111,7 +111,7 @@ def main() -> None:
             mock.patch.object(NativeBackend, "evaluation_loader", blank_evaluation_loader)
         )
         stack.enter_context(
-            mock.patch("ipumae.core.workflows.training_job.is_slow_to_start", lambda *_: False)
+            mock.patch("ipumae.core.training.job.is_slow_to_start", lambda *_: False)
         )
         argv = "--model vit_base_patch16 --input_size 224 --patch_size 16 --device cpu".split()  # noqa: SIM905
         if preflight.main("finetune", [*argv, "--data_path", str(data), "--output", str(run)]):

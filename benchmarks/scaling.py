@@ -19,7 +19,7 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.contest import machine
-from ipumae.core.workflows import preflight
+from ipumae.core.training import preflight
 from ipumae.util.io.run_folder import read_document
 
 FILES_IN_A_FOLDER = 1000

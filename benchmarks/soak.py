@@ -81,7 +81,7 @@ class Job:
     def __init__(self, argv: list[str], size: int, folder: Path) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
-            ["torch._dynamo", "timm", "ipumae.core.workflows.training_job", "ipumae.util.report"]
+            ["torch._dynamo", "timm", "ipumae.core.training.job", "ipumae.util.report"]
         )
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

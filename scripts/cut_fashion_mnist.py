@@ -17,7 +17,8 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from ipumae.util.data.sources import dataset_from_arrays, write_pack  # noqa: E402
+from ipumae.util.data.dataset import dataset_from_arrays  # noqa: E402
+from ipumae.util.data.pack.writer import write_pack  # noqa: E402
 from ipumae.util.errors import UserError  # noqa: E402
 from ipumae.util.io.files import atomic  # noqa: E402
 from ipumae.util.process.exits import exit_code_of  # noqa: E402

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, ipumae, summary
 from support.ipu import poptorch  # noqa: F401
 
-from ipumae.core.training import pace
+from ipumae.core.training import timing
 
 SMALL = "--embed_dim 32 --depth 2 --num_heads 2"
 BRIEF = {
@@ -45,7 +45,7 @@ def run_block(block):
 @pytest.mark.slow
 def test_the_guide_and_the_readme(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pace, "_MOST_TRIAL_UPDATES", 2)
+    monkeypatch.setattr(timing, "_MOST_TRIAL_UPDATES", 2)
     *anywhere, on_a_pod = blocks("docs/guide.md")
     assert sum(map(run_block, anywhere)) == 10
     assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 21

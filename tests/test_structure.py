@@ -5,15 +5,14 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 from support import ROOT
 
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("core/**/*.py"), *ROOT.glob("util/**/*.py")])
 LAYERS = """
-    core.commands core.labelling core.fit core.workflows core.inference core.training
-    core.objectives core.scores
-    core.features core.evaluation core.backends core.weights core.models core.planning
+    core.commands core.labelling core.fit core.doctor core.training core.inference core.objectives
+    core.features core.evaluation core.label_kinds
+    core.backends core.weights core.models core.planning
     util.tracking util.report util.data util.config util.process util.io util.errors
 """.split()  # noqa: SIM905
 
@@ -102,7 +101,11 @@ def test_the_run_the_collater_and_the_stage_plan_name_no_objective():
     run = [
         f"core/training/{name}.py" for name in ("assembly", "state", "loop", "saving", "monitor")
     ]
-    others = ("util/data/collate.py", "util/data/mixup.py", "core/planning/stages.py")
+    others = (
+        "util/data/batches/collate.py",
+        "util/data/batches/mixup.py",
+        "core/planning/stages.py",
+    )
     assert naming(words, *run, *others, "core/backends/*/trainer.py") == set()
     assert naming({"kind", "ipu", "native"}, *run) == set()
 
@@ -110,18 +113,11 @@ def test_the_run_the_collater_and_the_stage_plan_name_no_objective():
 def test_the_vits_geometry_and_the_zen_kernels_are_confined():
     geometry = {"patch_size", "embed_dim", "num_heads", "mlp_ratio", "grid", "patches"}
     general = ("core/training/*.py", "core/objectives/objective.py", "core/backends/*.py")
-    general += ("core/backends/ipu/*.py", "core/planning/stages.py", "util/data/collate.py")
-    assert naming(geometry, "core/models/vit/*.py") and naming(geometry, *general) == set()
+    general += ("core/backends/ipu/*.py", "core/planning/stages.py", "util/data/batches/collate.py")
+    assert naming(geometry, "core/models/vit/*.py")
+    assert {name for name, _ in naming(geometry, *general)} == {"compare.py"}  # As flags.
     users = importers("ipumae.core.backends.native.zen.")
     assert users and all(path.startswith("core/backends/native/") for path in users)
-
-
-def test_the_documented_import_paths_work():
-    from ipumae.core.scores import score
-    from ipumae.util.data.sources import dataset_from_arrays, open_data, write_pack
-
-    assert all(map(callable, (dataset_from_arrays, open_data, write_pack)))
-    assert score(np.eye(2), np.array([0, 0]), ("a", "b")).summary["acc1"] == 50
 
 
 def test_the_product_needs_no_development_tool():

@@ -11,9 +11,9 @@ from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapp
 import torch
 from torch import Tensor
 
-from ...util.data.collate import Collater
-from ...util.data.loader import load
-from ...util.data.sampler import Sampler
+from ...util.data.batches.collate import Collater
+from ...util.data.batches.loader import load
+from ...util.data.batches.sampler import Sampler
 from ...util.process.ranks import Ranks
 from ..models.program import Batch, Program
 from ..planning.plan import Plan

@@ -54,10 +54,10 @@ def main(argv: list[str]) -> int:
     if settings.json not in (None, "-") and not str(settings.json).lower().endswith(".json"):
         raise UserError(f"--json {settings.json}: give a file name that ends in .json, or none.")
 
-    from ...util.data.audit import audit
-    from ...util.data.audit_text import render
-    from ...util.data.sources import Choices
-    from ...util.data.sources.patterns import is_read
+    from ...util.data.audit.findings import audit
+    from ...util.data.audit.printing import render
+    from ...util.data.choices import Choices
+    from ...util.data.folders.patterns import is_read
 
     output = Path(settings.json).expanduser() if settings.json and settings.json != "-" else None
     if output and output.exists() and is_read(output, settings.data_path):

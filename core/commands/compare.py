@@ -84,8 +84,8 @@ def main(argv: list[str]) -> int:
         raise UserError("compare is many small runs in one process: start it with no launcher.")
 
     from ...util.report.comparison import draw_comparison
+    from ..training.compare import COMPARISON_VERSION, Comparison, add_gains, starts_for, table
     from ..training.splits import open_splits
-    from ..workflows.comparison import COMPARISON_VERSION, Comparison, add_gains, starts_for, table
 
     output = Path(s.output).expanduser()
     views = dict(zip(s.labels or (), itertools.cycle(s.views or ())))

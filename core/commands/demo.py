@@ -113,7 +113,8 @@ def _test_accuracy(summary: dict, fitted: Path, shared: list[str]) -> float:
 def _unpack_sample(folder: Path) -> None:
     import numpy as np
 
-    from ...util.data.sources import dataset_from_arrays, write_pack
+    from ...util.data.dataset import dataset_from_arrays
+    from ...util.data.pack.writer import write_pack
 
     if not folder.exists():
         with np.load(SAMPLE) as sample:

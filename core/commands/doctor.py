@@ -21,11 +21,11 @@ from ...util.process.launch import Launch
 from ..backends.choice import choose_device
 from ..backends.gpus import unusable_gpu
 from ..backends.installed import NO_POPTORCH, has_poptorch, is_installed
-from ..workflows.bug_report import BugReport
+from ..doctor.bug_report import BugReport
 
 if TYPE_CHECKING:
     from ...util.process.ranks import Ranks
-    from ..workflows.acceptance import Target
+    from ..doctor.checks import Target
 
 _PACKAGES = ("torch", "torchvision", "timm", "numpy", "pillow", "safetensors")
 _CHECKS = ("agreement", "variants", "resume", "cache", "launcher", "speed")
@@ -86,7 +86,7 @@ def main(argv: List[str]) -> int:
     with joined(launch, path.parent, Settings().timeout) as ranks, contextlib.ExitStack() as stack:
         # Beside the report, since that is the folder that all hosts share.
         scratch = tempfile.TemporaryDirectory
-        folder = ranks.by_first(lambda: stack.enter_context(scratch("", ".doctor-", path.parent)))
+        folder = ranks.on_rank_0(lambda: stack.enter_context(scratch("", ".doctor-", path.parent)))
         _run(s, targets, report, Path(folder).resolve(), ranks, launched)
         failures = int(ranks.largest([report.failures])[0])
         report.say(f"\n{failures} of the checks FAILED." if failures else "\nAll checks passed.")
@@ -102,8 +102,8 @@ def _run(
     ranks: "Ranks",
     launched: bool,
 ) -> None:
-    from ..workflows.acceptance import Acceptance
-    from ..workflows.selfcheck import STEPS, TOLERANCES
+    from ..doctor.agreement import STEPS, TOLERANCES
+    from ..doctor.checks import Acceptance
 
     report.say(f"\nA small model trains for {STEPS} updates, and is compared with the CPU in fp32.")
     for bits, limit in TOLERANCES.items():
@@ -153,7 +153,7 @@ def _describe_host(report: BugReport) -> None:
 
 def _cpu(report: BugReport) -> "Target":
     from ..backends.native.runtime import Runtime
-    from ..workflows.acceptance import Target
+    from ..doctor.checks import Target
 
     best = Runtime.of(Request("pretrain", Settings(device="cpu")), 0).precision
     report.fact("CPU", f"{usable_cores()} cores; computes in {best} by default")
@@ -164,7 +164,7 @@ def _cpu(report: BugReport) -> "Target":
 def _gpus(report: BugReport, asked: str) -> List["Target"]:
     import torch
 
-    from ..workflows.acceptance import Target
+    from ..doctor.checks import Target
 
     if problem := unusable_gpu():
         (report.fault if asked in ("auto", "cuda") else report.fact)("CUDA", problem)
@@ -181,7 +181,7 @@ def _gpus(report: BugReport, asked: str) -> List["Target"]:
 
 def _ipus(report: BugReport, asked: str) -> List["Target"]:
     from ..backends.ipu import sdk
-    from ..workflows.acceptance import Target
+    from ..doctor.checks import Target
 
     enabled = os.environ.get("POPLAR_SDK_ENABLED")
     complain = report.fault if asked == "auto" else report.fact

@@ -10,7 +10,7 @@ from ...util.config.inference import Embedding
 from .inference_files import LongJob, finish, started
 
 if TYPE_CHECKING:
-    from ...util.data.sources import Samples
+    from ...util.data.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
     s = parse(EmbedSettings, argv, "embed", description)
     with started(s, (".npz",)) as (engine, samples, output):
         from ...util.io.journal import Journal, Part
-        from ...util.io.outputs import write_features
+        from ...util.io.result_files import write_features
         from ..inference.resumable import Resumable
 
         task = engine.embedding(s.pool)

@@ -8,7 +8,7 @@ from ...util.config.fields import fields_of, setting
 from ...util.config.flags import typed_flags
 from ...util.config.request import request_from
 from ...util.config.settings import SOURCES, Settings
-from ..workflows import preflight
+from ..training import preflight
 
 _OF_TRAINING = ("eval", "resume", "config", "dry_run", "generated_data", "model", "nb_classes")
 _FEEDING = ("input_size", "crop_pct", "bands", "nodata", "pages_as_bands")

@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
     if settings.int8 != bool(settings.data_path):
         raise UserError("--int8 is checked on the images of --data_path, so give both or neither.")
 
-    from ...util.data.sources import open_images
+    from ...util.data.opening import open_images
     from ..weights import export_weights, load_weights
 
     weights, folder = load_weights(settings.weights), Path(settings.output).expanduser()

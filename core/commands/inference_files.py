@@ -18,7 +18,7 @@ from ...util.io.provenance import refuse_to_replace, remember
 from ...util.process.launch import Launch
 
 if TYPE_CHECKING:
-    from ...util.data.sources import Samples
+    from ...util.data.samples import Samples
     from ..inference.engine import Engine
 
 log = logging.getLogger("ipumae")
@@ -50,8 +50,9 @@ class LongJob(Job):
 
 def files_of(job: Job, suffixes: Sequence[str]) -> tuple[Samples, Path]:
     """The images, and the file to write, which has one of `suffixes`."""
-    from ...util.data.sources import Choices, open_images
-    from ...util.io.outputs import check_writable
+    from ...util.data.choices import Choices
+    from ...util.data.opening import open_images
+    from ...util.io.result_files import check_writable
 
     output = Path(job.output).expanduser()
     check_writable(output, suffixes)
@@ -68,7 +69,7 @@ def started(job: Job, suffixes: Sequence[str]) -> Iterator[tuple[Engine, Samples
     """The weights and `files_of`, together with the launcher's other ranks."""
     samples, output = files_of(job, suffixes)
 
-    from ...util.data.sources.pack_format import check_nodata
+    from ...util.data.pack.reader import check_nodata
     from ...util.process.ranks import joined
     from ..inference.engine import Engine
 
@@ -87,7 +88,7 @@ def started(job: Job, suffixes: Sequence[str]) -> Iterator[tuple[Engine, Samples
 
 
 def warn_of_unread_pages(job: Job, spec: FlatSpec, samples: Samples) -> None:
-    from ...util.data.sources.doubts import warn_of_pages
+    from ...util.data.omissions import warn_of_pages
 
     if job.pages_as_bands is None and not spec.pages_as_bands:
         warn_of_pages(samples, job.max_pixels)
@@ -97,8 +98,8 @@ def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:
     """Refuse to replace any of the data. An earlier picture of ours among it is not data."""
     import numpy as np
 
-    from ...util.data.sources.patterns import is_read
-    from ...util.io.outputs import is_our_picture
+    from ...util.data.folders.patterns import is_read
+    from ...util.io.result_files import is_our_picture
 
     def is_output(path: str | Path) -> bool:
         return os.path.exists(path) and output.samefile(path)

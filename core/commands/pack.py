@@ -66,7 +66,9 @@ def main(argv: list[str]) -> int:
             "pass the flag when you train."
         )
 
-    from ...util.data.sources import Choices, list_source, write_pack
+    from ...util.data.choices import Choices
+    from ...util.data.opening import list_source
+    from ...util.data.pack.writer import write_pack
 
     listing = list_source(settings.data_path, Choices.of(settings, regression=settings.regression))
     if listing.layout.label_problem:

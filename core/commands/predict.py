@@ -14,7 +14,7 @@ from ...util.io.provenance import remember
 from .inference_files import LongJob, finish, started
 
 if TYPE_CHECKING:
-    from ...util.data.sources import Samples
+    from ...util.data.samples import Samples
     from ..inference.engine import Engine
 
 log = logging.getLogger("ipumae")
@@ -34,15 +34,15 @@ def main(argv: list[str]) -> int:
 
 def _predict(s: PredictSettings, engine: Engine, samples: Samples, output: Path) -> int:
     from ...util.io.journal import Journal, Part
-    from ...util.io.outputs import write_table
+    from ...util.io.result_files import write_table
     from ..inference.heatmap_folder import HeatmapFolder
+    from ..inference.prediction_table import PredictionTable
     from ..inference.predictions import Heatmaps
     from ..inference.resumable import Resumable
     from ..inference.sorted_folder import SortedFolder
-    from ..inference.table import Table
 
     task = engine.predicting(s.threshold) if s.heatmaps is None else engine.mapping(s.threshold)
-    table = Table(engine.spec, s, bool(engine.limits))
+    table = PredictionTable(engine.spec, s, bool(engine.limits))
     if s.sort_into and engine.spec.regression:
         raise UserError("--sort_into is refused: these weights predict a number.")
     links = s.sort_into and SortedFolder(s.sort_into, samples, s.data_path, engine.spec.classes)

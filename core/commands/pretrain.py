@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..workflows import preflight
+from ..training import preflight
 
 
 def main(argv: list[str]) -> int:

@@ -17,7 +17,7 @@ from ...util.process import clock
 from ...util.tracking.log import console, quietly
 from ..fit import job
 from ..inference.model import Model
-from ..workflows import preflight
+from ..training import preflight
 
 #: The settings of a training that also say where its model runs.
 _PLACEMENT = ("device", "ipu_model")

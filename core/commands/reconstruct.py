@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
         raise UserError(f"reconstruct runs in one process, and the launcher started {ranks}.")
     samples, output = files_of(s, (".png",))
 
-    from ...util.io.outputs import write_picture
+    from ...util.io.result_files import write_picture
     from ..inference.model import Model
 
     model = Model(s.weights, s)

@@ -10,13 +10,15 @@ import numpy as np
 
 from ...util.config.auto_defaults import FEW_LABELS
 from ...util.config.spec import Preprocessing
-from ...util.data.collate import EvaluationCollater
-from ...util.data.fields import are_known, are_numbers
-from ...util.data.images import Reader
-from ...util.data.sources import Samples, take_labels
+from ...util.data.batches.batch_fields import are_known
+from ...util.data.batches.collate import EvaluationCollater
+from ...util.data.images.reader import Reader
+from ...util.data.samples import Samples
+from ...util.data.splitting import take_labels
+from ..label_kinds import kind_of
+from ..label_kinds.scoring import Task
 from .logistic import solve
-from .pseudo_labels import class_shares
-from .scores import Task, linear_batches, score_batches
+from .scores import linear_batches, score_batches
 
 _SIDE = 32
 
@@ -39,21 +41,13 @@ def baseline_scores(
     labels = np.asarray(train.labels)
     # Pixels share one scale, and standardising each would magnify the empty corners.
     found = solve(known, labels, train.groups, len(classes), seed, rescale=False)
-    constant = constant_outputs(labels, len(classes))
+    constant = kind_of(labels).constant_outputs(labels, len(classes))
     outputs = {
         "majority": linear_batches(unseen[:, :0], np.zeros((len(classes), 0)), constant),
         "pixels": linear_batches(unseen, found.weight, found.bias),
     }
     task = Task(np.asarray(scored.labels), classes, excluded=scored.excluded, **options)
     return {name: score_batches(batches, task).summary for name, batches in outputs.items()}
-
-
-def constant_outputs(labels: np.ndarray, classes: int) -> np.ndarray:
-    """[classes]: the best answer that ignores the image: the classes' shares, or the mean."""
-    if are_numbers(labels):
-        return np.nanmean(labels, keepdims=True)
-    shares = class_shares(labels, classes)
-    return np.log(shares) - (np.log1p(-shares) if labels.ndim == 2 else 0)
 
 
 def pixel_features(samples: Samples, fed: Preprocessing) -> tuple[np.ndarray, Samples]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from ...util.data.fields import are_numbers
-from .scores import probabilities
+from ..label_kinds import kind_of
+from ..label_kinds.scoring import probabilities
 
 _LOG_TEMPERATURES = (-2.1, 2.8)
 _THRESHOLDS = np.linspace(0.02, 0.98, 97)
@@ -27,19 +27,6 @@ class Calibration:
         return outputs / self.temperature + self.offsets
 
 
-def losses(outputs: np.ndarray, labels: np.ndarray, doubt: float = 0.0) -> np.ndarray:
-    """Each image's log loss or squared error. `doubt` is the chance that a label is wrong."""
-    if are_numbers(labels):
-        return np.square(outputs[:, 0] - labels)
-    if labels.ndim == 2:
-        targets, known = np.clip(labels, doubt, 1 - doubt), labels >= 0
-        each = np.logaddexp(0, outputs) - targets * outputs
-        return (each * known).sum(1) / known.sum(1)
-    shifted = outputs - outputs.max(1, keepdims=True)
-    own = shifted[np.arange(len(labels)), labels]
-    return np.log(np.exp(shifted).sum(1)) - (1 - doubt) * own - doubt * shifted.mean(1)
-
-
 def temperature(
     logits: np.ndarray, labels: np.ndarray, offsets: np.ndarray | float, weights: np.ndarray
 ) -> float:
@@ -48,11 +35,14 @@ def temperature(
     As in Platt scaling the labels are doubted a little, so that a few images that are all right
     do not make the model certain.
     """
-    if are_numbers(labels):
+    kind = kind_of(labels)
+    if not kind.has_probabilities:
         return 1.0
 
     def loss(power: float) -> float:
-        return weights @ losses(logits / np.exp(power) + offsets, labels, 1 / (len(labels) + 2))
+        return weights @ kind.losses(
+            logits / np.exp(power) + offsets, labels, 1 / (len(labels) + 2)
+        )
 
     found = minimize_scalar(
         loss, bounds=_LOG_TEMPERATURES, method="bounded", options={"xatol": 0.01}

@@ -9,9 +9,9 @@ from typing import Any
 from ...util.errors import UserError
 from ...util.io.tensorfile import DamagedFile, read_header
 from ..backends.protocol import Tensors
+from ..label_kinds.number import Number
 from ..models import build
 from ..weights import Weights, load_weights, save_weights
-from .regression_scores import METRICS
 from .scorer import Scored, Scorer
 from .scores import LOWER_IS_BETTER
 from .validation import Context, Validation
@@ -49,7 +49,7 @@ class ClassifierValidation(Validation):
             self.scorer = Scorer(self.runner(build(spec).logits()), spec.classes, s)
         # The best files themselves remember their scores, so the two cannot fall out of step.
         for suffix in ("", "_ema"):
-            best = context.backend.ranks.by_first(lambda: self._stored_best(suffix))  # noqa: B023
+            best = context.backend.ranks.on_rank_0(lambda: self._stored_best(suffix))  # noqa: B023
             context.results.pop(f"best{suffix}", None)
             if best:
                 context.results[f"best{suffix}"] = best
@@ -61,10 +61,10 @@ class ClassifierValidation(Validation):
             "parent_acc": not s.class_parents and "--class_parents",
             "map": not spec.multi_label and "--multi_label",
             "ece": spec.multi_label and "one label an image",
-            **dict.fromkeys(METRICS, not spec.regression and "--regression"),
+            **dict.fromkeys(Number.metrics, not spec.regression and "--regression"),
         }.get(self.metric)
-        if spec.regression and self.metric not in (*METRICS, "loss"):
-            lacking = f"classes. With --regression it takes {', '.join(METRICS)} or loss"
+        if spec.regression and self.metric not in (*Number.metrics, "loss"):
+            lacking = f"classes. With --regression it takes {', '.join(Number.metrics)} or loss"
         if lacking:
             raise UserError(f"--best_metric {self.metric} needs {lacking}.")
         data, typed = self.context.data, self.plan.request.typed
@@ -175,7 +175,7 @@ class ClassifierValidation(Validation):
         return Weights(self.plan.spec, tensors, trained_on=self.plan.trained_on)
 
     def _best_tensors(self, suffix: str) -> Tensors:
-        self.context.backend.ranks.by_first(self.context.recorder.writer.wait)
+        self.context.backend.ranks.on_rank_0(self.context.recorder.writer.wait)
         return load_weights(str(self._best_path(suffix))).tensors
 
     def _best_path(self, suffix: str) -> Path:
@@ -203,7 +203,7 @@ class ClassifierValidation(Validation):
         c = self.context
         if self.plan.settings.solve_head and not c.data.val:  # Every label was trained on.
             last = self._weights(weights[""])
-            c.backend.ranks.by_first(lambda: save_weights(self._best_path(""), last))
+            c.backend.ranks.on_rank_0(lambda: save_weights(self._best_path(""), last))
         if not c.data.test:
             self._finish_without_test()
             return
@@ -231,6 +231,6 @@ class ClassifierValidation(Validation):
         """Heat maps cost several passes on the host, so only the final weights get them."""
         c = self.context
         scored.warn_of_doubts("Test" if split == "test" else "Validation")
-        c.backend.ranks.by_first(
+        c.backend.ranks.on_rank_0(
             lambda: c.recorder.document("scores.json", scored.details(split, step, weights))
         )

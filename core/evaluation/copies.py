@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
-from ...util.data.fields import are_numbers
+from ..label_kinds import kind_of
 from .neighbours import nearest
 
 #: Near copies correlate this well, and the next image is at least twice as far.
@@ -68,7 +68,8 @@ def near_copies(pixels: np.ndarray, labels: np.ndarray) -> np.ndarray:
     def grouped(is_copy: np.ndarray) -> np.ndarray:
         rows, places = np.nonzero(is_copy)
         groups = _components(textured[rows], textured[others[rows, places]], len(pixels))
-        return np.where(_are_mixed(groups, labels), len(pixels) + alone, groups)
+        is_mixed = kind_of(labels).dissenters(groups, labels)[groups] > 1
+        return np.where(is_mixed, len(pixels) + alone, groups)
 
     return joined(grouped(before_last | drifting), grouped(before_first))
 
@@ -78,32 +79,8 @@ def _components(first: np.ndarray, second: np.ndarray, count: int) -> np.ndarray
     return connected_components(graph, directed=False)[1]
 
 
-def _are_mixed(groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each image, whether two or more of its group have another label than most of it."""
-    if are_numbers(labels):
-        values = np.nan_to_num((labels - np.nanmean(labels)) / (np.nanstd(labels) or 1))
-        means = np.bincount(groups, values) / np.bincount(groups)
-        return np.bincount(groups, np.abs(values - means[groups]) > 0.5)[groups] > 1
-    pairs, counts = np.unique(np.c_[groups, labels], axis=0, return_counts=True)
-    most = np.zeros(groups.max() + 1, int)
-    np.maximum.at(most, pairs[:, 0], counts)
-    return (np.bincount(groups) - most)[groups] > 1
-
-
 def conflicts(digests: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
     """The rows of each image that is there several times, with different labels."""
     order = np.argsort(digests, kind="stable")
     copies = np.split(order, 1 + np.flatnonzero(np.diff(digests[order])))
     return [rows for rows in copies if len(rows) > 1 and (labels[rows] != labels[rows[0]]).any()]
-
-
-def groups_of_each_class(labels: np.ndarray, groups: np.ndarray, classes: int) -> np.ndarray:
-    """For one class an image. A class needs two: one to learn from, and one to be scored."""
-    pairs = np.unique(np.c_[labels, groups][labels >= 0], axis=0)
-    return np.bincount(pairs[:, 0], minlength=classes)
-
-
-def can_be_judged(labels: np.ndarray, groups: np.ndarray) -> bool:
-    if labels.ndim == 2 or are_numbers(labels):
-        return len(np.unique(groups)) > 1
-    return (groups_of_each_class(labels, groups, 0) > 1).sum() > 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...util.data.fields import are_numbers
+from ..label_kinds import kind_of
 from .neighbours import nearest
 
 _DIRECTIONS = 16
@@ -46,9 +46,7 @@ def _harms(own: np.ndarray, mirrored: np.ndarray, labels: np.ndarray) -> bool:
         distances, others = nearest(queries, own, 2)
         place = (others[:, 0] == rows).astype(int)
         said = labels[others[rows, place]]
-        if are_numbers(labels):
-            return distances[rows, place], np.abs(said - labels) < labels.std() / 2
-        return distances[rows, place], (said == labels).reshape(len(own), -1).all(1)
+        return distances[rows, place], kind_of(labels).agree(said, labels)
 
     (distance, is_right), (mirrored_distance, stays_right) = judged(own), judged(mirrored)
     is_plausible = mirrored_distance <= _PLAUSIBLE * distance

@@ -8,12 +8,14 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ...util.data.fields import are_known, are_numbers
+from ...util.data.batches.batch_fields import are_known
 from ...util.errors import UserError
+from ..label_kinds import kind_of
+from ..label_kinds.kind import LabelKind
+from ..label_kinds.scoring import Scores, wilson
 from . import calibration
 from .calibration import Calibration
-from .regression_scores import METRICS as NUMBER_METRICS
-from .scores import LOWER_IS_BETTER, Scores, score, wilson
+from .scores import LOWER_IS_BETTER, score
 
 _RESAMPLES, _LEAST_RESAMPLES, _VALUES_TO_RESAMPLE = 200, 20, 1 << 24
 #: How far a metric treats the classes as equally common. A decision that suits F1 lies half-way,
@@ -51,12 +53,10 @@ def _loss_beside(verdict: Verdict, winner: Verdict) -> float:
 
 
 def metric_for(labels: np.ndarray, asked: str | None) -> str:
-    several, numbers = labels.ndim == 2, are_numbers(labels)
-    metric = asked or ("rmse" if numbers else "map" if several else "acc1")
-    if (metric in NUMBER_METRICS) != numbers or (asked == "map" and not several):
-        kind = "numbers" if numbers else "several labels" if several else "one label an image"
-        raise UserError(f"--best_metric {asked} is not a score for {kind}.")
-    return metric
+    kind = kind_of(labels)
+    if asked and asked not in kind.metrics:
+        raise UserError(f"--best_metric {asked} is not a score for {kind.description}.")
+    return asked or kind.metrics[0]
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,8 @@ class Judge:
         return metric_for(self.labels, self.asked)
 
     @property
-    def has_one_class_each(self) -> bool:
-        return self.labels.ndim == 1 and not are_numbers(self.labels)
+    def kind(self) -> LabelKind:
+        return kind_of(self.labels)
 
     def blank(self) -> np.ndarray:
         return np.full((len(self.labels), len(self.classes)), np.nan)
@@ -97,18 +97,18 @@ class Judge:
         rows = np.flatnonzero(are_known(self.labels) & np.isfinite(outputs).all(1))
         if not len(rows):
             return None
-        several, evenness = self.labels.ndim == 2, _EVENNESS.get(self.asked or "", _HALF_WAY)
+        several, evenness = self.kind.multi_label, _EVENNESS.get(self.asked or "", _HALF_WAY)
 
         def calibrated(rows: np.ndarray) -> tuple[Calibration, np.ndarray]:
             labels, weights = self.labels[rows], np.ones(len(rows))
-            if self.has_one_class_each:
+            if self.kind.is_exclusive:
                 weights = np.bincount(labels)[labels] ** -evenness
                 weights /= weights.mean()
             offsets = self._offsets(is_balanced, evenness)
             fitted = given or Calibration(
                 calibration.temperature(outputs[rows], labels, offsets, weights), offsets
             )
-            return fitted, weights * calibration.losses(fitted(outputs[rows]), labels)
+            return fitted, weights * self.kind.losses(fitted(outputs[rows]), labels)
 
         compared, (fitted, losses) = rows, calibrated(rows)
         if self.is_random is not None and self.is_random[rows].any():
@@ -127,7 +127,7 @@ class Judge:
         return Verdict(value, interval, fitted, scores, rows, decided, compared, losses)
 
     def _offsets(self, is_balanced: bool, evenness: float) -> np.ndarray | float:
-        if not self.has_one_class_each:
+        if not self.kind.is_exclusive:
             return 0.0
         counts = self.counts + 0.5
         learnt = 0.0 if is_balanced else np.log(counts / counts.mean())
@@ -194,7 +194,7 @@ class Judge:
     def _value(self, decided: np.ndarray, rows: np.ndarray) -> float:
         """The metric, or NaN. The two usual ones take a short cut."""
         labels = self.labels[rows]
-        is_plain = self.has_one_class_each and self.excluded is None
+        is_plain = self.kind.is_exclusive and self.excluded is None
         if is_plain and self.metric in ("acc1", "balanced_acc"):
             weights = None if self.metric == "acc1" else 1 / np.bincount(labels)[labels]
             return 100 * float(np.average(decided.argmax(1) == labels, weights=weights))
@@ -208,7 +208,7 @@ class Judge:
         if not np.isfinite(values).any():
             return None
         ends = [value, *np.nanpercentile(values, (2.5, 97.5))]
-        if self.metric not in NUMBER_METRICS:  # With no mistake, the bootstrap sees no doubt.
+        if self.kind.has_probabilities:  # With no mistake, the bootstrap sees no doubt.
             count = len(set(self.groups[rows]))
             ends += wilson(value / 100 * count, count)
         return float(min(ends)), float(max(ends))

@@ -9,7 +9,7 @@ from typing import Any, List, Sequence, Tuple
 
 import numpy as np
 
-from ...util.data.fields import are_numbers
+from ..label_kinds import kind_of
 
 #: The indices to fit on, and those to predict, of each fold.
 Folds = List[Tuple[np.ndarray, np.ndarray]]
@@ -20,7 +20,6 @@ STRENGTHS = (1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1.0, 10.0)
 _UNTRIED_STRENGTH = 0.1
 #: For ridge regression, the inverse of scikit-learn's alpha.
 RIDGE_STRENGTHS = tuple(np.logspace(-6, 2, 25).tolist())
-_MOST_RANGES = 10
 _NEVER = -20.0  # The logit of a class that the labels lack.
 
 
@@ -47,7 +46,8 @@ def solve(
     own units, as float64. Features are centred, and with `rescale` standardised.
     """
     features, parts = features.astype(np.float64), folds(labels, groups, seed)
-    if are_numbers(labels):
+    kind = kind_of(labels)
+    if not kind.has_probabilities:
         return _solve_ridge(features, labels, parts, rescale)
     strength, best, least = _UNTRIED_STRENGTH, None, np.inf
     fits = [_Fit(features[known], labels[known], classes, rescale) for known, _ in parts]
@@ -56,20 +56,10 @@ def solve(
         for fit, (_, unseen) in zip(fits, parts):
             weight, bias = fit.at(candidate)
             logits[unseen] = features[unseen] @ weight.T + bias
-        if (loss := _log_loss(logits, labels)) >= least:
+        if (loss := kind.losses(logits, labels).mean()) >= least:
             break  # Past its one minimum, a weaker penalty only takes longer to fit.
         strength, best, least = candidate, logits.astype(np.float32), loss
     return Solution(*_Fit(features, labels, classes, rescale).at(strength), strength, best)
-
-
-def fitted(
-    features: np.ndarray, labels: np.ndarray, classes: int, strength: float, rescale: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
-    """The weight and the bias at one strength, such as `solve` chose."""
-    features = features.astype(np.float64)
-    if are_numbers(labels):
-        return _ridges(features, labels, [strength], rescale)
-    return _Fit(features, labels, classes, rescale).at(strength)
 
 
 def _scaler(features: np.ndarray, rescale: bool) -> Any:
@@ -99,14 +89,13 @@ def _solve_ridge(features: np.ndarray, labels: np.ndarray, parts: Folds, rescale
 def _ridges(
     features: np.ndarray, y: np.ndarray, strengths: Sequence[float], rescale: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A weight vector and a bias for each strength, from one decomposition of the smaller side."""
-    scaler = _scaler(features, rescale)
-    x, centred, is_wide = scaler.transform(features), y - y.mean(), len(y) < features.shape[1]
-    values, vectors = np.linalg.eigh(x @ x.T if is_wide else x.T @ x)
-    along = (centred if is_wide else centred @ x) @ vectors
-    solved = along / (values + 1 / np.array(strengths)[:, None]) @ vectors.T
-    weights = (solved @ x if is_wide else solved) / scaler.scale_
-    return weights, y.mean() - weights @ scaler.mean_
+    """A weight vector and a bias for each strength. One decomposition serves them all."""
+    from sklearn.linear_model import Ridge
+
+    scaler, ridge = _scaler(features, rescale), Ridge(1 / np.array(strengths), solver="svd")
+    ridge.fit(scaler.transform(features), np.tile(y[:, None], len(strengths)))
+    weights = ridge.coef_.reshape(len(strengths), -1) / scaler.scale_
+    return weights, ridge.intercept_ - weights @ scaler.mean_
 
 
 class _Fit:
@@ -119,12 +108,13 @@ class _Fit:
 
         self.scaler = _scaler(features, rescale)
         self.features, self.labels, self.classes = features, labels, classes
-        count = 1 if labels.ndim == 1 else classes
+        self.is_exclusive = kind_of(labels).is_exclusive
+        count = 1 if self.is_exclusive else classes
         self.models = [LogisticRegression(max_iter=1000, warm_start=True) for _ in range(count)]
 
     def at(self, strength: float) -> tuple[np.ndarray, np.ndarray]:
         x = self.scaler.transform(self.features)
-        if self.labels.ndim == 1:
+        if self.is_exclusive:
             rows = _rows(self.models[0], strength, x, self.labels, self.classes)
         else:
             pairs = [
@@ -161,10 +151,7 @@ def folds(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> Folds:
     """Shuffled. Groups stay whole, and classes, or ranges of a number, keep their shares."""
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
-    strata = labels if labels.ndim == 1 else np.zeros(len(labels), int)
-    if are_numbers(labels):
-        ranges = min(_MOST_RANGES, max(1, len(labels) // FOLDS))
-        strata = labels.argsort(kind="stable").argsort() * ranges // len(labels)
+    strata = kind_of(labels).strata(labels, FOLDS)
     count = min(FOLDS, np.bincount(strata).max(), FOLDS if groups is None else len(set(groups)))
     if count < 2:
         return []
@@ -173,9 +160,3 @@ def folds(labels: np.ndarray, groups: np.ndarray | None, seed: int) -> Folds:
         warnings.simplefilter("ignore")  # Of a class with fewer images than there are folds.
         parts = splitter(count, shuffle=True, random_state=seed).split(strata, strata, groups)
         return [(known, unseen) for known, unseen in parts if len(known) and len(unseen)]
-
-
-def _log_loss(logits: np.ndarray, labels: np.ndarray) -> float:
-    if labels.ndim == 2:
-        return float(np.logaddexp(0, logits * (1 - 2 * labels))[labels >= 0].mean())
-    return float((np.logaddexp.reduce(logits, 1) - logits[range(len(labels)), labels]).mean())

@@ -7,13 +7,13 @@ import math
 from typing import Callable
 
 from ...util.config.schedule import passes
-from ...util.data.sources import Choices
+from ...util.data.choices import Choices
 from ..backends.protocol import Tensors
 from ..models import build
 from ..models.program import Program
 from ..models.vit.mae import MaskedAutoencoder
 from .reconstruction import draw, spread
-from .ridge_probe import Probe
+from .ridge_probe import RidgeProbe
 from .validation import Context, Validation
 
 _PICTURES_IN_A_RUN, _IMAGES_IN_A_PICTURE = 12, 6
@@ -30,7 +30,7 @@ class PretrainingValidation(Validation):
         if s.probe_data:
             features = self.runner(build(self.plan.spec).features("mean"))
             choices = Choices.of(s, shared=True)
-            self.probe = Probe(s.probe_data, choices, s.seed, features, context.backend.ranks)
+            self.probe = RidgeProbe(s.probe_data, choices, s.seed, features, context.backend.ranks)
 
     def evaluate(self, step: int, weights: dict[str, Tensors], interim: bool) -> None:
         c, epoch = self.context, self.plan.schedule.epoch_of(step)

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from ...util.data.collate import EvaluationCollater
-from ...util.data.images import BadImage, Reader, read_header
-from ...util.data.sources import Samples
+from ...util.data.batches.collate import EvaluationCollater
+from ...util.data.codecs.decoding import read_header
+from ...util.data.codecs.picture import BadImage
+from ...util.data.images.reader import Reader
+from ...util.data.samples import Samples
 from ...util.report.pictures import reconstruction_picture
 from ..models.vit.mae import MaskedAutoencoder
 

@@ -6,7 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...util.data.sources import Choices, DataSet, Samples, hold_out, open_data, take_labels
+from ...util.data.choices import Choices
+from ...util.data.dataset import DataSet
+from ...util.data.opening import open_data
+from ...util.data.samples import Samples
+from ...util.data.splitting import hold_out, take_labels
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ..backends.protocol import Tensors
@@ -18,12 +22,12 @@ _HELD_OUT = 0.25
 _PENALTY = 0.01  # For each image, on standardised features.
 
 
-class Probe:
+class RidgeProbe:
     def __init__(
         self, path: str, choices: Choices, seed: int, features: Runner, ranks: Ranks
     ) -> None:
         self.features = features
-        self.data = ranks.by_first(lambda: _probe_data(path, choices, seed))
+        self.data = ranks.on_rank_0(lambda: _probe_data(path, choices, seed))
 
     def score(self, weights: Tensors) -> dict[str, Any]:
         assert self.data.val is not None
@@ -42,12 +46,11 @@ class Probe:
 def ridge_logits(
     known: np.ndarray, labels: np.ndarray, unseen: np.ndarray, classes: int
 ) -> np.ndarray:
+    from sklearn.linear_model import Ridge
+
     mean, std = known.mean(0), known.std(0) + 1e-6
-    known, unseen = (known - mean) / std, (unseen - mean) / std
-    targets = (labels[:, None] == np.arange(classes)).astype(np.float64)
-    gram = known.T @ known + _PENALTY * len(known) * np.eye(known.shape[1])
-    weights = np.linalg.solve(gram, known.T @ targets)
-    return (unseen @ weights + targets.mean(0)).astype(np.float32)
+    ridge = Ridge(_PENALTY * len(known)).fit((known - mean) / std, np.eye(classes)[labels])
+    return ridge.predict((unseen - mean) / std).astype(np.float32)
 
 
 def _probe_data(path: str, choices: Choices, seed: int) -> DataSet:

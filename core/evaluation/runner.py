@@ -10,9 +10,9 @@ from typing import Callable, Generator, Iterable, Iterator, Sequence, TypeVar
 
 import numpy as np
 
-from ...util.data.collate import EvaluationCollater, blank_batch, layout_of
-from ...util.data.images import Reader
-from ...util.data.sources import Samples
+from ...util.data.batches.collate import EvaluationCollater, blank_batch, layout_of
+from ...util.data.images.reader import Reader
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ..backends.protocol import Backend, Tensors
 from ..models.program import Batch, Program

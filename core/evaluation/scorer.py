@@ -11,22 +11,25 @@ import torch
 
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
-from ...util.data.images import BadImage, Reader
-from ...util.data.sources import Samples, read_parents
+from ...util.data.codecs.picture import BadImage
+from ...util.data.images.reader import Reader
+from ...util.data.samples import Samples
+from ...util.data.tables.delimited import read_parents
 from ...util.errors import UserError
-from ...util.report.doubts import doubts, majority_name
+from ...util.report.caveats import doubts, majority_name
 from ...util.report.pictures import thumbnail
 from ..backends.protocol import Tensors
+from ..label_kinds.number import Number
+from ..label_kinds.scoring import Batches, Scores, Task
 from ..models import build
 from .heatmaps import heatmaps
-from .regression_scores import METRICS
 from .runner import Rows, Runner, refuse_if_none_read
-from .scores import Batches, Scores, Task, score_batches
+from .scores import score_batches
 
 #: Up to this many logits are kept for the scores' second pass. Beyond it the model runs again.
 MOST_KEPT_LOGITS = 1 << 26
 _MOST_HEATMAPS = 12
-_SHOWN = ("acc1", "acc5", "balanced_acc", "map", "parent_acc", *METRICS)
+_SHOWN = ("acc1", "acc5", "balanced_acc", "map", "parent_acc", *Number.metrics)
 #: A model that is judged by one of these may rightly give up accuracy for its rare classes.
 _OVER_CLASSES = ("balanced_acc", "macro_f1", "auroc")
 log = logging.getLogger("ipumae")
@@ -76,7 +79,7 @@ class Scorer:
         return Scored(self, samples, rows.indices, scores, rows.unreadable)
 
     def _task(self, samples: Samples) -> Task:
-        labels, thresholds = np.asarray(samples.labels), self.spec.flat.thresholds
+        labels, thresholds = np.asarray(samples.labels), self.spec.classifier.thresholds
         return Task(labels, self.classes, self.top_k, self.parents, samples.excluded, thresholds)
 
 
@@ -113,17 +116,18 @@ class Scored:
     def __str__(self) -> str:
         s = self.summary
         names = dict.fromkeys([*_SHOWN, self.scorer.metric or "loss", "loss"])
-        parts = [
-            f"{name} {s[name]:{'.4g' if name in METRICS else '.4f' if name == 'loss' else '.2f'}}"
-            + "%" * (name not in (*METRICS, "loss"))
-            for name in names
-            if s.get(name) is not None
-        ]
+        parts = [f"{name} {_shown(name, s[name])}" for name in names if s.get(name) is not None]
         if self.scorer.metric and s.get(self.scorer.metric, 0) is None:
             parts.append(f"{self.scorer.metric} undefined")
         missing = f" ({len(self.unreadable):,} more were unreadable)" if self.unreadable else ""
         idle = f"; no better than {majority_name(s)}" if s["beats_majority"] is False else ""
         return f"{', '.join(parts)} on {s['n']:,} images{missing}{idle}"
+
+
+def _shown(metric: str, value: float) -> str:
+    if metric in Number.metrics:
+        return f"{value:.4g}"
+    return f"{value:.4f}" if metric == "loss" else f"{value:.2f}%"
 
 
 def details(

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable
 
-from ...util.data.images import Reader
-from ...util.data.sources import DataSet
+from ...util.data.dataset import DataSet
+from ...util.data.images.reader import Reader
 from ...util.tracking.recorder import Recorder
 from ..backends.protocol import Backend, Tensors
 from ..models.program import Program

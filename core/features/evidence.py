@@ -9,15 +9,18 @@ from typing import Callable, Sequence
 import numpy as np
 
 from ...util.config.spec import Preprocessing
+from ...util.data.batches.batch_fields import are_known
+from ...util.data.dataset import DataSet
 from ...util.data.digests import digests
-from ...util.data.fields import are_known
-from ...util.data.sources import DataSet, Samples
-from ...util.data.sources.labels import class_counts
-from ...util.data.sources.splitting import label_order, strata_of
-from ...util.data.sources.strings import some
+from ...util.data.labels import class_counts
+from ...util.data.samples import Samples
+from ...util.data.splitting import label_order, strata_of
+from ...util.data.strings import some
 from ...util.errors import UserError
 from ..evaluation import copies
 from ..evaluation.held_out import LEAST_RANDOM, Judge
+from ..label_kinds import kind_of
+from ..label_kinds.one_class import groups_of_each_class
 from .probe import deal_folds
 from .thumbnails import thumbnails
 
@@ -142,9 +145,9 @@ class Evidence:
         certain = copies.joined(declared, names, np.concatenate([x.digests for x in parts]))
         alike = copies.near_copies(np.concatenate(list(self.pixels.values())), labels)
         groups = copies.joined(certain, alike)
-        if not copies.can_be_judged(labels[:count], groups[:count]):
+        if not kind_of(labels).can_be_judged(labels[:count], groups[:count]):
             groups = certain
-            if copies.can_be_judged(labels[:count], groups[:count]):
+            if kind_of(labels).can_be_judged(labels[:count], groups[:count]):
                 self.note(
                     "The images of a class are all near copies of each other. So the score holds "
                     "only for new images that are as much alike."
@@ -200,9 +203,9 @@ class Evidence:
 
     def small_classes(self) -> np.ndarray:
         """Those with one image or group. A fold that scores it has not learnt its class."""
-        if not self.judge_of("train", slice(0)).has_one_class_each:
+        if not kind_of(self.train.labels).is_exclusive:
             return np.zeros(0, int)
-        counts = copies.groups_of_each_class(self.train.labels, self.groups["train"], 0)
+        counts = groups_of_each_class(self.train.labels, self.groups["train"])
         return np.flatnonzero(counts == 1)
 
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from ...util.config.spec import ModelSpec
 from ...util.data.digests import digests
-from ...util.data.images import Reader
-from ...util.data.sources import Samples
+from ...util.data.images.reader import Reader
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.process import clock
 from ...util.tracking.counter import counting
@@ -60,7 +60,7 @@ class Extractor:
         """
         ranks, ends = self.backend.ranks, clock.now() + seconds
         result = self.store.read(keys if ranks.is_first else keys[:0])
-        missing = ranks.told_by(0, np.flatnonzero(~result.found))
+        missing = ranks.broadcast(0, np.flatnonzero(~result.found))
         log.info(f"Features of {len(keys):,} images: {len(keys) - len(missing):,} are stored.")
         if not len(missing) or (seconds <= 0 and missing[0] >= least):
             return result
@@ -84,7 +84,7 @@ class Extractor:
                     if len(unsaved) >= _IMAGES_A_FILE or now > saved_at + _SECONDS_A_FILE:
                         saved_at = now
                         save()
-                    if ranks.told_by(0, now > ends) and (missing[done : done + 1] >= least).all():
+                    if ranks.broadcast(0, now > ends) and (missing[done : done + 1] >= least).all():
                         break
         finally:  # A job that is stopped keeps its work too.
             save()
@@ -93,7 +93,7 @@ class Extractor:
     def everywhere(self, samples: Samples) -> Rows:
         """Those of all the images that can be read, in float32 and on every rank."""
         ranks, known = self.backend.ranks, len(self.unreadable)
-        features = ranks.told_by(0, self(samples, ranks.by_first(lambda: digests(samples))))
+        features = ranks.broadcast(0, self(samples, ranks.on_rank_0(lambda: digests(samples))))
         unreadable = self.unreadable[known:]
         refuse_if_none_read(len(samples), unreadable)
         indices = np.flatnonzero(features.found)

@@ -9,7 +9,8 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 from sklearn.linear_model import Ridge
 
-from .kinds import Kind, Link, OneClass
+from ..label_kinds import kind_of
+from ..label_kinds.kind import Link
 from .propagation import smoothed
 
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -39,14 +40,15 @@ class RidgeHead:
     `widths` are those of the views that lie side by side in `x`.
     """
 
-    def __init__(self, kind: Kind, widths: Sequence[int]) -> None:
-        self.kind, self.widths = kind, widths
+    def __init__(self, outputs: int, widths: Sequence[int]) -> None:
+        self.outputs, self.widths = outputs, widths
 
     def fit(
         self, x: np.ndarray, labels: np.ndarray, groups: np.ndarray, pool: np.ndarray
     ) -> RidgeHead:
         """`x` is centred on all the images. `pool` only shows whether that will do as origin."""
-        self.x, self.targets, kind = x, self.kind.targets(labels), self.kind
+        self.kind = kind = kind_of(labels)
+        self.x, self.targets = x, kind.targets(labels, self.outputs)
         weights = kind.balancing(self.targets, np.ones(len(x), np.float32))
 
         def best(mix: np.ndarray) -> tuple[float, float, Link]:
@@ -62,7 +64,7 @@ class RidgeHead:
             _, self.penalty, self.link = best(self.mix)
             self.linear = self._solved(x.copy(), self.targets, weights, self.penalty, self.link)
 
-        has_origin = kind.is_balanced and len(pool) >= len(x)
+        has_origin = kind.is_exclusive and len(pool) >= len(x)
         count, self.intercept = len(self.widths), not has_origin
         self.mix = np.full(count, 1 / count)
         if count > 1:
@@ -82,7 +84,7 @@ class RidgeHead:
     @property
     def _level(self) -> float:
         """What the origin's targets are taken to be."""
-        return 0.0 if self.intercept else 1 / self.kind.outputs
+        return 0.0 if self.intercept else 1 / self.outputs
 
     def soft_targets(self, pool: np.ndarray, graph: Any) -> tuple[np.ndarray, np.ndarray]:
         """With each one's worth. Nothing is assumed of the classes' shares in the pool.
@@ -149,9 +151,9 @@ def left_out(
         yield penalty, rows, targets[rows] - errors / root[rows]
 
 
-def class_means(x: np.ndarray, labels: np.ndarray, kind: OneClass) -> Linear:
+def class_means(x: np.ndarray, labels: np.ndarray, classes: int) -> Linear:
     """The nearest class mean by angle, for so many classes that their targets would not fit."""
-    sums = np.zeros((kind.outputs, x.shape[1]), np.float32)
+    sums = np.zeros((classes, x.shape[1]), np.float32)
     np.add.at(sums, labels, x)
     sums *= 16 / np.linalg.norm(sums, axis=1, keepdims=True).clip(1e-9)
-    return Linear(sums, np.zeros(kind.outputs, np.float32))
+    return Linear(sums, np.zeros(classes, np.float32))

@@ -7,9 +7,9 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ...util.data.fields import are_numbers, target_scale
+from ...util.data.batches.batch_fields import target_scale
+from ..label_kinds import kind_of
 from .heads import MOST_TARGETS, Linear, RidgeHead, class_means
-from .kinds import OneClass, kind_of
 from .projection import Projection
 from .propagation import neighbour_graph
 
@@ -34,12 +34,11 @@ class Probe:
         rescale: bool = True,
     ) -> None:
         #: Heads work in float32, so numbers are standardised by this mean and deviation.
-        self.scale = (0.0, 1.0)
-        if are_numbers(labels):
+        self.kind, self.width, self.scale = kind_of(labels), outputs, (0.0, 1.0)
+        if not self.kind.has_probabilities:
             self.scale = target_scale(labels) if np.ptp(labels) else (float(labels[0]), 1.0)  # type: ignore[assignment]
             labels = ((labels - self.scale[0]) / self.scale[1]).astype(np.float32)
-        self.kind, self.labels, self.groups = kind_of(labels, outputs), labels, groups
-        self.count = len(labels)
+        self.labels, self.groups, self.count = labels, groups, len(labels)
         pool = pool[: max(0, MOST_TARGETS // outputs - self.count)]
         self.projection = Projection(part_weights, rescale).fit(features, pool)
         #: The labelled images' components, and then the pool's.
@@ -63,8 +62,8 @@ class Probe:
 
     def alone(self, rows: np.ndarray) -> Linear:
         """The head of the labels alone."""
-        if isinstance(self.kind, OneClass) and self.count * self.kind.outputs > MOST_TARGETS:
-            return class_means(self.x[rows], self.labels[rows], self.kind)
+        if self.kind.is_exclusive and self.count * self.width > MOST_TARGETS:
+            return class_means(self.x[rows], self.labels[rows], self.width)
         return self._fitted(rows).linear
 
     def soft_targets(
@@ -90,7 +89,7 @@ class Probe:
         return head.taught(self.x[self.count :], soft, np.ones(len(soft), np.float32))
 
     def _fitted(self, rows: np.ndarray) -> RidgeHead:
-        head = RidgeHead(self.kind, self.projection.widths)
+        head = RidgeHead(self.width, self.projection.widths)
         return head.fit(self.x[rows], self.labels[rows], self.groups[rows], self.x[self.count :])
 
     def _soft_targets(

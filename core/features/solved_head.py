@@ -8,40 +8,47 @@ import logging
 import numpy as np
 import torch
 
-from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
-from ...util.data.fields import are_known
-from ...util.data.images import Reader
-from ...util.data.sources import Samples
+from ...util.data.batches.batch_fields import are_known
+from ...util.data.samples import Samples
 from ...util.errors import UserError
-from ..backends.protocol import Backend, Tensors
+from ...util.process.ranks import Ranks
+from ..backends.protocol import Tensors
 from ..evaluation.logistic import solve
 from ..evaluation.scorer import Scored, Scorer
 from ..evaluation.scores import linear_batches
 from ..models import build, outline
-from .extraction import Extractor
+from ..planning.plan import Plan
+from ..weights import Weights
+from .frozen_model import FrozenModel
 
 log = logging.getLogger("ipumae")
 
 
 def with_head(spec: ModelSpec, tensors: Tensors, weight: np.ndarray, bias: np.ndarray) -> Tensors:
     """The head is given in the labels' units."""
-    tensors, layer, (mean, std) = dict(tensors), outline(spec).head_name, spec.flat.target_scale
+    tensors, layer, (mean, std) = (
+        dict(tensors),
+        outline(spec).head_name,
+        spec.classifier.target_scale,
+    )
     for name, values in ((f"{layer}.weight", weight / std), (f"{layer}.bias", (bias - mean) / std)):
         tensors[name] = torch.from_numpy(values).float().reshape(tensors[name].shape)
     return tensors
 
 
 class SolvedHead:
-    def __init__(
-        self, backend: Backend, s: Settings, start: Tensors | None, samples: Samples
-    ) -> None:
-        spec = backend.plan.spec
-        network = build(spec, start, s.seed)
-        start = start or {name: x.clone() for name, x in network.state_dict().items()}
+    def __init__(self, plan: Plan, ranks: Ranks, start: Tensors | None) -> None:
+        self.plan, spec = plan, plan.spec
+        network = build(spec, start, plan.settings.seed)
         network.check_linear_head("--linear_probe")
-        reader = Reader(spec.preprocessing, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
-        extractor = Extractor(backend, spec, start, reader)
+        start = start or {name: x.clone() for name, x in network.state_dict().items()}
+        self.model = FrozenModel(plan.request, ranks, Weights(spec, start))
+        #: It must be in use around `solve` and `score`.
+        self.backend = self.model.backend
+
+    def solve(self, samples: Samples) -> None:
+        s, spec, extractor = self.plan.settings, self.plan.spec, self.model.extractor
         self.features, self.scorer = extractor.everywhere, Scorer(extractor.runner, spec.classes, s)
 
         assert samples.labels is not None
@@ -56,11 +63,11 @@ class SolvedHead:
             ).shared()
         read = samples.subset(rows.indices)
         labels = np.asarray(read.labels)
-        self.solution = found = backend.ranks.by_first(
+        self.solution = found = self.backend.ranks.on_rank_0(
             lambda: solve(rows.outputs, labels, read.groups, len(spec.classes), s.seed)
         )
         #: The starting tensors, with the new head.
-        self.tensors = with_head(spec, start, found.weight, found.bias)
+        self.tensors = with_head(spec, self.model.weights.tensors, found.weight, found.bias)
 
         #: The training images' scores, each from the fold that left it out.
         self.cross_validated: Scored | None = None

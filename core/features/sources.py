@@ -59,12 +59,12 @@ def steadied(facts: DataFacts) -> DataFacts:
 def _size(made_for: ModelSpec, images: tuple[int, int], scale: float) -> tuple[int, int]:
     """As many pixels as the weights were made for. DINOv2 takes them in the images' proportions."""
     sides = [scale * side for side in made_for.preprocessing.input_size]
-    if made_for.flat.layer_scale:
+    if made_for.is_vit and made_for.vit.layer_scale:
         stretch = math.sqrt(min(_MOST_ASPECT, max(1 / _MOST_ASPECT, images[1] / images[0])))
         sides = [math.sqrt(math.prod(sides)) * factor for factor in (1 / stretch, stretch)]
     elif scale == 1:
         return made_for.preprocessing.input_size
-    unit = made_for.flat.patch_size if made_for.is_vit else _STRIDE
+    unit = made_for.vit.patch_size if made_for.is_vit else _STRIDE
     height, width = (max(2, round(side / unit)) * unit for side in sides)
     return height, width
 
@@ -76,7 +76,7 @@ def part_weights(spec: ModelSpec) -> list[list[float]]:
     """
     if not spec.has_summary:
         return [[1.0]]
-    parts, last = spec.flat.summary_parts, spec.flat.depth
+    parts, last = spec.flat.summary_parts, spec.vit.depth
     return [
         [(1 + (block == last)) / (1 + (name in ("max", "min"))) for block, name in parts],
         [float(block == last and name in ("whole", "mean")) for block, name in parts],
@@ -85,6 +85,6 @@ def part_weights(spec: ModelSpec) -> list[list[float]]:
 
 def plain_columns(spec: ModelSpec) -> slice:
     """The part of a summary that its plain head reads."""
-    part = (spec.flat.depth, "mean" if spec.plain.flat.pool else "whole")
-    start = spec.flat.summary_parts.index(part) * spec.flat.embed_dim
-    return slice(start, start + spec.flat.embed_dim)
+    part = (spec.vit.depth, "mean" if spec.plain.classifier.pool else "whole")
+    start = spec.flat.summary_parts.index(part) * spec.vit.embed_dim
+    return slice(start, start + spec.vit.embed_dim)

@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from ...util.config.spec import Preprocessing
-from ...util.data.sources import Samples
+from ...util.data.samples import Samples
 from ..evaluation.baselines import pixels_by_image
 from .store import Features, Store
 

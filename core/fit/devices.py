@@ -12,23 +12,24 @@ import numpy as np
 
 from ...util.config import rules
 from ...util.config.batch import usable_cores
+from ...util.config.devices import traits_of
 from ...util.config.request import Request, request_from
 from ...util.config.settings import Settings
-from ...util.data.sources import Samples
+from ...util.data.samples import Samples
 from ...util.errors import Diverged
 from ...util.io.run_folder import read_document
 from ...util.process import clock
 from ...util.process.ranks import Ranks
 from ...util.tracking.log import ALOUD, quietly
 from ..backends.choice import choose_device
+from ..features.frozen_model import FrozenModel, in_fastest_precision
 from ..features.store import Features
-from ..inference.outputs import Outputs, in_fastest_precision
 from ..planning.costs import training_flops
 from ..planning.explain import layout
-from ..training.assembly import planned, starting_weights
-from ..training.pace import measure
+from ..training import preflight
+from ..training.assembly import planned_from_start
+from ..training.timing import measure
 from ..weights import Weights, adapt
-from ..workflows import preflight
 
 Flags = Dict[str, Any]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,7 +45,7 @@ def _on_all_ranks(method: F) -> F:
     @functools.wraps(method)
     def call(self: Devices, *arguments: Any) -> Any:
         if self.ranks.is_first:
-            self.ranks.told_by(0, (method.__name__, arguments))
+            self.ranks.broadcast(0, (method.__name__, arguments))
         with quietly():
             return method(self, *arguments)
 
@@ -63,11 +64,11 @@ class Devices:
         """Around all that the first rank does."""
         with self.ranks.together(lambda: True), self.held:
             yield
-            self.ranks.told_by(0, None)
+            self.ranks.broadcast(0, None)
 
     def follow(self) -> None:
         with self.ranks.together(lambda: True), self.held:
-            while call := cast(Any, self.ranks.told_by(0, None)):
+            while call := cast(Any, self.ranks.broadcast(0, None)):
                 getattr(self, call[0])(*call[1])
 
     @_on_all_ranks
@@ -89,17 +90,16 @@ class Devices:
         if request.settings.device == "cpu":
             images = _CPU_PIXELS // math.prod(source.spec.preprocessing.input_size)
             request = request.changed(batch_size=int(np.clip(images, *_CPU_IMAGES)))
-        self.source, self.outputs = source, Outputs(request, self.ranks, source)
-        self.held.enter_context(self.outputs.backend.in_use())
+        self.source, self.model = source, FrozenModel(request, self.ranks, source, whole_pod=True)
+        self.held.enter_context(self.model.backend.in_use())
         if request.settings.device == "ipu":
-            log.info(f"Features: {layout(self.outputs.backend.plan)}", extra=ALOUD)
+            log.info(f"Features: {layout(self.model.backend.plan)}", extra=ALOUD)
 
     @_on_all_ranks
     def compile_features(self, source: Weights) -> None:
-        outputs = Outputs(in_fastest_precision(self.request), self.ranks, source)
-        log.info(f"Features: {layout(outputs.backend.plan)}", extra=ALOUD)
-        with outputs.backend.in_use():
-            outputs.extractor.runner.compile()
+        model = FrozenModel(in_fastest_precision(self.request), self.ranks, source, whole_pod=True)
+        log.info(f"Features: {layout(model.backend.plan)}", extra=ALOUD)
+        model.compile_features()
 
     @_on_all_ranks
     def compile_run(self, task: str, flags: Flags) -> None:
@@ -107,7 +107,7 @@ class Devices:
 
     @_on_all_ranks
     def _features(self, samples: Samples, keys: np.ndarray, seconds: float, least: int) -> Features:
-        return self.outputs.extractor(samples, keys, seconds, least)
+        return self.model.extractor(samples, keys, seconds, least)
 
     def _release(self) -> None:
         self.held.close()
@@ -121,13 +121,13 @@ class Devices:
     def descriptors(self, weights: Weights, samples: Samples) -> np.ndarray:
         return self._trained(weights).descriptors(samples)
 
-    def _trained(self, weights: Weights) -> Outputs:
+    def _trained(self, weights: Weights) -> FrozenModel:
         self._release()
         request, s = self.request, self.request.settings
-        if s.device == "ipu":  # The host scores a few images sooner than a program compiles.
+        if traits_of(s.device).compiles_programs:  # The host scores a few images sooner.
             kept = {name: getattr(s, name) for name in ("pixel_type", "max_pixels", "timeout")}
             request = Request(request.task, Settings(device="cpu", **kept))
-        return Outputs(in_fastest_precision(request), self.ranks, weights)
+        return FrozenModel(in_fastest_precision(request), self.ranks, weights)
 
     @_on_all_ranks
     def timing(self, task: str, flags: Flags) -> dict[str, float]:
@@ -135,9 +135,7 @@ class Devices:
         self._release()
         s, began = self.request.settings, clock.now()
         request, _ = choose_device(rules.consistent(request_from(task, flags)))
-        start = starting_weights(request, self.ranks)
-        spec, published = (start.spec, start.published) if start else (None, False)
-        plan, splits = planned(request, self.ranks, spec, published)
+        plan, splits, start = planned_from_start(request, self.ranks)
         if s.device == "ipu":
             log.info(f"Training: {layout(plan)}", extra=ALOUD)
         tensors = adapt(start, plan.spec, s.seed) if start else None
@@ -145,7 +143,7 @@ class Devices:
         pace = measure(plan, splits, tensors, self.ranks, _TRIAL_S)
         found = {"epoch": pace.epoch(plan), "image": pace.image, "fixed": 1 + opening + pace.setup}
         found["scoring"] = pace.image
-        if s.device == "ipu":
+        if traits_of(s.device).compiles_programs:
             found["scoring"] = (training_flops(plan.spec) or 0) / 3 / (_CORE_FLOPS * usable_cores())
         return {**found, "updates": plan.schedule.steps_per_epoch}
 
@@ -159,5 +157,5 @@ class Devices:
                 raise SystemExit(code)
         except Diverged:
             return 0.0
-        summary = self.ranks.by_first(lambda: read_document(request.output / "summary.json"))
+        summary = self.ranks.on_rank_0(lambda: read_document(request.output / "summary.json"))
         return 1.0 if summary["status"] == "finished" else summary["steps"] / summary["total_steps"]

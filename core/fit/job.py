@@ -13,15 +13,17 @@ import numpy as np
 
 from ...util.config import rules
 from ...util.config.architecture import DataFacts, choose_spec
+from ...util.config.devices import traits_of
 from ...util.config.durations import in_words, seconds_in
 from ...util.config.fields import fields_of
 from ...util.config.fitting import FitSettings
 from ...util.config.request import Request, request_from
 from ...util.config.settings import Settings
-from ...util.data.audit import likely_nodata
-from ...util.data.sources import DataSet, Samples
-from ...util.data.sources.splitting import label_order, lots_of
-from ...util.data.sources.strings import some
+from ...util.data.audit.findings import likely_nodata
+from ...util.data.dataset import DataSet
+from ...util.data.samples import Samples
+from ...util.data.splitting import label_order, lots_of
+from ...util.data.strings import some
 from ...util.errors import UserError
 from ...util.io.files import write_json, writing
 from ...util.io.run_folder import claimed, read_document
@@ -69,7 +71,7 @@ def fit(own: FitSettings, flags: Flags, began: float) -> None:
     request, launch = choose_device(
         request_from("finetune", flags).changed(compile_only=own.compile_only)
     )
-    if own.compile_only and request.settings.device != "ipu":
+    if own.compile_only and not traits_of(request.settings.device).compiles_programs:
         raise UserError("--compile_only is refused: only on the IPU does a fit compile first.")
     if request.settings.device == "ipu" and not flags.keys() & {"half", "precision"}:
         flags = {**flags, "half": True}
@@ -139,7 +141,7 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
     log.info(
         f"Expected duration: at most {in_words(max(LEAST_SECONDS, clock.limit - clock.spent))}."
     )
-    if s.device == "ipu":
+    if traits_of(s.device).compiles_programs:
         log.info("That includes compiling, unless one program takes most of the time left.")
     if evidence.grouping:
         log.info(evidence.grouping)

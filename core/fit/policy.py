@@ -6,6 +6,7 @@ import logging
 import math
 from typing import Iterable, Sequence
 
+from ...util.config.devices import traits_of
 from ...util.errors import UserError
 from ...util.tracking.log import quietly
 from ..features.sources import as_source
@@ -90,7 +91,9 @@ def _opened(search: Search, start: Start, first: Probing | None) -> Probing | No
         if first:
             return 0.0
         # On an IPU each size is a program to compile.
-        is_free = weights.published and not s.input_size and s.device != "ipu"
+        is_free = (
+            weights.published and not s.input_size and not traits_of(s.device).compiles_programs
+        )
         return 1.0 if not is_free else 0.5 if share >= 1 / 4 else 0.25
 
     factor = search.length(f"size of {start.name}", scale)
@@ -151,7 +154,8 @@ def _needs_own_network(search: Search) -> bool:
     board = search.board
     if not board.best or all(x.is_stopgap for x in board.candidates.values() if x.model):
         return True
-    if search.request.settings.device == "ipu":  # Three more programs, for a ViT that seldom wins.
+    # That would be three more programs, for a ViT that seldom wins.
+    if traits_of(search.request.settings.device).compiles_programs:
         return False
     if "majority" in board.unbeaten():  # Nothing is known, and only small images are cheap to try.
         return max(search.facts.size) <= recipes.SMALL_SIDE

@@ -9,7 +9,6 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
-from ..evaluation.baselines import constant_outputs
 from ..evaluation.held_out import Verdict
 from ..features.evidence import Images
 from ..features.heads import Linear
@@ -30,7 +29,7 @@ _MOST_SEEN = 2000
 Solve = Callable[[np.ndarray], Linear]
 
 
-class Table:
+class FeatureTable:
     """Features of the training images that have them, of the pool and of the scored images."""
 
     def __init__(
@@ -55,9 +54,9 @@ class Table:
         self.row = np.cumsum(found) - 1
         self.parts = search.folds.parts(found, _FOLDS if found.sum() <= _MANY else _FOLDS_OF_MANY)
 
-    def of_plain_columns(self) -> Table:
+    def of_plain_columns(self) -> FeatureTable:
         val = self.val and dataclasses.replace(self.val, values=self.val.values[:, self.plain])
-        return Table(self.search, self.found, *self.kept, val)
+        return FeatureTable(self.search, self.found, *self.kept, val)
 
     def verdict(self, solve: Solve, barred: np.ndarray | None = None) -> Verdict | None:
         """By cross-validation. The judge's images that are `barred` get no score."""
@@ -72,7 +71,7 @@ class Table:
             outputs[scored] = probe.outputs(solve(self.row[rows]), x)
         if barred is not None:
             outputs[barred] = np.nan
-        return folds.judge.verdict(outputs, probe.kind.is_balanced)
+        return folds.judge.verdict(outputs, probe.kind.is_exclusive)
 
     @property
     def basis(self) -> str:
@@ -81,9 +80,9 @@ class Table:
 
 def baselines(search: Search) -> list[Candidate]:
     evidence, folds, judge = search.evidence, search.folds, search.folds.judge
-    constant = constant_outputs(evidence.train.labels, len(judge.classes))
+    constant = judge.kind.constant_outputs(evidence.train.labels, len(judge.classes))
     # The judge adds the classes' shares itself. What is left of them here only breaks a tie.
-    outputs = np.tile(constant * (1e-3 if judge.has_one_class_each else 1), (len(judge.labels), 1))
+    outputs = np.tile(constant * (1e-3 if judge.kind.is_exclusive else 1), (len(judge.labels), 1))
     verdict = judge.verdict(outputs, is_balanced=True)
     assert verdict
     title = "The mean" if search.facts.target_scale else "The majority class"
@@ -93,7 +92,7 @@ def baselines(search: Search) -> list[Candidate]:
     # Pixels share one scale, and standardising each would magnify the empty corners.
     found = np.arange(len(evidence.train)) < max(evidence.least, 2 * _MANY)
     pixels = evidence.pixels["train"][found]
-    table = Table(search, found, pixels, pixels[:0], val, rescale=False)
+    table = FeatureTable(search, found, pixels, pixels[:0], val, rescale=False)
     result = [Candidate("majority", title, verdict, table.basis)]
     if verdict := table.verdict(table.probe.alone):
         seconds = search.clock.spent - began
@@ -114,7 +113,7 @@ class Probing:
         self.barred = np.zeros(len(search.folds.rows), bool)
         #: The pool's images that `table` has.
         self.pool = search.pool[:0]
-        self.table: Table | None = None
+        self.table: FeatureTable | None = None
         self.heads: list[Candidate] = []
 
     def features(self, images: Images, seconds: float, least: int = 0) -> Features:
@@ -145,13 +144,13 @@ class Probing:
             del pool
             self._solve(table)
 
-    def _table(self, pool: np.ndarray) -> Table:
+    def _table(self, pool: np.ndarray) -> FeatureTable:
         spec, found = self.source.spec, self.labelled.found
         plain = plain_columns(spec) if spec.has_summary else slice(0)
         values, weights = self.labelled.values[found], part_weights(spec)
-        return Table(self.search, found, values, pool, self.val, plain, part_weights=weights)
+        return FeatureTable(self.search, found, values, pool, self.val, plain, part_weights=weights)
 
-    def _solve(self, table: Table) -> None:
+    def _solve(self, table: FeatureTable) -> None:
         search, self.table = self.search, table
         self.pool, self.heads = self.pool[: len(table.probe.pool)], []
         for uses_pool in (False, True)[: 1 + bool(len(self.pool))]:
@@ -218,10 +217,10 @@ def _padded(features: Features, count: int) -> Features:
 class _Head:
     """The source's network with a linear layer, as a leaderboard's `Model`."""
 
-    def __init__(self, probing: Probing, table: Table, uses_pool: bool) -> None:
+    def __init__(self, probing: Probing, table: FeatureTable, uses_pool: bool) -> None:
         self.probing, self.table, self.uses_pool = probing, table, uses_pool
         probe, tensors = table.probe, probing.source.tensors.values()
-        count = sum(x.numel() for x in tensors) + len(probe.projection.mean) * probe.kind.outputs
+        count = sum(x.numel() for x in tensors) + len(probe.projection.mean) * probe.width
         self.megabytes, self.seconds_an_image = 4e-6 * count, probing.seconds_an_image
         self.learnt_from = (probe.count, len(probe.pool) * uses_pool)
         self.linear: Linear | None = None
@@ -245,7 +244,7 @@ class _Head:
 
     def descriptors(self) -> tuple[np.ndarray, np.ndarray]:
         probing, search, spec = self.probing, self.probing.search, self.probing.source.spec
-        if spec.flat.timm_model:  # Its descriptor is more than the stored features.
+        if spec.is_timm:  # Its descriptor is more than the stored features.
             return search.descriptors(probing.source, self.seconds_an_image)
         train = search.evidence.train[self.table.found]
         *sets, groups = search.some_seen(train, probing.pool, _MOST_SEEN)

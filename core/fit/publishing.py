@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ...util.data.images import Reader
-from ...util.data.sources.strings import some
+from ...util.data.images.reader import Reader
+from ...util.data.strings import some
 from ...util.io.files import write_json
 from ...util.report.fit_page import SUMMARY_VERSION, write_fit_report
 from ..backends.protocol import Tensors
@@ -90,7 +90,7 @@ class Publisher:
                     self.more[title] = {**found.scores.summary, **_scored(found)}
 
         s, scored = search.devices.request.settings, search.folds.scored[best.verdict.rows]
-        reader = Reader(weights.spec.preprocessing, s.pixel_type or "uint8", s.max_pixels)
+        reader = Reader.of(weights.spec.preprocessing, s)
         # Beside an IPU the host draws the heat maps, and its speed has not been measured.
         device, pace = (
             ("cpu", 0.5) if s.device == "ipu" else (s.device, best.model.seconds_an_image)

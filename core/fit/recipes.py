@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...util.config.architecture import DataFacts
+from ...util.config.devices import traits_of
 from ...util.config.settings import Settings
 from ..weights import Weights
 from .devices import Flags
@@ -17,12 +18,14 @@ def adapting(reference: str, source: Weights, s: Settings, facts: DataFacts, tau
     spec, fed = source.spec, source.spec.preprocessing
     flags: Flags = {"finetune": reference, "input_size": fed.input_size, "crop_pct": 1.0}
     flags.update(in_chans=fed.in_chans, **_WHOLE_IMAGE)
-    if taught and (source.published or s.device == "ipu"):
+    if taught and (source.published or traits_of(s.device).compiles_programs):
         flags["pseudo_warmup"] = 1.0
     if spec.is_vit and source.published:  # With a head that timm and transformers can express.
         flags["lora_rank"] = 8
         flags.update(
-            {"pool": "mean"} if spec.plain.flat.pool else {"global_pool": spec.flat.global_pool}
+            {"pool": "mean"}
+            if spec.plain.classifier.pool
+            else {"global_pool": spec.classifier.global_pool}
         )
     elif spec.is_vit:
         flags.update(_small_vit_head(facts))
@@ -53,7 +56,7 @@ def student(
 
 def own_model(s: Settings) -> tuple[str, Flags]:
     """An IPU has no CNN."""
-    return ("vit", {}) if s.device == "ipu" else ("cnn", {"model": "cnn"})
+    return ("vit", {}) if traits_of(s.device).needs_vit else ("cnn", {"model": "cnn"})
 
 
 def from_nothing(s: Settings, facts: DataFacts, taught: bool) -> Flags:
@@ -61,7 +64,7 @@ def from_nothing(s: Settings, facts: DataFacts, taught: bool) -> Flags:
     name, flags = own_model(s)
     flags["crop_pct"] = 1.0
     if taught:
-        flags["pseudo_warmup"] = 1.0 if s.device == "ipu" else 0.2
+        flags["pseudo_warmup"] = 1.0 if traits_of(s.device).compiles_programs else 0.2
     if s.input_size:
         flags["input_size"] = s.input_size
     return {**flags, **_small_vit_head(facts), **_WHOLE_IMAGE} if name == "vit" else flags

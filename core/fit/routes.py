@@ -13,12 +13,13 @@ from typing import Any, Protocol, Sequence
 
 import numpy as np
 
+from ...util.config.devices import traits_of
 from ...util.config.fields import fields_of
 from ...util.config.keywords import command_line
 from ...util.config.settings import Settings
-from ...util.data.fields import are_known
+from ...util.data.batches.batch_fields import are_known
+from ...util.data.choices import TABLE_FLAGS
 from ...util.data.selection import Selection
-from ...util.data.sources.choices import TABLE_FLAGS
 from ...util.errors import UserError
 from ...util.io.run_folder import checkpoints_in
 from ...util.tracking.log import quietly
@@ -170,7 +171,11 @@ class Training:
             )
 
         # A program that has been compiled is worth any length.
-        least = 1 if search.request.settings.device == "ipu" else route.least / pace["updates"]
+        least = (
+            1
+            if traits_of(search.request.settings.device).compiles_programs
+            else route.least / pace["updates"]
+        )
         if epochs(self.checks) < min(most, least):
             return None
         more = [n for n in range(self.checks, len(self.parts) + 1) if epochs(n) == most]
@@ -297,7 +302,7 @@ def _can_resume(folder: Path) -> bool:
 
 
 def _head_of(weights: Weights) -> np.ndarray:
-    layer, (mean, std) = outline(weights.spec).head_name, weights.spec.flat.target_scale
+    layer, (mean, std) = outline(weights.spec).head_name, weights.spec.classifier.target_scale
     weight, bias = (weights.tensors[f"{layer}.{x}"].double() for x in ("weight", "bias"))
     return np.c_[std * weight.flatten(1).numpy(), std * bias.numpy() + mean]
 

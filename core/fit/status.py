@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ...util.data.fields import are_numbers
 from ..evaluation import calibration
 from ..evaluation.abstention import least_probability
 from ..evaluation.held_out import Judge, Verdict
-from ..evaluation.scores import probabilities, wilson
 from ..features.novelty import familiar_region
+from ..label_kinds.kind import ClassKind
+from ..label_kinds.scoring import wilson
 from ..weights.limits import NEVER, Limits
 
 
@@ -21,20 +21,16 @@ def limits_of(
 ) -> tuple[Limits, dict[str, Any] | None]:
     """`seen` are a model's `descriptors`, and `target` is in percent. A number is never unsure."""
     region = familiar_region(*seen)
-    labels, several = judge.labels[verdict.rows], judge.labels.ndim == 2
-    if are_numbers(labels):
+    labels, kind = judge.labels[verdict.rows], judge.kind
+    if not isinstance(kind, ClassKind):
         return Limits(0.0, *region), None
     decided, thresholds = verdict.decided, verdict.calibration.thresholds
-    shift = calibration.decided(np.zeros(decided.shape[1]), thresholds, several)
-    chances = probabilities(decided - shift, several)
-    if several:
-        sure = np.where(decided > 0, chances, 1 - chances).prod(1)
-        is_right = (((decided > 0) == labels) | (labels < 0)).all(1)
-    else:
-        sure, is_right = (
-            chances[np.arange(len(labels)), decided.argmax(1)],
-            decided.argmax(1) == labels,
-        )
+    shift = calibration.decided(np.zeros(decided.shape[1]), thresholds, kind.multi_label)
+    answers = kind.answers(decided)
+    sure, is_right = (
+        kind.confidence(kind.beliefs(decided - shift), answers),
+        kind.agree(answers, labels),
+    )
     least = least_probability(sure, is_right, target / 100)
     taken = is_right[sure >= (NEVER if least is None else least)]
     # With no mistake at all, it takes this many answers to show the target (the rule of three).

@@ -8,12 +8,12 @@ import shutil
 import numpy as np
 
 from ...util.config.architecture import DataFacts
+from ...util.config.devices import traits_of
 from ...util.config.request import Request
-from ...util.data.sources.splitting import strata_of
+from ...util.data.splitting import strata_of
 from ...util.errors import UserError
 from ...util.io.files import atomic
 from ...util.tracking.log import quietly
-from ..evaluation.scores import probabilities
 from ..features.evidence import Folds
 from ..features.probe import Probe, deal_folds
 from ..features.sources import as_source, plain_columns
@@ -41,7 +41,7 @@ class Student:
     def __init__(self, asked: str, request: Request, facts: DataFacts) -> None:
         self.start = Start("student", SMALL if asked == "small" else asked)
         self.weights: Weights = self.start.load()
-        if request.settings.device == "ipu" and not self.weights.spec.is_vit:
+        if traits_of(request.settings.device).needs_vit and not self.weights.spec.is_vit:
             raise UserError(
                 f"--student {asked} is refused: the IPU trains only ViTs. Name one, or pass "
                 "--device cpu or cuda."
@@ -120,9 +120,7 @@ class _Lessons:
             if teacher.model and teacher.runs and len(rows) == len(self.search.evidence.train):
                 own = teacher.model.outputs(self.pool, self.search.clock.left / 5)
                 outputs = np.where(np.isnan(own), outputs, own)
-            self._targets[len(rows)] = probabilities(
-                outputs, self.search.evidence.train.labels.ndim == 2
-            )
+            self._targets[len(rows)] = self.search.folds.judge.kind.beliefs(outputs)
         return self._targets[len(rows)]
 
     def plain_head(self, rows: np.ndarray) -> np.ndarray:

@@ -18,22 +18,23 @@ from torch import nn
 
 from ...util.config.inference import IPU_ONLY, Embedding, Running, check
 from ...util.config.spec import ModelSpec
-from ...util.data.images import Reader
-from ...util.data.images.reader import IMPLAUSIBLE
-from ...util.data.sources import Choices, Images, Samples, given_images
+from ...util.data.choices import Choices
+from ...util.data.images.reader import IMPLAUSIBLE, Reader
+from ...util.data.python_inputs import Images, given_images
+from ...util.data.samples import Samples
 from ...util.errors import UserError, did_you_mean
 from ...util.process.launch import Launch
 from ...util.process.ranks import Ranks
 from ..backends.choice import choose_device
 from ..backends.protocol import Tensors
 from ..evaluation.heatmaps import heatmaps
-from ..evaluation.runner import Rows, Runner
+from ..evaluation.runner import Rows
+from ..features.frozen_model import FrozenModel
 from ..models import build, outline
 from ..models.backbone import Backbone
 from ..models.program import Batch, Program
-from ..weights import adapt, load_weights
+from ..weights import Weights, adapt, load_weights
 from ..weights.limits import STATUSES
-from .placement import inference_backend
 from .predictions import Embeddings, Heatmaps, Predictions, Result, Values
 
 R = TypeVar("R")
@@ -68,11 +69,8 @@ class Engine:
             tensors = adapt(weights, spec, seed=0)
         self.network = _holding(spec, tensors).eval()
         self.spec, self.limits = self.network.spec.flat, weights.limits
-        own = weights.spec.preprocessing
-        if self.limits and (self.spec.input_size, self.spec.crop_pct) != (
-            own.input_size,
-            own.crop_pct,
-        ):
+        own, fed = weights.spec.preprocessing, spec.preprocessing
+        if self.limits and (fed.input_size, fed.crop_pct) != (own.input_size, own.crop_pct):
             log.info("There is no status: its limits hold for the weights' own size and crop.")
             self.limits = None
         #: The images of a job that is run in parts, so that each part gets the same kernels.
@@ -84,7 +82,7 @@ class Engine:
         return lambda source: (finish(x, y) for x, y, _ in self.run(source, program))
 
     def embedding(self, pool: str) -> Task[Embeddings]:
-        program = self.twin().features(check(Embedding, pool=pool).pool)
+        program = self.network_view().features(check(Embedding, pool=pool).pool)
         return lambda source: (
             Embeddings(**vars(x), features=y) for x, y, _ in self.run(source, program)
         )
@@ -96,7 +94,7 @@ class Engine:
         if label is not None and label not in classes:
             raise UserError(f"there is no class {label!r}.{did_you_mean(str(label), classes)}")
         # The backward pass runs in plain torch, so beside the IPU it runs on the host.
-        network = self.twin().eval()
+        network = self.network_view().eval()
         on_gpu = self.request.settings.device == "cuda"
 
         def batches(source: Source) -> Generator[Heatmaps, None, None]:
@@ -115,7 +113,7 @@ class Engine:
         return batches
 
     def _deciding(self) -> Program:
-        network = self.classifier(self.twin())
+        network = self.classifier(self.network_view())
         return (
             network.describing().logits_and(network.descriptor) if self.limits else network.logits()
         )
@@ -144,12 +142,12 @@ class Engine:
             )
         return network
 
-    def twin(self, **changes: Any) -> Backbone:
+    def network_view(self, **changes: Any) -> Backbone:
         """A network over the same memory, for a backend to move, halve and mark as it needs."""
         shared = {id(p): nn.Parameter(p.data.cpu(), False) for p in self.network.parameters()}
-        twin = copy.deepcopy(self.network, shared).cpu()
-        twin.spec = twin.spec.changed(**changes)
-        return twin
+        view = copy.deepcopy(self.network, shared).cpu()
+        view.spec = view.spec.changed(**changes)
+        return view
 
     def reader(self, pixel_type: str = "float32") -> Reader:
         """Each file is read as training would read its kind, whatever the other files are."""
@@ -184,28 +182,26 @@ class Engine:
         keep: bool = False,
     ) -> Generator[tuple[Result, np.ndarray, Arrays], None, None]:
         """This rank's batches: the usable images, their outputs and, with `keep`, their inputs."""
-        backend = inference_backend(self.request, self.network.spec, self.ranks)
         weights = {name: values.cpu() for name, values in self.network.state_dict().items()}
-        doubted = False
+        model = FrozenModel(self.request, self.ranks, Weights(self.network.spec, weights))
+        model.reader, doubted = reader or self.reader(), False
+        images = max(self.job_size, len(source) if isinstance(source, Samples) else 0)
 
         def look(samples: Samples, batch: Batch) -> Arrays:
             nonlocal doubted
             doubted = doubted or self._doubt(samples, batch)
             return {x: batch[x].numpy().copy() for x in ("sample", *program.inputs) if keep}
 
-        with backend.in_use():
-            runner = Runner(backend, program, reader or self.reader(), seed)
-            runner.expect(max(self.job_size, len(source) if isinstance(source, Samples) else 0))
-            with runner.holding(weights):
-                for start, samples in self._chunks(source, runner.evaluator.rows):
-                    batches = runner.run(samples, functools.partial(look, samples))
-                    with contextlib.closing(batches):
-                        for rows, kept in batches:
-                            rows = _finite(rows, samples, backend.precision)
-                            used = np.isin(kept.pop("sample", ()), rows.indices)
-                            paths = [samples.name(index) for index in rows.indices]
-                            result = Result(paths, rows.indices + start, rows.unreadable)
-                            yield result, rows.outputs, {n: x[used] for n, x in kept.items()}
+        with model.running(program, images, seed) as runner, runner.holding(weights):
+            for start, samples in self._chunks(source, runner.evaluator.rows):
+                batches = runner.run(samples, functools.partial(look, samples))
+                with contextlib.closing(batches):
+                    for rows, kept in batches:
+                        rows = _finite(rows, samples, model.backend.precision)
+                        used = np.isin(kept.pop("sample", ()), rows.indices)
+                        paths = [samples.name(index) for index in rows.indices]
+                        result = Result(paths, rows.indices + start, rows.unreadable)
+                        yield result, rows.outputs, {n: x[used] for n, x in kept.items()}
 
     def _chunks(self, source: Source, batch: int) -> Iterator[tuple[int, Samples]]:
         """Each with its first image's place. Paths take no room, and many keep workers busy."""

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 from typing import Sequence
 
-from ...util.data.sources import Samples
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.io.files import writing
-from ...util.io.outputs import is_our_picture, marked
+from ...util.io.result_files import is_our_picture, marked
 from .predictions import Heatmaps
 
 HEAT_MAP_MARK = "ipumae heat map"

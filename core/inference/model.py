@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ...util.config.inference import Embedding, Predicting, Reconstructing, Running, check
 from ...util.config.spec import FlatSpec
-from ...util.data.images import BadImage
-from ...util.data.sources import Images, Samples
+from ...util.data.codecs.picture import BadImage
+from ...util.data.python_inputs import Images
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.report.pictures import masked_pixels, rebuild, reconstruction_picture
 from ...util.tracking.counter import counting
@@ -92,7 +93,7 @@ class Model:
         """Mask and rebuild up to `count` of the images, evenly spaced among them."""
         engine = self._engine
         asked = check(Reconstructing, count=count, mask_ratio=mask_ratio, seed=seed)
-        network = engine.twin(mask_ratio=asked.mask_ratio or self.spec.mask_ratio)
+        network = engine.network_view(mask_ratio=asked.mask_ratio or self.spec.mask_ratio)
         spec = network.spec.flat
         if not isinstance(network, MaskedAutoencoder):
             raise UserError(

@@ -13,8 +13,8 @@ from typing import Callable, Generator, Mapping
 
 import numpy as np
 
-from ...util.data.images import BadImage
-from ...util.data.sources import Samples
+from ...util.data.codecs.picture import BadImage
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.io.journal import Journal, Part, journal_of
 from ...util.tracking.counter import counting
@@ -34,7 +34,7 @@ class Resumable:
     ) -> None:
         self.engine, self.samples, self.output = engine, samples, output
         self.max_bad_fraction, self.ranks = max_bad_fraction, engine.ranks
-        self.replaces = self.ranks.told_by(0, output.exists())
+        self.replaces = self.ranks.broadcast(0, output.exists())
         self.written, engine.job_size = 0, len(samples)
         self.unreadable: list[str] = []
         self.stamps = _stamps(samples) if self.ranks.is_first else np.zeros(0)
@@ -64,7 +64,7 @@ class Resumable:
                 journals[0].resume(job, lambda part: stands(part) and self._take_up(part))
                 return self.written, self.unreadable
 
-            self.written, earlier = ranks.by_first(begin)
+            self.written, earlier = ranks.on_rank_0(begin)
             self.unreadable, start = [], self.written + len(earlier)
             if start:
                 log.info(f"Resuming after {start:,} of {total:,} images.")
@@ -74,14 +74,14 @@ class Resumable:
                 with contextlib.closing(rest), counting(total - start) as advance:
                     for mine in rest if start < total else ():
                         part = Part.joined(ranks.gathered(mine))
-                        ranks.by_first(lambda: journals[0].add(self._stamped(part)))  # noqa: B023
+                        ranks.on_rank_0(lambda: journals[0].add(self._stamped(part)))  # noqa: B023
                         self.written += len(part.rows)
                         self._leave_out(part.unreadable)
                         advance(part.count)
                 if not self.written:
                     raise none_read(total, self.unreadable[0]).shared()
                 self._check_the_whole()
-                ranks.by_first(lambda: write(journals[0]))
+                ranks.on_rank_0(lambda: write(journals[0]))
             except BaseException:
                 if journals and not journals[0].is_spent:
                     log.info(

@@ -9,8 +9,8 @@ import zlib
 from pathlib import Path
 from typing import Iterable, Sequence
 
-from ...util.data.sources import Samples
-from ...util.data.sources.storage import FileSamples
+from ...util.data.folders.storage import FileSamples
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.io.files import check_version, write_json, writing
 from ...util.io.run_folder import read_document

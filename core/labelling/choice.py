@@ -74,19 +74,6 @@ def choose(
     return picks
 
 
-def doubt_of(chances: np.ndarray, counts: np.ndarray, several: bool) -> np.ndarray:
-    """One minus the margin between the two likeliest answers, raised where a class is rare.
-
-    `counts` are each class's labels so far.
-    """
-    rarity = (1.0 + counts) ** -0.25
-    if several:
-        return ((1 - np.abs(2 * chances - 1)) * rarity).max(1)
-    likeliest = np.argpartition(-chances, 1, axis=1)[:, :2]
-    first, second = np.take_along_axis(chances, likeliest, 1).T
-    return (1 - first + second) * rarity[likeliest].max(1)
-
-
 def _distinct(pool: Embedding, rows: np.ndarray, taken: np.ndarray) -> np.ndarray:
     rows = rows[~pool.are_copies(rows, taken).any(1)]
     return rows[~np.tril(pool.are_copies(rows, rows), -1).any(1)]

@@ -15,11 +15,12 @@ from ...util.config.architecture import DataFacts
 from ...util.config.keywords import command_line
 from ...util.config.labelling import LabelSettings
 from ...util.config.request import Request
-from ...util.data.sources import Choices, DataSet, open_images
-from ...util.data.sources.choices import TABLE_FLAGS
-from ...util.data.sources.storage import FileSamples
+from ...util.data.choices import TABLE_FLAGS, Choices
+from ...util.data.dataset import DataSet
+from ...util.data.folders.storage import FileSamples
+from ...util.data.opening import open_images
 from ...util.errors import UserError
-from ...util.io.outputs import check_writable
+from ...util.io.result_files import check_writable
 from ...util.tracking.log import ALOUD, quietly
 from ..training.splits import facts_of
 from .server import Server

@@ -8,15 +8,14 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ...util.data.fields import are_numbers
 from ..evaluation import copies
 from ..evaluation.held_out import LEAST_RANDOM, Judge, Verdict
 from ..features.evidence import ENOUGH_SCORED
 from ..features.heads import Linear, RidgeHead
-from ..features.kinds import kind_of
 from ..features.probe import deal_folds
 from ..features.propagation import neighbour_graph
-from .choice import doubt_of
+from ..label_kinds import kind_of
+from ..label_kinds.kind import ClassKind
 from .embedding import Embedding
 
 _POOL_IMAGES, _FOLDS = 2000, 5
@@ -31,7 +30,7 @@ class Learner:
         self, pool: Embedding, rows: np.ndarray, labels: np.ndarray, classes: Sequence[str]
     ) -> None:
         self.pool, self.rows, self.labels, self.classes = pool, rows, labels, tuple(classes)
-        self.kind, self.several = kind_of(labels, len(classes)), labels.ndim == 2
+        self.kind = kind_of(labels)
         others = np.setdiff1d(np.flatnonzero(pool.is_readable), rows)[:_POOL_IMAGES]
         self.x = pool.x[np.r_[rows, others]]
         self.graph = neighbour_graph(self.x, pool.widths, len(self.x))
@@ -39,7 +38,7 @@ class Learner:
     def head(self, places: np.ndarray, with_pool: bool = True) -> Linear:
         """From the labels at these places in `rows`."""
         others = self.x[len(self.rows) :]
-        head = RidgeHead(self.kind, self.pool.widths)
+        head = RidgeHead(len(self.classes), self.pool.widths)
         head.fit(self.x[places], self.labels[places], places, others)
         if not (with_pool and len(others)):
             return head.linear
@@ -48,19 +47,19 @@ class Learner:
 
     def suggestions(self) -> tuple[np.ndarray, np.ndarray | None]:
         """For every image: a label, and the doubt of it, which a number lacks."""
-        if are_numbers(self.labels):
+        if not isinstance(kind := self.kind, ClassKind):
             mean, std = self.labels.mean(), self.labels.std() or 1.0
             scaled = ((self.labels - mean) / std).astype(np.float32)
             learner = Learner(self.pool, self.rows, scaled, self.classes)
             return mean + std * learner.head(np.arange(len(scaled)))(self.pool.x)[:, 0], None
-        chances = self.kind.beliefs(self.head(np.arange(len(self.rows)))(self.pool.x))
-        doubt = doubt_of(chances, self.kind.targets(self.labels).sum(0), self.several)
-        return (chances > 0.5).astype(np.int8) if self.several else chances.argmax(1), doubt
+        logits = self.head(np.arange(len(self.rows)))(self.pool.x)
+        rarity = (1.0 + kind.counts(self.labels, len(self.classes))) ** -0.25
+        return kind.answers(logits), kind.margins(kind.beliefs(logits), rarity)
 
     def held_out(self, scored: np.ndarray, most: int, with_pool: bool = True) -> np.ndarray:
         """Outputs for the `scored` places, from the first `most` labels outside each one's fold."""
         groups = self.groups
-        strata = self.labels.argmax(1) if self.several else self.labels
+        strata = self.labels.argmax(1) if self.kind.multi_label else self.labels
         folds = deal_folds(strata[scored], groups[scored], _FOLDS, 0)
         outputs = np.full((len(scored), len(self.classes)), np.nan)
         for own in (folds == n for n in np.unique(folds)):
@@ -73,19 +72,19 @@ class Learner:
     def groups(self) -> np.ndarray:
         """Near copies stay in one fold, unless that leaves nothing to score."""
         groups = copies.joined(self.pool.are_copies(self.rows, self.rows).argmax(1))
-        return groups if copies.can_be_judged(self.labels, groups) else np.arange(len(groups))
+        return groups if self.kind.can_be_judged(self.labels, groups) else np.arange(len(groups))
 
     def progress(self, is_random: np.ndarray) -> dict[str, Any] | None:
         """The score on the labels that were picked at random, as the labels grew."""
         scored, count = np.flatnonzero(is_random)[:ENOUGH_SCORED], len(self.rows)
         if len(scored) < LEAST_RANDOM:
             return None
-        shares = self.kind.targets(self.labels[scored]).sum(0)
+        shares = self.kind.targets(self.labels[scored], len(self.classes)).sum(0)
         judge = Judge(self.labels[scored], self.classes, self.groups[scored], shares)
         found: dict[int, Verdict] = {}
         for most in (math.ceil(share * count) for share in _CURVE_SHARES):
             if most >= _LEAST_CURVE_LABELS:
-                verdict = judge.verdict(self.held_out(scored, most), self.kind.is_balanced)
+                verdict = judge.verdict(self.held_out(scored, most), self.kind.is_exclusive)
                 found.update({most: verdict} if verdict and verdict.interval else {})
         if count not in found:
             return None

@@ -12,19 +12,21 @@ from ...util.config.fitting import DATA_FLAGS
 from ...util.config.labelling import ReviewSettings
 from ...util.config.recipes import layers_of
 from ...util.config.request import Request, merged
-from ...util.data.sources import Choices, DataSet, Samples, open_images
-from ...util.data.sources.listing import SourceTable
-from ...util.data.sources.opening import list_source
-from ...util.data.sources.splitting import lots_of
-from ...util.data.sources.strings import some
+from ...util.data.choices import Choices
+from ...util.data.dataset import DataSet
+from ...util.data.listing import SourceTable
+from ...util.data.opening import list_source, open_images
+from ...util.data.samples import Samples
+from ...util.data.splitting import lots_of
+from ...util.data.strings import some
 from ...util.errors import UserError
 from ...util.io.run_folder import read_document
 from ...util.report.review_files import Case, Review, refuse_to_lose_labels
 from ...util.tracking.log import quietly
-from ..evaluation import suspects
 from ..features.evidence import Evidence, Folds, Images
 from ..features.probe import Probe
 from ..fit.search import Notes
+from ..label_kinds import kind_of
 from ..training.splits import as_labelled, facts_of, open_splits, open_whole
 from ..weights import Weights, load_weights
 from .choice import choose
@@ -196,7 +198,7 @@ class _Reviewer:
             )
             outputs = {name: (x + more[name]) / 2 for name, x in outputs.items()}
         verdict = self.folds.judge.verdict(
-            outputs["train"][self.folds.rows], probe.kind.is_balanced
+            outputs["train"][self.folds.rows], probe.kind.is_exclusive
         )
         assert verdict
         self.outputs = {
@@ -230,7 +232,8 @@ class _Reviewer:
         labels = np.concatenate([x.labels for x in parts.values()])
         places = [(x.samples, index) for x in parts.values() for index in range(len(x))]
         rows = np.flatnonzero(np.isfinite(outputs).all(1))
-        scores, suggested = suspects.suspicion(outputs[rows], labels[rows])
+        kind = kind_of(labels)
+        scores, suggested = kind.suspicion(outputs[rows], labels[rows]), kind.answers(outputs[rows])
         return [
             Case(places[rows[n]][0], places[rows[n]][1], float(scores[n]), suggested[n])
             for n in np.argsort(-scores, kind="stable")

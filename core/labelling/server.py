@@ -14,7 +14,8 @@ from flask import Flask, Response, abort, redirect, render_template, request
 from werkzeug.exceptions import HTTPException
 from werkzeug.serving import WSGIRequestHandler, make_server
 
-from ...util.data.images import BadImage, Reader
+from ...util.data.codecs.picture import BadImage
+from ...util.data.images.reader import Reader
 from ...util.errors import UserError
 from ...util.report.pictures import preview
 from .session import Session, Tile

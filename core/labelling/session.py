@@ -11,14 +11,13 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from ...util.data.digests import digests
-from ...util.data.sources import Samples
-from ...util.data.sources.cells import appearance, composed
-from ...util.data.sources.splitting import lots_of
-from ...util.data.sources.storage import FileSamples, file_size
-from ...util.data.sources.strings import Names
+from ...util.data.folders.storage import FileSamples, file_size
+from ...util.data.samples import Samples
+from ...util.data.splitting import lots_of
+from ...util.data.strings import Names
+from ...util.data.tables.cells import appearance, composed
 from ...util.errors import UserError
 from ..evaluation.held_out import LEAST_RANDOM
-from ..evaluation.suspects import suspicion
 from .choice import Pick, choose
 from .embedding import Embedder, Embedding
 from .learner import Learner
@@ -213,7 +212,8 @@ class Session:
             return []
         # The pool's soft targets would echo a wrong label.
         outputs = learner.held_out(np.arange(len(rows)), len(rows), with_pool=False)
-        scores, said = suspicion(np.nan_to_num(outputs), learner.labels)
+        scores = learner.kind.suspicion(np.nan_to_num(outputs), learner.labels)
+        said = learner.kind.answers(outputs)
         found = [
             (self._tile(learner.rows[n], rows[n].label, rows[n].label), _named(learner, said[n]))
             for n in np.argsort(-scores, kind="stable")
@@ -262,7 +262,7 @@ class Session:
 
 
 def _named(learner: Learner, label: np.ndarray) -> Label:
-    if learner.several:
+    if learner.kind.multi_label:
         return tuple(itertools.compress(learner.classes, label))
     return (learner.classes[int(label)],)
 

@@ -10,8 +10,8 @@ import numpy as np
 from ...util.config.architecture import DataFacts
 from ...util.config.request import Request
 from ...util.data.digests import digests
-from ...util.data.images import Reader
-from ...util.data.sources import Samples
+from ...util.data.images.reader import Reader
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ...util.tracking.log import quietly

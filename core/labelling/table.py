@@ -14,14 +14,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Iterator, Mapping, NamedTuple, Optional, Tuple
 
-from ...util.data.sources import Choices
-from ...util.data.sources.cells import as_list, composed, exactly, path_cell, several
-from ...util.data.sources.image_table import read_whole_table
-from ...util.data.sources.labels import combines_labels, is_multi_label, splitter
-from ...util.data.sources.listing import IGNORED, TRAIN
-from ...util.data.sources.tables import HEADINGS, TABLE_LIMIT_BYTES, known_header
+from ...util.data.choices import Choices
+from ...util.data.labels import combines_labels, is_multi_label, splitter
+from ...util.data.listing import IGNORED, TRAIN
+from ...util.data.tables.cells import as_list, composed, exactly, path_cell, several
+from ...util.data.tables.delimited import HEADINGS, TABLE_LIMIT_BYTES, known_header
+from ...util.data.tables.image_table import read_whole_table
 from ...util.errors import UserError
-from ...util.io.outputs import write_table
+from ...util.io.result_files import write_table
 from ...util.io.text import read_text
 
 #: An image's classes, or None if it has not been labelled.

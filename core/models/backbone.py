@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
-from ...util.data.fields import Fields
+from ...util.data.batches.batch_fields import Fields
 from .program import Batch, Program, Segment, ending_in, is_under
 
 

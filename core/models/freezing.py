@@ -5,6 +5,7 @@ from __future__ import annotations
 from fnmatch import fnmatchcase
 from typing import Sequence
 
+from ...util.config.needs import needs_of
 from ...util.config.settings import Settings
 from ...util.errors import UserError, did_you_mean
 from ..planning.plan import check_block_counts
@@ -33,7 +34,7 @@ def freeze(network: Backbone, s: Settings) -> None:
     below = set()
     if s.lora_full_blocks:
         below = inside(groups[: len(groups) - s.lora_full_blocks])
-    elif s.linear_probe or s.lora_rank:
+    elif needs_of(s).is_probe or s.lora_rank:
         below = parameters.keys() - inside([network.head_parts()])
     for name in frozen | below:
         parameters[name].requires_grad_(False)

@@ -6,7 +6,7 @@ from typing import Any, Callable, Collection, Iterable, List, Mapping, Sequence,
 
 from torch import Tensor, nn
 
-from ...util.data.fields import Fields
+from ...util.data.batches.batch_fields import Fields
 
 Batch = Mapping[str, Tensor]
 Link = Callable[[Tensor, Batch], Tensor]

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Sequence, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ...util.config.request import Request
-from ...util.data.fields import Allowed, Target
-from ...util.data.sources import DataSet, Samples
+from ...util.data.batches.batch_fields import Allowed, Target, are_known
+from ...util.data.dataset import DataSet
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ..evaluation.classifier_validation import ClassifierValidation
 from ..evaluation.validation import Context, Validation
+from ..label_kinds import kind_of
+from ..label_kinds.kind import ClassKind
 from ..models.backbone import Backbone
 from ..models.losses import Criterion, class_weights
 from ..models.program import Link, Segment, ending_in
@@ -54,13 +56,10 @@ class Classification(Objective):
     def _class_weights(self, samples: Samples) -> Tensor:
         s, count, labels = self.plan.settings, len(self.plan.spec.classes), samples.labels
         assert labels is not None
-        if labels.ndim == 1:
-            known = labels[labels >= 0]
-            counts = np.bincount(known, minlength=count)
-        else:
-            known = labels[(labels >= 0).any(1)]
-            counts = np.count_nonzero(known > 0, axis=0)
-        weights = class_weights(counts.tolist(), len(known), s.loss_weight, s.loss == "bce")
+        counts = cast(ClassKind, kind_of(labels)).counts(labels, count).tolist()
+        weights = class_weights(
+            counts, int(are_known(labels).sum()), s.loss_weight, s.loss == "bce"
+        )
         if s.pos_weight and len(s.pos_weight) not in (1, count):
             raise UserError(f"--pos_weight takes 1 or {count} values, not {len(s.pos_weight)}.")
         return weights * torch.tensor(s.pos_weight or 1.0)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ...util.config.request import Request
-from ...util.data.sources import DataSet
-from ...util.data.views import MoreViews
+from ...util.data.batches.views import MoreViews
+from ...util.data.dataset import DataSet
 from ..evaluation.pretraining_validation import PretrainingValidation
 from ..evaluation.validation import Context, Validation
 from ..models.backbone import Backbone

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...util.config.request import Request
-from ...util.data.sources import DataSet
+from ...util.data.dataset import DataSet
 from ..backends.protocol import Tensors
 from ..models.backbone import Backbone
 from ..models.program import Batch, Segment, ending_in

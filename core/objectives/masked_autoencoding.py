@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...util.config.request import Request
-from ...util.data.sources import DataSet
-from ...util.data.views import MoreViews
+from ...util.data.batches.views import MoreViews
+from ...util.data.dataset import DataSet
 from ..backends.optimizers import OptimizerSpec
 from ..evaluation.pretraining_validation import PretrainingValidation
 from ..evaluation.validation import Context, Validation

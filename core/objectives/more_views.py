@@ -7,8 +7,8 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from ...util.data.fields import Field, Fields
-from ...util.data.views import ForEachView
+from ...util.data.batches.batch_fields import Field, Fields
+from ...util.data.batches.views import ForEachView
 from ..models.program import Batch, Segment
 
 #: Field X of the further views is `more_X`, with an axis for the views after the rows.

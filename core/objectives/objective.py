@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...util.config.request import Request
-from ...util.data.images import Reader
-from ...util.data.sources import DataSet
+from ...util.data.dataset import DataSet
+from ...util.data.images.reader import Reader
 from ..backends.optimizers import OptimizerSpec
 from ..backends.protocol import Tensors, Trainable
 from ..evaluation.validation import Context, Validation
@@ -34,10 +34,7 @@ class Objective(Trainable):
     def __init__(self, network: Backbone, plan: Plan, data: DataSet) -> None:
         super().__init__(network, fields=network.training_fields(plan.settings))
         self.plan, self.rows_interact = plan, network.has_batch_statistics
-        s = plan.settings
-        self.reader = Reader(
-            plan.spec.preprocessing, s.pixel_type or "uint8", s.max_pixels, s.fast_decode
-        )
+        self.reader = Reader.of(plan.spec.preprocessing, plan.settings)
 
     def run(self, segments: Sequence[Segment]) -> None:
         """The last segment ends in the criterion. What no segment owns does not train."""

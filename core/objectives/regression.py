@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...util.config.request import Request
-from ...util.data.fields import Number, are_known
-from ...util.data.sources import Samples
+from ...util.data.batches.batch_fields import Number, are_known
+from ...util.data.samples import Samples
 from ..models.program import Batch
 from .classification import Classification
 from .linear_probing import LinearProbing
@@ -22,7 +22,7 @@ class Regression(Classification):
         return bool(request.settings.regression)
 
     def learn_from(self, samples: Samples) -> None:
-        labels, (mean, std) = np.asarray(samples.labels), self.plan.spec.flat.target_scale
+        labels, (mean, std) = np.asarray(samples.labels), self.plan.spec.classifier.target_scale
         self.fields["target"] = Number((labels - mean) / std)
         self.fields["allowed"] = Number(are_known(labels))
         self.criterion, self.terms = _squared_error, ("loss", "loss_mse")

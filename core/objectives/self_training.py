@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from ...util.config.request import Request
-from ...util.data.fields import Field
-from ...util.data.sampler import Key
-from ...util.data.sources import DataSet
-from ...util.data.views import PoolViews
+from ...util.data.batches.batch_fields import Field
+from ...util.data.batches.sampler import Key
+from ...util.data.batches.views import PoolViews
+from ...util.data.dataset import DataSet
 from ..backends.protocol import Tensors
-from ..evaluation.labeller import Labeller
+from ..evaluation.pseudo_labeller import Labeller
 from ..evaluation.validation import Context, Validation
 from ..models.backbone import Backbone
 from ..models.kernels import Tunable

@@ -6,6 +6,7 @@ import functools
 import math
 from dataclasses import dataclass, replace
 
+from ...util.config.needs import needs_of
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec, VitSpec
 
@@ -79,21 +80,17 @@ def input_bytes(model: ModelSpec, s: Settings) -> dict[str, int]:
     sizes["order"], sizes["target"] = 4 * spec.patches, 4 * len(model.classes)
     sizes["allowed"] = sizes["target"] * (s.loss == "bce")
     sizes["drop_path"] = 8 * spec.depth * bool(s.drop_path and spec.depth > 1)
-    return {name: size * views_in_a_row(s) for name, size in sizes.items()}
+    return {name: size * needs_of(s).views for name, size in sizes.items()}
 
 
 def distilled_values(spec: ModelSpec, teacher: ModelSpec) -> int:
     """The teacher's features that one image's loss compares."""
-    return spec.flat.patches * teacher.flat.embed_dim
+    return spec.flat.patches * teacher.vit.embed_dim
 
 
 def rebuilt_values(model: ModelSpec) -> int:
     """How many pixel values an MAE predicts for one image."""
     return (model.flat.patches - model.flat.visible_patches) * model.flat.patch_values
-
-
-def views_in_a_row(s: Settings) -> int:
-    return 1 + (s.unlabelled_ratio if s.unlabelled else bool(s.contrast_weight))
 
 
 def training_flops(spec: ModelSpec) -> int | None:

@@ -7,7 +7,8 @@ import logging
 from typing import Any
 
 from ...util.config.batch import usable_cores
-from . import memory
+from ...util.config.needs import needs_of
+from . import ipu_memory
 from .costs import input_bytes, segment_costs
 from .plan import Plan
 from .stages import feeds, stages_for
@@ -30,7 +31,7 @@ def plan_record(plan: Plan) -> dict[str, Any]:
         "bytes_per_image": _bytes_per_image(plan),
         "stages": [{**dataclasses.asdict(x), "blocks": x.blocks} for x in plan.stages],
     }
-    if s.contrast_weight:
+    if needs_of(s).contrasts_rows:
         record["contrast_pool"] = s.contrast_pool
     if s.device == "ipu":
         rows = [{**dataclasses.asdict(m), "total_mb": m.total_mb} for m in _memories(plan)]
@@ -72,7 +73,7 @@ def explain(plan: Plan) -> None:
     if s.device == "ipu":
         _explain_memory(plan)
         _explain_ipu_use(plan)
-    if s.contrast_weight:
+    if needs_of(s).contrasts_rows:
         log.info(
             f"Contrastive pool: {s.contrast_pool} images in two views each, from a micro-batch of "
             "every replica. Accumulation does not enlarge it."
@@ -115,9 +116,9 @@ def _bytes_per_image(plan: Plan) -> int:
     return sum(sizes[name] for name in (sent if plan.settings.device == "ipu" else set(sent)))
 
 
-def _memories(plan: Plan) -> list[memory.IpuMemory]:
+def _memories(plan: Plan) -> list[ipu_memory.IpuMemory]:
     batch = plan.batch
-    return memory.estimate(
+    return ipu_memory.estimate(
         plan.spec, plan.stages, plan.settings, batch.micro, batch.local_replicas, plan.teacher
     )
 
@@ -132,10 +133,10 @@ def _explain_memory(plan: Plan) -> None:
         log.info(
             f"  IPU {m.ipu}: weights and gradients {m.weights_mb:.0f}, optimizer state "
             f"{m.optimizer_mb:.0f}, activations {m.activations_mb:.0f}, code and scratch "
-            f"{m.other_mb:.0f}: {m.total_mb:.0f} of {memory.IPU_MB}"
+            f"{m.other_mb:.0f}: {m.total_mb:.0f} of {ipu_memory.IPU_MB}"
         )
     log.info(f"Host to device: {_bytes_per_image(plan):,} bytes per image")
-    if memory.overflow_mb(memories):
+    if ipu_memory.overflow_mb(memories):
         log.warning(
             "By this estimate the model does not fit. Try --half, more --ipus, a smaller "
             "--batch_size, --rts or --offload_optimizer."

@@ -19,9 +19,11 @@ from ...util.config.batch import (
     plan_loader,
     with_default_global_batch,
 )
+from ...util.config.devices import traits_of
+from ...util.config.needs import needs_of
 from ...util.config.request import Request
 from ...util.config.schedule import Schedule, default_epochs, updates_per_epoch
-from ...util.config.settings import Settings
+from ...util.config.settings import Settings, tagged
 from ...util.config.spec import DecoderSpec, ModelSpec
 from ...util.errors import UserError
 from ...util.io.files import cache_folder
@@ -89,7 +91,7 @@ def make_plan(
     for depth in depths(segment_costs(spec))[:1]:
         check_block_counts(s, depth)
 
-    if teacher and device == "ipu" and not teacher.is_vit:
+    if teacher and traits_of(device).needs_vit and not teacher.is_vit:
         raise UserError(
             f"--teacher is refused on the IPU: it is {teacher.backbone}, and only our own ViT can "
             "be cut into stages. Use a ViT, such as facebook/dinov2-small, or --device cuda or cpu."
@@ -117,7 +119,7 @@ def make_plan(
         lr=s.blr * batch.total / 256 if s.lr is None else s.lr,
         epochs=s.epochs or s.start_epoch + default_epochs(request.task, steps_per_epoch),
     )
-    if s.contrast_weight:
+    if needs_of(s).contrasts_rows:
         request = request.changed(contrast_pool=batch.micro * batch.replicas)
     schedule = Schedule.of(request.settings, steps_per_epoch)
     plan = Plan(request, spec, batch, stages, least, schedule, teacher)
@@ -138,18 +140,18 @@ def _with_model(request: Request, spec: ModelSpec, data: DataFacts | None) -> Re
     s = request.settings
     values: dict[str, Any] = {name: getattr(spec.flat, name) for name in SPEC_SETTINGS}
     values["pixel_type"] = s.pixel_type or ("float32" if data and data.deep else "uint8")
-    adapting = spec.classes and s.finetune and not (s.linear_probe or s.reinitialise)
+    adapting = spec.classes and s.finetune and not (needs_of(s).is_probe or s.reinitialise)
     values["layer_decay"] = s.layer_decay or (0.75 if adapting else 1.0)
     if not (spec.has_decoder or spec.classes):
         values.update({field.name: None for field in dataclasses.fields(DecoderSpec)})
     if spec.classes:
-        values["cls_token"] = not spec.flat.global_pool
+        values["cls_token"] = not spec.classifier.global_pool
         values["nb_classes"] = len(spec.classes)
         loss, metric = ("bce", "map") if spec.multi_label else ("ce", "acc1")
         loss, metric = ("mse", "rmse") if spec.regression else (loss, metric)
         values.update(loss=s.loss or loss, best_metric=s.best_metric or metric)
     if not spec.is_vit:
-        values.update(dict.fromkeys(rules.VIT_SETTINGS.split()))
+        values.update(dict.fromkeys(tagged("vit")))
     return request.changed(**values)
 
 
@@ -171,8 +173,8 @@ def _native_stages(s: Settings, costs: Costs) -> tuple[Stage, ...]:
 def _with_accumulators(request: Request, spec: ModelSpec) -> Request:
     """LayerScale stays in float32, and PopART cannot add its gradient to a half accumulator."""
     s = request.settings
-    trains_blocks = not (s.eval or s.linear_probe) and (not s.lora_rank or s.lora_full_blocks)
-    if s.precision != "fp16" or not (spec.flat.layer_scale and trains_blocks):
+    trains_blocks = not (s.eval or needs_of(s).is_probe) and (not s.lora_rank or s.lora_full_blocks)
+    if s.precision != "fp16" or not (spec.vit.layer_scale and trains_blocks):
         return request
     if "float32_accumulators" in request.typed:
         return request.reduced("float32_accumulators", True, "LayerScale trains in float32")

@@ -17,7 +17,7 @@ from ...util.config.request import Request
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
 from ...util.errors import UserError
-from . import memory
+from . import ipu_memory
 from .costs import segment_costs
 from .stages import Stage, balanced, depths, devices_spanned, forward_stages, stages_of
 
@@ -86,7 +86,9 @@ def _stages(
         if total and not s.batch_size:  # It shrinks until the pipeline has its accumulation.
             rows = max(smallest, min(micro, total // replicas // (2 * forward_stages(stages) - 1)))
         local_replicas = max(1, replicas // ranks)
-        return memory.overflow_mb(memory.estimate(spec, stages, s, rows, local_replicas, teacher))
+        return ipu_memory.overflow_mb(
+            ipu_memory.estimate(spec, stages, s, rows, local_replicas, teacher)
+        )
 
     for ipus in [s.ipus] if s.ipus else [n for n in _IPU_COUNTS if n <= depths(costs)[0]]:
         stages = stages_of(costs, balanced(costs, ipus, most_stages, overflow), ipus)

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 
 from ...util.config.auto_defaults import following
+from ...util.config.needs import needs_of
 from ...util.config.request import Request
 from ...util.config.spec import ModelSpec
-from ...util.data.collate import TrainingCollater
+from ...util.data.batches.batch_fields import are_known
+from ...util.data.batches.collate import TrainingCollater
+from ...util.data.batches.sampler import Sampler
+from ...util.data.choices import EDITION
+from ...util.data.dataset import DataSet
 from ...util.data.digests import digests
-from ...util.data.fields import are_known
-from ...util.data.sampler import Sampler
-from ...util.data.sources import DataSet
-from ...util.data.sources.choices import EDITION
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ...util.tracking.recorder import Recorder
@@ -32,7 +33,7 @@ from ..weights import Weights, load_weights
 from ..weights.teachers import planned_teacher
 from ..weights.weights_file import with_plain_head
 from .checkpoint import Checkpoint, Tally
-from .looking import MOST_DIGESTS, has_handedness
+from .label_checks import MOST_DIGESTS, has_handedness
 from .splits import Splits, as_labelled, generated_splits, open_splits, open_whole
 from .state import Consensus, Run
 
@@ -51,9 +52,12 @@ def scanned(
     settled = following(as_labelled(request, data), source, published, labels)
     splits, now = open_splits(settled, data, source, edition), settled.settings
     is_free = s.auto_defaults and request.task == "finetune" and "hflip" not in request.asked
-    is_solved = now.linear_probe and now.solve_head
     assert splits.facts
-    if is_free and not is_solved and has_handedness(splits.data.train, now, splits.facts):
+    if (
+        is_free
+        and needs_of(now).makes_updates
+        and has_handedness(splits.data.train, now, splits.facts)
+    ):
         log.info("Mirror images look like other labels, so none are trained on. See --hflip.")
         settled = settled.changed(hflip=0.0)
     return settled, splits
@@ -69,13 +73,20 @@ def planned(
     """Scan the data once for the whole job, and make the plan."""
     s = request.settings
 
-    settled, splits = ranks.by_first(lambda: scanned(request, source, published, edition))
-    teacher = ranks.by_first(lambda: planned_teacher(settled)) if s.teacher else None
+    settled, splits = ranks.on_rank_0(lambda: scanned(request, source, published, edition))
+    teacher = ranks.on_rank_0(lambda: planned_teacher(settled)) if s.teacher else None
     plan = make_plan(
         settled, s.device, ranks.size, source, splits.facts if splits else None, teacher
     )
     plan = dataclasses.replace(plan, request=plan.request.changed(output=str(request.output)))
     return plan, splits or generated_splits(plan)
+
+
+def planned_from_start(request: Request, ranks: Ranks) -> tuple[Plan, Splits, Weights | None]:
+    """A new run, with the weights of its --finetune."""
+    start = _starting_weights(request, ranks)
+    spec, published = (start.spec, start.published) if start else (None, False)
+    return (*planned(request, ranks, spec, published), start)
 
 
 def backend_for(plan: Plan, ranks: Ranks) -> Backend:
@@ -88,12 +99,12 @@ def backend_for(plan: Plan, ranks: Ranks) -> Backend:
     return backend
 
 
-def starting_weights(request: Request, ranks: Ranks) -> Weights | None:
+def _starting_weights(request: Request, ranks: Ranks) -> Weights | None:
     reference = request.settings.finetune
     if not reference:
         return None
     loaded: list[Weights] = []
-    ranks.by_first(lambda: loaded.append(load_weights(reference)))  # One download, not many.
+    ranks.on_rank_0(lambda: loaded.append(load_weights(reference)))  # One download, not many.
     return with_plain_head(loaded[0] if loaded else load_weights(reference))
 
 
@@ -105,7 +116,7 @@ def remembering(plan: Plan, splits: Splits, start: Weights | None, ranks: Ranks)
     if len(train) > MOST_DIGESTS or (start and start.may_have_learnt(plan.spec.classes)):
         return plan
     learnt = train.subset(are_known(np.asarray(train.labels)))
-    own = ranks.by_first(lambda: digests(learnt))
+    own = ranks.on_rank_0(lambda: digests(learnt))
     return dataclasses.replace(
         plan, trained_on=np.union1d(own, own if earlier is None else earlier)
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...util.config.request import Request
 from ...util.config.schedule import Schedule, updates_per_epoch
-from ...util.data.sources import Samples
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.io.run_folder import read_document
 from ...util.tracking.log import quietly

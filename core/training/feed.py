@@ -7,7 +7,7 @@ import dataclasses
 import logging
 from typing import Iterator
 
-from ...util.data.loader import LostWorker
+from ...util.data.batches.loader import LostWorker
 from ...util.process.signals import waiting
 from ..models.program import Batch
 from .state import Run

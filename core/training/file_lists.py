@@ -8,9 +8,9 @@ from typing import Dict, Tuple
 import numpy as np
 import torch
 
-from ...util.data.sources import DataSet, Samples
-from ...util.data.sources.samples import MISSING
-from ...util.data.sources.strings import Names, some
+from ...util.data.dataset import DataSet
+from ...util.data.samples import MISSING, Samples
+from ...util.data.strings import Names, some
 from ..backends.protocol import Tensors
 
 #: By name, each file's size and a checksum of its labels.

@@ -8,7 +8,6 @@ import logging
 import traceback
 from typing import Callable
 
-from ...util.config.schedule import passes
 from ...util.errors import Diverged
 from ...util.process.exits import show
 from ...util.process.signals import Interrupted
@@ -42,7 +41,7 @@ def train(run: Run, watch: Watch = lambda run: False) -> int:
                 raise
             show(error)  # A caller with more runs to make would go on after a divergence.
         else:
-            run.ranks.by_first(lambda: summarise(run, status))
+            run.ranks.on_rank_0(lambda: summarise(run, status))
             where = f"at step {run.tally.step}; see {run.plan.request.output}."
             log.info(f"{status.capitalize()} {where}{_FAREWELLS[status]}")
             run.consensus.agree()
@@ -68,14 +67,14 @@ def _train_and_save(run: Run, watch: Watch) -> str:
         except Interrupted as error:
             if not _can_save(run, error):
                 raise SystemExit(run.consensus.stop.exit_code) from None
-            _put_away(run, monitor, saver)
+            _save_on_exit(run, monitor, saver)
             return "interrupted"
         except Exception as error:
             # A checkpoint would fix the settings of a run that has not learnt anything yet.
             if _can_save(run, error) and run.tally.step > first_step:
                 traceback.clear_frames(error.__traceback__)  # They may hold what memory there is.
                 try:
-                    _put_away(run, monitor, saver)
+                    _save_on_exit(run, monitor, saver)
                     log.info(f"Step {run.tally.step} is saved. The same command continues from it.")
                 except Exception as second:
                     log.warning(f"Step {run.tally.step} could not be saved: {second}")
@@ -88,7 +87,7 @@ def _can_save(run: Run, error: BaseException) -> bool:
     return is_healthy and run.ranks.has_agreed_on(error)
 
 
-def _put_away(run: Run, monitor: Monitor, saver: Saver) -> None:
+def _save_on_exit(run: Run, monitor: Monitor, saver: Saver) -> None:
     monitor.drain()
     with contextlib.suppress(Exception):  # Reporting may be what failed.
         monitor.report()
@@ -99,20 +98,20 @@ def _updates(run: Run, monitor: Monitor, saver: Saver, watch: Watch) -> None:
     s, schedule, tally = run.plan.settings, run.plan.schedule, run.tally
     if tally.owes_evaluation:
         _evaluate(run)
-    has_had_enough = False
+    must_stop = False
     with Feed(run) as feed:
         while tally.step < run.last_step and not run.has_finished():
             before, rate = tally.step, schedule.rate(tally.step + 1)
             if run.objective.needs_weights(before + 1):
-                if run.consensus.check_in(has_had_enough)[0]:
+                if run.consensus.check_in(must_stop)[0]:
                     return
                 _hand_over_weights(run, monitor)
             batch = feed.next()
 
             # Here every rank has its batch, and none has begun the update.
             with tally.timing("train"):
-                stop, overdue, too_dear, unreadable = run.consensus.check_in(
-                    has_had_enough, saver.is_overdue(), saver.is_too_dear(), monitor.inspect(batch)
+                stop, *votes, unreadable = run.consensus.check_in(
+                    must_stop, *saver.votes(), monitor.inspect(batch)
                 )
             if stop:
                 return
@@ -124,14 +123,12 @@ def _updates(run: Run, monitor: Monitor, saver: Saver, watch: Watch) -> None:
                     step = monitor.launched(rate)
                     scoring = schedule.ends_epochs(before, step, s.eval_freq)
                     tally.owes_evaluation = scoring or step >= schedule.total_steps
-                    epochs = int(not too_dear) if s.saveckp_freq is None else s.saveckp_freq
-                    saving = schedule.ends_epochs(before, step, epochs) or step >= run.last_step
-                    saving = saving or overdue or passes(before, step, s.save_steps)
+                    saving = saver.is_due(before, step, *votes)
                     if scoring or saving:
                         outcomes += run.trainer.drain()
                 monitor.ended(outcomes)
             monitor.report()
-            has_had_enough = watch(run)
+            must_stop = watch(run)
 
             # While updates are being skipped, saving would only push good checkpoints out.
             is_sound = tally.loss is not None and not tally.skipped_in_a_row

@@ -29,7 +29,7 @@ def find_checkpoint(request: Request, ranks: Ranks) -> tuple[Path, Checkpoint] |
         found = _choose(request)
         return found[0] if found else None
 
-    path = ranks.by_first(choose)
+    path = ranks.on_rank_0(choose)
     return (path, Checkpoint.load(path)) if path and not found else found
 
 

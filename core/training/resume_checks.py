@@ -14,8 +14,8 @@ from ...util.config.auto_defaults import governed
 from ...util.config.fields import fields_of
 from ...util.config.flags import show
 from ...util.config.request import Request, as_plain
-from ...util.config.settings import Settings
-from ...util.data.sources.choices import EDITION
+from ...util.config.settings import Settings, tagged
+from ...util.data.choices import EDITION
 from ...util.errors import UserError
 from ...util.io.addresses import concealed
 from ...util.process.ranks import Ranks
@@ -27,20 +27,6 @@ from .checkpoint import Checkpoint, Record
 from .splits import Splits
 
 log = logging.getLogger("ipumae")
-# Left unset, these were worked out when the run began, and stand.
-_STANDING = (
-    "finetune",
-    "epochs",
-    "pixel_type",
-    "layer_decay",
-    "global_batch_size",
-    "contrast_pool",
-    "mean",
-    "std",
-)
-# What these lead to is compared instead.
-_DERIVING = ("model", "blr", "cls_token", "optimizer_step")
-_UNREMARKABLE = ("config", "resume", "output", "local_rank", "auto_defaults")
 
 
 def prepare_resume(
@@ -50,7 +36,7 @@ def prepare_resume(
     try:
         plan, splits = _planned_as_stored(request, ranks, checkpoint)
         if splits.facts and splits.digest() != checkpoint.record.data:
-            splits = ranks.by_first(partial(split_as_before, plan.request, splits, checkpoint))
+            splits = ranks.on_rank_0(partial(split_as_before, plan.request, splits, checkpoint))
         backend = backend_for(plan, ranks)
     except UserError as error:
         raise _refusal(request, str(error)) from None
@@ -100,7 +86,7 @@ def _continuing(request: Request, record: Record) -> Request:
             f"{request.output} holds a {record.task} run. To start from its weights, pass "
             f"--finetune {shlex.quote(str(request.output))} with another --output."
         )
-    unset = [name for name in _STANDING if getattr(request.settings, name) is None]
+    unset = [name for name in tagged("settled") if getattr(request.settings, name) is None]
     unset = [name for name in unset if name in record.settings]
     paths = (request.settings.finetune or "", record.settings["finetune"] or "")
     if all(paths) and len({os.path.realpath(os.path.expanduser(path)) for path in paths}) == 1:
@@ -122,7 +108,7 @@ def _check_same_run(plan: Plan, data: dict[str, Any], record: Record) -> None:
     changed = {
         name: f"{name}: {show(before[name])} -> {show(value)}"
         for name, value in now.items()
-        if value != before[name] and name not in (*_DERIVING, *_UNREMARKABLE)
+        if value != before[name] and name not in tagged("uncompared")
     }
     refused = [text for name, text in changed.items() if not fields[name].rule.movable]
     iterations = before["device_iterations"]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...util.config.request import as_plain
+from ...util.config.schedule import passes
 from ...util.errors import Failure
 from ..backends.protocol import Tensors, TrainerState
 from ..planning.costs import training_flops
@@ -48,10 +49,21 @@ class Saver:
         self.spent = 0.0
         self.is_secured = False
 
-    def is_overdue(self) -> bool:
-        return time.monotonic() - self.saved_at > 60 * self.run.plan.settings.save_minutes
+    def votes(self) -> tuple[bool, bool]:
+        """What this rank's clock says. The ranks pool their votes, and give them to `is_due`."""
+        minutes = (time.monotonic() - self.saved_at) / 60
+        return minutes > self.run.plan.settings.save_minutes, self._is_too_costly()
 
-    def is_too_dear(self) -> bool:
+    def is_due(self, before: int, step: int, is_overdue: bool, is_too_costly: bool) -> bool:
+        """Whether to save after the updates that led from step `before` to `step`."""
+        s, schedule = self.run.plan.settings, self.run.plan.schedule
+        epochs = int(not is_too_costly) if s.saveckp_freq is None else s.saveckp_freq
+        is_planned = schedule.ends_epochs(before, step, epochs) or passes(
+            before, step, s.save_steps
+        )
+        return is_planned or is_overdue or step >= self.run.last_step
+
+    def _is_too_costly(self) -> bool:
         """Whether another save like the last would overspend their share of the time.
 
         The first never does. The run's last save is allowed for too.
@@ -67,7 +79,7 @@ class Saver:
             return None
         with run.tally.timing("saving"):
             # One copy of the state at a time.
-            run.ranks.by_first(lambda: self.writer.wait(None if self.took is None else 0))
+            run.ranks.on_rank_0(lambda: self.writer.wait(None if self.took is None else 0))
             started = time.monotonic()
             with run.in_trainer():
                 trained, state = run.trainer.weights(), run.trainer.state_dict()
@@ -75,7 +87,7 @@ class Saver:
             run.count_retracted()
             self.spent += self.took or 0
             self.saved_at, self.took = started, None if run.ranks.is_first else 0.0
-            run.ranks.by_first(lambda: self._submit(trained, weights, state))
+            run.ranks.on_rank_0(lambda: self._submit(trained, weights, state))
         self.saved_step = run.tally.step
         return weights
 
@@ -120,7 +132,7 @@ class Saver:
 
     def flush(self) -> None:
         with self.run.tally.timing("saving"):
-            self.run.ranks.by_first(self.writer.wait)
+            self.run.ranks.on_rank_0(self.writer.wait)
 
     def save_for_good(self) -> None:
         """On the way out, when no earlier write's failure may stand in the way."""

@@ -17,19 +17,23 @@ from ...util.config.request import Request
 from ...util.config.rules import consistent
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
-from ...util.data.fields import are_known, target_scale
+from ...util.data.batches.batch_fields import are_known, target_scale
+from ...util.data.choices import EDITION, Choices
+from ...util.data.dataset import DataSet
 from ...util.data.generated import generated_data
-from ...util.data.images import band_statistics, survey
+from ...util.data.images.statistics import band_statistics, survey
+from ...util.data.labels import check_val_classes
+from ...util.data.omissions import warn_of_pages
+from ...util.data.opening import open_data
+from ...util.data.pool import open_pool
+from ...util.data.samples import Samples
 from ...util.data.selection import Selection
-from ...util.data.sources import Choices, DataSet, Samples, hold_out, open_data, take_labels
-from ...util.data.sources.choices import EDITION
-from ...util.data.sources.doubts import warn_of_pages
-from ...util.data.sources.labels import check_val_classes
-from ...util.data.sources.pool import open_pool
+from ...util.data.splitting import hold_out, take_labels
 from ...util.errors import UserError
 from ..evaluation.logistic import folds
+from ..label_kinds import kind_of
 from ..planning.plan import GENERATED_BATCHES, Plan
-from .looking import with_copies_grouped
+from .label_checks import with_copies_grouped
 
 DEFAULT_VAL_SPLIT = 0.1
 _GENERATED_VAL_IMAGES = 256
@@ -84,7 +88,7 @@ def _choices(s: Settings, edition: int) -> Choices:
 def as_labelled(request: Request, data: DataSet) -> Request:
     """With --multi_label, where the data itself gives an image several labels."""
     s, labels = request.settings, data.train.labels
-    if s.multi_label or labels is None or labels.ndim == 1:
+    if s.multi_label or labels is None or not kind_of(labels).multi_label:
         return request
     unset = dict.fromkeys({"loss", "best_metric"} - request.typed)
     return consistent(request.changed(multi_label=True, **unset))

@@ -7,8 +7,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any, Iterator
 
-from ...util.data.collate import TrainingCollater
-from ...util.data.sampler import Sampler
+from ...util.data.batches.collate import TrainingCollater
+from ...util.data.batches.sampler import Sampler
 from ...util.process.ranks import Ranks
 from ...util.process.signals import Interrupted, StopRequest
 from ...util.tracking.recorder import Recorder

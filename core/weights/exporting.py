@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Iterator
 
-from ...util.data.sources import Samples
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.io.files import PARTIAL_SUFFIX, sync, writing
 from . import weights_file
@@ -81,7 +81,7 @@ def export_weights(
         log.warning(
             "Other tools read one page of a TIFF: stack the pages before their preprocessing."
         )
-    if format != "onnx" and (thresholds := weights.spec.flat.thresholds):
+    if format != "onnx" and (thresholds := weights.spec.classifier.thresholds):
         named = weights.spec.classes[-len(thresholds) :]
         where = "model.json" if format == "mae" else 'config.json, under "ipumae"'
         log.warning(

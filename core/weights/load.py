@@ -18,8 +18,8 @@ from ...util.io.addresses import concealed, revealed
 from ...util.io.tensorfile import DamagedFile
 from . import remote, weights_file
 from .formats import (
+    conversion,
     dinov2_format,
-    foreign,
     mae_format,
     onnx_format,
     timm_format,
@@ -80,10 +80,10 @@ def model_files(reference: str) -> Files | None:
     folder = path.parent if path.name in _MODEL_FILES else path
     if not path.exists() or not (folder / "config.json").is_file():
         return None
-    if not {"model_type", "architecture"} & set(foreign.read_json(folder / "config.json")):
+    if not {"model_type", "architecture"} & set(conversion.read_json(folder / "config.json")):
         return None
     ours = folder / _MODEL_FILES[0]
-    if ours.is_file() and foreign.is_safetensors(ours) and tensorfile.has_header(ours):
+    if ours.is_file() and conversion.is_safetensors(ours) and tensorfile.has_header(ours):
         return None
 
     def find(name: str) -> Path | None:
@@ -95,7 +95,7 @@ def model_files(reference: str) -> Files | None:
 
 def config_of(files: Files, name: str = "config.json") -> dict:
     path = files(name)
-    return foreign.read_json(path) if path else {}
+    return conversion.read_json(path) if path else {}
 
 
 def tensors_of(files: Files, source: str) -> dict[str, Tensor]:
@@ -113,7 +113,9 @@ def tensors_of(files: Files, source: str) -> dict[str, Tensor]:
             unanswered.append(error)
             continue
         if paths and all(paths):
-            states = [foreign.state_of(foreign.read_file(path), path) for path in paths if path]
+            states = [
+                conversion.state_of(conversion.read_file(path), path) for path in paths if path
+            ]
             return {key: tensor for state in states for key, tensor in state.items()}
     if unanswered:
         raise unanswered[0]
@@ -185,9 +187,9 @@ def _local(path: Path) -> Weights:
 def _file(path: Path) -> Weights:
     if path.suffix == ".onnx":
         return onnx_format.read(path)
-    if foreign.is_safetensors(path) and tensorfile.has_header(path):
+    if conversion.is_safetensors(path) and tensorfile.has_header(path):
         return weights_file.read(path)
-    content = foreign.read_file(path)
+    content = conversion.read_file(path)
     if dinov2_format.is_content(content, path):
         return dinov2_format.read(content, path)
     return mae_format.read(content, path)

@@ -19,14 +19,14 @@ log = logging.getLogger("ipumae")
 
 
 def fits_float32(spec: ModelSpec) -> bool:
-    std = spec.flat.target_scale[1]
+    std = spec.classifier.target_scale[1]
     return _is_in_range(spec) and _step(spec) <= _NEGLIGIBLE * std
 
 
 def in_label_units(weights: Weights) -> Weights:
     """With the labels' mean and standard deviation folded into the head."""
-    spec, (mean, std) = weights.spec, weights.spec.flat.target_scale
-    if spec.flat.target_scale == FlatSpec.target_scale:
+    spec, (mean, std) = weights.spec, weights.spec.classifier.target_scale
+    if spec.classifier.target_scale == FlatSpec.target_scale:
         return weights
     if not _is_in_range(spec):
         raise UserError(
@@ -51,9 +51,9 @@ def in_label_units(weights: Weights) -> Weights:
 
 
 def _is_in_range(spec: ModelSpec) -> bool:
-    (mean, std), (least, most) = spec.flat.target_scale, _FLOAT32_RANGE
+    (mean, std), (least, most) = spec.classifier.target_scale, _FLOAT32_RANGE
     return least < std and abs(mean) + std < most
 
 
 def _step(spec: ModelSpec) -> float:
-    return float(np.spacing(np.float32(abs(spec.flat.target_scale[0]))))
+    return float(np.spacing(np.float32(abs(spec.classifier.target_scale[0]))))

@@ -7,7 +7,7 @@ import time
 
 from ipumae.core.backends.native.trainer import NativeTrainer
 from ipumae.core.models.program import Segment
-from ipumae.util.data.collate import TrainingCollater
+from ipumae.util.data.batches.collate import TrainingCollater
 from ipumae.util.process.launch import Launch
 
 

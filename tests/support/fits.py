@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ipumae.core.training import pace
+from ipumae.core.training import timing
 from ipumae.core.weights import export_weights
 from support import ipumae, summary
 from support.weights import small
@@ -19,7 +19,7 @@ HEADS_ONLY = ("--time_limit", "0.01s")
 @pytest.fixture(scope="module", autouse=True)
 def short_trials():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pace, "_MOST_TRIAL_UPDATES", 2)
+        patch.setattr(timing, "_MOST_TRIAL_UPDATES", 2)
         yield
 
 

@@ -12,7 +12,8 @@ import tifffile
 from PIL import Image
 
 from ipumae.util.config.spec import Preprocessing
-from ipumae.util.data.images import Reader, decode, read_header
+from ipumae.util.data.codecs.decoding import decode, read_header
+from ipumae.util.data.images.reader import Reader
 
 
 def picture(height=40, width=56, bands=3, seed=0):

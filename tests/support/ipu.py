@@ -11,7 +11,7 @@ import torch
 from ipumae.core.models import build
 from ipumae.core.models.losses import Criterion
 from ipumae.core.weights import load_weights
-from ipumae.util.data.collate import TrainingCollater
+from ipumae.util.data.batches.collate import TrainingCollater
 from support import ROOT, events, ipumae, losses, tensors, tiny
 
 DOUBLES = ROOT / "tests" / "doubles"

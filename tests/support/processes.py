@@ -22,7 +22,7 @@ _PRELOADED = (
     "pytest",
     "torch._dynamo",
     "timm.optim",
-    "ipumae.core.workflows.training_job",
+    "ipumae.core.training.job",
     "ipumae.util.report",
 )
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..process.launch import Launch
+from .needs import needs_of
 from .request import Request
 from .settings import Settings
 
@@ -67,7 +68,7 @@ def with_default_global_batch(
 
 def least_micro_batch(s: Settings, images: int | None) -> int:
     """Each process needs a pair to mix, and on the IPU one process loads for many replicas."""
-    if s.linear_probe:
+    if needs_of(s).is_probe:
         return min(default_micro_batch(images), _LEAST_PROBE_ROWS)
     return 1 if s.device == "ipu" else 2
 
@@ -99,12 +100,12 @@ def plan_batch(s: Settings, on_ipu: bool, ranks: int, micro: int, least: int = 1
         micro = max([n for n in fitting if total // replicas // n >= least] or [1])
     if total % (micro * replicas):
         raise UserError(_uneven(total, micro, replicas, "replicas" if on_ipu else "processes"))
-    if s.linear_probe and micro == 1:
+    if needs_of(s).is_probe and micro == 1:
         raise UserError(
             "--linear_probe normalises features over each micro-batch, so --batch_size must be "
             "at least 2."
         )
-    if s.contrast_weight and micro * replicas == 1:
+    if needs_of(s).contrasts_rows and micro * replicas == 1:
         raise UserError(
             "--contrast_weight needs other images to contrast with. Raise --batch_size."
         )

@@ -31,6 +31,7 @@ class Rule:
     count: Sequence[int] = ()  # For a list: the lengths that it may have.
     only: str = ""  # "pretrain" or "finetune", if it belongs to one of them.
     movable: bool = False  # Whether a resume may change it.
+    tags: str = ""  # Words of `settings.TAGS`.
     aliases: Sequence[str] = ()
     required: bool = False
     positional: bool = False

@@ -12,18 +12,11 @@ from .durations import seconds_in
 from .fields import Field, fields_of, setting
 from .paths import check_exists
 from .request import request_from
-from .settings import METRICS, POSITIVE, SOURCES, Ints, ReadingSettings, Settings
+from .settings import METRICS, POSITIVE, SOURCES, Ints, ReadingSettings, Settings, tagged
 
-#: How the labelled images are read, and where a network runs. `review` takes these too.
-DATA_FLAGS = (
-    *("seed", "multi_label", "regression", "ignore_labels", "bands", "pages_as_bands", "nodata"),
-    *("max_pixels", *fields_of(ReadingSettings)),
-)
-DEVICE_FLAGS = (
-    *("device", "precision", "half", "num_workers", "timeout"),
-    *("ipus", "replica", "pod", "ipu_model", "cache_dir"),
-)
-_SHARED = (*DATA_FLAGS, "max_labels", "max_bad_fraction", "hflip", "vflip", "rot90", *DEVICE_FLAGS)
+DATA_FLAGS = (*tagged("reading"), *fields_of(ReadingSettings))
+DEVICE_FLAGS = tagged("device")
+_SHARED = (*DATA_FLAGS, *tagged("fit"), *DEVICE_FLAGS)
 _CHOOSING = tuple(name for name in METRICS if name not in ("acc5", "parent_acc", "loss", "ece"))
 
 

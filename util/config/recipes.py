@@ -15,8 +15,8 @@ from ..io.files import check_version
 from ..io.run_folder import CONFIG_VERSION
 from ..io.text import read_text
 from .fields import fields_of
-from .foreign import FOREIGN
 from .settings import Settings
+from .unsupported_flags import FOREIGN
 
 RECIPES_FILE = Path(__file__).resolve().parents[2] / "configs.yml"
 MAX_YAML_BYTES = 1 << 20

@@ -11,9 +11,9 @@ from typing import Any, Mapping, Sequence
 from ..errors import UserError
 from .fields import fields_of
 from .flags import show, typed_flags
-from .foreign import FOREIGN
 from .recipes import layers_of, named_recipes
 from .settings import Settings
+from .unsupported_flags import FOREIGN
 
 _DESCRIPTIONS = {
     "pretrain": "Pre-train a masked autoencoder. The same command, run again, resumes.",

@@ -11,17 +11,13 @@ from .durations import seconds_in
 from .fields import fields_of
 from .optimizers import OPTIONS, SEPARABLE, beta_count, options_of
 from .request import Request
-from .settings import IpuSettings, ReadingSettings, SelfTrainingSettings, Settings
+from .settings import IpuSettings, ReadingSettings, SelfTrainingSettings, Settings, tagged
 from .spec import ModelSpec
 
 log = logging.getLogger("ipumae")
 
 _RUN_FILE_ENDINGS = (".json", ".jsonl", ".safetensors", ".html", ".yml", ".lock")
 _RUN_FOLDERS = ("", ".", "..", "checkpoints", "pictures", "tensorboard", "wandb", "eval")
-VIT_SETTINGS = "patch_size embed_dim depth num_heads gelu_type global_pool cls_token pool"
-_MAE_SETTINGS = (
-    "mask_ratio norm_pix_loss decoder_embed_dim decoder_depth decoder_num_heads adversarial_weight"
-)
 IPU_OPTIMIZERS = ("adamw", "adam", "sgd", "rmsprop", "lamb")
 _CANNOT_CLIP = {
     "lamb": "PopTorch's LAMB cannot clip gradients",
@@ -83,7 +79,7 @@ def consistent(request: Request) -> Request:
         (not s.teacher, "teacher_size", "it needs --teacher"),
         (
             bool(s.teacher) and request.task == "pretrain",
-            _MAE_SETTINGS,
+            " ".join(tagged("mae")),
             "with --teacher no pixels are rebuilt",
         ),
         (not s.contrast_weight, "contrast_temperature contrast_pool", "it needs --contrast_weight"),
@@ -151,10 +147,8 @@ def for_backbone(request: Request, spec: ModelSpec, device: str) -> Request:
             "or cpu; or a ViT, such as --finetune facebook/dinov2-small."
         )
     reason = f"it applies to our own ViT, and this is {spec.backbone}"
-    request = request.without(f"{VIT_SETTINGS} pipeline pipeline_ranks", reason)
-    return (
-        request if spec.flat.timm_model else request.without("drop_path grad_checkpointing", reason)
-    )
+    request = request.without(" ".join([*tagged("vit"), "pipeline", "pipeline_ranks"]), reason)
+    return request if spec.is_timm else request.without("drop_path grad_checkpointing", reason)
 
 
 def for_device(request: Request, device: str) -> Request:

@@ -272,6 +272,20 @@ class ModelSpec:
         return isinstance(self.backbone, VitSpec)
 
     @property
+    def is_timm(self) -> bool:
+        return isinstance(self.backbone, TimmSpec)
+
+    @property
+    def vit(self) -> VitSpec:
+        assert isinstance(self.backbone, VitSpec), f"{self.backbone} is no ViT"
+        return self.backbone
+
+    @property
+    def classifier(self) -> ClassifierSpec:
+        """An MAE has one with no classes."""
+        return self.head if isinstance(self.head, ClassifierSpec) else ClassifierSpec()
+
+    @property
     def has_decoder(self) -> bool:
         return isinstance(self.head, DecoderSpec)
 
@@ -289,7 +303,7 @@ class ModelSpec:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return () if self.has_decoder else self.flat.classes
+        return self.classifier.classes
 
     @property
     def multi_label(self) -> bool:
@@ -301,7 +315,7 @@ class ModelSpec:
 
     def in_label_units(self, outputs: Any) -> Any:
         """A regression's NumPy outputs as float64 values. Logits stay as they are."""
-        mean, std = self.flat.target_scale
+        mean, std = self.classifier.target_scale
         return outputs.astype("float64") * std + mean if self.regression else outputs
 
 

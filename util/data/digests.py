@@ -6,7 +6,7 @@ import hashlib
 
 import numpy as np
 
-from .sources import Samples
+from .samples import Samples
 
 #: The digest of a file that is empty or cannot be read.
 UNREADABLE = 0

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from ..config.spec import ModelSpec
-from .images import Payload
-from .sampler import Stream, generator
-from .sources import DataSet, Samples
-from .sources.strings import Names
+from .batches.sampler import Stream, generator
+from .codecs.picture import Payload
+from .dataset import DataSet
+from .samples import Samples
+from .strings import Names
 
 
 class _Generated(Samples):

@@ -12,7 +12,8 @@ import numpy as np
 
 from ..errors import UserError
 from ..io.files import atomic, check_version
-from .sources import DataSet, Samples
+from .dataset import DataSet
+from .samples import Samples
 
 VERSION = 1
 

@@ -19,8 +19,8 @@ import torch.distributed as dist
 from ..errors import Failure, UserError
 from .exits import show, skip_exit_hooks
 from .launch import Launch
-from .meeting import fresh_store, saying_who_is_awaited
 from .network import gloo_interface
+from .rendezvous import fresh_store, saying_who_is_awaited
 from .signals import Interrupted
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
-    def told_by(self, rank: int, value: T) -> T:
+    def broadcast(self, rank: int, value: T) -> T:
         """One rank's value, on every rank. This suits large ones, which `gathered` would pad."""
         message = [value]
         if self.size > 1:
@@ -67,7 +67,7 @@ class Ranks:
             dist.broadcast_object_list(message, rank)
         return message[0]
 
-    def by_first(self, work: Callable[[], T]) -> T:
+    def on_rank_0(self, work: Callable[[], T]) -> T:
         """Do `work` on the first rank. All ranks return its result, or raise its `Failure`."""
         if self.size == 1:
             return work()
@@ -78,7 +78,7 @@ class Ranks:
                 result = work()
             except Failure as error:
                 failure = error
-        result, failure = self.told_by(0, (result, failure))
+        result, failure = self.broadcast(0, (result, failure))
         if failure:
             raise failure.shared()
         return result

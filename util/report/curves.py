@@ -8,7 +8,7 @@ import numpy as np
 
 from . import formats
 from .charts import Chart, Series, draw
-from .runs import Run
+from .runs import RunRecord
 
 COLOURS = 8
 
@@ -21,7 +21,7 @@ class _Source(NamedTuple):
     overlay: str = ""
 
 
-def charts_of(runs: Sequence[Run]) -> list[Chart]:
+def charts_of(runs: Sequence[RunRecord]) -> list[Chart]:
     """One run's related curves share a chart. Several runs share a chart for each curve."""
     last_step = max((curve[-1, 0] for run in runs for curve in run.curves.values()), default=0)
     charts = []
@@ -39,7 +39,7 @@ def charts_of(runs: Sequence[Run]) -> list[Chart]:
     return [chart for chart in charts if chart]
 
 
-def _related(run: Run, sources: Sequence[_Source]) -> list[Series]:
+def _related(run: RunRecord, sources: Sequence[_Source]) -> list[Series]:
     present = [source for source in sources if _has(run, source)]
     series = [Series(s.label, i % COLOURS, _curve(run, s)) for i, s in enumerate(present)]
     if present and present[0].event == "probe" and series[0].curve[0, 0] == 0:
@@ -48,13 +48,13 @@ def _related(run: Run, sources: Sequence[_Source]) -> list[Series]:
     return series
 
 
-def _has(run: Run, source: _Source) -> bool:
+def _has(run: RunRecord, source: _Source) -> bool:
     """A loss that was never finite is news; a score that was never defined is not."""
     curve = run.curves.get((source.event, source.key))
     return curve is not None and (source.key == "loss" or bool(np.isfinite(curve[:, 1]).any()))
 
 
-def _curve(run: Run, source: _Source) -> np.ndarray:
+def _curve(run: RunRecord, source: _Source) -> np.ndarray:
     curve = run.curves[source.event, source.key]
     if source.key == "loss":
         return curve

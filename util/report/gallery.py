@@ -12,13 +12,13 @@ from typing import Any
 from PIL import Image
 
 from .pictures import provenance
-from .runs import Run
+from .runs import RunRecord
 
 _MOST_PNG_BYTES = 300_000
 _LARGEST = (1400, 1400)
 
 
-def gallery(run: Run, most: int) -> dict[str, Any]:
+def gallery(run: RunRecord, most: int) -> dict[str, Any]:
     """The latest picture and, as far as `most` allows, the first and an even spread between."""
     found = sorted(
         (int(match[1]), path)

@@ -8,12 +8,12 @@ from typing import Sequence
 
 import numpy as np
 
-from ..data.fields import are_known
-from ..data.sources import DataSet, Samples
-from ..data.sources.cells import as_list, exactly, path_cell
-from ..data.sources.dataset import SPLITS
-from ..data.sources.listing import TRAIN, SourceTable
-from ..data.sources.tables import plain
+from ..data.batches.batch_fields import are_known
+from ..data.dataset import SPLITS, DataSet
+from ..data.listing import TRAIN, SourceTable
+from ..data.samples import Samples
+from ..data.tables.cells import as_list, exactly, path_cell
+from ..data.tables.delimited import plain
 
 
 def path_of(samples: Samples, index: int) -> str:

@@ -18,7 +18,7 @@ from . import formats, results
 from .classes import class_views
 from .curves import COLOURS, charts_of
 from .gallery import gallery
-from .runs import Run, items, number, read_runs
+from .runs import RunRecord, items, number, read_runs
 
 _MOST_PICTURES = 6
 _IPU_MB = 900
@@ -51,7 +51,7 @@ def templates() -> jinja2.Environment:
     return environment
 
 
-def _one(run: Run) -> dict[str, Any]:
+def _one(run: RunRecord) -> dict[str, Any]:
     return {
         "run": run,
         "model": _model(run.config),
@@ -68,7 +68,7 @@ def _one(run: Run) -> dict[str, Any]:
     }
 
 
-def _many(runs: Sequence[Run]) -> dict[str, Any]:
+def _many(runs: Sequence[RunRecord]) -> dict[str, Any]:
     differences = []
     for name in dict.fromkeys(name for run in runs for name in run.config):
         values = [formats.setting(run.config[name]) if name in run.config else None for run in runs]

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ..config.spec import FlatSpec
-from ..data.images import Payload, Reader
-from ..data.images.reader import Box, Region
+from ..data.codecs.picture import Payload
+from ..data.images.reader import Box, Reader, Region
 
 _TARGET_EPS = 1e-6  # The model's own, in the deviation that normalises a target patch.
 _TITLES = ("Masked", "Rebuilt", "Original")

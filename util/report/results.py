@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 from . import formats
-from .doubts import doubts
-from .runs import Run, items, mapping, number
+from .caveats import doubts
+from .runs import RunRecord, items, mapping, number
 
 _LOWER_IS_BETTER = ("loss", "ece", "rmse", "mae")
 _SPLIT_TITLES = {"test": "Test", "all": "Whole-set"}
@@ -29,7 +29,7 @@ class Tile(NamedTuple):
     note: str = ""
 
 
-def state(run: Run) -> dict[str, Any]:
+def state(run: RunRecord) -> dict[str, Any]:
     """The summary, brought up to date from the log, which is written more often."""
     summary, train = run.summary, run.latest("train")
     steps = max(number(summary.get("steps")) or 0, train.get("step", 0))
@@ -48,7 +48,7 @@ def state(run: Run) -> dict[str, Any]:
     return found
 
 
-def records(run: Run) -> dict[str, dict[str, Any]]:
+def records(run: RunRecord) -> dict[str, dict[str, Any]]:
     """Each set of scores that the run has, by the keys of `_RECORD_TITLES`."""
     probe = mapping(run.summary.get("probe"))
     stored = {**run.summary, "probe_0": probe.get("step_0"), "probe": probe.get("latest")}
@@ -62,7 +62,7 @@ def records(run: Run) -> dict[str, dict[str, Any]]:
     return found
 
 
-def notices(run: Run) -> list[tuple[str, str]]:
+def notices(run: RunRecord) -> list[tuple[str, str]]:
     """The tone and the text of what the headline scores should not be read without."""
     scores, found = records(run), []
     name = next((x for x in ("test", "best", "eval", "cross_validation") if x in scores), None)
@@ -87,7 +87,7 @@ def notices(run: Run) -> list[tuple[str, str]]:
     return found
 
 
-def _titles(run: Run) -> dict[str, str]:
+def _titles(run: RunRecord) -> dict[str, str]:
     """--eval scores whichever split there is, and keeps its scores under "eval"."""
     titles = dict(_RECORD_TITLES)
     if run.summary.get("status") == "evaluated":
@@ -97,7 +97,7 @@ def _titles(run: Run) -> dict[str, str]:
     return titles
 
 
-def tiles(run: Run) -> list[Tile]:
+def tiles(run: RunRecord) -> list[Tile]:
     now, scores = state(run), records(run)
     metric = _metric(run, scores)
     label = formats.score_title(metric) or metric
@@ -142,7 +142,7 @@ def tiles(run: Run) -> list[Tile]:
     return [tile for tile in found if tile.value != formats.MISSING]
 
 
-def pool(run: Run) -> dict[str, Any]:
+def pool(run: RunRecord) -> dict[str, Any]:
     """Self-training's latest round, with the commonest pseudo-labels first."""
     record = mapping(run.summary.get("pool"))
     counts = [(name, number(n) or 0) for name, n in mapping(record.get("class_counts")).items()]
@@ -151,7 +151,7 @@ def pool(run: Run) -> dict[str, Any]:
     return record and {**record, **shares, "counts": counts[:_MOST_CLASSES], "classes": len(counts)}
 
 
-def score_table(run: Run) -> dict[str, Any]:
+def score_table(run: RunRecord) -> dict[str, Any]:
     """A row for each score, and a column for each set of them."""
     scores = records(run)
     if "not_chosen" in scores.get("best", {}):  # They are the latest.
@@ -171,7 +171,7 @@ def score_table(run: Run) -> dict[str, Any]:
     return {"columns": [_titles(run)[name] for name in scores], "rows": rows}
 
 
-def results_table(runs: Sequence[Run]) -> dict[str, Any]:
+def results_table(runs: Sequence[RunRecord]) -> dict[str, Any]:
     """A row for each run, of cells that are a text and whether it is the column's best."""
     scores = [records(run) for run in runs]
     chosen = [each.get("best") or each.get("eval") or {} for each in scores]
@@ -201,7 +201,7 @@ def results_table(runs: Sequence[Run]) -> dict[str, Any]:
     return {"columns": [title for title, _, _ in columns], "rows": rows}
 
 
-def _metric(run: Run, scores: Mapping[str, Mapping[str, Any]]) -> str:
+def _metric(run: RunRecord, scores: Mapping[str, Mapping[str, Any]]) -> str:
     """The score that a run is judged by."""
     named = scores.get("best", {}).get("metric") or run.config.get("best_metric")
     if isinstance(named, str) and formats.score_title(named):

@@ -15,13 +15,15 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from ..config.keywords import command_line
-from ..data.images import BadImage, Reader
-from ..data.sources import DataSet, Samples
-from ..data.sources.cells import path_cell
-from ..data.sources.listing import SourceTable
+from ..data.codecs.picture import BadImage
+from ..data.dataset import DataSet
+from ..data.images.reader import Reader
+from ..data.listing import SourceTable
+from ..data.samples import Samples
+from ..data.tables.cells import path_cell
 from ..io.files import atomic, write_text
-from ..io.outputs import write_table
 from ..io.provenance import refuse_to_replace, remember
+from ..io.result_files import write_table
 from .next_table import extended, label_cell, made_from, path_of, with_picks
 from .page import templates
 from .pictures import preview

@@ -24,7 +24,7 @@ _MOST_CONFIG_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     """A missing or damaged file reads as empty."""
 
     name: str
@@ -46,7 +46,7 @@ class Run:
         return {} if step is None else {**record, "step": float(step)}
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
+def read_runs(folders: Sequence[Path]) -> list[RunRecord]:
     """Each is named by as much of the end of its path as tells it from the others."""
     paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     runs = []
@@ -72,7 +72,7 @@ def items(value: Any, kind: type = dict) -> list[Any]:
     return [item for item in value if isinstance(item, kind)] if isinstance(value, list) else []
 
 
-def _read_run(folder: Path, name: str) -> Run:
+def _read_run(folder: Path, name: str) -> RunRecord:
     damaged = []
 
     def read(file: str, reader: Callable[[Path], Any]) -> dict[Any, Any]:
@@ -88,7 +88,7 @@ def _read_run(folder: Path, name: str) -> Run:
         check_version(found.pop("format_version", 1), _FORMAT_VERSION, folder / file)
         return found
 
-    return Run(
+    return RunRecord(
         name,
         folder,
         config={str(key): value for key, value in read("config.yml", _read_yaml).items()},

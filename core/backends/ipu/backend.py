@@ -8,20 +8,20 @@ from typing import ContextManager, Iterator, Sequence
 
 from torch import Tensor
 
-from ....util.data import loader as host_loader
-from ....util.data.collate import Collater
-from ....util.data.sampler import Sampler
+from ....util.data.batches import loader as host_loader
+from ....util.data.batches.collate import Collater
+from ....util.data.batches.sampler import Sampler
 from ....util.errors import Failure, UserError
 from ....util.process.ranks import Ranks
 from ...models.program import Batch, Program
 from ...planning.plan import Plan
 from ..protocol import Backend, Evaluator, Tensors, Trainable, Trainer
+from .device_sharing import Turns
 from .loader import check_shared_memory, load
 from .options import evaluation_options
 from .sdk import ipus_present, popdist_module, poptorch_module
 from .staged import Staged
 from .trainer import IpuTrainer
-from .turns import Turns
 
 # A pipeline needs an iteration for each stage; more of them hide its filling and draining.
 _EVALUATION_ROUNDS = 4

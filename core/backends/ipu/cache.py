@@ -11,6 +11,7 @@ from typing import Any, Iterator, Sequence
 
 from torch import Tensor
 
+from ....util.config.settings import tagged
 from ....util.io.files import write_json
 from ....util.io.run_folder import read_document
 from ....util.tracking.log import ALOUD
@@ -19,12 +20,6 @@ from .sdk import poptorch_module
 from .staged import Staged
 
 NOTES_VERSION = 1
-_SHAPING = "precision pixel_type batch_size replica ipus pipeline memory_proportion"
-_SHAPING_TRAINING = (
-    "gradient_accumulation_count device_iterations opt clip_grad loss lora_rank lora_full_blocks "
-    "freeze freeze_blocks linear_probe rts offload_optimizer use_als stochastic_rounding "
-    "half_partials float32_accumulators"
-)
 _SHAPING_MODEL = "embed_dim depth num_heads patch_size input_size pool global_pool layer_scale"
 _MOST_NAMED = 4
 log = logging.getLogger("ipumae")
@@ -63,7 +58,7 @@ def _reason(facts: dict[str, Any], others: Sequence[dict[str, Any]]) -> str:
 
 def _facts(model: Staged, plan: Plan, inputs: Sequence[Tensor]) -> dict[str, Any]:
     """What shapes a program, the most telling first, and as JSON reads it back."""
-    names, spec = f"{_SHAPING} {_SHAPING_TRAINING * model.training}".split(), plan.spec.flat
+    names, spec = tagged("graph", *["training_graph"] * model.training), plan.spec.flat
     facts = {
         "format_version": NOTES_VERSION,
         "program": "training" if model.training else "inference",

@@ -11,10 +11,10 @@ from typing import Any, Generator, Iterator
 
 import torch
 
-from ....util.data.collate import Collater
-from ....util.data.fields import row_bytes
-from ....util.data.loader import LostWorker
-from ....util.data.sampler import Key, Sampler
+from ....util.data.batches.batch_fields import row_bytes
+from ....util.data.batches.collate import Collater
+from ....util.data.batches.loader import LostWorker
+from ....util.data.batches.sampler import Key, Sampler
 from ....util.errors import Failure, UserError
 from ....util.process.signals import shielding_children
 from ...models.program import Batch

@@ -13,8 +13,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Iterable, Iterator, Sequence
 
-from ....util.data.collate import Collater
-from ....util.data.sampler import Key
+from ....util.data.batches.collate import Collater
+from ....util.data.batches.sampler import Key
 from ....util.errors import Failure
 from ...models.program import Batch
 

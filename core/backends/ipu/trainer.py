@@ -8,19 +8,19 @@ from typing import Any, Callable, ContextManager, Iterator, Sequence
 
 import torch
 
-from ....util.data.collate import blank_batch
-from ....util.data.fields import Layout
+from ....util.data.batches.batch_fields import Layout
+from ....util.data.batches.collate import blank_batch
 from ....util.process.ranks import Ranks
 from ...models.program import Batch
 from ...planning.plan import Plan
 from ..protocol import Outcome, Tensors, Trainable, Trainer, TrainerState
 from .average import Average
+from .device_sharing import Turns
 from .gather import gather
 from .options import loss_scale, make_optimizer, training_options
 from .sdk import poptorch_module
 from .spikes import SpikeWatch
 from .staged import Staged
-from .turns import Turns
 
 #: The batches of the calls that start at these steps.
 Reload = Callable[[Sequence[int]], ContextManager[Iterator[Batch]]]

@@ -8,10 +8,10 @@ from typing import Callable, Iterator
 
 import torch
 
-from ....util.data.collate import Collater, TrainingCollater
-from ....util.data.crops import CropCollater
-from ....util.data.loader import load
-from ....util.data.sampler import Sampler
+from ....util.data.batches.collate import Collater, TrainingCollater
+from ....util.data.batches.crops import CropCollater
+from ....util.data.batches.loader import load
+from ....util.data.batches.sampler import Sampler
 from ....util.process.ranks import Ranks
 from ...models.program import Batch, Program
 from ...planning.plan import Plan
@@ -19,7 +19,7 @@ from ..protocol import Backend, Evaluator, Tensors, Trainable, Trainer
 from .compiling import compiler_settings, compiler_works, is_worth_compiling
 from .dali import DaliDecoder, check_dali
 from .evaluator import NativeEvaluator
-from .memory import ADVICE_FOR_STATE, advising
+from .gpu_memory import ADVICE_FOR_STATE, advising
 from .mesh import Mesh
 from .runtime import Runtime, require_torch
 from .trainer import NativeTrainer

@@ -11,9 +11,10 @@ from typing import Any, Iterator
 import torch
 
 from ....util.config.durations import seconds_in
+from ....util.config.needs import needs_of
 from ....util.errors import UserError
 from ....util.process import clock
-from ...planning.costs import training_flops, views_in_a_row
+from ...planning.costs import training_flops
 from ...planning.plan import Plan
 from ...planning.stages import stack_of
 from ..protocol import Trainable
@@ -38,7 +39,7 @@ def is_worth_compiling(plan: Plan, runtime: Runtime) -> bool:
     if not (runtime.is_cuda and flops and torch_is_at_least("2.5")) or s.eval or s.debug:
         return False
     steps = min(plan.schedule.total_steps, s.max_steps or plan.schedule.total_steps)
-    work = flops * views_in_a_row(s) * plan.batch.share * steps / s.pipeline_ranks
+    work = flops * needs_of(s).views * plan.batch.share * steps / s.pipeline_ranks
     card = torch.cuda.get_device_properties(runtime.device)
     seconds = work / (card.multi_processor_count * _FLOPS_OF_A_MULTIPROCESSOR)
     if s.time_limit:

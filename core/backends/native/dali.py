@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from ....util.config.batch import cores_of_a_rank
-from ....util.data.collate import TrainingCollater
-from ....util.data.crops import CROP, JPEG, JPEG_BYTES
-from ....util.data.images import BadImage
-from ....util.data.sampler import Key
+from ....util.data.batches.collate import TrainingCollater
+from ....util.data.batches.crops import CROP, JPEG, JPEG_BYTES
+from ....util.data.batches.sampler import Key
+from ....util.data.codecs.picture import BadImage
 from ....util.errors import UserError
 from ...planning.plan import Plan
 from ..protocol import Tensors
-from .memory import OutOfGpuMemory
+from .gpu_memory import OutOfGpuMemory
 from .transfers import Uploader, sent_to
 
 log = logging.getLogger("ipumae")

@@ -14,7 +14,7 @@ from ...models.program import Batch, Program
 from ...planning.costs import segment_costs
 from ..protocol import Evaluator, Tensors
 from . import zen
-from .memory import OutOfGpuMemory, advising
+from .gpu_memory import OutOfGpuMemory, advising
 from .runtime import Runtime, zen_would_win
 from .transfers import Uploader, sent_to_host
 

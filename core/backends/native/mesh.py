@@ -26,9 +26,9 @@ class Mesh:
             _refuse_shared_gpus(ranks, device)
         everyone = range(ranks.size)
         self.everyone = self._own_group([everyone])
-        self.twins, self.pipeline = self.everyone, None
+        self.data_parallel, self.pipeline = self.everyone, None
         if depth > 1:
-            self.twins = self._own_group([everyone[place::depth] for place in range(depth)])
+            self.data_parallel = self._own_group([everyone[place::depth] for place in range(depth)])
             self.pipeline = self._own_group([everyone[n : n + depth] for n in everyone[::depth]])
 
     def _own_group(self, partition: Sequence[range]) -> Any:
@@ -42,14 +42,14 @@ class Mesh:
         """These ranks' entries in one dictionary. Unless `everywhere`, only the first keeps it."""
         whole: dict[str, Any] = {}
         for rank in ranks:
-            part = self.ranks.told_by(rank, own) if rank or everywhere else own
+            part = self.ranks.broadcast(rank, own) if rank or everywhere else own
             whole.update(part if everywhere or self.ranks.is_first else {})
         return whole
 
     def gather(self, rows: Tensor) -> Tensor:
         """Each replica answers for the gradient of its own rows, and they are then averaged."""
         parts = [torch.empty_like(rows) for _ in range(self.replicas)]
-        dist.all_gather(parts, rows.detach().contiguous(), group=self.twins)
+        dist.all_gather(parts, rows.detach().contiguous(), group=self.data_parallel)
         parts[self.replica] = rows.detach() + self.replicas * (rows - rows.detach())
         return torch.cat(parts)
 

@@ -14,15 +14,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ....util.config.batch import divisors
-from ....util.data.collate import blank_batch
-from ....util.data.fields import Layout
-from ....util.data.sampler import torch_seed
+from ....util.config.needs import needs_of
+from ....util.data.batches.batch_fields import Layout
+from ....util.data.batches.collate import blank_batch
+from ....util.data.batches.sampler import torch_seed
 from ...models.program import Batch, Segment
-from ...planning.costs import segment_costs, views_in_a_row
+from ...planning.costs import segment_costs
 from ...planning.plan import Plan
 from ...planning.stages import stack_of
 from ..protocol import Trainable
-from .memory import fitting_size, peak_bytes, usable_bytes
+from .gpu_memory import fitting_size, peak_bytes, usable_bytes
 from .mesh import Mesh
 from .runtime import Runtime
 from .sharding import shard
@@ -55,13 +56,13 @@ def recomputed(segments: Sequence[Segment]) -> list[Segment]:
 
 def replicated(module: nn.Module, mesh: Mesh, **options: Any) -> nn.Module:
     """Under DDP, which averages gradients over the replicas during the backward pass."""
-    if mesh.twins is None or not any(p.requires_grad for p in module.parameters()):
+    if mesh.data_parallel is None or not any(p.requires_grad for p in module.parameters()):
         return module
     known = inspect.signature(DistributedDataParallel).parameters  # torch has renamed this option.
     options["forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"] = (
         False
     )
-    options.update(process_group=mesh.twins, gradient_as_bucket_view=True)
+    options.update(process_group=mesh.data_parallel, gradient_as_bucket_view=True)
     return DistributedDataParallel(module, **options)
 
 
@@ -105,7 +106,7 @@ class Passes:
         self.root: Any = program
         self.rows = plan.batch.micro
         if not runtime.is_cuda and not program.rows_interact and plan.spec.is_vit:
-            largest = views_in_a_row(plan.settings) * max(
+            largest = needs_of(plan.settings).views * max(
                 x.internals for x in segment_costs(plan.spec)
             )
             enough = max(1, _cpu_pass_values(runtime) // largest)
@@ -115,7 +116,7 @@ class Passes:
     def distribute(self) -> dict[str, Tensor]:
         """Put the program on the devices. Returns the tensors that this rank holds."""
         if self.runtime.is_cuda and self.mesh.replicas > 1:
-            synchronise_batch_norms(self.program.network, self.mesh.twins)
+            synchronise_batch_norms(self.program.network, self.mesh.data_parallel)
         if self.is_sharded:
             shard(self.program, self.program.network.repeated_blocks(), self.mesh)
         else:

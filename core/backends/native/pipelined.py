@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ....util.config.batch import divisors
-from ....util.data.fields import Layout
+from ....util.data.batches.batch_fields import Layout
 from ...models.program import Batch, Segment, run_segments
 from ...planning.plan import Plan
 from ...planning.stages import stages_for

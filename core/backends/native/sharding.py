@@ -14,7 +14,7 @@ def shard(root: nn.Module, blocks: Sequence[nn.Module], mesh: Mesh) -> None:
     """A block is gathered only while it runs. What lies outside the blocks is one more unit."""
     fsdp: Any = importlib.import_module("torch.distributed.fsdp")  # torch 2.0 has no fully_shard.
     meshes: Any = importlib.import_module("torch.distributed.device_mesh")
-    replicas = meshes.DeviceMesh.from_group(mesh.twins, mesh.device.type)
+    replicas = meshes.DeviceMesh.from_group(mesh.data_parallel, mesh.device.type)
     for module in (*blocks, root):
         fsdp.fully_shard(module, mesh=replicas, reshard_after_forward=True)
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ....util.data.fields import Layout
+from ....util.data.batches.batch_fields import Layout
 from ....util.errors import Diverged
 from ....util.process import clock
 from ...models.program import Batch
@@ -19,8 +19,8 @@ from ...planning.plan import Plan
 from ..protocol import Outcome, Tensors, Trainable, Trainer, TrainerState
 from . import zen
 from .compiling import compile_parts
+from .gpu_memory import ADVICE_FOR_STATE, OutOfGpuMemory, advice_for_passes, advising
 from .loss_scale import LossScale
-from .memory import ADVICE_FOR_STATE, OutOfGpuMemory, advice_for_passes, advising
 from .mesh import Mesh
 from .passes import Passes
 from .pipelined import PipelinedPasses
@@ -98,7 +98,7 @@ class NativeTrainer(Trainer):
                 if parameter.grad is not None:
                     continue
                 # timm's networks may skip a layer. Its update is the same whichever rank used it.
-                if not self.program.network.spec.flat.timm_model:
+                if not self.program.network.spec.is_timm:
                     raise RuntimeError(f"{name} is to be trained, and it got no gradient")
                 parameter.grad = torch.zeros_like(parameter)
             outputs, norms = self._agree(outputs, scale)
@@ -192,7 +192,7 @@ class NativeTrainer(Trainer):
         own, mesh = {name: on_host(tensor) for name, tensor in tensors.items()}, self.mesh
         if mesh.depth > 1:
             return mesh.joined(own, range(mesh.depth), everywhere=True)
-        return {**own, **mesh.ranks.told_by(0, {name: own[name] for name in self.buffers})}
+        return {**own, **mesh.ranks.broadcast(0, {name: own[name] for name in self.buffers})}
 
     def state_dict(self) -> TrainerState:
         s, mesh, tensors, others = self.settings, self.mesh, {}, {}

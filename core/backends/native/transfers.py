@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, Mapping
 import torch
 from torch import Tensor
 
-from ....util.data.fields import HOST_ONLY
+from ....util.data.batches.batch_fields import HOST_ONLY
 
 
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:

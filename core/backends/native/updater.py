@@ -45,7 +45,7 @@ class Updater:
             maker: Any = make
             # A bucket packs parameters without padding, and compiled kernels take them as aligned.
             self.optimizer: Any = ZeroRedundancyOptimizer(
-                groups, maker, mesh.twins, parameters_as_bucket_view=not compiled
+                groups, maker, mesh.data_parallel, parameters_as_bucket_view=not compiled
             )
             self.own = self.optimizer.optim
         else:

@@ -18,8 +18,8 @@ class Classifier(Encoder):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        self.final_norm = "fc_norm" if spec.flat.global_pool else "norm"
-        self.add_module(self.final_norm, nn.LayerNorm(self.width, eps=spec.flat.norm_eps))
+        self.final_norm = "fc_norm" if spec.classifier.global_pool else "norm"
+        self.add_module(self.final_norm, nn.LayerNorm(self.width, eps=spec.vit.norm_eps))
         if spec.classes:
             self.head = nn.Linear(self.head_width, len(spec.classes))
         if spec.classes and spec.has_summary:
@@ -34,7 +34,7 @@ class Classifier(Encoder):
             nn.init.normal_(self.head.weight, std=NEW_HEAD_STD)
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
-        if self.spec.classes or self.spec.flat.global_pool:
+        if self.spec.classes or self.spec.classifier.global_pool:
             return super().outputs(images)
         tokens = Program(self, self.token_segments())({"images": images})
         return {"features": tokens[:, 1:].mean(1), "cls_features": tokens[:, 0]}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ....util.config.settings import Settings
 from ....util.config.spec import GRID_SIDE, ModelSpec
-from ....util.data.fields import DropPath, Fields
+from ....util.data.batches.batch_fields import DropPath, Fields
 from ..backbone import Backbone
 from ..kernels import Tunable
 from ..pixels import region_means

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ....util.config.spec import FlatSpec, ModelSpec
-from ....util.data.fields import Permutation
+from ....util.data.batches.batch_fields import Permutation
 from ..program import Batch, Program, Segment, ending_in
 from .encoder import Encoder
 from .layers import Block

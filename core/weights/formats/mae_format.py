@@ -18,7 +18,7 @@ from ....util.errors import UserError
 from ....util.io.files import write_json
 from .. import classes, weights_file
 from ..weights_file import Weights
-from . import foreign
+from . import conversion
 from .pickles import Arguments
 
 log = logging.getLogger("ipumae")
@@ -28,7 +28,7 @@ _HEAD_WIDTH = 64
 
 
 def read(content: Any, source: object) -> Weights:
-    tensors = foreign.state_of(content, source)
+    tensors = conversion.state_of(content, source)
     if isinstance(content.get("ipumae"), dict):
         return Weights(weights_file.described(content["ipumae"], source), tensors)
     stored = content.get("args")
@@ -39,12 +39,12 @@ def read(content: Any, source: object) -> Weights:
 
     _fold_probe(tensors)
     _settle_ends(tensors, args)
-    fields = foreign.measure(tensors, source)
-    if variants := foreign.beyond_plain(FlatSpec(**fields)):  # Such as DeiT III: we would guess.
-        foreign.refuse(source, f"{' and '.join(variants)}, with no configuration")
+    fields = conversion.measure(tensors, source)
+    if variants := conversion.beyond_plain(FlatSpec(**fields)):  # Such as DeiT III: we would guess.
+        conversion.refuse(source, f"{' and '.join(variants)}, with no configuration")
     fields["input_size"] = _input_size(tensors, fields["patch_size"], args, source)
-    fields["mean"] = foreign.per_channel(IMAGENET_MEAN, fields["in_chans"])
-    fields["std"] = foreign.per_channel(IMAGENET_STD, fields["in_chans"])
+    fields["mean"] = conversion.per_channel(IMAGENET_MEAN, fields["in_chans"])
+    fields["std"] = conversion.per_channel(IMAGENET_STD, fields["in_chans"])
     if "head.weight" in tensors:
         fields["classes"] = classes.numbered(len(tensors["head.weight"]))
 
@@ -69,8 +69,12 @@ def read(content: Any, source: object) -> Weights:
 
 def write(weights: Weights, folder: Path) -> str:
     spec, description = weights.spec.flat, weights_file.describe(weights.spec)
-    if other := foreign.beyond_plain(spec) if weights.spec.is_vit else [str(weights.spec.backbone)]:
-        raise foreign.inexpressible(
+    if (
+        other := conversion.beyond_plain(spec)
+        if weights.spec.is_vit
+        else [str(weights.spec.backbone)]
+    ):
+        raise conversion.inexpressible(
             "facebookresearch/mae", other[0], "--format timm, transformers or onnx"
         )
     with (folder / "model.pth").open("wb") as file:
@@ -117,11 +121,11 @@ def _input_size(
 ) -> tuple[int, int]:
     patches = tensors["pos_embed"].shape[1] - 1
     side = math.isqrt(patches) * patch
-    for height, width in (foreign.pair(args.get("input_size", side)), (side, side)):
+    for height, width in (conversion.pair(args.get("input_size", side)), (side, side)):
         if height * width == patches * patch**2:
             return height, width
     if math.isqrt(patches + 1) ** 2 == patches + 1:
-        foreign.refuse(source, "no position for its class token")
+        conversion.refuse(source, "no position for its class token")
     raise UserError(
         f"{source} has {patches} patch positions, which is no square, and does not state its "
         "input size. Save it with 'args': {'input_size': (height, width)} beside 'model'."

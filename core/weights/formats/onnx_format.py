@@ -84,7 +84,7 @@ class _Outputs(nn.Module):
         outputs, spec = self.network.outputs(pixel_values.permute(0, 2, 3, 1)), self.network.spec
         if spec.regression:
             kind = torch.float32 if fits_float32(spec) else torch.float64
-            mean, std = (torch.tensor([x], dtype=kind) for x in spec.flat.target_scale)
+            mean, std = (torch.tensor([x], dtype=kind) for x in spec.classifier.target_scale)
             outputs["logits"] = outputs["logits"].to(kind) * std + mean
         sure = None
         if spec.classes and not spec.regression:

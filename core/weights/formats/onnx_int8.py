@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ....util.data.images import BadImage, Reader
-from ....util.data.sources import Samples, take_labels
-from ....util.data.sources.choices import library
+from ....util.data.choices import library
+from ....util.data.codecs.picture import BadImage
+from ....util.data.images.reader import Reader
+from ....util.data.samples import Samples
+from ....util.data.splitting import take_labels
 from ....util.errors import UserError
 from ...models import outline
 from .. import weights_file

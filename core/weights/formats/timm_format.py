@@ -20,7 +20,7 @@ from ....util.io.files import write_json
 from ...models.timm_network import timm_arguments
 from .. import classes, weights_file
 from ..weights_file import Weights
-from . import foreign
+from . import conversion
 
 log = logging.getLogger("ipumae")
 
@@ -73,12 +73,14 @@ def preprocessing(config: Mapping[str, Any], network: Any) -> dict[str, Any]:
     channels = (config.get("model_args") or {}).get("in_chans", channels)
     crop = min(stored.get("crop_pct") or 0.875, 1.0)
     return {
-        "input_size": foreign.pair(size),
+        "input_size": conversion.pair(size),
         "in_chans": channels,
-        "mean": foreign.per_channel(stored["mean"], channels),
-        "std": foreign.per_channel(stored["std"], channels),
-        "interpolation": foreign.interpolation(stored["interpolation"]),
-        "crop_pct": crop if stored.get("crop_mode") == "squash" else min(crop, foreign.FULL_CROP),
+        "mean": conversion.per_channel(stored["mean"], channels),
+        "std": conversion.per_channel(stored["std"], channels),
+        "interpolation": conversion.interpolation(stored["interpolation"]),
+        "crop_pct": crop
+        if stored.get("crop_mode") == "squash"
+        else min(crop, conversion.FULL_CROP),
     }
 
 
@@ -97,7 +99,7 @@ def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) 
         arguments = {**(config.get("model_args") or {}), "num_classes": 0}
         config = {**config, "num_classes": 0, "model_args": arguments}
         tensors = {name: x for name, x in tensors.items() if not name.startswith(_PROJECTIONS)}
-    with contextlib.suppress(foreign.NotOurVit):
+    with contextlib.suppress(conversion.NotOurVit):
         return _as_our_vit(config, dict(tensors), source)
     network = create(config, source)
     converter = getattr(sys.modules[type(network).__module__], "checkpoint_filter_fn", None)
@@ -107,9 +109,9 @@ def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) 
     usual = getattr(network, "global_pool", None)
     if isinstance(usual, str) and config.get("global_pool") not in (None, usual):
         arguments["global_pool"] = config["global_pool"]
-    fields = {**foreign.noted(config, source), **preprocessing(config, network)}
+    fields = {**conversion.noted(config, source), **preprocessing(config, network)}
     if size := arguments.get("img_size"):
-        fields["input_size"] = foreign.pair(size)
+        fields["input_size"] = conversion.pair(size)
     fields["classes"] = class_names(config, network.num_classes) if network.num_classes else ()
     for name in ("num_classes", "in_chans"):
         arguments.pop(name, None)
@@ -130,11 +132,11 @@ def _ends_in_a_projection(config: Mapping[str, Any]) -> bool:
 
 
 def _as_our_vit(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) -> Weights:
-    fields = foreign.measure(tensors, source)
+    fields = conversion.measure(tensors, source)
     # Heads, epsilon and activation are in timm's code, so one block is built to be asked.
     network = create(config, source, depth=1)
     if type(network).__name__ != "VisionTransformer":
-        foreign.refuse(source, f"timm's {type(network).__name__} architecture")
+        conversion.refuse(source, f"timm's {type(network).__name__} architecture")
     block = network.blocks[0]
     activation, norm = type(block.mlp.act).__name__, type(block.norm1).__name__
     mlp, activations = (
@@ -156,14 +158,14 @@ def _as_our_vit(config: Mapping[str, Any], tensors: dict[str, Tensor], source: o
     }
     for feature, present in unsupported.items():
         if present:
-            foreign.refuse(source, feature)
+            conversion.refuse(source, feature)
     table, prefix = tensors["pos_embed"], 1 + fields["registers"]
     if network.no_embed_class or fields["attention_pool"]:
         tensors["pos_embed"] = nn.functional.pad(table, (0, 0, 1, 0))
     elif prefix > 1:  # Our registers have no place in the table.
         tensors["reg_token"] = tensors["reg_token"] + table[:, 1:prefix]
         tensors["pos_embed"] = torch.cat([table[:, :1], table[:, prefix:]], dim=1)
-    if foreign.beyond_plain(dataclasses.replace(FlatSpec(**fields), pool=None)):
+    if conversion.beyond_plain(dataclasses.replace(FlatSpec(**fields), pool=None)):
         fields["position_resizing"] = "antialiased"
 
     tanh = activation == "GELUTanh" or getattr(block.mlp.act, "approximate", "") == "tanh"
@@ -172,12 +174,12 @@ def _as_our_vit(config: Mapping[str, Any], tensors: dict[str, Tensor], source: o
     fields.update(gelu_type="tanh" if tanh else "erf", norm_eps=block.norm1.eps)
     if head:
         fields["classes"] = class_names(config, len(tensors["head.weight"]))
-    noted = foreign.noted(config, source)
+    noted = conversion.noted(config, source)
     noted.pop("crop_pct", None)
     eps = noted.pop("norm_eps", fields["norm_eps"])
     spec = ModelSpec.of(**fields, **noted)
     if tensors.keys() != weights_file.shapes(spec).keys() or not _pools_as_ours(network):
-        foreign.refuse(source, "other tensors")
+        conversion.refuse(source, "other tensors")
     return _with_epsilon(Weights(spec, tensors), eps)
 
 
@@ -207,9 +209,9 @@ def write(weights: Weights, folder: Path) -> str:
     elif spec.pool:
         remedy = "--format transformers or onnx" if spec.pool == "both" else "--format onnx"
         remedy += "; or fine-tune with --cls_token"
-        raise foreign.inexpressible("timm", f"a head on --pool {spec.pool}", remedy)
+        raise conversion.inexpressible("timm", f"a head on --pool {spec.pool}", remedy)
     else:
-        raise foreign.inexpressible("timm", weights.spec.backbone)
+        raise conversion.inexpressible("timm", weights.spec.backbone)
     config.update(num_classes=len(spec.classes), label_names=list(spec.classes))
     config["pretrained_cfg"] = {
         "custom_load": False,
@@ -224,8 +226,8 @@ def write(weights: Weights, folder: Path) -> str:
     }
     if spec.in_chans != 3:  # Or timm would take the first layer to be one for colour, and adapt it.
         config["pretrained_cfg"]["first_conv"] = None
-    write_json(folder / "config.json", {**config, "ipumae": foreign.notes(spec)})
-    foreign.write_safetensors(folder / "model.safetensors", tensors)
+    write_json(folder / "config.json", {**config, "ipumae": conversion.notes(spec)})
+    conversion.write_safetensors(folder / "model.safetensors", tensors)
     return "timm.create_model('local-dir:' + FOLDER, pretrained=True)"
 
 
@@ -274,11 +276,11 @@ def _with_epsilon(weights: Weights, eps: float) -> Weights:
 
     Only norms read the residual stream, and a norm of x with epsilon e is that of sx with s²e.
     """
-    if eps == weights.spec.flat.norm_eps:
+    if eps == weights.spec.vit.norm_eps:
         return weights
-    if weights.spec.flat.attention_pool:  # Its pool's output is not normalised.
-        raise foreign.inexpressible("timm", "attention pooling with this norm epsilon")
-    scale = math.sqrt(eps / weights.spec.flat.norm_eps)
+    if weights.spec.vit.attention_pool:  # Its pool's output is not normalised.
+        raise conversion.inexpressible("timm", "attention pooling with this norm epsilon")
+    scale = math.sqrt(eps / weights.spec.vit.norm_eps)
     tensors = {
         name: tensor.float() * scale if any(part in name for part in _WRITE_THE_STREAM) else tensor
         for name, tensor in weights.tensors.items()

@@ -20,7 +20,7 @@ from ....util.errors import UserError
 from ....util.io.files import write_json
 from .. import classes
 from ..weights_file import Weights, encoder_of, fed_at
-from . import foreign, transformers_names
+from . import conversion, transformers_names
 
 log = logging.getLogger("ipumae")
 
@@ -41,9 +41,9 @@ def check(config: Mapping[str, Any], source: object) -> None:
     """Refuse what the configuration gives away, before any weights are downloaded."""
     kind = config.get("model_type")
     if kind not in ("vit", "vit_mae", "vit_msn", "beit", *_DINOV2, *_SIGLIP):
-        foreign.refuse(source, _RELATIVES.get(str(kind), f"the model type {kind}"))
+        conversion.refuse(source, _RELATIVES.get(str(kind), f"the model type {kind}"))
     if (activation := _of_vision(config).get("hidden_act", "gelu")) not in _GELUS:
-        foreign.refuse(source, f"the activation {activation}")
+        conversion.refuse(source, f"the activation {activation}")
 
 
 def _of_vision(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -61,13 +61,13 @@ def read(
     stored: Mapping[str, Tensor],
     source: object,
 ) -> Weights:
-    foreign.refuse_variants(stored, source)
+    conversion.refuse_variants(stored, source)
     config, is_siglip = _of_vision(config), config["model_type"] in _SIGLIP
     tensors = (transformers_names.from_siglip if is_siglip else transformers_names.to_ours)(stored)
     if (config.get("ipumae") or {}).get("grey_as_colour"):
         tensors[_FILTERS] = tensors[_FILTERS].sum(1, keepdim=True)
-    fields = foreign.measure(tensors, source)
-    fields["input_size"] = foreign.pair(config.get("image_size", 224))
+    fields = conversion.measure(tensors, source)
+    fields["input_size"] = conversion.pair(config.get("image_size", 224))
     fields["num_heads"] = config.get("num_attention_heads", 12)
     fields["gelu_type"] = _GELUS[config.get("hidden_act", "gelu")]
     fields["norm_eps"] = config.get("layer_norm_eps", 1e-12)
@@ -92,7 +92,7 @@ def read(
     if processor is None:
         assumed = "a mean and std of 0.5, bilinear resizing and no centre crop"
         log.warning("%s has no preprocessor_config.json: assuming %s.", source, assumed)
-    noted = foreign.noted(config, source)
+    noted = conversion.noted(config, source)
     fields.update(
         {n: noted[n] for n in ("bands", "file_bands", "nodata", "thresholds") if n in noted}
     )
@@ -104,14 +104,14 @@ def read(
 
 def write(weights: Weights, folder: Path) -> str:
     if not weights.spec.is_vit:
-        remedy = "--format timm or onnx" if weights.spec.flat.timm_model else "--format onnx"
-        raise foreign.inexpressible("transformers", weights.spec.backbone, remedy)
-    is_siglip = weights.spec.flat.attention_pool
-    is_dinov2 = bool(foreign.beyond_plain(weights.spec.flat)) and not is_siglip
+        remedy = "--format timm or onnx" if weights.spec.is_timm else "--format onnx"
+        raise conversion.inexpressible("transformers", weights.spec.backbone, remedy)
+    is_siglip = weights.spec.vit.attention_pool
+    is_dinov2 = bool(conversion.beyond_plain(weights.spec.flat)) and not is_siglip
     if is_dinov2 and weights.spec.has_decoder:
         log.info("transformers' ViTMAE has no such encoder, so this is saved as a DINOv2 encoder.")
         weights = encoder_of(weights)
-    is_grey = weights.spec.flat.in_chans == 1 and not weights.spec.flat.bands
+    is_grey = weights.spec.preprocessing.in_chans == 1 and not weights.spec.preprocessing.bands
     notes = {"grey_as_colour": True} if is_grey and weights.spec.classes else {}
     weights = _taking_colour(weights) if notes else weights
     spec, tensors = weights.spec.flat, dict(weights.tensors)
@@ -128,7 +128,7 @@ def write(weights: Weights, folder: Path) -> str:
         "hidden_act": "gelu_pytorch_tanh" if spec.gelu_type == "tanh" else "gelu",
         "layer_norm_eps": spec.norm_eps,
         "torch_dtype": "float32",
-        "ipumae": foreign.notes(spec, **notes),
+        "ipumae": conversion.notes(spec, **notes),
     }
     family, task = "ViT", "ForImageClassification" if spec.classes else "Model"
     if is_siglip:
@@ -166,7 +166,7 @@ def write(weights: Weights, folder: Path) -> str:
         theirs["pooler.dense.bias"] = torch.zeros(spec.embed_dim)
     write_json(folder / "config.json", config)
     write_json(folder / "preprocessor_config.json", _processor(spec))
-    foreign.write_safetensors(folder / "model.safetensors", theirs)
+    conversion.write_safetensors(folder / "model.safetensors", theirs)
     return f"transformers.{family}{task}.from_pretrained(FOLDER)"
 
 
@@ -204,7 +204,7 @@ def _as_siglip(spec: FlatSpec, config: dict[str, Any]) -> dict[str, Any]:
         "a head that is not on --pool mean": spec.classes and spec.pool != "mean",
     }
     for feature in (feature for feature, present in lacking.items() if present):
-        raise foreign.inexpressible("transformers' SigLIP", feature, "--format timm or onnx")
+        raise conversion.inexpressible("transformers' SigLIP", feature, "--format timm or onnx")
     vision = {**config, "model_type": "siglip_vision_model"}
     if not spec.classes:
         return vision
@@ -223,7 +223,7 @@ def _as_dinov2(spec: FlatSpec, tensors: dict[str, Tensor]) -> dict[str, Any]:
         f"an MLP of {inner} at width {width}": not ratios,
     }
     for feature in (feature for feature, present in lacking.items() if present):
-        raise foreign.inexpressible("transformers' DINOv2", feature, "--format timm or onnx")
+        raise conversion.inexpressible("transformers' DINOv2", feature, "--format timm or onnx")
     if spec.classes and spec.pool != "both":  # Its head reads the class token and the mean.
         tensors["head.weight"] = F.pad(
             tensors["head.weight"], (width, 0) if spec.pool else (0, width)
@@ -306,15 +306,15 @@ def _read_processor(
     fields: dict[str, Any] = {"crop_pct": 1.0}
     for name, neutral in (("mean", 0.0), ("std", 1.0)):
         values = processor.get(f"image_{name}", 0.5) if normalises else neutral
-        fields[name] = tuple(v / (255 * scale) for v in foreign.per_channel(values, channels))
+        fields[name] = tuple(v / (255 * scale) for v in conversion.per_channel(values, channels))
     resample = processor.get("resample", 2)
-    fields["interpolation"] = foreign.interpolation(_RESAMPLING.get(resample, resample))
+    fields["interpolation"] = conversion.interpolation(_RESAMPLING.get(resample, resample))
     size = _sides(processor.get("size"))
     crop = _sides(processor.get("crop_size")) if processor.get("do_center_crop") else None
     if size and crop:
         exact = noted and math.floor(crop[0] / noted["crop_pct"]) == size[0]
         fields["crop_pct"] = (
-            noted["crop_pct"] if exact else min(crop[0] / size[0], foreign.FULL_CROP)
+            noted["crop_pct"] if exact else min(crop[0] / size[0], conversion.FULL_CROP)
         )
     return crop or size, fields
 
@@ -322,4 +322,4 @@ def _read_processor(
 def _sides(size: Any) -> tuple[int, int] | None:
     if isinstance(size, dict):
         size = size.get("shortest_edge") or (size["height"], size["width"])
-    return foreign.pair(size) if size else None
+    return conversion.pair(size) if size else None

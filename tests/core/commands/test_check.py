@@ -12,7 +12,8 @@ from ipumae.core.commands.check import main
 from ipumae.util.config.fields import fields_of
 from ipumae.util.config.flags import typed_flags
 from ipumae.util.config.settings import Settings
-from ipumae.util.data.sources import list_source, write_pack
+from ipumae.util.data.opening import list_source
+from ipumae.util.data.pack.writer import write_pack
 from ipumae.util.errors import UserError
 from ipumae.util.process.exits import exit_code_of
 

@@ -16,14 +16,11 @@ from support import ROOT
 from support.source_files import contents, make_table, make_tree, pixels_of, png_of
 
 from ipumae.core.commands.pack import main
-from ipumae.util.data.images import decode
-from ipumae.util.data.sources import (
-    dataset_from_arrays,
-    open_data,
-    open_images,
-    pack_writer,
-    write_pack,
-)
+from ipumae.util.data.codecs.decoding import decode
+from ipumae.util.data.dataset import dataset_from_arrays
+from ipumae.util.data.opening import open_data, open_images
+from ipumae.util.data.pack import writer
+from ipumae.util.data.pack.writer import write_pack
 from ipumae.util.errors import UserError
 
 TABLE = """path,label,split,group,exclude
@@ -172,7 +169,7 @@ def test_only_a_pack_is_ever_replaced(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
-        patch.setattr(pack_writer, "sync", full_disk)
+        patch.setattr(writer, "sync", full_disk)
         pack(source, output, "--overwrite")
     assert len(open_images(str(output))) == 1
     assert len(open_images(pack(source, output, "--overwrite"))) == 2
@@ -229,8 +226,8 @@ def killed_at(row, source, output, *flags):
     """Pack in a process that dies, with nothing flushed, as it comes to that image."""
 
     def work():
-        real = pack_writer._Packer.__call__
-        pack_writer._Packer.__call__ = lambda self, n: os._exit(9) if n == row else real(self, n)
+        real = writer._Packer.__call__
+        writer._Packer.__call__ = lambda self, n: os._exit(9) if n == row else real(self, n)
         pack(source, output, "--num_workers", "0", *flags)
 
     child = multiprocessing.get_context("fork").Process(target=work)
@@ -260,8 +257,8 @@ def test_a_killed_pack_goes_on_and_equals_a_calm_one(tmp_path, monkeypatch, chan
             file.write(b"x")
     flags = ["--size", "8"] if change == "flags" else []
     pack(source, tmp_path / "calm", *flags)
-    real, done = pack_writer._Packer.__call__, set()
-    monkeypatch.setattr(pack_writer._Packer, "__call__", lambda s, n: done.add(n) or real(s, n))
+    real, done = writer._Packer.__call__, set()
+    monkeypatch.setattr(writer._Packer, "__call__", lambda s, n: done.add(n) or real(s, n))
     pack(source, tmp_path / "pack", *flags)
     assert done == {2, *range(kept, 20)}
     assert sorted(os.listdir(tmp_path)) == ["calm", "data", "pack"]
@@ -290,7 +287,7 @@ def test_a_pack_that_was_set_aside_by_a_killed_process_comes_back(tmp_path):
     output.rename(tmp_path / ".pack.old")
     with pytest.raises(UserError, match="already a pack"):
         pack(source, output)
-    with pack_writer.scratch_for(output), pytest.raises(UserError, match="another process"):
+    with writer.scratch_for(output), pytest.raises(UserError, match="another process"):
         pack(source, output, "--overwrite")
     assert len(open_images(str(output))) == 1
 
@@ -300,6 +297,6 @@ def test_a_stored_pack_of_numbers_and_a_stored_journal_still_open(tmp_path):
     assert data.classes == ("age",) and data.train.read(2).ravel().tolist() == [8, 9, 10, 11]
     np.testing.assert_array_equal(data.train.labels, [-0.5, np.nan, 1e6])
     folder = shutil.copytree(ROOT / "tests/fixtures/pack-journal-v1", tmp_path / "partial")
-    with contextlib.closing(pack_writer.Journal(folder, "key")) as journal:
+    with contextlib.closing(writer.Journal(folder, "key")) as journal:
         first, reason, second = journal.earlier(lambda row, entry: True)
     assert (first.shape, reason, second.offset, journal.end) == ([2, 2, 1], "it is cut", 64, 68)

@@ -20,7 +20,7 @@ from support.weights import CLASSES, close, hub_folder, pixel_values, same_tenso
 
 from ipumae.api import load
 from ipumae.core.weights import load_weights
-from ipumae.util.io import outputs
+from ipumae.util.io import result_files
 from ipumae.util.tracking import counter
 
 SUFFIXES = {"predict": "csv", "embed": "npz", "reconstruct": "png"}
@@ -272,8 +272,8 @@ def test_results_are_streamed_and_whole_or_absent(tmp_path):
 
     rows = ([path, 0.5] for paths, _ in batches() for path in paths)
     tracemalloc.start()
-    assert outputs.write_features(tmp_path / "f.npz", batches) == 10_000
-    assert outputs.write_table(tmp_path / "p.csv", ["path", "probability"], rows) == 10_000
+    assert result_files.write_features(tmp_path / "f.npz", batches) == 10_000
+    assert result_files.write_table(tmp_path / "p.csv", ["path", "probability"], rows) == 10_000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1e6 < min(file.stat().st_size for file in tmp_path.iterdir()) / 2
@@ -283,7 +283,7 @@ def test_results_are_streamed_and_whole_or_absent(tmp_path):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        outputs.write_features(tmp_path / "f.npz", iter([batches(), interrupted()]).__next__)
+        result_files.write_features(tmp_path / "f.npz", iter([batches(), interrupted()]).__next__)
     assert sorted(os.listdir(tmp_path)) == ["f.npz", "p.csv"]
     with np.load(tmp_path / "f.npz") as arrays:
         assert arrays["paths"][-1] == f"{'x' * 200}199"

@@ -8,10 +8,11 @@ from PIL import Image
 from sklearn import metrics
 from support import ROOT
 
-from ipumae.core.evaluation import calibration, copies, suspects
+from ipumae.core.evaluation import calibration, copies
 from ipumae.core.evaluation.handedness import mirroring_misleads
 from ipumae.core.evaluation.held_out import Judge, metric_for
-from ipumae.core.evaluation.scores import probabilities
+from ipumae.core.label_kinds import OneClass, SeveralLabels
+from ipumae.core.label_kinds.scoring import probabilities
 from ipumae.util.errors import UserError
 
 
@@ -36,10 +37,10 @@ def clothes():
 def test_the_loss_is_scikit_learns():
     logits, labels = drawn(50, 4)
     wanted = metrics.log_loss(labels, probabilities(logits))
-    assert calibration.losses(logits, labels).mean() == pytest.approx(wanted)
+    assert OneClass().losses(logits, labels).mean() == pytest.approx(wanted)
     several = (logits + labels[:, None] > 1).astype(np.int8)
     wanted = metrics.log_loss(several.ravel(), probabilities(logits, True).ravel())
-    assert calibration.losses(logits, several).mean() == pytest.approx(wanted)
+    assert SeveralLabels().losses(logits, several).mean() == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize("factor", [0.4, 3.0])
@@ -147,7 +148,7 @@ def test_mirroring_misleads_only_where_left_and_right_decide(clothes):
 
 def test_suspicion():
     logits = np.log([[0.7, 0.2, 0.1], [0.45, 0.5, 0.05]])
-    scores, suggested = suspects.suspicion(logits, np.array([2, 1]))
+    scores, suggested = OneClass().suspicion(logits, np.array([2, 1])), OneClass().answers(logits)
     assert (scores, suggested.tolist()) == (pytest.approx([0.9, 0.5]), [0, 1])
-    unknown = suspects.suspicion(np.array([[9.0, 0.0]]), np.array([[-1, 1]], np.int8))[0]
+    unknown = SeveralLabels().suspicion(np.array([[9.0, 0.0]]), np.array([[-1, 1]], np.int8))
     assert unknown == pytest.approx([0.5])

@@ -10,7 +10,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from ipumae.core.evaluation.logistic import RIDGE_STRENGTHS, folds, solve
-from ipumae.core.scores import score
+from ipumae.core.evaluation.scores import score
 
 SCALES = [(0, 1), (0, 1e-6), (1e9, 0.5)]
 

@@ -9,13 +9,13 @@ from support import write_images
 from support.processes import Job
 from support.weights import small
 
+from ipumae.core.backends.inference import inference_backend
 from ipumae.core.evaluation.runner import Rows, Runner
 from ipumae.core.features.extraction import Extractor
-from ipumae.core.inference.placement import inference_backend
 from ipumae.core.models import build
 from ipumae.util.config.inference import Running
-from ipumae.util.data.images import Reader
-from ipumae.util.data.sources import open_images
+from ipumae.util.data.images.reader import Reader
+from ipumae.util.data.opening import open_images
 from ipumae.util.process.launch import Launch
 from ipumae.util.process.ranks import Ranks, joined
 

@@ -5,8 +5,9 @@ import pytest
 from scipy import special, stats
 from sklearn import metrics
 
-from ipumae.core.evaluation import scores as module
-from ipumae.core.evaluation.scores import mean_interval, probabilities, score
+from ipumae.core.evaluation.scores import mean_interval, score
+from ipumae.core.label_kinds import scoring
+from ipumae.core.label_kinds.scoring import probabilities
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -35,7 +36,7 @@ def column(scores, key):
 @pytest.mark.parametrize("ties", [False, True])
 @pytest.mark.parametrize("seed", range(3))
 def test_one_label_equals_scikit_learn(seed, ties, monkeypatch):
-    monkeypatch.setattr(module, "_BLOCK_VALUES", 700)
+    monkeypatch.setattr(scoring, "_BLOCK_VALUES", 700)
     logits, labels = sample(seed, ties=ties)
     chances = special.softmax(logits.astype(float), axis=1)
     predicted = logits.argmax(1)
@@ -194,7 +195,7 @@ def test_logits_of_the_wrong_width_are_refused():
 
 @pytest.mark.parametrize("ties", [False, True])
 def test_several_labels_equal_scikit_learn(ties, monkeypatch):
-    monkeypatch.setattr(module, "_BLOCK_VALUES", 700)
+    monkeypatch.setattr(scoring, "_BLOCK_VALUES", 700)
     rng = np.random.default_rng(4)
     labels = (rng.random((200, 5)) < 0.3).astype(np.int8)
     logits = (2 * rng.normal(size=labels.shape) + 4 * labels - 2).astype(np.float32)

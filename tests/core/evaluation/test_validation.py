@@ -12,8 +12,10 @@ from support.processes import Job, commands
 from support.small_runs import small, small_argv, without_reports  # noqa: F401
 from support.weights import small as small_weights
 
-from ipumae.core.evaluation import classifier_validation, scorer, scores
-from ipumae.core.evaluation.scores import Task, linear_batches, score, score_batches
+from ipumae.core.evaluation import classifier_validation, scorer
+from ipumae.core.evaluation.scores import linear_batches, score, score_batches
+from ipumae.core.label_kinds import scoring
+from ipumae.core.label_kinds.scoring import Task
 from ipumae.core.weights import save_weights
 from ipumae.util.report import write_report
 
@@ -145,7 +147,7 @@ def test_thresholds_decide_several_labels():
 
 @pytest.mark.parametrize("several", [False, True])
 def test_memory_does_not_follow_images_times_classes(monkeypatch, several):
-    monkeypatch.setattr(scores, "_BLOCK_VALUES", 1 << 14)
+    monkeypatch.setattr(scoring, "_BLOCK_VALUES", 1 << 14)
     rng, images, classes = np.random.default_rng(0), 2000, 1000
     features, weight = rng.integers(-2, 3, (images, 4)) / 2, rng.integers(-2, 3, (classes, 4)) / 2
     own = rng.permutation(images) % classes

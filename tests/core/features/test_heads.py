@@ -98,7 +98,7 @@ def test_the_weight_of_a_view_follows_the_data():
     useful, noise = clusters(rng, labels, 100, 0.5), clusters(rng, labels, 100, 0)
     for x, wanted in ((np.c_[useful, noise], 0), (np.c_[noise, useful], 1)):
         probe = Probe(x, x[:0], labels, np.arange(80), 4, [[1, 0], [0, 1]])
-        head = heads.RidgeHead(probe.kind, probe.projection.widths)
+        head = heads.RidgeHead(probe.width, probe.projection.widths)
         assert head.fit(probe.x, labels, np.arange(80), probe.x[:0]).mix[wanted] > 0.6
 
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 from support.weights import images_for, small
 
+from ipumae.core.features.frozen_model import FrozenModel
 from ipumae.core.features.store import LIMIT_VARIABLE, Store
-from ipumae.core.inference.outputs import Outputs
 from ipumae.core.models import build
 from ipumae.core.weights import Weights
 from ipumae.util.config.request import request_from
 from ipumae.util.data.digests import digests
-from ipumae.util.data.sources import ArraySamples
+from ipumae.util.data.samples import ArraySamples
 from ipumae.util.errors import UserError
 from ipumae.util.process.ranks import Ranks
 
@@ -45,7 +45,7 @@ def test_the_least_recently_used_go_first_across_sources(tmp_path, monkeypatch):
 
 def extractor(weights, **flags):
     request = request_from("finetune", {"device": "cpu", "batch_size": 4, **flags})
-    return Outputs(request, Ranks(), weights).extractor
+    return FrozenModel(request, Ranks(), weights).extractor
 
 
 def test_all_that_features_depend_on_is_in_the_key():

@@ -13,7 +13,7 @@ import torch
 from support import summary, tensors, train
 
 from ipumae import api
-from ipumae.core.training.pace import Watch
+from ipumae.core.training.timing import Watch
 
 PLAIN = {"device": "cpu", "precision": "fp32", "print_freq": 1}
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from ipumae.core.labelling.choice import choose, doubt_of
+from ipumae.core.label_kinds import OneClass, SeveralLabels
+from ipumae.core.labelling.choice import choose
 from ipumae.core.labelling.embedding import Embedder
 from ipumae.core.labelling.learner import Learner
 
@@ -78,10 +79,10 @@ def test_no_two_near_copies_are_asked_for_but_parts_that_look_alike_are():
 
 def test_doubt_is_the_margin_and_leans_to_a_rare_class():
     chances = np.array([[0.7, 0.2, 0.1], [0.45, 0.5, 0.05], [0.7, 0.1, 0.2]])
-    assert doubt_of(chances, np.zeros(3), False) == pytest.approx([0.5, 0.95, 0.5])
-    common, _, rare = doubt_of(chances, np.array([50, 50, 2]), False)
+    assert OneClass().margins(chances, np.ones(3)) == pytest.approx([0.5, 0.95, 0.5])
+    common, _, rare = OneClass().margins(chances, np.array([0.4, 0.4, 0.8]))
     assert rare > common
-    assert doubt_of(chances, np.zeros(3), True) == pytest.approx([0.6, 1.0, 0.6])
+    assert SeveralLabels().margins(chances, np.ones(3)) == pytest.approx([0.6, 1.0, 0.6])
 
 
 def test_the_score_of_chosen_labels_is_that_of_new_images():

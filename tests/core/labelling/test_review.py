@@ -9,7 +9,7 @@ import pytest
 from support import ipumae, train, write_images
 from support.small_runs import refusal
 
-from ipumae.util.data.sources import open_data
+from ipumae.util.data.opening import open_data
 
 CLASSES = ("=ant", "<i>bee", "cat", "dog")
 

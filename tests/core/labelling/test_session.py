@@ -14,7 +14,7 @@ from ipumae.core.labelling import table as tables
 from ipumae.core.labelling.job import open_session
 from ipumae.util.config.labelling import LabelSettings
 from ipumae.util.config.request import request_from
-from ipumae.util.data.sources import open_data
+from ipumae.util.data.opening import open_data
 from ipumae.util.errors import UserError
 
 

@@ -12,7 +12,7 @@ from support.processes import Job, commands
 from ipumae.core import objectives
 from ipumae.core.backends.optimizers import OptimizerSpec
 from ipumae.core.models.program import ending_in
-from ipumae.util.data.fields import Field
+from ipumae.util.data.batches.batch_fields import Field
 from ipumae.util.io.run_folder import checkpoints_in
 
 FLAGS = "--global_batch_size 16 --epochs 3 --lr 1e-2 --opt_eps 1e-6"

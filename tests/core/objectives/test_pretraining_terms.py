@@ -18,8 +18,8 @@ from ipumae.core.planning.plan import make_plan
 from ipumae.core.training.splits import generated_splits
 from ipumae.core.weights import load_weights
 from ipumae.util.config.request import read_request
-from ipumae.util.data.collate import TrainingCollater
-from ipumae.util.data.sampler import Sampler
+from ipumae.util.data.batches.collate import TrainingCollater
+from ipumae.util.data.batches.sampler import Sampler
 from ipumae.util.io.run_folder import checkpoints_in
 
 

@@ -11,16 +11,17 @@ from support.small_runs import refusal, small, small_argv
 from support.weights import close, small_resnet
 from torch.nn import functional as F
 
-from ipumae.core.evaluation import pseudo_labels
+from ipumae.core.label_kinds import OneClass, SeveralLabels
 from ipumae.core.models import build
 from ipumae.core.models.kernels import Kernels
 from ipumae.core.objectives import objective_for
 from ipumae.core.planning.plan import make_plan
 from ipumae.core.training.splits import generated_splits, open_splits
 from ipumae.util.config.request import read_request
-from ipumae.util.data.collate import TrainingCollater
-from ipumae.util.data.sampler import Sampler
-from ipumae.util.data.sources import open_data, write_pack
+from ipumae.util.data.batches.collate import TrainingCollater
+from ipumae.util.data.batches.sampler import Sampler
+from ipumae.util.data.opening import open_data
+from ipumae.util.data.pack.writer import write_pack
 
 QUICK = "--solve_head --pseudo_warmup 0 --pseudo_round 4 --num_workers 0"
 
@@ -54,15 +55,15 @@ def test_the_loss_adds_the_pools_cross_entropy_over_all_its_rows(skipping):
 
 def test_pseudo_labels_keep_an_uneven_pools_own_shares():
     p = np.array([[0.85, 0.1, 0.05]] * 9 + [[0.1, 0.85, 0.05], [0.6, 0.3, 0.1]])
-    assert pseudo_labels.choose(np.log(p), None, False).tolist() == [0] * 9 + [1, -1]
-    several = pseudo_labels.choose(np.array([[5.0, -5], [0, 5], [-5, 0]]), None, True)
+    assert OneClass().pseudo_labels(np.log(p), None).tolist() == [0] * 9 + [1, -1]
+    several = SeveralLabels().pseudo_labels(np.array([[5.0, -5], [0, 5], [-5, 0]]), None)
     assert several.tolist() == [[1, 0], [-1, 1], [0, -1]]
 
 
 def test_a_teacher_that_says_only_the_majority_is_not_followed(data, tmp_path):
     labels = np.array([0] * 9 + [1])
-    assert not pseudo_labels.is_worth_following(np.tile([9.0, 0], (10, 1)), labels)
-    assert pseudo_labels.is_worth_following(np.eye(2)[labels], labels)
+    assert OneClass().recall_over_chance(np.tile([9.0, 0], (10, 1)), labels) == 0
+    assert OneClass().recall_over_chance(np.eye(2)[labels], labels) == 1
     run = small(
         "finetune", data, tmp_path, f"--unlabeled {data} --lr 0 --pseudo_threshold 0.01 --seed 2"
     )

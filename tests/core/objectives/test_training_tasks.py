@@ -17,7 +17,7 @@ from ipumae.core.evaluation.ridge_probe import ridge_logits
 from ipumae.core.evaluation.scorer import Scorer
 from ipumae.core.models import build
 from ipumae.core.weights import Weights, load_weights, save_weights
-from ipumae.util.data.collate import TrainingCollater
+from ipumae.util.data.batches.collate import TrainingCollater
 
 
 @pytest.fixture(scope="module")

@@ -16,8 +16,8 @@ from ipumae.core.objectives import objective_for
 from ipumae.core.planning.costs import input_bytes, segment_costs
 from ipumae.core.planning.plan import make_plan
 from ipumae.core.planning.stages import balanced, feeds, stages_for, stages_of
+from ipumae.core.training import preflight
 from ipumae.core.training.splits import generated_splits
-from ipumae.core.workflows import preflight
 from ipumae.util.config.request import read_request
 from ipumae.util.config.spec import MODELS, ModelSpec
 
@@ -171,7 +171,7 @@ def test_a_run_that_cannot_work_is_refused_before_it_starts(
     tmp_path, monkeypatch, capsys, flags, words
 ):
     monkeypatch.setattr(preflight, "has_poptorch", lambda: False)
-    monkeypatch.setitem(sys.modules, "ipumae.core.workflows.training_job", None)  # Imports torch.
+    monkeypatch.setitem(sys.modules, "ipumae.core.training.job", None)  # Imports torch.
     argv = ["finetune", "--config", "vit_base_finetune", "--generated_data", *flags.split()]
     assert ipumae(*argv, "--output", tmp_path / "run") == 2
     assert words in capsys.readouterr().err and not (tmp_path / "run").exists()

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ipumae.core.planning import memory
+from ipumae.core.planning import ipu_memory
 from ipumae.core.planning.plan import make_plan
 from ipumae.core.planning.stages import forward_stages
 from ipumae.util.config.architecture import DataFacts
@@ -35,7 +35,7 @@ def planned(task, flags, device, images, start=None):
 
 def fullest(plan):
     batch = plan.batch
-    found = memory.estimate(plan.spec, plan.stages, plan.settings, batch.micro, batch.replicas)
+    found = ipu_memory.estimate(plan.spec, plan.stages, plan.settings, batch.micro, batch.replicas)
     return max(ipu.total_mb for ipu in found)
 
 
@@ -48,7 +48,7 @@ def test_the_whole_pod_trains_at_the_cpus_batch_and_rate(task, start, flags, pod
     plan = planned(task, f"{flags} --pod {pod}", "ipu", 50_000, start)
     cpu = planned(task, flags, "cpu", 50_000, start)
     assert (plan.batch.total, plan.settings.lr) == (64, cpu.settings.lr)
-    assert plan.devices * plan.batch.replicas == pod and fullest(plan) <= memory.IPU_MB
+    assert plan.devices * plan.batch.replicas == pod and fullest(plan) <= ipu_memory.IPU_MB
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -64,7 +64,7 @@ def test_any_run_gets_a_plan_that_poptorch_takes(seed):
     cpu, batch = planned(task, flags, "cpu", images, start), plan.batch
 
     least = 2 * forward_stages(plan.stages) - 1
-    assert batch.accumulation >= least and fullest(plan) <= memory.IPU_MB
+    assert batch.accumulation >= least and fullest(plan) <= ipu_memory.IPU_MB
     assert plan.reserved_ipus == plan.devices * batch.replicas
     assert plan.reserved_ipus <= pod or batch.replicas == 1
     if cpu.batch.total >= least * batch.micro:

@@ -15,7 +15,7 @@ from ipumae.core.backends.native import loss_scale
 from ipumae.core.models import build
 from ipumae.core.training.checkpoint import Checkpoint
 from ipumae.core.weights import load_weights, save_weights
-from ipumae.util.data.collate import TrainingCollater
+from ipumae.util.data.batches.collate import TrainingCollater
 from ipumae.util.io.run_folder import checkpoint_path, checkpoints_in
 
 FLAGS = ("--depth", 2, "--batch_size", 4, "--global_batch_size", 16, "--num_workers", 0)

@@ -16,7 +16,7 @@ from ipumae.core.backends.native.backend import NativeBackend
 from ipumae.core.evaluation.classifier_validation import ClassifierValidation
 from ipumae.core.training import saving
 from ipumae.core.training.checkpoint import Checkpoint
-from ipumae.util.data.loader import LostWorker
+from ipumae.util.data.batches.loader import LostWorker
 from ipumae.util.errors import UserError
 from ipumae.util.io.run_folder import checkpoints_in
 from ipumae.util.tracking.recorder import FolderRecorder

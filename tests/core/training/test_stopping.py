@@ -12,7 +12,7 @@ from support.agreement import MIXED, assert_identical
 from support.processes import Job, commands, wait_until, with_fault
 
 from ipumae.core.evaluation.runner import Runner
-from ipumae.core.workflows import training_job
+from ipumae.core.training import job
 from ipumae.util.io import files
 from ipumae.util.io.run_folder import checkpoint_path, checkpoints_in, claimed
 from ipumae.util.process.signals import StopRequest
@@ -155,7 +155,7 @@ def _as_an_ordinary_user(patch, folder):
         return claimed(output)
 
     os.chdir(folder)
-    patch(training_job, "claimed", claiming)
+    patch(job, "claimed", claiming)
 
 
 def test_a_read_only_folder_is_named(data, tmp_path):

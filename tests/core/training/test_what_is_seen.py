@@ -14,7 +14,9 @@ from support.small_runs import config_of, without_reports
 
 from ipumae import api
 from ipumae.util.config.settings import Settings
-from ipumae.util.data.images import Augmenter, Reader, decode
+from ipumae.util.data.augment.augmenter import Augmenter
+from ipumae.util.data.codecs.decoding import decode
+from ipumae.util.data.images.reader import Reader
 
 
 def run(output, data, *flags, task="finetune"):

@@ -27,7 +27,7 @@ from ipumae.core.models import build
 from ipumae.core.weights import load_weights, save_weights
 from ipumae.core.weights.formats import onnx_format
 from ipumae.core.weights.weights_file import encoder_of
-from ipumae.util.data.images import Reader
+from ipumae.util.data.images.reader import Reader
 from ipumae.util.errors import UserError
 
 VARIANTS = {

@@ -8,12 +8,12 @@ import torch
 
 from ipumae.util.config.settings import Settings
 from ipumae.util.config.spec import Preprocessing
-from ipumae.util.data.collate import EvaluationCollater, TrainingCollater
-from ipumae.util.data.fields import Allowed, DropPath, Permutation, Target
-from ipumae.util.data.images import Reader
-from ipumae.util.data.loader import load
-from ipumae.util.data.sampler import Sampler
-from ipumae.util.data.sources import dataset_from_arrays
+from ipumae.util.data.batches.batch_fields import Allowed, DropPath, Permutation, Target
+from ipumae.util.data.batches.collate import EvaluationCollater, TrainingCollater
+from ipumae.util.data.batches.loader import load
+from ipumae.util.data.batches.sampler import Sampler
+from ipumae.util.data.dataset import dataset_from_arrays
+from ipumae.util.data.images.reader import Reader
 
 IMAGES, SIZE = 12, (16, 24)
 SPEC, PATCHES = Preprocessing(SIZE), 24

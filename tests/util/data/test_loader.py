@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support.processes import SEARCH_PATH, Job, living, wait_until
 
-from ipumae.util.data import loader, workers
+from ipumae.util.data.batches import loader, workers
 from ipumae.util.errors import UserError
 
 BATCHES = np.arange(96).reshape(12, 8).tolist()

@@ -17,7 +17,7 @@ from support.processes import PATIENCE_S, SEARCH_PATH, commands, free_port, livi
 from ipumae.util.errors import Failure
 from ipumae.util.io.run_folder import checkpoint_path, checkpoints_in
 from ipumae.util.process.launch import Launch
-from ipumae.util.process.meeting import fresh_store
+from ipumae.util.process.rendezvous import fresh_store
 
 BATCH_SHELL = {"SLURM_JOB_NODELIST": "a", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
 SRUN = {**BATCH_SHELL, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"}

@@ -18,9 +18,9 @@ from support import events, faults, losses, summary, tensors, tiny, train
 from support.processes import Job, commands
 
 from ipumae.util.config.batch import usable_cores
-from ipumae.util.data import loader
-from ipumae.util.data.collate import TrainingCollater
-from ipumae.util.data.images import Augmenter
+from ipumae.util.data.augment.augmenter import Augmenter
+from ipumae.util.data.batches import loader
+from ipumae.util.data.batches.collate import TrainingCollater
 from ipumae.util.errors import Diverged
 from ipumae.util.tracking import sinks
 

@@ -6,7 +6,7 @@ from typing import Sequence
 
 import numpy as np
 
-from .picture import BadImage
+from ..codecs.picture import BadImage
 
 _LUMA = (0.299, 0.587, 0.114)
 

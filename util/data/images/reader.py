@@ -7,11 +7,11 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from ...config.settings import MAX_PIXELS
+from ...config.settings import MAX_PIXELS, Settings
 from ...config.spec import Preprocessing
-from .decoding import OpenImage
-from .memory import blame
-from .picture import UINT8, BadImage, Header, Payload
+from ..codecs.decoding import OpenImage
+from ..codecs.picture import UINT8, BadImage, Header, Payload
+from ..codecs.size_limit import blame
 from .pixels import (
     compact,
     in_pixel_units,
@@ -61,6 +61,10 @@ class Reader:
     fast_decode: bool = True
     #: Whether `evaluation` gives an 8-bit file the rounding of uint8 pixels, even as float32.
     own_depth: bool = False
+
+    @classmethod
+    def of(cls, spec: Preprocessing, s: Settings) -> Reader:
+        return cls(spec, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
 
     def evaluation(self, payload: Payload) -> np.ndarray:
         """The shorter side resized and the centre cropped; at `crop_pct` 1, the whole resized."""

@@ -13,8 +13,8 @@ import numpy as np
 
 from ...config.settings import MAX_PIXELS
 from ...errors import UserError
-from .decoding import OpenImage
-from .picture import UINT8, BadImage, Header, Payload
+from ..codecs.decoding import OpenImage
+from ..codecs.picture import UINT8, BadImage, Header, Payload
 from .pixels import keeps_alpha, match_bands, no_data, select, to_channels, to_float
 
 log = logging.getLogger("ipumae")

@@ -11,9 +11,9 @@ from support.ipu import compiled, poptorch, run
 from support.weights import small
 
 from ipumae.core.fit import policy
-from ipumae.core.planning import memory
+from ipumae.core.planning import ipu_memory
 from ipumae.core.planning.plan import make_plan
-from ipumae.core.training import pace
+from ipumae.core.training import timing
 from ipumae.core.weights import export_weights
 from ipumae.util.config.request import read_request
 from ipumae.util.config.spec import ModelSpec
@@ -38,9 +38,9 @@ def dinov2(tmp_path_factory):
 def test_the_few_label_recipes_fit_a_pod16(flags, start):
     source = ModelSpec.of("classifier", **start)  # ViT-B.
     plan = make_plan(read_request("finetune", flags.split()), "ipu", 1, source)
-    ipus = memory.estimate(plan.spec, plan.stages, plan.settings, plan.batch.micro, 1)
+    ipus = ipu_memory.estimate(plan.spec, plan.stages, plan.settings, plan.batch.micro, 1)
     assert (plan.reserved_ipus, plan.batch.total, plan.spec.flat.embed_dim) == (16, 128, 768)
-    assert memory.overflow_mb(ipus) == 0
+    assert ipu_memory.overflow_mb(ipus) == 0
 
 
 @pytest.mark.slow
@@ -104,7 +104,7 @@ def test_fit_compiles_one_pipelined_program_for_a_start(
 @pytest.mark.slow
 def test_fit_hands_one_ipu_from_run_to_run(dinov2, tmp_path, compiled, monkeypatch):
     monkeypatch.setenv("POPTORCH_DOUBLE_IPUS", "1")
-    monkeypatch.setattr(pace, "_MOST_TRIAL_UPDATES", 2)
+    monkeypatch.setattr(timing, "_MOST_TRIAL_UPDATES", 2)
     data = write_faint(tmp_path / "data", {"a": 10, "b": 10})
     pool = write_faint(tmp_path / "pool", {"a": 10, "b": 10}, seed=2)
     flags = ["--weights", dinov2, "--unlabelled", pool, "--device", "ipu", "--num_workers", 0]

@@ -14,7 +14,7 @@ from support.processes import living
 from ipumae.core.backends.ipu import loader
 from ipumae.core.backends.ipu.trainer import IpuTrainer
 from ipumae.core.backends.native.trainer import NativeTrainer
-from ipumae.util.data.collate import TrainingCollater
+from ipumae.util.data.batches.collate import TrainingCollater
 from ipumae.util.errors import Outage
 
 pytestmark = pytest.mark.usefixtures("poptorch")

@@ -12,7 +12,7 @@ from support.weights import small
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipumae.core.backends.ipu.backend import _IpuEvaluator
-from ipumae.core.backends.ipu.turns import Turns
+from ipumae.core.backends.ipu.device_sharing import Turns
 from ipumae.core.models.vit.layers import Block, Mlp
 from ipumae.core.weights import save_weights
 

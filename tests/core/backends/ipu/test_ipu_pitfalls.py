@@ -14,7 +14,7 @@ from support.weights import small
 
 from ipumae.core.models.losses import Criterion
 from ipumae.core.weights import load_weights, save_weights
-from ipumae.util.data.collate import TrainingCollater
+from ipumae.util.data.batches.collate import TrainingCollater
 
 pytestmark = pytest.mark.usefixtures("poptorch")
 ONE_IPU = "--device ipu --ipus 1 --async_type normal --batch_size 4"

@@ -14,7 +14,7 @@ from support.small_runs import refusal, small, small_argv, without_reports  # no
 from ipumae.core.backends.choice import make_backend
 from ipumae.core.training.assembly import assemble, planned
 from ipumae.util.config.request import read_request
-from ipumae.util.data.crops import CROP, CropCollater
+from ipumae.util.data.batches.crops import CROP, CropCollater
 from ipumae.util.process.ranks import Ranks
 from ipumae.util.tracking.recorder import Recorder
 

@@ -14,7 +14,7 @@ from support.small_runs import refusal, small, small_argv, without_reports  # no
 from ipumae.core.backends import gpus
 from ipumae.core.backends.native import backend, compiling, passes
 from ipumae.core.backends.native.evaluator import NativeEvaluator
-from ipumae.core.backends.native.memory import fitting_size
+from ipumae.core.backends.native.gpu_memory import fitting_size
 from ipumae.core.backends.native.mesh import Mesh
 from ipumae.core.backends.native.runtime import Runtime
 from ipumae.core.backends.native.updater import Updater

@@ -17,10 +17,13 @@ from timm.data.random_erasing import RandomErasing
 from torchvision import transforms
 
 from ipumae.util.config.settings import AugmentSettings
-from ipumae.util.data.images import Augmenter, BadImage, decode, jpeg
-from ipumae.util.data.images.distort import distort
-from ipumae.util.data.images.policy import Policy
-from ipumae.util.data.images.warp import WARPS
+from ipumae.util.data.augment.augmenter import Augmenter
+from ipumae.util.data.augment.distort import distort
+from ipumae.util.data.augment.rand_augment import Policy
+from ipumae.util.data.augment.warp import WARPS
+from ipumae.util.data.codecs import jpeg
+from ipumae.util.data.codecs.decoding import decode
+from ipumae.util.data.codecs.picture import BadImage
 from ipumae.util.errors import UserError
 
 RAND = "rand-m9-mstd0.5-inc1"

@@ -29,7 +29,8 @@ from support.images import (
     tiff,
 )
 
-from ipumae.util.data.images import BadImage, decode, read_header
+from ipumae.util.data.codecs.decoding import decode, read_header
+from ipumae.util.data.codecs.picture import BadImage
 
 BANDS = np.random.default_rng(0).integers(0, 10_000, (40, 56, 13), np.uint16)
 JPEG = saved(RGB, "JPEG", quality=90)

@@ -12,7 +12,9 @@ from support.images import GREY, RGB, decoded, gap, opened, pillow, saved, tiff
 from support.results import weights_file
 
 from ipumae import api
-from ipumae.util.data.images import BadImage, decode, looks_like_image, read_header
+from ipumae.util.data.codecs.decoding import decode, read_header
+from ipumae.util.data.codecs.formats import looks_like_image
+from ipumae.util.data.codecs.picture import BadImage
 
 pydicom = pytest.importorskip("pydicom")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

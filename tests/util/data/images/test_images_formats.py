@@ -13,15 +13,10 @@ import pytest
 from PIL import Image, ImageOps
 from support.images import GREY, RGB, chunk, decoded, gap, opened, picture, pillow, saved, tiff
 
-from ipumae.util.data.images import (
-    BadImage,
-    decode,
-    formats,
-    image_suffixes,
-    looks_like_image,
-    missing_decoder,
-    read_header,
-)
+from ipumae.util.data.codecs import formats
+from ipumae.util.data.codecs.decoding import decode, read_header
+from ipumae.util.data.codecs.formats import image_suffixes, looks_like_image, missing_decoder
+from ipumae.util.data.codecs.picture import BadImage
 
 DEEP = np.random.default_rng(0).integers(0, 65536, RGB.shape, np.uint16)
 FOUR = picture(bands=4).astype(np.uint16)

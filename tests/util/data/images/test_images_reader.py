@@ -12,7 +12,9 @@ from PIL import Image
 from support import ROOT
 from support.images import gap, npy, opened, picture, pillow, reader, saved, tiff
 
-from ipumae.util.data.images import BadImage, Survey, band_statistics, resize, survey
+from ipumae.util.data.codecs.picture import BadImage
+from ipumae.util.data.images import resize
+from ipumae.util.data.images.statistics import Survey, band_statistics, survey
 from ipumae.util.errors import UserError
 
 BANDS = np.random.default_rng(0).integers(0, 500, (32, 32, 13), np.uint16)

@@ -11,7 +11,9 @@ import tifffile
 from support.images import GREY, RGB, Files, decoded, picture, reader, tiff
 
 from ipumae.util.config.spec import ModelSpec
-from ipumae.util.data.images import BadImage, band_statistics, decode, read_header, survey
+from ipumae.util.data.codecs.decoding import decode, read_header
+from ipumae.util.data.codecs.picture import BadImage
+from ipumae.util.data.images.statistics import band_statistics, survey
 
 STAINS = picture(bands=5)
 

@@ -10,7 +10,7 @@ from support import write_images
 from support.fits import save, write_rows
 from support.results import predict, weights_file
 
-from ipumae.util.data.sources import open_data
+from ipumae.util.data.opening import open_data
 from ipumae.util.errors import UserError
 
 LABELS = {"a.png": "cat", "b.png": "café", "c.png": "cat"}

@@ -8,16 +8,12 @@ import pytest
 from support.source_files import contents, make_tar, make_tree, png_of
 
 from ipumae.core.commands import check
-from ipumae.util.data.sources import (
-    ArraySamples,
-    Choices,
-    dataset_from_arrays,
-    hold_out,
-    list_source,
-    open_data,
-    take_labels,
-    write_pack,
-)
+from ipumae.util.data.choices import Choices
+from ipumae.util.data.dataset import dataset_from_arrays
+from ipumae.util.data.opening import list_source, open_data
+from ipumae.util.data.pack.writer import write_pack
+from ipumae.util.data.samples import ArraySamples
+from ipumae.util.data.splitting import hold_out, take_labels
 from ipumae.util.errors import UserError
 from ipumae.util.io.text import spreadsheet_safe
 

@@ -10,7 +10,9 @@ import pytest
 from support import ROOT
 from support.source_files import contents, make_tar, make_tree, png_of
 
-from ipumae.util.data.sources import list_source, npz, open_data, open_images, parquet, write_pack
+from ipumae.util.data.archives import npz, parquet
+from ipumae.util.data.opening import list_source, open_data, open_images
+from ipumae.util.data.pack.writer import write_pack
 from ipumae.util.errors import UserError
 
 

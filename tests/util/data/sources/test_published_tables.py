@@ -9,7 +9,8 @@ import sys
 import pytest
 from support.source_files import contents, make_table, make_tree
 
-from ipumae.util.data.sources import list_source, open_data, open_images, write_pack
+from ipumae.util.data.opening import list_source, open_data, open_images
+from ipumae.util.data.pack.writer import write_pack
 from ipumae.util.errors import UserError
 
 NAMES = [f"im/IMG_{n:04d}.png" for n in range(4)]

@@ -12,9 +12,11 @@ import pytest
 from support import ROOT
 from support.source_files import contents, make_table, make_tree, png_of
 
-from ipumae.util.data.sources import dataset_from_arrays, open_data, open_images, storage
-from ipumae.util.data.sources.storage import FileSamples
-from ipumae.util.data.sources.strings import Names, under_one_folder
+from ipumae.util.data.dataset import dataset_from_arrays
+from ipumae.util.data.folders import storage
+from ipumae.util.data.folders.storage import FileSamples
+from ipumae.util.data.opening import open_data, open_images
+from ipumae.util.data.strings import Names, under_one_folder
 from ipumae.util.errors import UserError
 
 

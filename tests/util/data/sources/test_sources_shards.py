@@ -11,10 +11,12 @@ import zlib
 import pytest
 from support.source_files import contents, make_tar, make_tree, png_of
 
-from ipumae.util.data.sources import Choices, list_source, open_data, open_images, shards
-from ipumae.util.data.sources.index_cache import cached
-from ipumae.util.data.sources.patterns import expand_braces
-from ipumae.util.data.sources.tar import members
+from ipumae.util.data.archives import shards
+from ipumae.util.data.archives.index_cache import cached
+from ipumae.util.data.archives.tar import members
+from ipumae.util.data.choices import Choices
+from ipumae.util.data.folders.patterns import expand_braces
+from ipumae.util.data.opening import list_source, open_data, open_images
 from ipumae.util.errors import UserError
 
 
@@ -207,7 +209,7 @@ def test_a_shard_is_listed_once_for_each_path_size_and_time(tmp_path, cache):
 
 def test_a_cache_of_another_version_is_not_used(tmp_path, cache, monkeypatch):
     remembered(dated(tmp_path / "s.tar", "a"))
-    monkeypatch.setattr("ipumae.util.data.sources.index_cache._CACHE_VERSION", 0)
+    monkeypatch.setattr("ipumae.util.data.archives.index_cache._CACHE_VERSION", 0)
     assert remembered(dated(tmp_path / "s.tar", "b")) == [("b", 512, 1)]
 
 

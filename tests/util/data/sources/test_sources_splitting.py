@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from ipumae.util.data.sources import ArraySamples, hold_out, take_labels
+from ipumae.util.data.samples import ArraySamples
+from ipumae.util.data.splitting import hold_out, take_labels
 from ipumae.util.errors import UserError
 
 

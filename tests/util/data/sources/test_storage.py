@@ -18,17 +18,15 @@ import pytest
 from support import ROOT
 from support.source_files import make_table, make_tar, make_tree, pixels_of, png_of
 
-from ipumae.util.data.images import BadImage, decode, memory
-from ipumae.util.data.sources import (
-    dataset_from_arrays,
-    given_images,
-    open_data,
-    open_images,
-    opening,
-    storage,
-    walk,
-    write_pack,
-)
+from ipumae.util.data import opening
+from ipumae.util.data.codecs import size_limit
+from ipumae.util.data.codecs.decoding import decode
+from ipumae.util.data.codecs.picture import BadImage
+from ipumae.util.data.dataset import dataset_from_arrays
+from ipumae.util.data.folders import storage, walk
+from ipumae.util.data.opening import open_data, open_images
+from ipumae.util.data.pack.writer import write_pack
+from ipumae.util.data.python_inputs import given_images
 from ipumae.util.errors import Outage, UserError
 
 NAMES = [f"{label}/{n}.png" for label in "ab" for n in range(10)]
@@ -261,8 +259,8 @@ def test_the_limit_follows_a_control_group_above_the_process(tmp_path, monkeypat
     for name, text in ("self", line), ("job/step/memory.max", "max"), (file, "800000000"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "self")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    memory.check_bytes(100_000_000, "it")
+    monkeypatch.setattr(size_limit, "_MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(size_limit, "_CGROUPS", tmp_path)
+    size_limit.check_bytes(100_000_000, "it")
     with pytest.raises(BadImage, match=r"0\.8 GB of memory"):
-        memory.check_bytes(100_000_001, "it")
+        size_limit.check_bytes(100_000_001, "it")

@@ -8,8 +8,8 @@ import random
 import pytest
 from support.source_files import contents, make_table, make_tree, png_of
 
-from ipumae.util.data.sources import open_data, open_images, read_parents
-from ipumae.util.data.sources.tables import read_table
+from ipumae.util.data.opening import open_data, open_images
+from ipumae.util.data.tables.delimited import read_parents, read_table
 from ipumae.util.errors import UserError
 from ipumae.util.io.text import from_spreadsheet, read_text, spreadsheet_safe
 

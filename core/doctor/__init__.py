@@ -1,0 +1,1 @@
+"""The checks that `doctor` makes of a machine."""

@@ -1,0 +1,72 @@
+"""Weights that are only run. Prediction, scoring and every feature pass go through here."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Iterator
+
+import numpy as np
+
+from ...util.config.request import Request
+from ...util.data.images.reader import Reader
+from ...util.data.samples import Samples
+from ...util.process.ranks import Ranks
+from ..backends.inference import inference_backend
+from ..evaluation.runner import Runner
+from ..models import build
+from ..models.backbone import Backbone
+from ..models.program import Program
+from ..weights import Weights
+from .extraction import Extractor
+
+
+def in_fastest_precision(request: Request) -> Request:
+    """16 bits where the device is faster so, unless a flag says otherwise."""
+    return request.changed(half=True) if request.settings.half is None else request
+
+
+class FrozenModel:
+    def __init__(
+        self, request: Request, ranks: Ranks, weights: Weights, whole_pod: bool = False
+    ) -> None:
+        self.weights, self.reader = weights, Reader.of(weights.spec.preprocessing, request.settings)
+        self.backend = inference_backend(request, weights.spec, ranks, whole_pod)
+
+    def network(self) -> Backbone:
+        """A new one, since a backend moves, halves and marks the network that it runs."""
+        return build(self.weights.spec, self.weights.tensors)
+
+    @contextlib.contextmanager
+    def running(self, program: Program, images: int = 0, seed: int = 0) -> Iterator[Runner]:
+        """`images` is the size of the whole job."""
+        with self.backend.in_use():
+            runner = Runner(self.backend, program, self.reader, seed)
+            runner.expect(images)
+            yield runner
+
+    @functools.cached_property
+    def extractor(self) -> Extractor:
+        """Features through the store. Call it while the backend is in use."""
+        return Extractor(self.backend, self.weights.spec, self.weights.tensors, self.reader)
+
+    def compile_features(self) -> None:
+        with self.backend.in_use():
+            self.extractor.runner.compile()
+
+    def logits(self, samples: Samples) -> np.ndarray:
+        """For a regression, values in the labels' units."""
+        return self.weights.spec.in_label_units(self._outputs(self.network().logits(), samples))
+
+    def descriptors(self, samples: Samples) -> np.ndarray:
+        network = self.network().describing()
+        outputs = self._outputs(network.logits_and(network.descriptor), samples)
+        return outputs[:, len(network.spec.classes) :]
+
+    def _outputs(self, program: Program, samples: Samples) -> np.ndarray:
+        """On every rank, a row for every image: of NaN if the image could not be read."""
+        with self.running(program, len(samples)) as runner:
+            rows = runner.collect(samples, self.weights.tensors)
+        outputs = np.full((len(samples), rows.outputs.shape[1]), np.nan, np.float32)
+        outputs[rows.indices] = rows.outputs
+        return outputs

@@ -1,0 +1,103 @@
+"""The columns that `predict` writes."""
+
+from __future__ import annotations
+
+import logging
+
+import numpy as np
+
+from ...util.config.inference import Predicting
+from ...util.config.spec import FlatSpec
+from ...util.data.tables.cells import exactly, path_cell, several, split_cell
+from ...util.errors import UserError
+from ...util.io.journal import Row
+from .predictions import Predictions, Values
+
+log = logging.getLogger("ipumae")
+
+
+class PredictionTable:
+    def __init__(self, spec: FlatSpec, s: Predicting, has_status: bool) -> None:
+        self.top_k = min(s.top_k, len(spec.classes))
+        self.all_classes = s.all_classes or spec.multi_label
+        self.multi_label = spec.multi_label
+        self.names = {x.strip() if spec.multi_label else exactly(x): x for x in spec.classes}
+        if spec.regression:
+            if s.top_k != 1 or s.all_classes:
+                flag = "--all_classes" if s.all_classes else "--top_k"
+                raise UserError(f"{flag} is refused: these weights predict a number.")
+            self.header = ["path", "value"] + ["status"] * has_status
+            return
+        if spec.multi_label and s.top_k != 1:
+            raise UserError(
+                "--top_k is refused: multi-label weights list every class's probability, and "
+                "--threshold chooses the labels."
+            )
+        if self.top_k < s.top_k:
+            log.warning(f"--top_k {s.top_k} lists all the {self.top_k} classes that there are.")
+        self.header = ["path", "label", "probability"]
+        self.header += [f"{x}_{rank}" for rank in range(2, self.top_k + 1) for x in self.header[1:]]
+        if self.all_classes:
+            named = [f"probability_{name}" for name in spec.classes]
+            for twice in sorted(set(self.header).intersection(named)):
+                raise UserError(
+                    f"--top_k and --all_classes would both write a column {twice}, as the classes "
+                    "are numbers. Leave one of them out."
+                )
+            self.header += named
+        self.header += ["status"] * has_status
+        _say_thresholds(spec, s.threshold)
+
+    def rows(self, batch: Predictions | Values) -> list[Row]:
+        rows = self._answers(batch)
+        return [[*row, x] for row, x in zip(rows, batch.status)] if batch.status else rows
+
+    def answer_in(self, row: Row) -> tuple[list[str], str]:
+        """The classes and the status of one of `rows`. With no status, every answer is ok."""
+        status = str(row[-1]) if self.header[-1] == "status" else "ok"
+        if self.multi_label:
+            return [self.names[x.strip()] for x in split_cell(str(row[1]))], status
+        return [self.names[str(row[1])]], status
+
+    def _answers(self, batch: Predictions | Values) -> list[Row]:
+        if isinstance(batch, Values):
+            return [
+                [path_cell(path), value] for path, value in zip(batch.paths, batch.values.tolist())
+            ]
+        cells = _label_sets(batch) if batch.multi_label else _rankings(batch, self.top_k)
+        shares = batch.probabilities[:, : None if self.all_classes else 0].tolist()
+        return [[path_cell(x), *middle, *end] for x, middle, end in zip(batch.paths, cells, shares)]
+
+
+def _rankings(batch: Predictions, k: int) -> list[Row]:
+    """The label comes first, even where a threshold has chosen the less likely class."""
+    ranked = batch.label_indices[:, None]
+    if k > 1:
+        order = -batch.probabilities
+        np.put_along_axis(order, ranked, -np.inf, axis=1)
+        ranked = np.argsort(order, axis=1, kind="stable")[:, :k]
+    return [
+        [cell for index in best for cell in (exactly(batch.classes[index]), float(shares[index]))]
+        for best, shares in zip(ranked, batch.probabilities)
+    ]
+
+
+def _label_sets(batch: Predictions) -> list[Row]:
+    return [[several(x), share] for x, share in zip(batch.above(), batch.confidence.tolist())]
+
+
+def _say_thresholds(spec: FlatSpec, asked: float | None) -> None:
+    values = spec.thresholds if asked is None else (asked,)
+    if not values:
+        return
+    source = "stored with the weights" if asked is None else "--threshold"
+    low, high = f"{min(values):.6g}", f"{max(values):.6g}"
+    if not spec.multi_label:
+        first, second = spec.classes
+        log.info(
+            f"The label is {second!r} where its probability is at least {low} ({source}), and "
+            f"{first!r} elsewhere."
+        )
+    else:
+        least = low if low == high else f"its own threshold, from {low} to {high}"
+        log.info(f"A label is given where its probability is at least {least} ({source}).")

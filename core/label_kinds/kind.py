@@ -1,0 +1,145 @@
+"""What evaluation, heads and labelling may ask of a kind of label.
+
+Outputs are [images, outputs]: logits, or one number. So are targets and beliefs.
+"""
+
+from __future__ import annotations
+
+import abc
+from dataclasses import dataclass
+
+import numpy as np
+
+from .ranking import Gather
+from .scoring import Batches, Scores, Task
+
+#: The slopes that a link may have.
+LINK_SCALES = np.geomspace(2, 26, 8)
+#: Added to a probability, so that one wrong label cannot decide a loss.
+LEAST_CHANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Link:
+    """From a ridge regression's values to logits, or to a number."""
+
+    scale: float = 1.0
+    offset: np.ndarray | float = 0.0
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return self.scale * values + self.offset
+
+
+class LabelKind(abc.ABC):
+    #: For messages.
+    description: str
+    #: The scores that may choose a model. The first is the default.
+    metrics: tuple[str, ...]
+    #: Whether its outputs are logits, and whether each of those is a choice of its own.
+    has_probabilities, multi_label = True, False
+    #: Whether an image has exactly one class. A head then takes them to be equally common.
+    is_exclusive = False
+
+    @staticmethod
+    @abc.abstractmethod
+    def matches(labels: np.ndarray) -> bool:
+        """Whether a data set's label array is of this kind."""
+
+    @abc.abstractmethod
+    def scores(self, batches: Batches, task: Task, gather: Gather) -> Scores: ...
+
+    @abc.abstractmethod
+    def targets(self, labels: np.ndarray, outputs: int) -> np.ndarray:
+        """The beliefs of a model that is always right."""
+
+    @abc.abstractmethod
+    def beliefs(self, outputs: np.ndarray) -> np.ndarray:
+        """Probabilities, or the number itself."""
+
+    @abc.abstractmethod
+    def answers(self, outputs: np.ndarray) -> np.ndarray:
+        """The likeliest labels, as a data set holds them."""
+
+    @abc.abstractmethod
+    def losses(self, outputs: np.ndarray, labels: np.ndarray, noise: float = 0.0) -> np.ndarray:
+        """Each image's log loss or squared error. `noise` is the chance that a label is wrong."""
+
+    @abc.abstractmethod
+    def constant_outputs(self, labels: np.ndarray, outputs: int) -> np.ndarray:
+        """[outputs]: the best answer that ignores the image."""
+
+    @abc.abstractmethod
+    def suspicion(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """How wrong each label looks to a model that has not learnt it."""
+
+    def agree(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """bool [images]."""
+        return (answers == labels).reshape(len(labels), -1).all(1)
+
+    def dissenters(self, groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """For each group, how many of its images have another label than most of it."""
+        pairs, counts = np.unique(np.c_[groups, labels], axis=0, return_counts=True)
+        most = np.zeros(groups.max() + 1, int)
+        np.maximum.at(most, pairs[:, 0], counts)
+        return np.bincount(groups) - most
+
+    def strata(self, labels: np.ndarray, folds: int) -> np.ndarray:
+        """Whole numbers, whose shares each fold should keep."""
+        return np.zeros(len(labels), int)
+
+    def can_be_judged(self, labels: np.ndarray, groups: np.ndarray) -> bool:
+        """Whether cross-validation over these groups has anything to score."""
+        return len(np.unique(groups)) > 1
+
+    # The rest serves the ridge heads of `core/features/heads.py`.
+
+    def balancing(self, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Each image's weight in the regression."""
+        return weights
+
+    @abc.abstractmethod
+    def link(
+        self, values: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> tuple[float, Link]:
+        """The link that suits these left-out values, after its negative log likelihood."""
+
+    @abc.abstractmethod
+    def sharpened(self, beliefs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Soft targets, and what each is worth beside a label."""
+
+    def with_pool(self, penalty: float, link: Link) -> tuple[float, Link]:
+        """The penalty and the link of the second solution, from those of the first."""
+        return penalty / 2, link
+
+
+class ClassKind(LabelKind):
+    """Labels that name classes. Only these have pseudo-labels, and answers that can be unsure."""
+
+    @abc.abstractmethod
+    def counts(self, labels: np.ndarray, outputs: int) -> np.ndarray:
+        """The images of each class."""
+
+    @abc.abstractmethod
+    def confidence(self, chances: np.ndarray, answers: np.ndarray) -> np.ndarray:
+        """The probability that each image's whole answer is right."""
+
+    @abc.abstractmethod
+    def margins(self, chances: np.ndarray, rarity: np.ndarray) -> np.ndarray:
+        """One minus the margin between the likeliest answers, times their classes' `rarity`."""
+
+    @abc.abstractmethod
+    def recall_over_chance(self, logits: np.ndarray, labels: np.ndarray) -> float:
+        """The mean recall, on a scale from 0 for guessing to 1."""
+
+    @abc.abstractmethod
+    def choices(self, logits: np.ndarray) -> np.ndarray:
+        """Probabilities that add up to 1 along the last axis, whose argmax is the label."""
+
+    def pseudo_labels(self, logits: np.ndarray, threshold: float | None) -> np.ndarray:
+        """As a data set holds labels, with -1 where the model is not sure.
+
+        Nothing is assumed of the classes' shares in the pool, which seldom are those of the labels.
+        """
+        chances = self.choices(logits)
+        least = threshold or (2 + 1 / chances.shape[-1]) / 3
+        return np.where(chances.max(-1) >= least, chances.argmax(-1), -1)

@@ -1,0 +1,194 @@
+"""One class an image: labels are class indices [images], with -1 for an unknown one."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import numpy as np
+
+from .kind import LEAST_CHANCE, LINK_SCALES, ClassKind, Link
+from .ranking import Gather, rank_scores
+from .scoring import (
+    Batches,
+    Columns,
+    Scores,
+    Task,
+    bar_excluded,
+    class_scores,
+    finite_mean,
+    joined,
+    labelled_blocks,
+    macro_mean,
+    mistake_record,
+    most_confident,
+    percent,
+    probabilities,
+    wilson,
+)
+
+_CALIBRATION_BINS = 15
+
+
+class OneClass(ClassKind):
+    description, is_exclusive = "one label an image", True
+    metrics = ("acc1", "balanced_acc", "macro_f1", "auroc")
+
+    @staticmethod
+    def matches(labels: np.ndarray) -> bool:
+        return labels.ndim == 1
+
+    def targets(self, labels: np.ndarray, outputs: int) -> np.ndarray:
+        return (labels[:, None] == np.arange(outputs)).astype(np.float32)
+
+    def beliefs(self, outputs: np.ndarray) -> np.ndarray:
+        return probabilities(outputs)
+
+    def choices(self, logits: np.ndarray) -> np.ndarray:
+        return probabilities(logits)
+
+    def answers(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.argmax(1)
+
+    def counts(self, labels: np.ndarray, outputs: int) -> np.ndarray:
+        return np.bincount(labels[labels >= 0], minlength=outputs)
+
+    def losses(self, outputs: np.ndarray, labels: np.ndarray, noise: float = 0.0) -> np.ndarray:
+        shifted = outputs - outputs.max(1, keepdims=True)
+        own = shifted[np.arange(len(labels)), labels]
+        return np.log(np.exp(shifted).sum(1)) - (1 - noise) * own - noise * shifted.mean(1)
+
+    def constant_outputs(self, labels: np.ndarray, outputs: int) -> np.ndarray:
+        counts = self.counts(labels, outputs) + 0.5
+        return np.log(counts / counts.sum())
+
+    def confidence(self, chances: np.ndarray, answers: np.ndarray) -> np.ndarray:
+        return chances[np.arange(len(answers)), answers]
+
+    def suspicion(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return 1 - self.confidence(self.beliefs(outputs), labels)
+
+    def margins(self, chances: np.ndarray, rarity: np.ndarray) -> np.ndarray:
+        likeliest = np.argpartition(-chances, 1, axis=1)[:, :2]
+        first, second = np.take_along_axis(chances, likeliest, 1).T
+        return (1 - first + second) * rarity[likeliest].max(1)
+
+    def recall_over_chance(self, logits: np.ndarray, labels: np.ndarray) -> float:
+        recalls = [(logits[labels == n].argmax(1) == n).mean() for n in np.unique(labels)]
+        return (sum(recalls) - 1) / (len(recalls) - 1) if len(recalls) > 1 else recalls[0]
+
+    def strata(self, labels: np.ndarray, folds: int) -> np.ndarray:
+        return labels
+
+    def can_be_judged(self, labels: np.ndarray, groups: np.ndarray) -> bool:
+        return (groups_of_each_class(labels, groups) > 1).sum() > 1
+
+    def balancing(self, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Each class weighs the same in the fit. No image's class is changed to that end."""
+        mass = weights @ targets
+        return weights * (targets @ (mass[mass > 0].mean() / np.maximum(mass, 1e-9)))
+
+    def link(
+        self, values: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    ) -> tuple[float, Link]:
+        """With far more features than images, weights do not stop ridge from favouring the common
+        classes. So the values are first centred on the mean of the classes' means.
+        """
+        centre = np.average(values, 0, weights)
+        links = [Link(scale, -scale * centre) for scale in LINK_SCALES]
+        own = (probabilities(link(values))[np.arange(len(labels)), labels] for link in links)
+        losses = [np.average(-np.log(chance + LEAST_CHANCE), weights=weights) for chance in own]
+        return min(losses), links[np.argmin(losses)]
+
+    def sharpened(self, beliefs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        squares = np.square(beliefs)
+        squares /= squares.sum(1, keepdims=True)
+        return squares, np.square(squares.max(1))
+
+    def with_pool(self, penalty: float, link: Link) -> tuple[float, Link]:
+        """Sharp targets for many images need the same small penalty, however hard the task."""
+        return 0.2, Link(8.0)
+
+    def scores(self, batches: Batches, task: Task, gather: Gather) -> Scores:
+        classes, count = task.classes, len(task.classes)
+        facts = joined([_columns(*block, task) for block in labelled_blocks(batches, task)], gather)
+        rows, broken, predicted, place = (facts[x] for x in ("row", "broken", "predicted", "place"))
+        labels, n, right = task.labels[rows].astype(np.int64), len(rows), place == 0
+        confidence = np.where(broken, 1.0, np.exp(facts["said"]))
+
+        def negatives() -> Iterator[np.ndarray]:
+            for part, logits in labelled_blocks(batches, task):
+                log_chances, is_broken = _log_chances(part, logits, task)
+                log_chances[is_broken] = np.inf
+                log_chances[np.arange(len(part)), task.labels[part]] = np.nan
+                yield log_chances
+
+        areas, _ = rank_scores(labels, facts["own"], negatives(), count, gather)
+        per_class = class_scores(
+            classes,
+            support=np.bincount(labels, minlength=count),
+            given=np.bincount(predicted[~broken], minlength=count),
+            hits=np.bincount(labels[right], minlength=count),
+        )
+        summary: dict[str, Any] = {"n": n, "loss": finite_mean(-facts["own"])}
+        for k in sorted({1, *(k for k in task.top_k if k < count)}):
+            summary[f"acc{k}"] = percent((place < k).sum(), n)
+        summary["acc1_low"], summary["acc1_high"] = wilson(int(right.sum()), n)
+        summary["balanced_acc"] = macro_mean(entry["recall"] for entry in per_class)
+        summary["macro_f1"] = macro_mean(entry["f1"] for entry in per_class)
+        summary["auroc"] = macro_mean(areas)
+        summary["ece"] = _calibration_error(confidence, right)
+        if (parents := task.parents) is not None:
+            # A class with no parent stands alone, even where a parent has the same name.
+            families = [
+                f"parent {parents[name]}" if name in parents else f"class {name}"
+                for name in classes
+            ]
+            family = np.unique(families, return_inverse=True)[1]
+            summary["parent_acc"] = percent(
+                ((family[predicted] == family[labels]) & ~broken).sum(), n
+            )
+
+        cells, counts = np.unique((labels * count + predicted)[~broken], return_counts=True)
+        confusion = np.stack([cells // count, cells % count, counts], axis=1).tolist()
+        mistakes = [
+            mistake_record(rows[row], int(labels[row]), int(predicted[row]), float(confidence[row]))
+            for row in most_confident(facts["said"], ~right & ~broken)
+        ]
+        return Scores(summary, per_class, confusion, mistakes)
+
+
+def groups_of_each_class(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """A class needs two: one to learn from, and one to be scored."""
+    return np.bincount(np.unique(np.c_[labels, groups][labels >= 0], axis=0)[:, 0])
+
+
+def _columns(rows: np.ndarray, logits: np.ndarray, task: Task) -> Columns:
+    """`own` and `said` are log probabilities, and `place` counts the classes above the label."""
+    log_chances, broken = _log_chances(rows, logits, task)
+    labels, each, count = task.labels[rows], np.arange(len(rows)), len(task.classes)
+    own, mark = np.where(broken, -np.inf, log_chances[each, labels]), logits[each, labels, None]
+    if task.thresholds and count == 2:
+        predicted = (np.exp(log_chances[:, 1]) >= task.thresholds[0]).astype(np.int64)
+        place = (predicted != labels).astype(np.int64)
+    else:
+        predicted = logits.argmax(1)
+        earlier = np.arange(count) < labels[:, None]  # A tie goes to the first, as in argmax.
+        place = np.count_nonzero((logits > mark) | ((logits == mark) & earlier), axis=1)
+    place[np.isneginf(own)] = count
+    said = log_chances[each, predicted]
+    found = {"predicted": predicted, "place": place, "own": own, "said": said}
+    return {"row": rows, "broken": broken, **found}
+
+
+def _log_chances(rows: np.ndarray, logits: np.ndarray, task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """The log softmax in float64, and which samples are broken. It changes `logits`."""
+    broken = bar_excluded(rows, logits, task) | np.isneginf(logits).all(1)
+    logits[broken] = 0
+    shifted = logits - logits.max(1, keepdims=True).astype(np.float64)
+    shifted -= np.log(np.exp(shifted).sum(1, keepdims=True))
+    return shifted, broken
+
+
+def _calibration_error(confidence: np.ndarray, right: np.ndarray) -> float | None:
+    bins = np.ceil(confidence * _CALIBRATION_BINS).astype(np.int64)
+    return percent(np.abs(np.bincount(bins, right - confidence, 1)).sum(), len(right))

@@ -1,0 +1,224 @@
+"""`finetune --eval`: score weights on the validation split, and train nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+
+from ...util.config.architecture import SPEC_SETTINGS, choose_spec
+from ...util.config.recipes import layers_of
+from ...util.config.request import Request, as_plain, merged
+from ...util.config.settings import Settings, tagged
+from ...util.config.spec import ModelSpec
+from ...util.data.choices import EDITION, Choices
+from ...util.data.dataset import DataSet
+from ...util.data.digests import UNREADABLE, digests
+from ...util.data.generated import generated_data
+from ...util.data.images.statistics import survey
+from ...util.data.opening import open_data
+from ...util.data.samples import Samples
+from ...util.data.strings import some
+from ...util.errors import UserError
+from ...util.io.run_folder import claimed, read_document, write_config
+from ...util.process.ranks import Ranks
+from ...util.tracking.log import logging_to
+from ...util.tracking.recorder import recording
+from ..evaluation.scorer import Scored, Scorer
+from ..features.frozen_model import FrozenModel
+from ..weights import Weights, adapt, load_weights, match_classes
+from .splits import split_seed, with_held_out
+
+_GENERATED_IMAGES = 256
+_TITLES = {"val": "Validation", "test": "Test", "all": "All images"}
+log = logging.getLogger("ipumae")
+
+
+def score_only(request: Request, ranks: Ranks) -> int:
+    s = request.settings
+    weights = _as_asked(request, load_weights(s.resume or ""))
+    split, samples, trained_on = "val", None, 0
+    if not s.compile_only:
+        split, given = ranks.on_rank_0(lambda: _images(request, weights.spec))
+        samples = ranks.on_rank_0(lambda: _not_trained_on(given, weights, str(s.resume)))
+        trained_on = len(given) - len(samples)
+    pixel_type = s.pixel_type or ranks.on_rank_0(lambda: _pixel_type(samples, weights.spec, s))
+    model = FrozenModel(request.changed(pixel_type=pixel_type), ranks, weights)
+    backend = model.backend
+    with model.running(model.network().logits()) as runner:
+        if samples is None:
+            runner.compile()
+            log.info(f"Compiled. Cache: {backend.plan.cache_dir}")
+            return 0
+        scored = Scorer(runner, weights.spec.classes, s)(samples, weights.tensors)
+    log.info(f"{_TITLES[split]}: {scored}")
+    scored.warn_of_doubts(_TITLES[split])
+    facts: dict[str, Any] = {"global_batch_size": backend.plan.batch.total}
+    facts.update(trained_on=trained_on, scored_split=split, precision=backend.precision)
+    ranks.on_rank_0(lambda: _write(request, scored, weights, facts))
+    return 0
+
+
+def _not_trained_on(samples: Samples, weights: Weights, reference: str) -> Samples:
+    if weights.trained_on is None:
+        return samples
+    seen = np.isin(digests(samples), weights.trained_on[weights.trained_on != UNREADABLE])
+    names = some(map(samples.name, np.flatnonzero(seen).tolist()), 3)
+    if seen.all():
+        raise UserError(
+            f"{reference} was trained on all {len(seen):,} of these images ({names}), so their "
+            "score would flatter it. Give other labelled images; a fit's report has its own score."
+        )
+    if seen.any():
+        log.warning(
+            f"{reference} was trained on {seen.sum():,} of these {len(seen):,} images ({names}). "
+            f"Only the other {(~seen).sum():,} are scored."
+        )
+    return samples.subset(~seen)
+
+
+def _as_asked(request: Request, weights: Weights) -> Weights:
+    """Flags may change how the weights are fed. A recipe's model settings do not count."""
+    s, spec = request.settings, weights.spec
+    if not spec.classes:
+        raise UserError(
+            f"{s.resume} has no classifier head to score. Train one with --finetune {s.resume}."
+        )
+    if s.regression and not spec.regression:
+        raise UserError(f"{s.resume} predicts classes, so leave out --regression.")
+    typed = {n: getattr(s, n) for n in request.typed & {*SPEC_SETTINGS, "model", "cls_token"}}
+    task = {"eval": True, "multi_label": spec.multi_label}
+    asked = choose_spec(Request("finetune", Settings(**{**task, **typed})), spec, None)
+    fixed = [name for name in SPEC_SETTINGS if name not in (*tagged("feeding"), *weights.guessed)]
+    differing = [name for name in fixed if getattr(asked.flat, name) != getattr(spec.flat, name)]
+    if s.nb_classes not in (None, len(spec.classes)) and "nb_classes" in request.typed:
+        differing.append("nb_classes")
+    if differing:
+        raise UserError(
+            f"the flags give another {', '.join(differing)} than {s.resume} has. --eval needs no "
+            "model flags: leave them out."
+        )
+    return weights if asked == spec else _adapted(weights, asked, s.seed)
+
+
+def _adapted(weights: Weights, spec: ModelSpec, seed: int) -> Weights:
+    return Weights(spec, adapt(weights, spec, seed), trained_on=weights.trained_on)
+
+
+def _pixel_type(samples: Samples | None, spec: ModelSpec, s: Settings) -> str:
+    """As training chooses it, so that both give the same scores."""
+    if samples is None:
+        return "uint8"
+    seen = survey(
+        samples,
+        bands=spec.preprocessing.bands,
+        nodata=spec.preprocessing.nodata,
+        max_pixels=s.max_pixels,
+        pages_as_bands=spec.preprocessing.pages_as_bands,
+    )
+    return "float32" if seen.deep else "uint8"
+
+
+def _images(request: Request, spec: ModelSpec) -> tuple[str, Samples]:
+    """The images to score, and which of `_TITLES` they are."""
+    s = request.settings
+    if s.generated_data:
+        return "all", generated_data(spec, _GENERATED_IMAGES, 1).train
+    weights = Path(s.resume or "").expanduser()
+    folders = (weights, weights.parent, weights.parent.parent)
+    choices = _choices(s, folders)
+
+    def opened(edition: int) -> DataSet:
+        return open_data(
+            s.data_path or "",
+            labelled=True,
+            multi_label=spec.multi_label,
+            regression=spec.regression,
+            ignore_labels=s.ignore_labels,
+            nodata=spec.preprocessing.nodata,
+            choices=choices.but(edition=edition),
+        )
+
+    data = opened(EDITION)
+    prints = {read_document(folder / "split.json").get("fingerprint") for folder in folders} - {
+        None
+    }
+    for edition in range(EDITION - 1, 0, -1):  # The run may be of an earlier release.
+        if prints and data.train.fingerprint() not in prints:
+            with contextlib.suppress(UserError):
+                data = old if (old := opened(edition)).train.fingerprint() in prints else data
+    if data.val is not None:
+        if s.val_split:
+            request.without("val_split", f"{s.data_path} has a validation split of its own")
+    else:
+        stored = _with_stored_split(data, folders)
+        if stored.val is None and s.val_split and "val_split" in request.typed:
+            stored, _ = with_held_out(data, s.val_split, split_seed(s))
+        elif stored.val is not None and request.typed & {"val_split", "split_seed"}:
+            log.info("Any other split would hold images that the run learnt from.")
+        data = stored
+    samples = data.val or data.test or data.train
+    split = "val" if data.val else "test" if data.test else "all"
+    if data.val is None:
+        which = "test split" if data.test else "whole data set"
+        log.info(f"There is no validation split, so the {which} is scored.")
+    if spec.regression:
+        return split, samples
+    known, wanted = spec.classes, data.classes
+    if not set(wanted) <= set(known):
+        try:
+            places = match_classes(known, wanted, str(s.resume))
+        except UserError as error:
+            raise UserError(f"{error} --ignore_labels leaves classes out.") from None
+        wanted = tuple(known[place] for place in places)
+    return split, DataSet(samples, None, None, wanted).with_classes(known).train
+
+
+def _choices(s: Settings, folders: Sequence[Path]) -> Choices:
+    """With no flag of its own, the data is read as the weights' run read its data."""
+    configs = [folder / "config.yml" for folder in folders if (folder / "summary.json").is_file()]
+    if Choices.of(s).given() or not configs or not configs[0].is_file():
+        return Choices.of(s)
+    stored = merged(list(layers_of(str(configs[0]), "finetune").values()))
+    choices = Choices.of(Settings(**stored), shared=True)
+    if choices.given():
+        log.info(f"As in {configs[0]}:{choices.typed()}")
+    return choices
+
+
+def _with_stored_split(data: DataSet, folders: Sequence[Path]) -> DataSet:
+    """The images that these weights' run held out of this data, if it did."""
+    for folder in folders:
+        split, whole = read_document(folder / "split.json"), data.train
+        held = set(split.get("val", ()))
+        indices = [n for n in range(len(whole)) if whole.names[n] in held] if held else []
+        if indices and split.get("fingerprint") == whole.fingerprint():
+            log.info(f"Scoring the images that the run held out: see {folder / 'split.json'}.")
+            return dataclasses.replace(data, val=whole.subset(indices))
+        if indices and not data.test:
+            log.warning(
+                f"This looks like the data of the run in {folder}, but its files or labels differ, "
+                "so the run's split is not used. The scores may count images that it learnt from."
+            )
+    return data
+
+
+def _write(request: Request, scored: Scored, weights: Weights, facts: dict[str, Any]) -> None:
+    s, folder = request.settings, request.output
+    config = as_plain(s, request.task)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(claimed(folder))
+        stack.enter_context(logging_to(folder / s.log))
+        recorder = stack.enter_context(recording(folder, s, config))
+        write_config(folder, request.task, config)
+        recorder.record("eval", 0, scored.summary)
+        recorder.document("scores.json", scored.details(facts["scored_split"], 0, weights.tensors))
+        summary = {"task": request.task, "status": "evaluated", "steps": 0, "weights": s.resume}
+        summary.update(facts, device=s.device, bad_files=len(scored.unreadable))
+        recorder.document("summary.json", {**summary, "eval": scored.summary})
+        recorder.report()
+        log.info(f"The scores are in {folder}.")

@@ -1,1 +1,0 @@
-"""Whole jobs: a training job, a comparison, the self-check, scoring only and compiling only."""

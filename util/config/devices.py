@@ -1,0 +1,17 @@
+"""How the devices differ, for code that plans work and has no backend yet. Imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Traits:
+    #: Whether each network, size or loss is a program that takes minutes to compile.
+    compiles_programs: bool = False
+    #: Whether it runs only our own ViT, which it cuts into stages.
+    needs_vit: bool = False
+
+
+def traits_of(device: str) -> Traits:
+    return Traits(compiles_programs=True, needs_vit=True) if device == "ipu" else Traits()

@@ -1,0 +1,1 @@
+"""Files that hold many images: tar, zip, Parquet and .npz."""

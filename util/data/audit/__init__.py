@@ -1,0 +1,1 @@
+"""`check`: what a data set holds, and what is wrong with it."""

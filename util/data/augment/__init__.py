@@ -1,0 +1,1 @@
+"""Random training views of an image."""

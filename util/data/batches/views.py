@@ -1,0 +1,80 @@
+"""Fields that give each row of a batch further images: [views, height, width, channels]."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Sequence
+
+import numpy as np
+
+from ...config.settings import Settings
+from ..augment.augmenter import Augmenter
+from ..codecs.picture import BadImage
+from ..images.reader import Reader
+from ..samples import Samples
+from .batch_fields import Field
+from .sampler import Key, Stream, generator
+
+
+class MoreViews(Field):
+    """Further views of each row's own image. One that cannot be read stays black."""
+
+    def __init__(self, samples: Samples, reader: Reader, s: Settings, count: int = 1) -> None:
+        super().__init__(count, *reader.spec.image_shape)
+        self.samples, self.seed, self.dtype = samples, s.seed, reader.pixel_type
+        self.augmenter = Augmenter(reader, s)
+
+    def chosen(self, keys: Sequence[Key], samples: np.ndarray) -> np.ndarray:
+        return np.repeat(samples[:, None], self.shape[0], axis=1)
+
+    def fill(self, rows: np.ndarray, keys: Sequence[Key], samples: np.ndarray) -> None:
+        rows[:] = 0
+        for row, key, indices in zip(rows, keys, self.chosen(keys, samples).tolist()):
+            rng = generator(self.seed, Stream.MORE_VIEWS, key.step, key.row)
+            for view, index in zip(row, indices):
+                with contextlib.suppress(BadImage, OSError):
+                    view[:] = self.augmenter(self.samples.read(index), [rng], [True])[0]
+
+
+class PoolViews(MoreViews):
+    """Views of other images: a pool is gone through in a new order each time, at its own pace."""
+
+    def __init__(self, samples: Samples, reader: Reader, s: Settings, count: int) -> None:
+        super().__init__(samples, reader, s, count)
+        self.global_batch = s.global_batch_size or 0
+
+    def chosen(self, keys: Sequence[Key], samples: np.ndarray) -> np.ndarray:
+        return self.at(np.array([key.step for key in keys]), np.array([key.row for key in keys]))
+
+    def at(self, steps: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """[rows, views]: the pool's images in these rows of the global batches of these steps."""
+        count = self.shape[0]
+        places = ((steps - 1) * self.global_batch + rows).reshape(-1, 1) * count + np.arange(count)
+        turns, places = np.divmod(places, len(self.samples))
+        for turn in np.unique(turns).tolist():
+            places[turns == turn] = _order(self.seed, turn, len(self.samples))[
+                places[turns == turn]
+            ]
+        return places
+
+
+class ForEachView(Field):
+    """Another field's random draws, made anew for each further view."""
+
+    def __init__(self, field: Field, count: int, seed: int) -> None:
+        super().__init__(count, *field.shape)
+        self.field, self.dtype, self.seed = field, field.dtype, seed
+
+    def fill(self, rows: np.ndarray, keys: Sequence[Key], samples: np.ndarray) -> None:
+        for view in range(self.shape[0]):
+            for row, key in zip(rows, keys):
+                self.field.draw(row[view], generator(self.seed, Stream.MORE_FIELDS, *key[:2], view))
+            # No batch has rows of such numbers, so these keys draw afresh.
+            others = [key._replace(row=2**32 - 1 - key.row * self.shape[0] - view) for key in keys]
+            self.field.fill(rows[:, view], others, samples)
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, turn: int, images: int) -> np.ndarray:
+    return generator(seed, Stream.POOL_ORDER, turn).permutation(images)

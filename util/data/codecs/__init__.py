@@ -1,0 +1,1 @@
+"""Decoding each image file format."""

@@ -1,0 +1,169 @@
+"""Finding the files under a folder."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ..choices import Choices
+from ..codecs.formats import START_BYTES, image_suffixes, looks_like_image
+from ..samples import MISSING
+from .storage import PASSING
+
+log = logging.getLogger("ipumae")
+
+#: These, and files with no ending that start so, are the first release's images.
+_FIRST_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".npy",
+)
+_FIRST_SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0{4}|\x93NUMPY", re.S
+)
+_LITTER = frozenset(
+    ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+)
+
+
+@dataclass
+class Found:
+    """Paths are relative, with / between their parts, in an order that depends only on them."""
+
+    images: list[str] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    shards: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)  # But for litter.
+    ignored: Counter[str] = field(default_factory=Counter)  # Of those and of litter, by ending.
+
+    def without(self, choices: Choices) -> Found:
+        """Less the images that --ignore_files matches."""
+        if not choices.ignore_files:
+            return self
+        kept = (~choices.ignores(self.images)).nonzero()[0].tolist()
+        images, sizes = [self.images[n] for n in kept], [self.sizes[n] for n in kept]
+        return replace(self, images=images, sizes=sizes)
+
+
+@functools.lru_cache(maxsize=None)
+def _suffixes() -> frozenset[str]:
+    return image_suffixes()
+
+
+def is_image_name(name: str, first_edition: bool = False) -> bool:
+    return name[name.rfind(".") :].lower() in (_FIRST_SUFFIXES if first_edition else _suffixes())
+
+
+def ending(name: str) -> str:
+    """What an ignored file is counted under."""
+    if any(map(is_litter, name.split("/"))):
+        return "hidden"
+    found = re.search(r"\.[a-z][a-z0-9]{0,7}(\.gz)?$", name.lower())
+    return found[0] if found else "no ending"
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is hidden, or was left by an operating system."""
+    return name.startswith(".") or name in _LITTER
+
+
+def is_special(path: str) -> bool:
+    """Whether it is a pipe, a socket or a device, whose reading might never end."""
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+def has_image_signature(path: str, first_edition: bool = False) -> bool:
+    try:
+        with open(path, "rb") as file:
+            start = file.read(START_BYTES)
+    except OSError as error:
+        if error.errno in PASSING:
+            raise
+        return False
+    return bool(_FIRST_SIGNATURE.match(start)) or (not first_edition and looks_like_image(start))
+
+
+def walk(root: str, first_edition: bool = False) -> Found:
+    """List a tree, following links except those that lead back up it."""
+    found = Found()
+    real = Path(os.path.realpath(root))
+    pending = [("", frozenset(_identity(str(parent)) for parent in real.parents))]
+    while pending:
+        prefix, above = pending.pop()
+        folder = os.path.join(root, prefix)
+        identity = _identity(folder)
+        if identity in above:
+            log.warning("%s links back to a folder above it, and is skipped.", folder)
+            continue
+        inside = above | {identity}
+        below = _list(folder, prefix, found, first_edition)
+        pending += [(name + "/", inside) for name in reversed(below)]
+    return found
+
+
+def _identity(folder: str) -> object:
+    status = os.stat(folder)
+    # Some mounted object stores give every folder the inode 0.
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(folder)
+
+
+def _list(folder: str, prefix: str, found: Found, first_edition: bool) -> list[str]:
+    """Add one folder's files to `found`, and return its subfolders."""
+    images, folders, shards = {}, [], []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name
+            if is_litter(name):
+                found.ignored[ending(name)] += 1
+                continue
+            lower = name.lower()
+            named_as_image = is_image_name(name, first_edition)
+            try:
+                if entry.is_dir():
+                    folders.append(prefix + name)
+                    continue
+                if named_as_image or (
+                    _has_no_suffix(entry) and has_image_signature(entry.path, first_edition)
+                ):
+                    size = entry.stat().st_size
+                    if entry.is_file():  # Reading a pipe would never end.
+                        images[name] = size
+                        continue
+            except OSError as error:
+                if error.errno in PASSING:
+                    raise
+                if named_as_image:  # A broken link is a bad file, to be reported when it is read.
+                    images[name] = MISSING
+                    continue
+            if not entry.is_file(follow_symlinks=False) and is_special(entry.path):
+                found.ignored[ending(name)] += 1
+                continue
+            if lower.endswith(".tar"):
+                shards.append(prefix + name)
+                continue
+            if entry.is_symlink() and not os.path.exists(entry.path):
+                log.warning("%s is a broken link, and is skipped.", entry.path)
+            found.ignored[ending(name)] += 1
+            found.others.append(prefix + name)
+    for name in sorted(images):
+        found.images.append(prefix + name)
+        found.sizes.append(images[name])
+    found.shards += sorted(shards)
+    return sorted(folders)
+
+
+def _has_no_suffix(entry: os.DirEntry[str]) -> bool:
+    _, dot, suffix = entry.name.rpartition(".")
+    return (not dot or suffix.isdigit()) and entry.name != "DICOMDIR" and entry.is_file()

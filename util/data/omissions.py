@@ -1,0 +1,112 @@
+"""What a source leaves out, or holds that it should not."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+from collections import Counter
+from typing import Mapping
+
+import numpy as np
+
+from .choices import flag
+from .codecs.decoding import decode, read_header
+from .codecs.formats import missing_decoder
+from .codecs.picture import BadImage
+from .samples import Samples
+
+log = logging.getLogger("ipumae")
+
+_MASK_WORDS = r"masks?|seg|segs|segmentations?|gt|labels?|labelids|annotations?|trimaps?"
+_MASK_END = re.compile(rf"[-_. ]({_MASK_WORDS})([-_]?\d+)?$", re.IGNORECASE)
+_MASK_START = re.compile(rf"({_MASK_WORDS})[-_. ]", re.IGNORECASE)
+_MASK_FOLDER = re.compile(rf"(\w+[-_ ])?({_MASK_WORDS}|ground_?truth)", re.IGNORECASE)
+_IMAGES_FOLDER = re.compile(r"(images|imgs?)(/|$)", re.IGNORECASE)
+_LOOKED_AT, _MASK_VALUES = 16, 24
+_REMEDIES = {
+    "pages": ("equal pages", "If they are stains or bands, pass --pages_as_bands."),
+    "frames": ("frames", "To use them all, save each frame as a file of its own."),
+}
+
+
+def unread_formats(ignored: Mapping[str, int]) -> dict[str, str]:
+    """The remedy for each ending among the ignored files that is an image format's."""
+    return {suffix: remedy for suffix in ignored if (remedy := missing_decoder(suffix))}
+
+
+def mask_patterns(path: str, samples: Samples) -> list[str]:
+    """For --ignore_files, where a fair share of the images are the masks of others."""
+    names = list(samples.names)
+    files = [os.path.splitext(name) for name in names]
+    stems = Counter(stem for stem, _ in files)
+    folders = {stem.rpartition("/")[0] for stem in stems}
+    apart = {f: part for f in folders for part in f.split("/") if _MASK_FOLDER.fullmatch(part)}
+    bases = {s.rpartition("/")[2] for s in stems if apart and s.rpartition("/")[0] not in apart}
+    named: dict[str, list[int]] = {}
+    beside: set[str] = set()  # The patterns that no class of photos would match.
+    has_images_folder = any(_IMAGES_FOLDER.search(folder) for folder in folders)
+    twins: Counter[str] = Counter()
+    for row, (stem, suffix) in enumerate(files):
+        folder, slash, base = stem.rpartition("/")
+        end, start = _MASK_END.search(base[-24:]), _MASK_START.match(base)
+        if end and ((own := stem[: -len(end[0])]) in stems or own.rpartition("/")[2] in bases):
+            pattern = f"*{end[0][: len(end[1]) + 1]}{'*' * bool(end[2])}{suffix}"
+            named.setdefault(pattern, []).append(row)
+            beside.update([pattern] * (own in stems))
+        elif start and folder + slash + base[start.end() :] in stems:
+            named.setdefault(f"{start[0]}*.*", []).append(row)
+        elif folder in apart and base in bases:
+            named.setdefault(f"{apart[folder]}/", []).append(row)
+            beside.update([f"{apart[folder]}/"] * has_images_folder)
+        elif stems[stem] > 1:
+            twins[suffix] += 1
+    masks = {x: len(rows) for x, rows in named.items() if x in beside or _are_flat(samples, rows)}
+    if 5 * sum(masks.values()) >= len(files):
+        log.warning(
+            f"Left out {sum(masks.values()):,} images of {path} as masks of the others: "
+            f"{', '.join(sorted(masks))}. To read them too, pass --ignore_files none."
+        )
+        return sorted(masks)
+    if len(twins) > 1 and 2 * sum(twins.values()) > len(files):
+        suffix = max(twins, key=lambda suffix: (suffix.lower() == ".png", twins[suffix]))
+        log.warning(
+            "%s of the images in %s differ from another only in their ending, as masks or copies "
+            "do, and all are read. To leave out one kind, pass %s or the like.",
+            *(f"{twins[suffix]:,}", path, flag("ignore_files", f"*{suffix}")),
+        )
+    return []
+
+
+def _are_flat(samples: Samples, rows: list[int]) -> bool:
+    """Whether a few values fill these images. A class of photos may be called "mask" too."""
+    shares = []
+    for row in () if samples.in_order_only else rows[:: -(-len(rows) // 4)]:
+        with contextlib.suppress(OSError, BadImage):
+            counts = np.unique(decode(samples.read(row)), return_counts=True)[1]
+            shares.append(np.sort(counts)[-_MASK_VALUES:].sum() / counts.sum())
+    return min(shares, default=0) > 0.9
+
+
+def warn_of_pages(samples: Samples, max_pixels: int) -> None:
+    """From the headers of a few images."""
+    places = np.unique(np.linspace(0, len(samples) - 1, _LOOKED_AT).astype(int)).tolist()
+    headers = {}
+    for index in () if samples.decoded or samples.in_order_only else places:
+        with contextlib.suppress(OSError, BadImage):
+            headers[index] = read_header(samples.read(index), max_pixels)
+    for kind in _REMEDIES:
+        counts = {index: getattr(header, kind) for index, header in headers.items()}
+        warn_of_unread(kind, samples, counts, f" of {len(places)} sampled")
+
+
+def warn_of_unread(kind: str, samples: Samples, counts: Mapping[int, int], of: str = "") -> None:
+    """`counts` are the "pages" or "frames" of some images, by index."""
+    several = [index for index, count in counts.items() if count > 1]
+    if several:
+        what, remedy = _REMEDIES[kind]
+        log.warning(
+            f"{len(several):,}{of} images have several {what}, and only the first is read: "
+            f"{samples.name(several[0])} has {counts[several[0]]}. {remedy}"
+        )

@@ -1,0 +1,336 @@
+"""Telling which form of data set a path names, and opening it."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import stat
+import time
+from collections import Counter
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from ..config.inference import check
+from ..config.settings import ReadingSettings
+from ..errors import UserError
+from .archives.members import ARCHIVE_SUFFIXES
+from .archives.npz import list_npz
+from .archives.parquet import image_columns, list_parquet
+from .archives.shards import list_shards
+from .archives.tar import compressed_error
+from .choices import TABLE_FLAGS, Choices, flag, pack_command
+from .dataset import DataSet
+from .folders.folder_tables import candidates, with_tables
+from .folders.layout import folder_layout
+from .folders.patterns import expand
+from .folders.storage import PASSING, FileSamples, file_size, outage, pauses
+from .folders.walk import Found, ending, has_image_signature, is_image_name, is_special, walk
+from .labels import build_dataset, combines_labels
+from .listing import Listing
+from .omissions import mask_patterns, unread_formats
+from .pack.reader import DATA, INDEX, MANIFEST, check_nodata, is_pack, list_pack
+from .samples import MISSING, Samples
+from .strings import Names, some, under_one_folder
+from .tables.cells import ROWS, as_list, listed
+from .tables.image_table import list_tables
+from .tables.labelling_tools import NO_LABEL_FOLDERS
+from .tables.table_files import KINDS, TABLE_SUFFIXES
+
+log = logging.getLogger("ipumae")
+
+_UNREAD_ARCHIVES = (".tar.zst", ".7z", ".rar")
+#: The endings of each kind of file that holds many images, in order of preference.
+_CONTAINERS = ((".tar",), (".parquet",), (".npz",), ARCHIVE_SUFFIXES)
+_OF_FILES = ("folder", "files", "zip", "tar shards")
+_SEPARATOR_NAMES = {"space": None, " ": None, "tab": "\t", "comma": ",", "semicolon": ";"}
+
+
+def open_data(
+    path: str,
+    *,
+    labelled: bool,
+    multi_label: bool | None = None,
+    regression: bool | None = None,
+    ignore_labels: Sequence[str] = (),
+    nodata: float | None = None,
+    has_pool: bool = False,
+    choices: Choices | None = None,
+    **flags: Any,
+) -> DataSet:
+    """The splits of any source. Unless `labelled`, it has no labels; with `regression`, numbers.
+
+    `flags` are `label_column`, `image_root` and the like. `nodata` is the run's, so that a pack
+    which was shrunk without it is refused. With `has_pool`, training images that have no label
+    are left for the pool.
+    """
+    choices = (choices or Choices.of(check(ReadingSettings, **flags))).but(labelled=labelled)
+    regression = labelled and (choices.regression if regression is None else regression)
+    listing = list_for_training(path, choices.but(regression=regression), nodata)
+    is_open = multi_label is None and labelled and not regression and choices.edition > 2
+    if is_open and combines_labels(listing.layout):
+        log.info("Cells of %s combine labels, so it is multi-label. See --no_multi_label.", path)
+        multi_label = True
+    dataset = build_dataset(
+        listing, labelled, multi_label, ignore_labels, has_pool, choices.first_edition, regression
+    )
+    counts = ", ".join(f"{len(part):,} {name}" for name, part in dataset.splits.items())
+    labels = "; the labels are numbers" if regression else f"; {len(dataset.classes):,} classes"
+    log.info("Splits: %s%s.", counts, labels if labelled else "")
+    return dataset
+
+
+def open_images(path: str, nodata: float | None = None, choices: Choices | None = None) -> Samples:
+    """Every image of any source, whatever its split."""
+    samples = list_source(path, (choices or Choices()).but(labelled=False)).samples
+    check_nodata(samples, nodata)
+    return samples
+
+
+def list_for_training(path: str, choices: Choices, nodata: float | None) -> Listing:
+    """A listing whose images can be read in any order."""
+    listing = list_source(path, choices)
+    check_nodata(listing.samples, nodata)
+    if listing.samples.in_order_only:
+        raise UserError(
+            f"{path} {listing.samples.in_order_only}, so its images cannot be read in a random "
+            f"order. Run {pack_command(path, choices)}, and pass data.pack in its place."
+        )
+    return listing
+
+
+def list_source(path: str, choices: Choices | None = None) -> Listing:
+    """Every image that `path` names, with what the source says about each."""
+    path, choices = os.path.expanduser(path), choices or Choices()
+    ignored = tuple(x for x in choices.ignore_files if x.lower() != "none")
+    listing = _listed(path, choices.but(ignore_files=ignored))
+    keeps_masks = len(ignored) < len(choices.ignore_files) or choices.edition < 3
+    looks = listing.form in _OF_FILES and not keeps_masks
+    if masks := mask_patterns(path, listing.samples) if looks else ():
+        return _listed(path, choices.but(ignore_files=(*ignored, *masks)))
+    return listing
+
+
+def _listed(path: str, choices: Choices) -> Listing:
+    try:
+        listing = _list_patiently(path, choices)
+    except MemoryError:
+        raise UserError(f"listing {path} needs more memory than this job has.") from None
+    except OSError as error:
+        raise UserError(
+            f"cannot read {error.filename or path}: {error.strerror or error}. "
+            "Check its permissions, or move it out of the data set."
+        ) from error
+    if not len(listing.samples):
+        raise UserError(f"{path} holds no images. {_what_it_has(listing.ignored)}")
+    if listing.form != "folder" and choices.ignore_files:
+        rows = np.flatnonzero(~choices.ignores(listing.samples.names))
+        _note_ignored(path, len(listing.samples), len(rows), choices)
+        samples, layout = listing.samples.subset(rows), listing.layout.take(rows)
+        listing = dataclasses.replace(listing, samples=samples, layout=layout)
+    listing = _with_separator(listing, choices)
+    log.info(
+        "Found %s images in %s (%s); ignored %s other files%s.",
+        *(f"{len(listing.samples):,}", path, listing.form, f"{sum(listing.ignored.values()):,}"),
+        f": {by_ending(listing.ignored)}" if listing.ignored else "",
+    )
+    for suffix, remedy in unread_formats(listing.ignored).items():
+        count = f"{listing.ignored[suffix]:,}"
+        log.warning("Left out %s %s images, which cannot be read: %s.", count, suffix, remedy)
+    layout = listing.layout
+    if listing.form in _OF_FILES and layout.whole_labels and choices.edition > 2:
+        labels = layout.columns["label"]
+        labels = labels.reworded(
+            ["" if x.lower() in NO_LABEL_FOLDERS else x for x in labels.values]
+        )
+        layout = dataclasses.replace(layout, columns={**layout.columns, "label": labels})
+    return dataclasses.replace(listing, layout=layout, flags={**listing.flags, **choices.given()})
+
+
+def by_ending(ignored: Mapping[str, int]) -> str:
+    return some((f"{count:,} {name}" for name, count in Counter(ignored).most_common()), 12)
+
+
+def _what_it_has(ignored: Mapping[str, int]) -> str:
+    remedies = "".join(f"For {x}: {remedy}. " for x, remedy in unread_formats(ignored).items())
+    return remedies or f"Give {KINDS}."
+
+
+def _note_ignored(path: str, before: int, after: int, choices: Choices) -> None:
+    given = flag("ignore_files", *choices.ignore_files)
+    if not after:
+        raise UserError(f"{given} leaves out every image of {path}. Narrow it.")
+    if after == before and not choices.shared:
+        log.warning("%s matches none of the images of %s.", given, path)
+    else:
+        log.info("%s leaves out %s images of %s.", given, f"{before - after:,}", path)
+
+
+def _with_separator(listing: Listing, choices: Choices) -> Listing:
+    """With each cell as a list, so that a pack keeps the choice."""
+    layout, mark = listing.layout, choices.label_separator
+    if not mark or not choices.labelled or layout.label_problem:
+        return listing
+    if layout.whole_labels or "label" not in layout.columns:
+        choices.refuse(["label_separator"], f"each image of {listing.path} has one whole label")
+        return listing
+
+    def as_items(cell: str) -> str:
+        parts = (part.strip() for part in cell.split(_SEPARATOR_NAMES.get(mark, mark)))
+        return cell if not cell or listed(cell) is not None else as_list(filter(None, parts))
+
+    column = layout.columns["label"]
+    column = column.reworded([ROWS.join(map(as_items, x.split(ROWS))) for x in column.values])
+    layout = dataclasses.replace(layout, columns={**layout.columns, "label": column})
+    return dataclasses.replace(listing, layout=layout)
+
+
+def _list_patiently(path: str, choices: Choices) -> Listing:
+    """Again from the start if the storage blinked. A path that was never seen gets no wait."""
+    waits, since, seen = pauses(), None, _moved_at(path)
+    while True:
+        before = _moved_at(path)
+        try:
+            listing = _list(path, choices)
+            if not _came_back(listing.samples) and (seen is None or os.path.exists(path)):
+                listing.samples.retry_seconds = choices.retry_seconds
+                return listing
+            error: Exception = OSError("its files come and go")
+        except (OSError, UserError) as failure:
+            causes = (failure, failure.__cause__ or failure.__context__)
+            is_passing = any(getattr(cause, "errno", None) in PASSING for cause in causes)
+            has_moved = seen is not None and (before is None or _moved_at(path) != before)
+            if not (is_passing or has_moved):
+                raise
+            error = failure
+        since = since or time.monotonic()
+        if time.monotonic() - since >= choices.retry_seconds:
+            raise outage(path, error, choices.retry_seconds)
+        time.sleep(next(waits))
+
+
+def _moved_at(path: str) -> int | None:
+    """A time that renaming it changes, if it is a folder or a file. None if it is not there."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return 0 if stat.S_ISFIFO(status.st_mode) else status.st_ctime_ns
+
+
+def _came_back(samples: Samples) -> bool:
+    """Whether a file that was listed as missing is there now."""
+    missing = np.flatnonzero(samples.sizes == MISSING).tolist()
+    return any(os.path.isfile(samples.name(row)) for row in missing)
+
+
+def _list(path: str, choices: Choices) -> Listing:
+    file_size(path)  # It raises where the storage fails, which `exists` takes for absence.
+    if not os.path.exists(path):
+        return _list_files(path, expand(path), choices)
+    folder, name = os.path.split(path)
+    if name in (MANIFEST, INDEX, DATA) and is_pack(folder):
+        path = folder or "."
+    if not os.path.isdir(path):
+        return _list_files(path, [path], choices)
+    if not is_pack(path):
+        return _list_folder(path, choices)
+    choices.refuse(TABLE_FLAGS, f"the columns of the pack {path} were chosen when it was packed")
+    return list_pack(path)
+
+
+def _list_folder(path: str, choices: Choices) -> Listing:
+    whole = walk(path, choices.first_edition)
+    found = whole.without(choices)
+    try:
+        held = _containers(path, found.shards + ([] if choices.first_edition else found.others))
+    except UserError:
+        if not found.images:
+            raise
+        held = []  # A stray file that cannot be opened is one more that is ignored.
+    if held and not found.images:
+        ignored = found.ignored - Counter(map(ending, held))
+        listing = _list_containers(path, path, held, choices)
+        return dataclasses.replace(listing, ignored=ignored + Counter(listing.ignored))
+    if held:
+        kind = ending(held[0])
+        both = f"{path} holds both images and {kind[1:]} files ({some(held, 2)})."
+        pattern = flag("data_path", os.path.join(path, "**", f"*{kind}"))
+        if len(found.images) <= len(found.shards):
+            raise UserError(f"{both} Pass {pattern} for the shards, or move them out.")
+        log.warning("%s Only the images are read; %s reads the others.", both, pattern)
+    if not whole.images:
+        raise UserError(f"{path} holds no images. {_hint(path, found)}")
+    if choices.ignore_files:
+        _note_ignored(path, len(whole.images), len(found.images), choices)
+    samples = FileSamples(path, Names.of(found.images), np.array(found.sizes, np.int64))
+    layout = folder_layout(path, found.images)
+    if not choices.first_edition:
+        layout = with_tables(path, found, layout, choices)
+    ignored = found.ignored + Counter(map(ending, found.shards))
+    return Listing(path, "folder", samples, layout, ignored)
+
+
+def _hint(path: str, found: Found) -> str:
+    files = [os.path.join(path, name) for name in sorted(found.others)]
+    for file in files:
+        if file.lower().endswith(_UNREAD_ARCHIVES):
+            return str(compressed_error(file))
+        if os.path.basename(file) in (MANIFEST, INDEX, DATA):
+            return f"If {os.path.dirname(file)} is a pack, pass that folder."
+    for name in candidates(found)[: not unread_formats(found.ignored)]:
+        table = os.path.join(path, name)
+        return f"If its images lie elsewhere, pass {table} itself, with --image_root."
+    return (f"It has files such as {some(files, 3)}. " if files else "") + _what_it_has(
+        found.ignored
+    )
+
+
+def _containers(root: str, files: list[str]) -> list[str]:
+    """Those of the one kind that holds the images, if there is any."""
+    for suffixes in _CONTAINERS:
+        found = [file for file in files if file.lower().endswith(suffixes)]
+        if found and os.path.basename(found[0]) == INDEX:
+            continue
+        for file in (os.path.join(root, name) for name in found):
+            if is_special(file):
+                raise UserError(f"{file} is a pipe or a device. Save its content as a file.")
+        if found and (suffixes != (".parquet",) or image_columns(os.path.join(root, found[0]))):
+            return found if suffixes == (".tar",) else sorted(found)
+    return []
+
+
+def _list_containers(path: str, root: str, names: list[str], choices: Choices) -> Listing:
+    if names[0].lower().endswith(".parquet"):
+        return list_parquet(path, root, names, choices)
+    if names[0].lower().endswith(".npz"):
+        return list_npz(path, root, names, choices)
+    choices.refuse(TABLE_FLAGS, f"{path} is no table. For one inside an archive, unpack that")
+    return list_shards(path, root, names, choices)
+
+
+def _list_files(path: str, files: list[str], choices: Choices) -> Listing:
+    """Containers, images or tables that are named one by one."""
+    for file in files:
+        if file.lower().endswith(_UNREAD_ARCHIVES):
+            raise compressed_error(file)
+    images = [file for file in files if is_image_name(file, choices.first_edition)]
+    if files == [path] and os.path.isfile(path) and has_image_signature(path):
+        images = files
+    held = _containers("", [f for f in files if not images or f.lower().endswith(".tar")])
+    tables = [file for file in files if file.lower().endswith(TABLE_SUFFIXES) or file == path]
+    chosen = held or images or tables
+    if not chosen:
+        raise UserError(f"{path} matches no image, table or archive, only {some(files, 3)}.")
+    root, names = under_one_folder(chosen)
+    ignored = Counter(map(ending, set(files).difference(chosen)))
+    if held:
+        listing = _list_containers(path, root, names, choices)
+        return dataclasses.replace(listing, ignored=ignored + Counter(listing.ignored))
+    if not images:
+        return list_tables(path, tables, choices)
+    choices.refuse(TABLE_FLAGS, f"{path} is no table")
+    sizes = np.array([os.path.getsize(file) for file in chosen], np.int64)
+    samples = FileSamples(root, Names.of(names), sizes)
+    return Listing(path, "files", samples, folder_layout(path, names), ignored)

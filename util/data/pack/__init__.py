@@ -1,0 +1,1 @@
+"""Our own memory-mapped format for a data set."""

@@ -1,0 +1,309 @@
+"""Which of a table's columns are its labels, splits and groups."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import unicodedata
+from typing import Sequence
+
+import numpy as np
+
+from ...errors import UserError
+from ..choices import Choices, flag
+from ..listing import SPLIT_NAMES, TRAIN, Layout, SourceTable, split_named
+from ..strings import Column, some
+from .cells import is_number, separated
+from .class_columns import class_columns, is_marks, spread_vectors, truth_of
+from .delimited import HEADINGS, NO_VALUE
+from .grid import Grid
+from .numbers import mostly_numbers
+
+log = logging.getLogger("ipumae")
+
+# These are matched against a heading's words.
+_LABEL = re.compile(r"\b(label|class|categor|target|diagnos|dx\b|choice|species|breed|tags?\b|y$)")
+_ALSO_LABEL = re.compile(r"\b(grade|type|kind|defect|disease|finding|level|severity|score|value)\b")
+_BOOKKEEPING = re.compile(r"\b(annotat|predict|total|updated|created|lead time|project|version)")
+_GROUP = re.compile(
+    r"\b(patient|subject|lesion|study|case|slide|site|video|sequence|seq|session|person|user|"
+    r"participant|scene|specimen|individual|animal|plant|location|hospital|series|exam|eye|group)"
+    r" ?(id|uid|no|number|name)$|^(patient|subject|participant|slide|video|study|case|pid)$"
+)
+_SPLIT = re.compile(r"\b(split|subset|partition|k?fold|usage)\b|^(data ?)?set$")
+_ASIDE = re.compile(
+    r"\b(id|uid|uuid|index|idx|unnamed|width|height|url|notes?|comments?|annotator|date|time|"
+    r"timestamp|at|license|[xy] ?(min|max)|bbox)\b"
+)
+_ID = re.compile(r"\b(id|uid|uuid|index|idx|unnamed)\b")
+_MOST_OFFERED = 40
+#: Fewer cannot fill five folds, so any finer group is preferred.
+_FEW_GROUPS = 5
+
+
+def table_layout(
+    grid: Grid, paths: Sequence[str], taken: str, splits: np.ndarray, choices: Choices
+) -> Layout:
+    """`taken` is the column of the images, `paths`. `splits` stand unless a column gives others."""
+    declined = {x for x in ("split", "group") if grid.is_declined(choices, f"{x}_column")}
+    roles = {
+        role: [] if role == "exclude" else grid.named(choices, f"{role}_column")
+        for role in ("label", "split", "group", "exclude")
+    }
+    asked = {taken, *(name for names in roles.values() for name in names)}
+    label_problem = ""
+    for role in [role for role, names in roles.items() if not names and role not in declined]:
+        roles[role] = [name for name in grid.headed(HEADINGS[role]) if name not in asked]
+        if len(roles[role]) > 1:
+            options = " or ".join(flag(f"{role}_column", name) for name in roles[role])
+            remedy = "Keep one" if role == "exclude" else f"Choose with {options}"
+            problem = f"{grid.path} has several columns that could be the {role}. {remedy}."
+            if role != "label":
+                raise UserError(problem)
+            roles[role], label_problem = [], problem
+    roles["picked"] = [
+        name
+        for name in grid.headed(["picked"])[:1]
+        if name not in asked
+        and (
+            not (words := {x.lower() for x in grid.columns[name] if x})
+            or words & {"random", "model"}
+        )
+    ]
+    used = {taken, *(name for names in roles.values() for name in names)}
+    used.update(grid.headed(["suggested"]) if roles["picked"] else ())  # It is never a label.
+    spare = [name for name, cells in grid.columns.items() if name not in used and any(cells)]
+    # Among class columns, "train" is a vehicle.
+    marked = [name for name in spare if is_marks(set(grid.columns[name]))]
+    nouns = [name for name in marked if len(marked) > 2 and _words(name).isalpha()]
+    rest = [name for name in spare if name not in nouns or _SPLIT.search(_words(name))]
+    if (
+        not (roles["split"] or "split" in declined or (splits != TRAIN).any())
+        and choices.edition > 2
+    ):
+        roles["split"] = _likely_split(grid, rest, paths, taken)
+    if not roles["label"] and not label_problem and choices.labelled:
+        aside = [n for n in rest if _is_split(grid, n) or _GROUP.search(_words(n))]
+        others = [name for name in spare if name not in aside]
+        guess = _guess_numbers if choices.regression else _guess_labels
+        roles["label"], label_problem = guess(grid, others)
+        rivals = [] if choices.regression else others  # To be the only numbers is a reason.
+        if choices.edition > 2 and _is_merely_left(grid, roles["label"], rivals):
+            offer, roles["label"] = _offer(grid, roles["label"][0]), []
+            label_problem = f"no heading of {grid.path} names a label. If this is it, add:{offer}"
+        elif roles["label"]:
+            log.info("The labels are in %s.", some(map(repr, roles["label"]), 20))
+        if label_problem and taken and len(_parents(paths).values) > 1:
+            label_problem += (
+                f"\n  {flag('label_column', taken)}  # the folder that holds each image"
+            )
+    if not roles["group"] and "group" not in declined and choices.edition > 2:
+        roles["group"] = _likely_group(grid, rest, roles["label"])
+    unused = [name for name in spare if not any(name in names for names in roles.values())]
+    if unused:
+        log.info("Unused columns of %s: %s.", grid.path, some(map(repr, unused), 20))
+
+    kept = ("label", "group", "exclude", "picked")
+    columns = {role: _column(grid, roles[role][0]) for role in kept if roles[role]}
+    classes = grid.classes.get(roles["label"][0], ()) if roles["label"] else ()
+    if len(roles["label"]) > 1 and choices.regression:
+        raise UserError(f"{flag('label_column', *roles['label'])}: --regression takes one column.")
+    if len(roles["label"]) > 1:
+        marks, classes = class_columns(grid, {n: _column(grid, n) for n in roles["label"]})
+        columns.update(marks)
+    elif roles["label"] == [taken]:
+        columns["label"] = _parents(paths)
+    elif roles["label"] and not (choices.first_edition or choices.regression):
+        columns["label"] = spread_vectors(columns["label"])
+    split_problem = ""
+    for name in (name for name in roles["split"] if any(grid.columns[name])):
+        splits = _folder_splits(paths) if name == taken else _splits(grid, name)
+        if (splits < 0).any():
+            row = int(splits.argmin())
+            cell = grid.columns[name][row]
+            found = repr(cell) if cell else "empty"
+            split_problem = f"{grid.where(row)}: the split is {found}. Use train, val or test."
+    headed = [name for name in roles["label"] if name not in (taken, *grid.unnamed)]
+    name = headed[0] if len(headed) == 1 else ""
+    table = SourceTable(grid.columns, taken, roles, paths, splits)
+    return Layout(splits, columns, classes, False, label_problem, split_problem, name, table)
+
+
+def _words(heading: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", heading))).lower()
+
+
+def _column(grid: Grid, name: str) -> Column:
+    raw = Column.of(grid.columns[name])
+    for value in raw.values:
+        if "\n" in value:
+            raise UserError(
+                f"{grid.where(grid.columns[name].index(value))}: the {name} cell runs over "
+                "several lines. Remove the line break, or close the quote."
+            )
+    declared = grid.classes.get(name, ())
+    markers = [value for value in raw.values if NO_VALUE.fullmatch(value) and value not in declared]
+    if markers:
+        log.warning("In the %s column of %s, %s is read as empty.", name, grid.path, some(markers))
+    # East Asian keyboards type digits at full width.
+    texts = [unicodedata.normalize("NFKC", v) if v.isdecimal() else v for v in raw.values]
+    return raw.reworded(["" if text in markers else text for text in texts])
+
+
+def _splits(grid: Grid, name: str) -> np.ndarray:
+    """From the splits' names, or from yes and no under a heading such as is_valid. Else -1."""
+    column, named = Column.of(grid.columns[name]), split_named(_words(name))
+    codes = [SPLIT_NAMES.get(value.lower(), -1) for value in column.values]
+    truths = [truth_of(value) for value in column.values]
+    if named is not None and set(truths) <= {0, 1}:
+        other = SPLIT_NAMES["test"] if named == TRAIN else TRAIN
+        codes = [named if truth else other for truth in truths]
+    return np.array(codes, np.int8)[column.codes]
+
+
+def _parents(paths: Sequence[str]) -> Column:
+    return Column.of([os.path.basename(os.path.dirname(path)) for path in paths])
+
+
+def _folder_splits(paths: Sequence[str]) -> np.ndarray:
+    folders = Column.of([os.path.dirname(path) for path in paths])
+    codes = [-1 if code is None else code for code in map(split_named, folders.values)]
+    return np.array(codes, np.int8)[folders.codes]
+
+
+def _is_split(grid: Grid, name: str) -> bool:
+    words = _words(name)
+    if _SPLIT.search(words) or re.fullmatch(r"(is |in )?(train|val|test)\w*( set| image)?", words):
+        return _SPLIT.search(words) is not None or bool((_splits(grid, name) >= 0).all())
+    return {cell.lower() for cell in set(grid.columns[name])} - {""} <= SPLIT_NAMES.keys()
+
+
+def _likely_split(grid: Grid, spare: Sequence[str], paths: Sequence[str], taken: str) -> list[str]:
+    """A column such as is_valid; else that of the paths, if they lie in split folders."""
+    columns = {name: _splits(grid, name) for name in spare if _is_split(grid, name)}
+    for name, codes in {**columns, **({taken: _folder_splits(paths)} if taken else {})}.items():
+        # Under `valid`, a yes for most rows speaks of their quality.
+        least = 0.5 if _words(name).endswith("valid") else 0
+        if (codes >= 0).all() and least < (codes == TRAIN).mean() < 1:
+            log.info(
+                f"The column {name!r} of {grid.path} gives the splits. --split_column names "
+                "another, or none."
+            )
+            return [name]
+    for name in (name for name, codes in columns.items() if len(set(grid.columns[name])) > 1):
+        log.warning(
+            f"The column {name!r} of {grid.path} is not used as the split. For that, write train, "
+            f"val or test in every cell of it, and pass {flag('split_column', name)}."
+        )
+    return []
+
+
+def _likely_group(grid: Grid, spare: Sequence[str], labels: Sequence[str]) -> list[str]:
+    """The coarsest column such as patient_id, unless each label has just one value of it."""
+    label = list(zip(*(grid.columns[name] for name in labels if name in grid.columns)))
+    found = []
+    for name in (name for name in spare if name not in labels and _GROUP.search(_words(name))):
+        cells = grid.columns[name]
+        is_a_class = label and len(set(zip(label, cells))) == len(set(label)) < len(cells)
+        if 1 < len(set(cells)) < len(cells) and not is_a_class:
+            found.append((len(set(cells)) < _FEW_GROUPS, len(set(cells)), name))
+    for _, count, name in sorted(found)[:1]:
+        log.info(
+            f"The column {name!r} of {grid.path} gives {count:,} groups, and each stays in one "
+            "split or fold. --group_column names another, or none."
+        )
+        return [name]
+    return []
+
+
+def _is_merely_left(grid: Grid, guessed: Sequence[str], spare: Sequence[str]) -> bool:
+    """Whether nothing speaks for a column, but that the others cannot be the label."""
+    if len(guessed) != 1 or guessed[0] in (*grid.classes, *grid.unnamed):
+        return False
+    words = _words(guessed[0])
+    if _LABEL.search(words):
+        return False
+    others = [x for x in spare if not (x in guessed or _ID.search(_words(x)) or _is_index(grid, x))]
+    if "annotation_id" in grid.columns:  # Label Studio heads the choices as its user named them.
+        others = [x for x in others if not _BOOKKEEPING.search(_words(x))]
+    return bool(_BOOKKEEPING.search(words) or (others and not _ALSO_LABEL.search(words)))
+
+
+def _warn_if_nearly_marks(grid: Grid, name: str) -> None:
+    column = Column.of(grid.columns[name])
+    odd = np.array([truth_of(value) is None for value in column.values])[column.codes]
+    if 0 < 2 * odd.sum() < column.filled().sum():
+        row = int(odd.argmax())
+        log.warning(
+            "%s: %s is %r, so that column is not read as a class. If it is one, correct the cell.",
+            *(grid.where(row), name, grid.columns[name][row]),
+        )
+
+
+def _is_index(grid: Grid, name: str) -> bool:
+    cells = grid.columns[name]
+    counts_rows = sum(map(bool, cells)) > 2 and all(x == str(n) for n, x in enumerate(cells))
+    return name == next(iter(grid.columns)) and (counts_rows or grid.unnamed == {name})
+
+
+def _offer(grid: Grid, name: str) -> str:
+    values = set(grid.columns[name]) - {""}
+    return f"\n  {flag('label_column', name)}  # {len(values):,} values: " + some(
+        sorted(value[:30] for value in values), 4
+    )
+
+
+def _guess_numbers(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
+    """The only sensible column of numbers; or none, and the choices that there are."""
+    numeric = [n for n in spare if not _is_index(grid, n) and mostly_numbers(grid.columns[n])]
+    numeric = [name for name in numeric if not _ID.search(_words(name))]
+    named = [name for name in numeric if _words(name) in ("target", "value", "y")]
+    likely = named or [name for name in numeric if not _ASIDE.search(_words(name))] or numeric
+    if len(likely) == 1:
+        return likely, ""
+    if numeric:
+        problem = f"{grid.path} has several columns of numbers that could be the label. Add one of:"
+        return [], problem + "".join(_offer(grid, name) for name in numeric[:_MOST_OFFERED])
+    return [], (
+        f"{grid.path} has no column of numbers for --regression, only "
+        f"{some(map(repr, grid.columns), 10)}. Add one, or name it with --label_column."
+    )
+
+
+def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
+    """The only sensible label columns; or none, and the choices that there are."""
+    values = {name: set(grid.columns[name]) - {""} for name in spare}
+    likely = [name for name in spare if _LABEL.search(_words(name)) or name in grid.classes]
+    marks = [name for name in spare if name not in grid.unnamed and is_marks(values[name])]
+    if len(marks) < 2:
+        marks = []
+
+    def could_be(name: str) -> bool:
+        count, rows = len(values[name]), sum(map(bool, grid.columns[name]))
+        if _ASIDE.search(_words(name)) or _is_index(grid, name):
+            return False
+        if len(spare) == 1:
+            words = {word for cell in values[name] for word in separated(cell)}
+            return min(count, len(words)) <= max(20, 0.9 * rows)
+        varies = count > 1 or name in grid.unnamed
+        return varies and (count < rows or rows < 20 or all(map(is_number, values[name])))
+
+    singles = [n for n in spare if n not in marks and (n in likely or could_be(n))]
+    for name in singles if marks else ():
+        _warn_if_nearly_marks(grid, name)
+    if marks and likely in ([], marks) and (not singles or len(marks) > 2):
+        return marks, ""
+    if len(singles) == 1 and not marks:
+        return singles, ""
+    options = [_offer(grid, name) for name in list(dict.fromkeys(likely + singles))[:_MOST_OFFERED]]
+    if marks:
+        options.append(f"\n  {flag('label_column', *marks)}  # one column for each class")
+    if options:
+        problem = f"{grid.path} has several columns that could be the label. Add one of:"
+        return [], problem + "".join(options)
+    has_numbers = any(not _ID.search(_words(n)) and mostly_numbers(values[n]) for n in spare)
+    return [], (
+        f"{grid.path} has no label column, only {some(map(repr, grid.columns), 10)}. Add one, or "
+        "name it with --label_column." + " To predict a number, pass --regression." * has_numbers
+    )

@@ -6,9 +6,12 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
+from urllib.request import Request, urlopen
 
 import pytest
-from support import ROOT
+from support import ROOT, ipumae
+from support.labelling import CLASSES, rows_of, truth, write_pool
 
 
 def call(*command, **options):
@@ -39,24 +42,60 @@ def test_an_installed_copy_runs_beside_a_users_own_util_package(checkout, tmp_pa
     options = ("--no-deps", "--no-index", "--no-build-isolation", "--target", site)
     call(sys.executable, "-m", "pip", "install", *options, target)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"ipumae", "bin"}
-    shipped, kept = ({x.name for x in top.glob("**/zen/*.[ch]")} for top in (site, checkout))
-    assert shipped == kept and "matmul.c" in shipped
+    assert _files(site / "ipumae") == _files(checkout) and "core/labelling/page/label.js" in _files(
+        checkout
+    )
 
     (work / "util").mkdir(parents=True)
     (work / "util" / "__init__.py").write_text("raise SystemExit('the wrong util')")
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(work), str(site)])}
-    if source == "wheel":
-        call(site / "bin" / "ipumae", "demo", "--epochs", 1, "--output", "out", cwd=work, env=env)
-        scores = json.loads((work / "out" / "summary.json").read_text())
-        assert scores["pretrained_acc1"] > 10
-        assert min(scores["pixels_acc1"], scores["best_acc1"]) > 60
-        assert "How good is it?" in (work / "out" / "fit" / "report.html").read_text()
-        assert (work / "out" / "reconstructions.png").exists()
-        assert (work / "out" / "pretrain" / "report.html").exists()
-    else:
-        flags = "--config tiny_pretrain --generated_data --num_workers 1 --output out"
-        call(sys.executable, "-m", "ipumae", "pretrain", *flags.split(), cwd=work, env=env)
-        assert json.loads((work / "out" / "summary.json").read_text())["status"] == "finished"
+    installed = [site / "bin" / "ipumae"] if source == "wheel" else [sys.executable, "-m", "ipumae"]
+    write_pool(work / "photos", 24)
+    label = [*installed, "label", "--data_path", "photos", "--weights", "none", "--no_browser"]
+    label += ["--classes", *CLASSES]
+    with subprocess.Popen(label, cwd=work, env=env, stdout=subprocess.PIPE, text=True) as job:
+        try:
+            _label_a_batch(next(x for x in job.stdout if x.startswith("http://127.0.0.1:")).strip())
+        finally:
+            job.kill()
+    for command in (
+        "fit --data_path labels.csv --unlabelled photos --weights none --time_limit 0.01s",
+        "predict --weights runs/fit --data_path photos --output predictions.csv",
+    ):
+        call(*installed, *command.split(), cwd=work, env=env)
+    assert sum(x["label"] == truth(x["path"]) for x in rows_of(work / "predictions.csv")) > 20
+    assert "How good is it?" in (work / "runs/fit/report.html").read_text()
+
+
+def _files(top):
+    paths = [*top.glob("*.py"), *top.glob("*.yml")]
+    paths += [x for folder in ("core", "util", "assets") for x in (top / folder).rglob("*")]
+    return {x.relative_to(top).as_posix() for x in paths if x.is_file() and x.suffix != ".pyc"}
+
+
+def _label_a_batch(address):
+    def ask(path, body=None):
+        headers = {"Content-Type": "application/json"}
+        return urlopen(
+            Request(address.replace("/?", f"/{path}?"), body, headers), timeout=60
+        ).read()
+
+    assert b"label.js" in ask("") and ask("page/label.js")
+    while not (tiles := json.loads(ask("batch"))["tiles"]):
+        time.sleep(0.2)
+    ask(
+        "accept",
+        json.dumps({"tiles": [{**x, "label": [truth(x["name"])]} for x in tiles]}).encode(),
+    )
+
+
+@pytest.mark.slow
+def test_the_demo(tmp_path):
+    assert ipumae("demo", "--epochs", 1, "--output", tmp_path) == 0
+    scores = json.loads((tmp_path / "summary.json").read_text())
+    assert scores["pretrained_acc1"] > 10 and min(scores["pixels_acc1"], scores["best_acc1"]) > 60
+    for name in ("fit/report.html", "reconstructions.png", "pretrain/report.html"):
+        assert (tmp_path / name).exists()
 
 
 @pytest.mark.slow

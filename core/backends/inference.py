@@ -19,7 +19,7 @@ log = logging.getLogger("ipumae")
 def inference_backend(
     request: Request, spec: ModelSpec, ranks: Ranks, whole_pod: bool = False
 ) -> Backend:
-    """Only the request's placement counts: the weights say what the model is."""
+    """A backend for these weights. Only the request's placement settings are read."""
     values = {name: getattr(request.settings, name) for name in tagged("placement")}
     if request.settings.device == "ipu" and not request.settings.ipu_model:
         values["pod"] = request.settings.pod if whole_pod else 1

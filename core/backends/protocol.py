@@ -45,7 +45,7 @@ class Trainable(Program, abc.ABC):
 
 @dataclass(frozen=True)
 class Outcome:
-    """One update, as every rank sees it."""
+    """The result of one update. It is the same on every rank."""
 
     #: The training program's outputs, averaged over the global batch. The loss comes first.
     outputs: Sequence[float]
@@ -166,7 +166,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def in_use(self) -> ContextManager[None]:
-        """Around all work: gives the device's known failures a remedy, and frees it at the end."""
+        """Wraps all use of the device: explains its known failures, and frees it at the end."""
 
     def peak_memory_mb(self) -> float:
         """The device's, where it tells; else this process's."""

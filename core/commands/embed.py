@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EmbedSettings(Embedding, LongJob):
-    """All of them."""
+    """All the settings of this command."""
 
 
 def main(argv: list[str]) -> int:

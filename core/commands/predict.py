@@ -22,7 +22,7 @@ log = logging.getLogger("ipumae")
 
 @dataclass(frozen=True)
 class PredictSettings(Predicting, LongJob):
-    """All of them."""
+    """All the settings of this command."""
 
 
 def main(argv: list[str]) -> int:

@@ -13,7 +13,7 @@ from .inference_files import Job, files_of, finish, warn_of_unread_pages
 
 @dataclass(frozen=True)
 class ReconstructSettings(Reconstructing, Job):
-    """All of them."""
+    """All the settings of this command."""
 
 
 def main(argv: list[str]) -> int:

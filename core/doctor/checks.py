@@ -33,7 +33,7 @@ from .agreement import (
     run_quietly,
 )
 from .bug_report import BugReport
-from .speed import write_photos
+from .speed import measure_speed, write_photos
 
 #: Whether it passed, and what was found.
 Verdict = Tuple[bool, str]

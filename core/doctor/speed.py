@@ -24,7 +24,7 @@ _ENOUGH_STEPS = range(1, 1_000_000)
 
 @dataclasses.dataclass(frozen=True)
 class Speed:
-    """Of the whole job, in images a second."""
+    """The whole job's throughput, in images a second."""
 
     step: float
     loader: float

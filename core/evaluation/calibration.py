@@ -59,7 +59,7 @@ def likely_shares(counts: np.ndarray) -> np.ndarray:
 
 
 def thresholds(logits: np.ndarray, several: bool, metric: str | None) -> tuple[float, ...] | None:
-    """One for each of several labels, or one for the second of two classes.
+    """A threshold for each of several labels, or for the second of two classes.
 
     Each maximises the score that the calibrated probabilities expect, which is far steadier than
     the score on a few labels. That is `metric` if a threshold changes it, and else F1.

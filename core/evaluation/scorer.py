@@ -73,7 +73,7 @@ class Scorer:
         return Scored(self, samples, np.concatenate([x for x, _ in parts]), scores, unreadable)
 
     def of_logits(self, samples: Samples, rows: Rows, batches: Batches | None = None) -> Scored:
-        """Of outputs that every rank has, in the labels' units: `batches`, or those of `rows`."""
+        """Scores outputs that every rank has already: `batches`, or else those of `rows`."""
         given = batches or (lambda: [(rows.indices, rows.outputs)])
         scores = score_batches(given, self._task(samples))
         return Scored(self, samples, rows.indices, scores, rows.unreadable)

@@ -202,7 +202,7 @@ class Evidence:
         )
 
     def small_classes(self) -> np.ndarray:
-        """Those with one image or group. A fold that scores it has not learnt its class."""
+        """The classes with one image or group, which no fold can both learn and score."""
         if not kind_of(self.train.labels).is_exclusive:
             return np.zeros(0, int)
         counts = groups_of_each_class(self.train.labels, self.groups["train"])
@@ -244,7 +244,7 @@ class Folds:
             )
 
     def parts(self, usable: np.ndarray, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Of each fold: the `usable` training images to learn from, and the judge's to score.
+        """The folds, as pairs of `usable` training rows and of the judge's rows to score.
 
         Many labels need few folds, since only some of them are scored.
         """

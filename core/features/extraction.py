@@ -90,8 +90,8 @@ class Extractor:
             save()
         return result
 
-    def everywhere(self, samples: Samples) -> Rows:
-        """Those of all the images that can be read, in float32 and on every rank."""
+    def on_all_ranks(self, samples: Samples) -> Rows:
+        """The features of all the readable images, in float32 and on every rank."""
         ranks, known = self.backend.ranks, len(self.unreadable)
         features = ranks.broadcast(0, self(samples, ranks.on_rank_0(lambda: digests(samples))))
         unreadable = self.unreadable[known:]

@@ -87,7 +87,7 @@ class RidgeHead:
         return 0.0 if self.intercept else 1 / self.outputs
 
     def soft_targets(self, pool: np.ndarray, graph: Any) -> tuple[np.ndarray, np.ndarray]:
-        """With each one's worth. Nothing is assumed of the classes' shares in the pool.
+        """The pool's soft targets and their sample weights. No class shares are assumed.
 
         `graph` joins the images of `fit`, and then the pool's.
         """

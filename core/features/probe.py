@@ -69,7 +69,7 @@ class Probe:
     def soft_targets(
         self, rows: np.ndarray, most: int | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Of the pool's first images, with each one's worth."""
+        """Soft targets and sample weights for the first `most` images of the pool."""
         return self._soft_targets(self._fitted(rows), rows, self.pool[:most])
 
     def with_pool(self, rows: np.ndarray, teacher: Probe | None = None) -> Linear:

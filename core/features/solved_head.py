@@ -49,7 +49,10 @@ class SolvedHead:
 
     def solve(self, samples: Samples) -> None:
         s, spec, extractor = self.plan.settings, self.plan.spec, self.model.extractor
-        self.features, self.scorer = extractor.everywhere, Scorer(extractor.runner, spec.classes, s)
+        self.features, self.scorer = (
+            extractor.on_all_ranks,
+            Scorer(extractor.runner, spec.classes, s),
+        )
 
         assert samples.labels is not None
         samples = samples.subset(are_known(samples.labels))

@@ -21,7 +21,7 @@ _STRIDE = 8
 def as_source(
     start: Weights | None, request: Request, facts: DataFacts, scale: float = 1
 ) -> Weights:
-    """With no `start`, the request's --model with random weights. `scale` shrinks the input."""
+    """`start` as a feature extractor, or else a random --model. `scale` shrinks the input."""
     s, start = request.settings, start and with_plain_head(start)
     asked = request.changed(crop_pct=1.0)
     if start:
@@ -30,7 +30,7 @@ def as_source(
             asked = asked.changed(in_chans=facts.channels)
         if start.published and not s.input_size:
             asked = asked.changed(input_size=_size(start.spec, facts.size, scale))
-    spec = choose_spec(asked, start.spec if start else None, steadied(facts))
+    spec = choose_spec(asked, start.spec if start else None, with_rounded_statistics(facts))
     # Some of timm's networks lose a hidden layer with their last class.
     spec = spec.changed(classes=() if spec.is_vit else ("0", "1"), regression=False)
     spec = spec.changed(multi_label=False, pool="summary" if spec.is_vit else None)
@@ -42,11 +42,11 @@ def as_source(
 
 def thumbnail_preprocessing(request: Request, facts: DataFacts) -> Preprocessing:
     asked = request.changed(model="cnn", input_size=None, crop_pct=1.0)
-    return choose_spec(asked, None, steadied(facts)).preprocessing
+    return choose_spec(asked, None, with_rounded_statistics(facts)).preprocessing
 
 
-def steadied(facts: DataFacts) -> DataFacts:
-    """With rounded pixel statistics, so that a few more labels do not make another source."""
+def with_rounded_statistics(facts: DataFacts) -> DataFacts:
+    """Rounds the pixel statistics, so that a few more labels keep the stored features valid."""
 
     def measure(*arguments: Any) -> Statistics:
         means, stds = facts.measure(*arguments)

@@ -24,7 +24,7 @@ log = logging.getLogger("ipumae")
 
 @dataclass
 class Features:
-    """Of some images, in their order."""
+    """The feature vectors of some images, and which of them were found."""
 
     #: float16 [images, width]. A row that is not `found` holds zeros.
     values: np.ndarray

@@ -23,7 +23,7 @@ def thumbnails(
     seconds: float = math.inf,
     least: int = 0,
 ) -> Features:
-    """Of the first images: as many as the time allows, and `least` in any case."""
+    """Thumbnails of the first images: as many as the time allows, and at least `least`."""
     side, ends = min(_SIDE, *fed.input_size), time.monotonic() + seconds
     fed = dataclasses.replace(fed, input_size=(side, side))
     store = Store(f"thumbnails {fed}", math.prod(fed.image_shape))

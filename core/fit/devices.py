@@ -61,7 +61,7 @@ class Devices:
 
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
-        """Around all that the first rank does."""
+        """Wraps rank 0's work, while the other ranks are in `follow`."""
         with self.ranks.together(lambda: True), self.held:
             yield
             self.ranks.broadcast(0, None)
@@ -78,7 +78,7 @@ class Devices:
     def features(
         self, source: Weights, samples: Samples, digests: np.ndarray, seconds: float, least: int
     ) -> Features:
-        """As `Extractor` gives them. A source stays on its devices until other work needs those."""
+        """Runs the source's `Extractor`. It stays loaded until other work needs the devices."""
         if source is not self.source:
             self._load(source)
         return self._features(samples, digests, seconds, least)

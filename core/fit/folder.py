@@ -38,7 +38,7 @@ class Folder:
         self.lengths: dict[str, Any] = {}
 
     def has_finished(self, identity: str, limit: float) -> bool:
-        """With this very data, nothing left out for a passing reason, and all its files whole."""
+        """Whether this very fit is complete: no start was unreachable, and its files are whole."""
         summary = self.summary
         return (
             (self.stored.get("identity"), self.stored.get("finished")) == (identity, True)

@@ -34,7 +34,7 @@ from ..backends.choice import choose_device
 from ..evaluation.held_out import metric_for
 from ..features.evidence import Evidence, Folds, Images
 from ..features.sources import thumbnail_preprocessing
-from ..training.splits import as_labelled, open_splits, open_whole
+from ..training.splits import open_splits, open_whole, with_multi_label
 from . import policy
 from .clock import Clock
 from .devices import Devices, Flags
@@ -207,7 +207,7 @@ def _opened(
     """The data as a whole, and as the flags cut it. What the data shows is added to `flags`."""
     request = placed.changed(unlabelled=own.unlabelled, val_split=0.0, input_size=own.input_size)
     whole = open_whole(request)
-    if as_labelled(placed, whole).settings.multi_label:
+    if with_multi_label(placed, whole).settings.multi_label:
         flags["multi_label"], request = True, request.changed(multi_label=True)
     metric_for(np.asarray(whole.train.labels), own.best_metric)
     s, splits = request.settings, open_splits(request, whole)

@@ -24,7 +24,7 @@ log = logging.getLogger("ipumae")
 
 
 class Model(Protocol):
-    """Only the winner's is ever asked for more than its size and speed."""
+    """A candidate's model. Only the winner's is asked for more than its size and speed."""
 
     megabytes: float
     seconds_an_image: float
@@ -32,13 +32,13 @@ class Model(Protocol):
     learnt_from: tuple[int, int]
 
     def weights(self) -> tuple[Weights, Verdict | None]:
-        """Not yet calibrated; with the verdict on its plain head, which is, if it has one."""
+        """The uncalibrated weights, and the verdict on their plain head if they have one."""
 
     def outputs(self, images: Images, seconds: float) -> np.ndarray:
-        """With NaN for those that the time did not reach."""
+        """Logits or values, with NaN for the images that the time did not reach."""
 
     def descriptors(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of a sample of the fit's images, with their groups."""
+        """Novelty features of a sample of the fit's images, and those images' groups."""
 
 
 @dataclass(frozen=True)

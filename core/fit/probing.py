@@ -59,7 +59,7 @@ class FeatureTable:
         return FeatureTable(self.search, self.found, *self.kept, val)
 
     def verdict(self, solve: Solve, barred: np.ndarray | None = None) -> Verdict | None:
-        """By cross-validation. The judge's images that are `barred` get no score."""
+        """Cross-validates a head. The judge's images that are `barred` get no score."""
         folds, probe = self.search.folds, self.probe
         outputs = folds.judge.blank()
         for rows, scored in self.parts:
@@ -103,7 +103,7 @@ def baselines(search: Search) -> list[Candidate]:
 
 
 class Probing:
-    """One source. Each pass reads the store first, and computes what it lacks while time allows."""
+    """Solves heads on one source's features, which it computes while time allows."""
 
     def __init__(self, search: Search, name: str, title: str, source: Weights) -> None:
         self.search, self.name, self.title, self.source = search, name, title, source
@@ -165,20 +165,20 @@ class Probing:
         search.checkpoint()
 
     def soft_targets(self, rows: np.ndarray) -> np.ndarray:
-        """For `pool`, from a head that learns from only these training images."""
+        """Soft targets for `pool`, from a head that learns from only these training rows."""
         assert self.table
         rows = rows[self.table.found[rows]]
         return self.table.probe.soft_targets(self.table.row[rows])[0]
 
     def outputs_for_pool(self, rows: np.ndarray) -> np.ndarray:
-        """Of the head with the pool, when it learns from only these training images."""
+        """The pool's logits, from the semi-supervised head of only these training rows."""
         assert self.table
         probe = self.table.probe
         head = probe.with_pool(self.table.row[rows[self.table.found[rows]]])
         return head(probe.x[probe.count :])
 
     def plain_head(self, rows: np.ndarray) -> np.ndarray:
-        """On the network's usual features, from only these images."""
+        """A head on the network's usual pooled features, from only these training rows."""
         assert self.table
         table = self.table.of_plain_columns() if self.source.spec.has_summary else self.table
         probe, rows = table.probe, table.row[rows[table.found[rows]]]
@@ -202,7 +202,7 @@ class Probing:
 
 
 def head_matrix(probe: Probe, head: Linear) -> np.ndarray:
-    """As a `Selection` holds it."""
+    """A head's weights with its bias as the last column, as a `Selection` stores it."""
     head, (mean, std) = probe.on_features(head), probe.scale
     return np.c_[std * head.weight.astype(float), std * head.bias.astype(float) + mean]
 

@@ -74,7 +74,7 @@ class Publisher:
         self.update()
 
     def finish(self) -> dict[str, Any]:
-        """Only the chosen model sees the other splits, and only after the choice."""
+        """Scores the chosen model on the test split, and writes the final report."""
         self.release()
         search, clock = self.search, self.search.clock
         assert self.published

@@ -60,7 +60,7 @@ def own_model(s: Settings) -> tuple[str, Flags]:
 
 
 def from_nothing(s: Settings, facts: DataFacts, taught: bool) -> Flags:
-    """On an IPU the soft targets stay, since labelling the pool again is another program."""
+    """Flags for a new network. On an IPU, labelling the pool again would be another program."""
     name, flags = own_model(s)
     flags["crop_pct"] = 1.0
     if taught:

@@ -48,7 +48,7 @@ class Teacher(Protocol):
     pool: Images
 
     def soft_targets(self, rows: np.ndarray) -> np.ndarray:
-        """For `pool`, from a model that learns from only these training images."""
+        """Soft targets for `pool`, from a model that learns from only these training rows."""
 
 
 class Beginning(Protocol):
@@ -57,7 +57,7 @@ class Beginning(Protocol):
     barred: np.ndarray
 
     def plain_head(self, rows: np.ndarray) -> np.ndarray:
-        """As a `Selection` holds it, from only these training images."""
+        """A first head from only these training rows, as a `Selection` stores it."""
 
 
 @dataclass(frozen=True)
@@ -267,7 +267,7 @@ class Training:
 
 
 def pretraining_flags(shared: Flags, pool: str, images: Images, path: Path) -> Flags:
-    """For an MAE of the pool's `images`, none of which score it. They are listed at `path`."""
+    """Flags to pre-train an MAE on the pool's `images`, which are listed at `path`."""
     Selection(list(images.samples.names)).save(path)
     is_other_folder = pool != shared["data_path"] and os.path.isdir(pool)
     flags = {

@@ -70,7 +70,7 @@ class Search:
         return train, pool, np.r_[groups, -1 - np.arange(len(pool))]
 
     def descriptors(self, weights: Weights, pace: float) -> tuple[np.ndarray, np.ndarray]:
-        """With their groups. `pace` is the seconds that an image takes."""
+        """Novelty features of some seen images, and their groups. An image takes `pace` seconds."""
         most = int(np.clip(_DESCRIBING_SHARE * self.clock.limit / max(pace, 1e-9), *_DESCRIBED))
         *sets, groups = self.some_seen(self.evidence.train, self.pool, most)
         found = np.concatenate(

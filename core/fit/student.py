@@ -58,7 +58,7 @@ class Student:
             )
 
     def learn(self, search: Search, best_head: Probing) -> None:
-        """It is scored after a run without some labels, and then goes on with them all."""
+        """Trains the student without some labels, scores it on those, then trains on them all."""
         search.clock.for_student = 0.0
         if len(best_head.pool) < len(search.pool):  # The pool is all that a student can learn from.
             best_head.read_pool(_POOL_SHARE * search.clock.left)

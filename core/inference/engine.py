@@ -49,7 +49,7 @@ log = logging.getLogger("ipumae")
 
 
 class Engine:
-    """Without `ranks` it works alone, even under a launcher."""
+    """Runs weights on images. Without `ranks` it works alone, even under a launcher."""
 
     def __init__(self, reference: str, settings: Running, ranks: Ranks | None = None) -> None:
         request, launch = choose_device(settings.request())
@@ -119,7 +119,7 @@ class Engine:
         )
 
     def thresholds(self, asked: float | None) -> tuple[float, ...] | None:
-        """Those of `Predictions`: the caller's, or else the weights' own."""
+        """The decision thresholds: the caller's, or else the weights' own."""
         spec, count = self.spec, len(self.classifier(self.network).spec.classes)
         if asked is None:
             return spec.thresholds

@@ -136,7 +136,7 @@ class ClassKind(LabelKind):
         """Probabilities that add up to 1 along the last axis, whose argmax is the label."""
 
     def pseudo_labels(self, logits: np.ndarray, threshold: float | None) -> np.ndarray:
-        """As a data set holds labels, with -1 where the model is not sure.
+        """The model's labels, with -1 where it is not sure.
 
         Nothing is assumed of the classes' shares in the pool, which seldom are those of the labels.
         """

@@ -68,7 +68,7 @@ class Number(LabelKind):
         return beliefs, np.full(len(beliefs), 1 / 3)
 
     def scores(self, batches: Batches, task: Task, gather: Gather) -> Scores:
-        """In the labels' own units."""
+        """The errors are in the labels' own units."""
         parts = [{"row": rows, "value": x[:, 0]} for rows, x in labelled_blocks(batches, task)]
         rows = (found := joined(parts, gather))["row"]
         predicted, labels = (x.astype(np.float64) for x in (found["value"], task.labels[rows]))

@@ -95,7 +95,7 @@ def slices(length: int, width: int) -> Iterator[slice]:
 
 
 def joined(parts: list[Columns], gather: Gather) -> Columns:
-    """Of all ranks, in the samples' order, so that no sum depends on the batches or the ranks."""
+    """All ranks' columns in the samples' order, so that no sum depends on the batching."""
     parts = [part for share in gather(parts) for part in share]
     facts = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     order = np.argsort(facts["row"], kind="stable")

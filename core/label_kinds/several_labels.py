@@ -65,7 +65,7 @@ class SeveralLabels(ClassKind):
         return np.where(answers > 0, chances, 1 - chances).prod(1)
 
     def suspicion(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """That of the image's worst label."""
+        """An image is as suspect as its worst label."""
         return (np.abs(self.beliefs(outputs) - labels) * (labels >= 0)).max(1)
 
     def margins(self, chances: np.ndarray, rarity: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ class Learner:
         self.graph = neighbour_graph(self.x, pool.widths, len(self.x))
 
     def head(self, places: np.ndarray, with_pool: bool = True) -> Linear:
-        """From the labels at these places in `rows`."""
+        """Solves a head on the labels at these places in `rows`."""
         others = self.x[len(self.rows) :]
         head = RidgeHead(len(self.classes), self.pool.widths)
         head.fit(self.x[places], self.labels[places], places, others)
@@ -46,7 +46,7 @@ class Learner:
         return head.taught(others, *head.soft_targets(others, self.graph[nodes][:, nodes]))
 
     def suggestions(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """For every image: a label, and the doubt of it, which a number lacks."""
+        """Every image's suggested label and the model's doubt of it. A number has no doubt."""
         if not isinstance(kind := self.kind, ClassKind):
             mean, std = self.labels.mean(), self.labels.std() or 1.0
             scaled = ((self.labels - mean) / std).astype(np.float32)

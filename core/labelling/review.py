@@ -27,7 +27,7 @@ from ..features.evidence import Evidence, Folds, Images
 from ..features.probe import Probe
 from ..fit.search import Notes
 from ..label_kinds import kind_of
-from ..training.splits import as_labelled, facts_of, open_splits, open_whole
+from ..training.splits import facts_of, open_splits, open_whole, with_multi_label
 from ..weights import Weights, load_weights
 from .choice import choose
 from .embedding import Embedder
@@ -157,7 +157,7 @@ class _Reviewer:
                 request = request.changed(**{kind: True})
         pool = unlabelled or (None if request.settings.multi_label else s.data_path)
         whole = open_whole(request.changed(unlabelled=unlabelled))
-        self.request = request = as_labelled(request, whole)
+        self.request = request = with_multi_label(request, whole)
         splits = open_splits(request.changed(unlabelled=pool, val_split=0.0), whole, trained)
         assert splits.facts
         self.data, self.facts, self.seed = splits.data, splits.facts, s.seed

@@ -102,7 +102,7 @@ class Session:
             }
 
     def next_batch(self) -> tuple[list[Tile], str]:
-        """With the reason if there are none: waiting, copies or done."""
+        """The next images to label; or none and the reason: waiting, copies or done."""
         with self.lock:
             self.table.refresh()
             pool, labelled = self.embedding, self.table.labelled()
@@ -222,7 +222,7 @@ class Session:
         return [(tile, other) for tile, other in found if other != tile.label][:BATCH]
 
     def progress(self) -> dict[str, Any]:
-        """It takes longer than a batch, so it holds none up."""
+        """The score against the number of labels. It is slow, so it runs outside the lock."""
         with self._scoring:
             with self.lock:
                 pool, labelled = self.embedding, self.table.labelled()

@@ -31,7 +31,7 @@ _SETTLING_S = 0.3
 
 
 class Change(NamedTuple):
-    """It is made only if the image still has the label `before`."""
+    """A new label for an image. It applies only if the image still has the label `before`."""
 
     before: Label
     after: Label
@@ -72,7 +72,7 @@ class LabelTable:
         self.multi_label = bool(self.multi_label)
 
     def labelled(self) -> dict[str, Row]:
-        """By file, in the table's order. An image's rows are joined."""
+        """The labelled rows by file, in the table's order. An image's rows are joined."""
         found: dict[str, Row] = {}
         for row in (row for row in self.rows if row.label is not None):
             if (first := found.get(row.file)) and self.multi_label:

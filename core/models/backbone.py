@@ -64,7 +64,7 @@ class Backbone(nn.Module, abc.ABC):
         return [self.head_name]
 
     def linear_layers(self) -> dict[str, nn.Module]:
-        """Those of its blocks, which LoRA can adapt."""
+        """The linear layers of its blocks, which LoRA can adapt."""
         names = {name for group in self.layer_groups()[1:] for name in group}
         return {
             name: module

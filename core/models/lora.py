@@ -13,7 +13,7 @@ from .backbone import Backbone
 
 
 def add_adapters(network: Backbone, rank: int, weights: Collection[str]) -> None:
-    """To each linear layer that has one of `weights`, as its `lora_a` and `lora_b`."""
+    """Adds `lora_a` and `lora_b` to each linear layer that has one of `weights`."""
     layers: list[Any] = [x for n, x in network.linear_layers().items() if f"{n}.weight" in weights]
     if not layers:
         raise UserError("--lora_rank finds no layer to adapt: all are frozen, or train in full.")

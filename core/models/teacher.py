@@ -30,7 +30,7 @@ class Resize(nn.Module):
 
 
 class Teacher(nn.Module):
-    """It sees the whole augmented view, with no centre crop."""
+    """A frozen network that sees the whole augmented view, with no centre crop."""
 
     channels: Tensor | None
     columns: Tensor
@@ -46,13 +46,13 @@ class Teacher(nn.Module):
         self.segments: list[Segment] = []
 
     def giving_logits(self, columns: Sequence[int]) -> Teacher:
-        """Of the student's classes, which are these of its own."""
+        """Makes it give logits for the student's classes, which are these of its own."""
         self.register_buffer("columns", torch.tensor(list(columns)), persistent=False)
         logits = self.network.logits().chain
         return self._running(ending_in(logits, lambda x, _: x.index_select(1, self.columns)))
 
     def giving_tokens(self, grid: tuple[int, int]) -> Teacher:
-        """On the student's grid, each with a mean of 0 and a variance of 1."""
+        """Makes it give tokens on the student's grid, each with mean 0 and variance 1."""
         own, width = self.network.token_layout()
         self.regrid, self.width = Resize(own, grid, "bilinear"), width
 

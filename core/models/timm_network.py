@@ -18,7 +18,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def timm_arguments(spec: ModelSpec) -> dict[str, Any]:
-    """For `timm.create_model`. A stored description has no say in which files are opened."""
+    """Arguments for `timm.create_model`. A stored description can name no file to open."""
     import timm
 
     name, fed = spec.flat.timm_model, spec.preprocessing

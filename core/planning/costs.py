@@ -13,7 +13,7 @@ from ...util.config.spec import ModelSpec, VitSpec
 
 @dataclass(frozen=True)
 class Cost:
-    """For one image. Activations are counted in values, not bytes."""
+    """What a segment costs for one image. Activations are counted in values, not bytes."""
 
     name: str
     parameters: int

@@ -8,7 +8,7 @@ import logging
 import numpy as np
 import torch
 
-from ...util.config.auto_defaults import following
+from ...util.config.auto_defaults import with_auto_defaults
 from ...util.config.needs import needs_of
 from ...util.config.request import Request
 from ...util.config.spec import ModelSpec
@@ -34,7 +34,7 @@ from ..weights.teachers import planned_teacher
 from ..weights.weights_file import with_plain_head
 from .checkpoint import Checkpoint, Tally
 from .label_checks import MOST_DIGESTS, has_handedness
-from .splits import Splits, as_labelled, generated_splits, open_splits, open_whole
+from .splits import Splits, generated_splits, open_splits, open_whole, with_multi_label
 from .state import Consensus, Run
 
 log = logging.getLogger("ipumae")
@@ -46,10 +46,10 @@ def scanned(
     """The request with the defaults that follow its data, and that data unless it is generated."""
     s = request.settings
     if s.generated_data or not s.data_path:
-        return following(request, source, published, labels=0), None
+        return with_auto_defaults(request, source, published, labels=0), None
     data = open_whole(request, edition)
     labels = s.max_labels or len(data.train)
-    settled = following(as_labelled(request, data), source, published, labels)
+    settled = with_auto_defaults(with_multi_label(request, data), source, published, labels)
     splits, now = open_splits(settled, data, source, edition), settled.settings
     is_free = s.auto_defaults and request.task == "finetune" and "hflip" not in request.asked
     assert splits.facts
@@ -90,7 +90,7 @@ def planned_from_start(request: Request, ranks: Ranks) -> tuple[Plan, Splits, We
 
 
 def backend_for(plan: Plan, ranks: Ranks) -> Backend:
-    """Its plan has the precision settled."""
+    """The backend for this plan, with the precision settled in its own copy of the plan."""
     backend = make_backend(plan, ranks)
     log.info(f"Device: {backend.describe()}" + (f", {ranks.size} processes" * (ranks.size > 1)))
     backend.plan = dataclasses.replace(
@@ -108,8 +108,8 @@ def _starting_weights(request: Request, ranks: Ranks) -> Weights | None:
     return with_plain_head(loaded[0] if loaded else load_weights(reference))
 
 
-def remembering(plan: Plan, splits: Splits, start: Weights | None, ranks: Ranks) -> Plan:
-    """With the images whose labels the run's weights will have learnt, where that can be told."""
+def with_trained_on(plan: Plan, splits: Splits, start: Weights | None, ranks: Ranks) -> Plan:
+    """The plan with the digests of the images that the weights will have learnt, if known."""
     train, earlier = splits.data.train, start.trained_on if start else None
     if not plan.spec.classes or not splits.facts:
         return dataclasses.replace(plan, trained_on=earlier)

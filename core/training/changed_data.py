@@ -21,7 +21,7 @@ from .splits import Splits, open_whole, with_pool
 
 
 def split_as_before(request: Request, splits: Splits, checkpoint: Checkpoint) -> Splits:
-    """With one file more or fewer, a seeded draw would move trained images into validation."""
+    """Keeps the run's split. A new draw would move trained images into validation."""
     s, data = request.settings, splits.data
     if not (splits.held_out or s.max_labels or s.max_val):
         return splits

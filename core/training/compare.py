@@ -176,7 +176,7 @@ class Comparison:
     def baselines(
         self, start: Start, row: dict[str, Any], labels: int | None
     ) -> list[dict[str, Any]]:
-        """On the labels and the images of a start's finished row."""
+        """Scores the baselines on the labels and the images of a start's finished row."""
         found = []
         for seed in self.seeds:
             folder = self._folder(start, labels, row["lr"], seed)

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING
 
-from ...util.config.auto_defaults import FEW_LABELS, following
+from ...util.config.auto_defaults import FEW_LABELS, with_auto_defaults
 from ...util.config.durations import in_words, seconds_in
 from ...util.config.needs import needs_of
 from ...util.config.paths import check_exists, is_here
@@ -57,7 +57,7 @@ def dry_run(request: Request, began: float) -> int:
 
         request, splits = scanned(request, start, published)
     else:
-        request, splits = following(request, start, published, 0), None
+        request, splits = with_auto_defaults(request, start, published, 0), None
         if s.data_path and not (s.eval or s.generated_data):
             log.warning(f"{s.data_path} is not on this host, so the plan does not follow it.")
         elif not (s.model or source):

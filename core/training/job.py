@@ -20,7 +20,7 @@ from ..backends.protocol import Backend, Tensors
 from ..planning.explain import explain, plan_record
 from ..weights import adapt
 from . import resume
-from .assembly import assemble, backend_for, planned_from_start, remembering
+from .assembly import assemble, backend_for, planned_from_start, with_trained_on
 from .checkpoint import Checkpoint
 from .compile_only import compile_only
 from .evaluate import score_only
@@ -33,9 +33,9 @@ from .timing import (
     Watch,
     forecast,
     is_slow_to_start,
-    keeping_length,
     measure,
     trial_seconds,
+    with_stored_length,
     within,
 )
 
@@ -73,7 +73,7 @@ def _start(
 
     (path, checkpoint), folder = found, request.output
     backend, splits = prepare_resume(
-        keeping_length(request, checkpoint.record.settings), ranks, checkpoint
+        with_stored_length(request, checkpoint.record.settings), ranks, checkpoint
     )
     step = checkpoint.record.tally.step
     summary = ranks.on_rank_0(lambda: read_document(folder / "summary.json"))
@@ -82,7 +82,7 @@ def _start(
         return None
     backend.plan = dataclasses.replace(backend.plan, trained_on=checkpoint.weights.trained_on)
     if request.settings.accept_changed_data:
-        backend.plan = remembering(backend.plan, splits, checkpoint.weights, ranks)
+        backend.plan = with_trained_on(backend.plan, splits, checkpoint.weights, ranks)
     log.info(f"Resuming from {path}, after step {step}.")
     origin = ranks.on_rank_0(lambda: resume.rewind(request, path, checkpoint))
     return _open(backend, splits, stack, checkpoint, origin), Watch(splits.data)
@@ -93,7 +93,7 @@ def _begin(
 ) -> tuple[Run, Watch] | None:
     plan, splits, source = planned_from_start(request, ranks)
     s, scores = plan.settings, None
-    plan = remembering(plan, splits, None if s.reinitialise else source, ranks)
+    plan = with_trained_on(plan, splits, None if s.reinitialise else source, ranks)
     if not needs_of(s).makes_updates:
         solved_probe(plan, splits, source, ranks)
         return None

@@ -17,7 +17,7 @@ from ...util.data.samples import Samples
 from ...util.data.splitting import take_labels
 from ..evaluation import copies
 from ..evaluation.handedness import mirroring_misleads
-from ..features.sources import steadied
+from ..features.sources import with_rounded_statistics
 from ..features.store import Features
 from ..features.thumbnails import thumbnails
 from ..label_kinds import kind_of
@@ -64,7 +64,7 @@ def has_handedness(samples: Samples, s: Settings, facts: DataFacts) -> bool:
 def _small(samples: Samples, keys: np.ndarray, s: Settings, facts: DataFacts) -> Features:
     mean, std = (0.5,) * facts.channels, (0.25,) * facts.channels
     if facts.deep:
-        mean, std = steadied(facts).measure(facts.channels, s.bands, s.nodata)
+        mean, std = with_rounded_statistics(facts).measure(facts.channels, s.bands, s.nodata)
     fed = Preprocessing(
         input_size=(max(8, min(facts.size)),) * 2,
         in_chans=facts.channels,

@@ -91,7 +91,7 @@ def _save_on_exit(run: Run, monitor: Monitor, saver: Saver) -> None:
     monitor.drain()
     with contextlib.suppress(Exception):  # Reporting may be what failed.
         monitor.report()
-    saver.save_for_good()
+    saver.save_on_exit()
 
 
 def _updates(run: Run, monitor: Monitor, saver: Saver, watch: Watch) -> None:

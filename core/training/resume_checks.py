@@ -10,7 +10,7 @@ import shlex
 from functools import partial
 from typing import Any
 
-from ...util.config.auto_defaults import governed
+from ...util.config.auto_defaults import auto_default_names
 from ...util.config.fields import fields_of
 from ...util.config.flags import show
 from ...util.config.request import Request, as_plain
@@ -92,7 +92,7 @@ def _continuing(request: Request, record: Record) -> Request:
     if all(paths) and len({os.path.realpath(os.path.expanduser(path)) for path in paths}) == 1:
         unset.append("finetune")  # The same place, spelt another way.
     if request.settings.auto_defaults:
-        unset += governed(request.task) - request.asked
+        unset += auto_default_names(request.task) - request.asked
     fields, stored = fields_of(Settings), {**as_plain(Settings(), record.task), **record.settings}
     standing = {name: fields[name].read(stored[name], name) for name in unset}
     return request.changed(**standing, auto_defaults=False)

@@ -27,7 +27,7 @@ _LEAST_SECURING_S = 0.3
 
 
 def published_weights(run: Run, trained: Tensors | None = None) -> dict[str, Tensors]:
-    """As users get them, by the suffix of their names: "" and maybe "_ema"."""
+    """The weights as users get them, by the suffix of their file: "" and maybe "_ema"."""
     run.ranks.largest([])  # Gathering sharded weights needs every rank.
     with run.in_trainer():
         both = {"": trained or run.trainer.weights(), "_ema": run.trainer.averaged_weights()}
@@ -134,8 +134,8 @@ class Saver:
         with self.run.tally.timing("saving"):
             self.run.ranks.on_rank_0(self.writer.wait)
 
-    def save_for_good(self) -> None:
-        """On the way out, when no earlier write's failure may stand in the way."""
+    def save_on_exit(self) -> None:
+        """Saves before the process exits, even if an earlier write has failed."""
         with self.run.tally.timing("saving"):
             self.writer.try_again()
         if self.saved_step != self.run.tally.step:

@@ -85,8 +85,8 @@ def _choices(s: Settings, edition: int) -> Choices:
     return Choices.of(s, shared=shared, edition=edition)
 
 
-def as_labelled(request: Request, data: DataSet) -> Request:
-    """With --multi_label, where the data itself gives an image several labels."""
+def with_multi_label(request: Request, data: DataSet) -> Request:
+    """Turns --multi_label on if the data itself gives an image several labels."""
     s, labels = request.settings, data.train.labels
     if s.multi_label or labels is None or not kind_of(labels).multi_label:
         return request

@@ -48,7 +48,7 @@ log = logging.getLogger("ipumae")
 
 @dataclass(frozen=True)
 class Pace:
-    """In seconds."""
+    """How long each part of a run takes, in seconds."""
 
     update: float
     #: A forward pass of one image, on all ranks together.
@@ -62,7 +62,7 @@ class Pace:
         return plan.schedule.steps_per_epoch * self.labelled_update(plan)
 
     def labelled_update(self, plan: Plan) -> float:
-        """In self-training the teacher also sees each unlabelled image, and some labelled ones."""
+        """An update's seconds, with its share of the pseudo-labelling in self-training."""
         s = plan.settings
         seen = 1.2 * s.unlabelled_ratio * plan.batch.total if s.unlabelled else 0
         seen *= 1 - s.pseudo_warmup
@@ -74,7 +74,7 @@ class Pace:
         return (len(images) * self.image + self.turn) * (2 if plan.settings.ema_decay else 1)
 
     def rest(self, plan: Plan, data: DataSet, step: int = 0) -> float:
-        """From this step to the end of the schedule."""
+        """The seconds from this step to the end of the schedule."""
         updates, every = plan.schedule.total_steps - step, plan.settings.eval_freq
         evaluations = math.ceil(updates / plan.schedule.steps_per_epoch / every)
         scoring = evaluations * self.scoring(plan, data.val) + self.scoring(plan, data.test)
@@ -207,8 +207,8 @@ def within(plan: Plan, data: DataSet, pace: Pace, seconds: float) -> Plan:
     )
 
 
-def keeping_length(request: Request, stored: Mapping[str, Any]) -> Request:
-    """For a resume: the length that the run began with."""
+def with_stored_length(request: Request, stored: Mapping[str, Any]) -> Request:
+    """Gives a resumed run the length that it began with."""
     s = request.settings
     if not (s.time_limit or stored.get("time_limit")):
         return request

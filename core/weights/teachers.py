@@ -47,7 +47,7 @@ def load_feature_teacher(s: Settings, student: ModelSpec, grid: tuple[int, int])
 
 
 def planned_teacher(request: Request) -> ModelSpec:
-    """Its spec, at the largest size that it may be fed at."""
+    """The teacher's spec, at the largest size that it may be fed at."""
     s = request.settings
     with quietly():
         spec = load.load_weights(s.teacher or "").spec

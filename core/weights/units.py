@@ -24,7 +24,7 @@ def fits_float32(spec: ModelSpec) -> bool:
 
 
 def in_label_units(weights: Weights) -> Weights:
-    """With the labels' mean and standard deviation folded into the head."""
+    """The weights, with the labels' mean and standard deviation folded into the head."""
     spec, (mean, std) = weights.spec, weights.spec.classifier.target_scale
     if spec.classifier.target_scale == FlatSpec.target_scale:
         return weights

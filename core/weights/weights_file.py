@@ -110,7 +110,7 @@ def fed_at(weights: Weights, size: tuple[int, int]) -> Weights:
 
 
 def checked(weights: Weights, source: object) -> Weights:
-    """In the network's types, and known to be exactly the finite tensors that it calls for."""
+    """Casts to the network's types, and refuses missing, extra, misshapen or NaN tensors."""
     expected, tensors = _expected(weights.spec), weights.tensors
     if missing := [name for name in expected if name not in tensors]:
         raise UserError(f"{source} lacks {some(missing)}. Use a complete set of weights.")

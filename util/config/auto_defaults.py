@@ -29,7 +29,7 @@ _UPDATING = {
 _UPDATING -= {"loss"}  # --multi_label speaks for it.
 
 
-def governed(task: str) -> set[str]:
+def auto_default_names(task: str) -> set[str]:
     """The settings that may follow the start. A resume keeps those that it is not given."""
     if task != "finetune":
         return set(_WHOLE_IMAGE)
@@ -49,7 +49,9 @@ def solves_probe(request: Request) -> bool:
     return s.linear_probe and s.solve_head
 
 
-def following(request: Request, start: ModelSpec | None, published: bool, labels: int) -> Request:
+def with_auto_defaults(
+    request: Request, start: ModelSpec | None, published: bool, labels: int
+) -> Request:
     """`request` with the defaults of this start and this many labelled images."""
     s = request.settings
     is_cnn = s.model == "cnn" or bool(start and start.flat.cnn_widths)

@@ -13,7 +13,7 @@ _PART = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(sec|min|s|m|h|d) ?"
 
 
 def seconds_in(text: str, flag: str = "--time_limit") -> float:
-    """Of 90s, 15m, 1.5h or 1h30m. A bare number is refused: SLURM means minutes by it."""
+    """Reads 90s, 15m, 1.5h or 1h30m. A bare number is refused: SLURM means minutes by it."""
     words = text.strip().lower()
     if not re.fullmatch(f"(?:{_PART}){{1,4}}", words):
         raise UserError(f"{flag} takes a time with its unit, such as 90s, 15m or 2h, not {text!r}.")

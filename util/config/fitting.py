@@ -66,7 +66,7 @@ def fit_fields() -> list[Field]:
 
 
 def checked(given: Mapping[str, Any]) -> tuple[FitSettings, dict[str, Any]]:
-    """Its own settings, and the flags of every stage."""
+    """Validates `fit`'s flags. Returns its own settings, and those that it gives to its runs."""
     own = FitSettings(**{name: value for name, value in given.items() if name not in _SHARED})
     shared = {name: value for name, value in given.items() if name in _SHARED}
     shared = {"data_path": own.data_path, **shared}

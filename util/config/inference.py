@@ -84,7 +84,7 @@ class Placement:
     cache_dir: Optional[str] = setting(None, "the IPU's compilation cache; else under ~/.cache")
 
     def request(self) -> Request:
-        """As a training command would ask, so that the same rules choose and refuse."""
+        """These settings as a training request, so that the same rules choose and refuse."""
         fields = fields_of(Placement)
         given = {n: getattr(self, n) for n, f in fields.items() if getattr(self, n) != f.default}
         return Request("finetune", Settings(**given), frozenset(given))

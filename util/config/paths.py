@@ -16,6 +16,6 @@ def check_exists(name: str, path: str | None) -> None:
 
 
 def is_here(data_path: str) -> bool:
-    """For a pattern of shards, whether their folder is."""
+    """Whether the path exists; for a pattern of shards, whether their folder does."""
     path = Path(data_path).expanduser()
     return (path if _PATTERN_MARKS.isdisjoint(path.name) else path.parent).exists()

@@ -692,7 +692,7 @@ class Settings(
     IpuSettings,
     ScoreSettings,
 ):
-    """All of them."""
+    """All the settings of this command."""
 
 
 def tagged(*tags: str) -> Tuple[str, ...]:

@@ -214,7 +214,7 @@ class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, CnnSpec, TimmSpec, Vi
 
     @property
     def descriptor_columns(self) -> slice:
-        """Of the head's features. A summary gives the last block's whole token and mean patch."""
+        """The head's features that measure novelty: of a summary, the last token and mean patch."""
         if self.pool != "summary":
             return slice(None)
         start = self.summary_parts.index((self.depth, "whole")) * self.embed_dim
@@ -249,7 +249,7 @@ class ModelSpec:
 
     @classmethod
     def of(cls, kind: str, **fields: Any) -> ModelSpec:
-        """From flat fields, as flags and files give them."""
+        """Builds and checks a spec from flat fields, as flags and files give them."""
         values: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}
         flat = FlatSpec(kind=kind, **values)
         backbone = flat.part(
@@ -295,7 +295,7 @@ class ModelSpec:
 
     @property
     def plain(self) -> ModelSpec:
-        """With the plain head in place of a summary's. Both timm and transformers can pool so."""
+        """The spec with its plain head, which timm and transformers can express."""
         if not self.has_summary:
             return self
         pool, least = "mean" if self.flat.attention_pool else None, self.flat.plain_thresholds

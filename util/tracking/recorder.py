@@ -29,7 +29,7 @@ log = logging.getLogger("ipumae")
 
 
 class Recorder:
-    """This base writes nothing, which is the part of every rank but the first."""
+    """Records a run's metrics and files. This base class, for ranks other than 0, writes none."""
 
     def __init__(self) -> None:
         self.writer = BackgroundWriter()

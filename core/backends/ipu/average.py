@@ -21,7 +21,7 @@ class Average:
         self.tensors = {name: x for name, x in start.items() if x.is_floating_point()}
 
     def up_to(self, latest: Tensors) -> Tensors:
-        """With the updates since it last moved. Looking changes nothing, so a resume is exact."""
+        """The average, brought up to date in a copy, so that a resume is exact."""
         share = 1 - self.decay**self.age
         return {**latest, **{name: x.lerp(latest[name], share) for name, x in self.tensors.items()}}
 

@@ -26,8 +26,8 @@ log = logging.getLogger("ipumae")
 
 
 @contextlib.contextmanager
-def noted(model: Staged, plan: Plan, inputs: Sequence[Tensor]) -> Iterator[None]:
-    """Around a compilation."""
+def cache_note(model: Staged, plan: Plan, inputs: Sequence[Tensor]) -> Iterator[None]:
+    """Wraps a compilation, and logs why the cache lacks its program if it does."""
     if plan.settings.ipu_model:
         yield
         return

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 from ....util.process import clock
 from ...models.program import Batch
 from ...planning.plan import Plan
-from .cache import noted
+from .cache import cache_note
 from .staged import Staged
 
 _WAIT = "POPTORCH_WAIT_FOR_IPU"
@@ -30,7 +30,8 @@ class Turns:
         if not executor.isCompiled():
             inputs = model.arguments(batch)
             # Compiling attaches.
-            with self._handing_over(executor), noted(model, self.plan, inputs), clock.compiling():
+            note = cache_note(model, self.plan, inputs)
+            with self._handing_over(executor), note, clock.compiling():
                 executor.compile(*inputs)
 
     def give(self, executor: Any) -> None:

@@ -95,7 +95,7 @@ def _shared_options(plan: Plan, constants: str) -> Any:
 
 
 def loss_scale(plan: Plan) -> float:
-    """With automatic scaling, its starting value."""
+    """The fp16 loss scale, or its starting value under automatic scaling."""
     s = plan.settings
     if s.precision != "fp16":
         return 1.0

@@ -15,7 +15,7 @@ class Processor:
 
     @property
     def has_bf16(self) -> bool:
-        """Without these instructions bfloat16 is emulated, and slower than float32."""
+        """Whether it has bfloat16 instructions. Emulation is slower than float32."""
         return bool(self.flags & {"avx512_bf16", "amx_bf16"})
 
 

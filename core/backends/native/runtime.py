@@ -84,7 +84,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def true_float32(self) -> Iterator[None]:
-        """Without TF32, which cuDNN uses by default and which keeps only 10 bits."""
+        """Turns off TF32, which cuDNN uses by default and which keeps only 10 bits."""
         with contextlib.ExitStack() as stack:
             # torch refuses to read these if the caller has chosen through its newer switches.
             with contextlib.suppress(RuntimeError):

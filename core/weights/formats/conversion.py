@@ -78,7 +78,7 @@ def refuse_variants(names: Iterable[str], source: object) -> None:
 
 
 def is_safetensors(path: Path) -> bool:
-    """By content, since a download may have any name. Refuses what is no weights file at all."""
+    """Judges by content, since a download may have any name. Refuses what is no weights file."""
     try:
         with path.open("rb") as file:
             start = file.read(64)

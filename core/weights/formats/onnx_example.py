@@ -32,7 +32,7 @@ def size_before_crop(width: int, height: int, spec: dict[str, Any]) -> tuple[int
 
 
 def opaque(image: Image.Image) -> Image.Image:
-    """Over white; or over black, if all that shows is white."""
+    """Puts a transparent image over white; or over black, if all that shows is white."""
     pixels = np.asarray(image := image.convert("RGBA"))
     shown = pixels[pixels[..., 3] > 31, :3]
     is_white = np.ptp(pixels[..., 3]) > 31 and shown.min() >= 0.98 * 255

@@ -67,7 +67,7 @@ def create(config: Mapping[str, Any], source: object, **overrides: Any) -> Any:
 
 
 def preprocessing(config: Mapping[str, Any], network: Any) -> dict[str, Any]:
-    """As fields of a spec."""
+    """timm's preprocessing, as fields of a spec."""
     stored = {**network.pretrained_cfg, **config.get("pretrained_cfg", config)}
     channels, *size = stored["input_size"]
     channels = (config.get("model_args") or {}).get("in_chans", channels)
@@ -94,7 +94,7 @@ def class_names(config: Mapping[str, Any], count: int) -> tuple[str, ...]:
 
 
 def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) -> Weights:
-    """As our ViT if that computes the same, since it also runs on the IPU. Else as timm's own."""
+    """Loads it as our ViT if that computes the same, for the IPU's sake. Else as timm's own."""
     if _ends_in_a_projection(config):
         arguments = {**(config.get("model_args") or {}), "num_classes": 0}
         config = {**config, "num_classes": 0, "model_args": arguments}

@@ -99,7 +99,7 @@ def test_the_file_has_the_traceback_and_no_secret(no_sdk, monkeypatch):
     def fail(*_):
         raise OSError(f"{' '.join(secrets)} https://ada:hunter2@example.com/a?sig=signed")
 
-    monkeypatch.setattr(speed, "measure", fail)
+    monkeypatch.setattr(checks, "measure_speed", fail)
     assert ipumae("doctor", "--checks", "speed") == 1
     assert all(x in written() for x in ("Traceback", "example.com/a", "NCCL_DEBUG=INFO"))
     assert [x for x in (*secrets, "hunter2", "signed", "unlisted-value") if x in written()] == []

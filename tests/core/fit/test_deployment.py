@@ -225,6 +225,9 @@ def test_sorting_links_each_file_and_replaces_nothing(fitted, work, tmp_path, ca
     folder, table, files = tmp_path / "sorted", tmp_path / "p.csv", sorted(work.glob("new/*/*"))
     own = save(folder / "a/000.png", np.zeros((4, 4)))
     before = [x.read_bytes() for x in (own, *files)]
+    record = (ROOT / "tests/fixtures/sorted-v1.json").read_text().replace("FILE", str(files[0]))
+    (folder / ".sorted.json").write_text(record)
+    (folder / "a/old.png").symlink_to(files[0])
     for kind, names in (
         ("several", {"": "_none"}),
         ("one", {"../b": "_._b", "_unsure": "_unsure-1"}),

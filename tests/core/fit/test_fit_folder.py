@@ -193,3 +193,10 @@ def test_a_second_thread_in_the_same_folder_is_refused(data, tmp_path):
         (thread := threading.Thread(target=second)).start()
         thread.join()
     assert "in use by another job in this process" in errors[0]
+
+
+def test_stored_limits_open_whole():
+    limits = load_weights(ROOT / "tests/fixtures/fit-v2/run").limits
+    found = limits.most_distance, limits.centre.sum(), abs(limits.directions).sum()
+    assert found == pytest.approx((0.11370, 18.4947, 226.072), rel=1e-4)
+    assert (limits.least_probability, limits.directions.shape) == (2, (12, 864))

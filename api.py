@@ -1,4 +1,4 @@
-"""Training and trained weights from Python. docs/results.md is the manual.
+"""Training and trained weights from Python. docs/predict.md is the manual.
 
 >>> from ipumae.api import fit, load
 >>> model = fit("labels.csv", unlabelled="photos", time_limit="10m", output="runs/shoes")

@@ -105,7 +105,7 @@ tiny_finetune:
   crop_ratio: [0.95, 1.05]
   aa: none
 
-# The demo's model, for 28-pixel grey images. Run on two CPU cores; see docs/compare.md.
+# The demo's model, for 28-pixel grey images. Run on two CPU cores; see docs/benchmarks.md.
 fashion_pretrain:
   task: pretrain
   model: mae_vit_tiny_patch16
@@ -141,7 +141,7 @@ fashion_finetune:
   aa: none
 
 # The same model with Muon, and a head that sees where each feature is. Not for the IPU. Run on
-# one CPU core; see docs/accuracy.md.
+# one CPU core; see docs/benchmarks.md.
 fashion_pretrain_muon:
   base: fashion_pretrain
   opt: muon
@@ -231,7 +231,7 @@ mae_huge_linprobe:
   model: vit_huge_patch14
 
 # A cheaper pre-training, which is not the paper's: a thin decoder, more masking, and two crops
-# from each decode. Not run on ImageNet; docs/performance.md measures the idea at a small scale.
+# from each decode. Not run on ImageNet; docs/benchmarks.md measures the idea at a small scale.
 mae_base_pretrain_cheap:
   base: mae_base_pretrain
   decoder_embed_dim: 256

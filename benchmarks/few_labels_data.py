@@ -1,4 +1,4 @@
-"""The data sets of `few_labels.py`, and its draws. docs/accuracy.md credits their makers."""
+"""The data sets of `few_labels.py`, and its draws. docs/benchmarks.md credits their makers."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def load(name: str, root: Path) -> tuple[Split, Split]:
     """The training and the test images of one of `SETS`, or of a folder of class folders."""
     listing = SETS[name](root) if name in SETS else _class_folders(name, Path())
     if not listing:
-        raise SystemExit(f"There are no images of {name} under {root}: see docs/accuracy.md.")
+        raise SystemExit(f"There are no images of {name} under {root}: see docs/benchmarks.md.")
     files = sorted(listing)
     whole = Split(files, np.array([listing[file] for file in files]))
     whole = whole[np.random.default_rng(0).permutation(len(files))[:IMAGES]]

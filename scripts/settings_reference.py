@@ -19,12 +19,17 @@ PAGE = ROOT / "docs" / "settings.md"
 _INTRODUCTION = """\
 # Settings
 
-Every setting of `pretrain` and `finetune`, as a flag or as a key in a YAML recipe.
-[Training](training.md) explains how they combine. `python scripts/settings_reference.py` writes
-this page.
+```bash
+ipumae finetune --help
+```
 
-Defaults are those of the default recipes. Where one is blank, the meaning says what applies after
-"else". A [resume](runs.md) may change only the settings marked in the last column.
+This page lists every setting of `pretrain` and `finetune`. You can give each as a flag, or as a key
+in a [recipe](training.md#recipes-and-defaults). The other commands list theirs with `--help`.
+
+Each entry shows the default recipe's value, if it has one; otherwise "else" says what applies. A
+flag with no value after it is a switch, which also has a `--no_` form. A
+[resume](runs.md#resuming) may change only the settings marked †.
+`python scripts/settings_reference.py` writes this page.
 """
 
 
@@ -34,39 +39,47 @@ def page() -> str:
     for title, fields in groupby(fields_of(Settings).values(), lambda field: field.group):
         heading, _, note = title.partition(". ")
         lines += [f"## {heading}\n", *([f"{note}.\n"] if note else [])]
-        lines += ["| Setting | Values | Default | Meaning | Resume |", "|---|---|---|---|---|"]
-        lines += [*(_row(field, defaults) for field in fields), ""]
-    lines += ["## Names for `--opt`\n", "| Options | Optimizers |", "|---|---|"]
+        lines += [*(_entry(field, defaults) for field in fields), ""]
+    lines += ["## Optimizer names\n", "| Options | Values of `--opt` |", "|---|---|"]
     for options, names in groupby(OPTIMIZERS, OPTIMIZERS.__getitem__):
         lines.append(f"| {', '.join(f'`{x}`' for x in options)} | {', '.join(names)} |")
     return "\n".join([*lines, ""])
 
 
-def _row(field: Field, defaults: dict[str, Settings]) -> str:
+def _entry(field: Field, defaults: dict[str, Settings]) -> str:
     rule = field.rule
-    values = {t: getattr(s, field.name) for t, s in defaults.items() if rule.only in ("", t)}
-    shown = {task: f"`{show(v)}`" for task, v in values.items() if v not in (None, ())}
-    default = ", ".join(f"{value} to {task}" for task, value in shown.items())
-    if len(set(values.values())) == 1:
-        default = next(iter(shown.values()), "")
-    cells = [
-        ", ".join(f"`--{name}`" for name in (field.name, *rule.aliases)),
-        _values(field),
-        default,
-        rule.help.replace("*", r"\*") + (f" (`{rule.only}` only)" if rule.only else ""),
-        "yes" if rule.movable else "",
+    usage = " ".join([f"--{field.name}", *_placeholders(field)])
+    notes = [
+        *(f"also `--{alias}`" for alias in rule.aliases),
+        rule.within and f"in {rule.within}",
+        _default(field, defaults),
+        rule.only and f"`{rule.only}` only",
     ]
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+    details = "; ".join(filter(None, notes))
+    meaning = rule.help.replace("*", r"\*") + (f" ({details})" if details else "")
+    return f"- `{usage}`{'†' * rule.movable}: {meaning}"
 
 
-def _values(field: Field) -> str:
+def _placeholders(field: Field) -> list[str]:
     rule = field.rule
-    if rule.choices:
-        return ", ".join(f"`{choice}`" for choice in rule.choices)
-    kind = {bool: "switch", int: "integer", float: "number", str: "text"}[field.element]
-    if field.is_list:
-        kind = f"{' or '.join(map(str, rule.count))} {kind}s".strip()
-    return f"{kind} in {rule.within}" if rule.within else kind
+    if field.element is bool:
+        return []
+    one = "|".join(rule.choices or [{int: "N", float: "X", str: "TEXT"}[field.element]])
+    if not field.is_list:
+        return [one]
+    if not rule.count:
+        return [f"{one}..."]
+    return [one if n < min(rule.count) else f"[{one}]" for n in range(max(rule.count))]
+
+
+def _default(field: Field, defaults: dict[str, Settings]) -> str:
+    values = {t: getattr(s, field.name) for t, s in defaults.items() if field.rule.only in ("", t)}
+    shown = {task: f"`{show(v)}`" for task, v in values.items() if v not in (None, ())}
+    if not shown:
+        return ""
+    if len(set(values.values())) == 1:
+        return f"default {next(iter(shown.values()))}"
+    return "default " + ", ".join(f"{value} to {task}" for task, value in shown.items())
 
 
 if __name__ == "__main__":

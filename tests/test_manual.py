@@ -1,4 +1,7 @@
-"""The commands of the README and the guide, on fewer images and with flags that shorten them."""
+"""The commands of the README and the manual, on fewer images and with flags that shorten them.
+
+Blocks marked `sh` are run. Those marked `bash` need a download, hardware or the reader's own data.
+"""
 
 import re
 import shlex
@@ -17,8 +20,8 @@ BRIEF = {
     "finetune": "--epochs 1 --max_steps 2",
     "compare": "--epochs 1 --epoch_fraction 0.1",
 }
-#: test_packaging.py runs the demo, from an installed copy.
-ELSEWHERE = ("demo", "test")
+#: test_packaging.py runs the demo, from an installed copy, and `label` serves until it is stopped.
+ELSEWHERE = ("demo", "test", "label")
 
 
 def blocks(page):
@@ -42,16 +45,31 @@ def run_block(block):
     return count
 
 
+def run_page(page):
+    return sum(map(run_block, blocks(page)))
+
+
 @pytest.mark.slow
-def test_the_guide_and_the_readme(tmp_path, monkeypatch, request):
+def test_the_manual_and_the_readme(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(timing, "_MOST_TRIAL_UPDATES", 2)
-    *anywhere, on_a_pod = blocks("docs/guide.md")
-    assert sum(map(run_block, anywhere)) == 10
+    fit, sample_data = blocks("docs/fit.md")
+    run_block(sample_data)
+    assert run_block(fit) == 1
+    assert run_page("docs/label.md") == 2
+    assert summary(tmp_path / "runs/fit2")["labels"] == 40
+    assert run_page("docs/data.md") == 1
+    assert run_page("docs/training.md") == 4
+
+    classes = summary(tmp_path / "runs/fit")["classes"]
+    rows = (f"new/{n:03d}.png,{name}\n" for n, name in enumerate(classes))
+    (tmp_path / "more_labels.csv").write_text("".join(["path,label\n", *rows]))
+    assert run_page("docs/predict.md") == 3
     assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 21
     assert len(list((tmp_path / "heatmaps").rglob("*.png"))) == 20
-    assert summary(tmp_path / "runs/fit2")["labels"] == 40
-    assert sum(map(run_block, blocks("README.md"))) == 3
+    assert (tmp_path / "runs/scores/report.html").exists()
+
+    assert run_page("README.md") >= 2
     request.getfixturevalue("poptorch")
-    assert run_block(on_a_pod) == 3
+    assert run_page("docs/ipu.md") == 3
     assert summary(tmp_path / "runs/pod")["device"] == "ipu"

@@ -131,16 +131,26 @@ def test_every_package_is_listed_for_the_wheel():
 
 
 def test_links_in_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    def prose(page):
+        return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.S | re.M)
+
+    def anchors(page):
+        """As GitHub makes them from the headings."""
+        headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+        return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
+
+    readme, manual = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
     links = [
-        (page, target)
-        for page in pages
-        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
+        (page, page.parent / (name or page.name), anchor)
+        for page in (readme, ROOT / "CHANGELOG.md", *manual)
+        for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", prose(page))
     ]
     assert not [
-        (page.name, target) for page, target in links if not (page.parent / target).exists()
+        (page.name, target.name, anchor)
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors(target))
     ]
-    assert set(pages[1:]) <= {ROOT / target for page, target in links if page == pages[0]}
+    assert set(manual) <= {target for page, target, _ in links if page == readme}
 
 
 def test_no_command_imports_torch_to_show_its_help():

@@ -9,7 +9,7 @@ import warnings
 
 _OTHER_BUILD = (
     "Install a build that suits it: the one for CUDA 12.6 takes older drivers and cards, and "
-    "docs/hardware.md says how"
+    "docs/gpu.md says how"
 )
 
 

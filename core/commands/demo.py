@@ -19,7 +19,7 @@ from . import compare, finetune, fit, pretrain
 SAMPLE = Path(__file__).resolve().parents[2] / "assets" / "fashion-mnist.npz"
 DEMO_VERSION = 1
 LABELS = 500
-# Each start's best rate in the same sweep, on held-out training images: see docs/compare.md.
+# Each start's best rate in the same sweep, on held-out training images: see docs/benchmarks.md.
 PRETRAINED_RATE, SCRATCH_RATE = 4e-3, 3e-3
 MAE_EPOCHS = 18
 FIT_TIME, QUICK_FIT_TIME = "2m", "15s"

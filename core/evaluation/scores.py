@@ -1,4 +1,4 @@
-"""A model's scores, from its outputs. docs/scores.md defines each of them."""
+"""A model's scores, from its outputs. docs/runs.md defines each of them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the scores of every kind of label share. docs/scores.md defines each score."""
+"""What the scores of every kind of label share. docs/runs.md defines each score."""
 
 from __future__ import annotations
 

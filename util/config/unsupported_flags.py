@@ -12,7 +12,7 @@ _ADVICE = {
     "job_dir": "is called --output here.",
     "world_size dist_url dist_on_itp nodes ngpus partition use_volta32 comment": (
         "belongs to a launcher. Start the job with torchrun, mpirun, srun or poprun, as "
-        "docs/distributed.md shows."
+        "docs/gpu.md shows."
     ),
 }
 FOREIGN = {name: advice for names, advice in _ADVICE.items() for name in names.split()}

@@ -51,7 +51,7 @@ def _entry(field: Field, defaults: dict[str, Settings]) -> str:
     usage = " ".join([f"--{field.name}", *_placeholders(field)])
     notes = [
         *(f"also `--{alias}`" for alias in rule.aliases),
-        rule.within and f"in {rule.within}",
+        rule.within and f"range {rule.within}",
         _default(field, defaults),
         rule.only and f"`{rule.only}` only",
     ]

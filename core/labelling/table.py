@@ -214,7 +214,7 @@ class LabelTable:
         if roles["split"] and any(table.columns[roles["split"][0]]):
             self.headings["split"] = roles["split"][0]
         self.header = list(dict.fromkeys([*table.columns, *self.headings.values()]))
-        split = splitter(layout, bool(self.multi_label), False)
+        split = splitter(layout, bool(self.multi_label))
 
         def label(cell: str) -> Label:
             names = tuple(sorted({composed(x) for x in split(cell)} - {"", IGNORED}))

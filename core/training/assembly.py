@@ -15,9 +15,9 @@ from ...util.config.spec import ModelSpec
 from ...util.data.batches.batch_fields import are_known
 from ...util.data.batches.collate import TrainingCollater
 from ...util.data.batches.sampler import Sampler
-from ...util.data.choices import EDITION
 from ...util.data.dataset import DataSet
 from ...util.data.digests import digests
+from ...util.data.migrations import EDITION
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ...util.tracking.recorder import Recorder

@@ -15,11 +15,12 @@ from ...util.config.recipes import layers_of
 from ...util.config.request import Request, as_plain, merged
 from ...util.config.settings import Settings, tagged
 from ...util.config.spec import ModelSpec
-from ...util.data.choices import EDITION, Choices
+from ...util.data.choices import Choices
 from ...util.data.dataset import DataSet
 from ...util.data.digests import UNREADABLE, digests
 from ...util.data.generated import generated_data
 from ...util.data.images.statistics import survey
+from ...util.data.migrations import EDITION
 from ...util.data.opening import open_data
 from ...util.data.samples import Samples
 from ...util.data.strings import some

@@ -15,7 +15,7 @@ from ...util.config.fields import fields_of
 from ...util.config.flags import show
 from ...util.config.request import Request, as_plain
 from ...util.config.settings import Settings, tagged
-from ...util.data.choices import EDITION
+from ...util.data.migrations import EDITION
 from ...util.errors import UserError
 from ...util.io.addresses import concealed
 from ...util.process.ranks import Ranks

@@ -18,11 +18,12 @@ from ...util.config.rules import consistent
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
 from ...util.data.batches.batch_fields import are_known, target_scale
-from ...util.data.choices import EDITION, Choices
+from ...util.data.choices import Choices
 from ...util.data.dataset import DataSet
 from ...util.data.generated import generated_data
 from ...util.data.images.statistics import band_statistics, survey
 from ...util.data.labels import check_val_classes
+from ...util.data.migrations import EDITION, RULES
 from ...util.data.omissions import warn_of_pages
 from ...util.data.opening import open_data
 from ...util.data.pool import open_pool
@@ -72,7 +73,7 @@ def open_whole(request: Request, edition: int = EDITION) -> DataSet:
     )
     if not len(data.train):
         raise UserError(f"{s.data_path} has no training images: add a train/ folder or split.")
-    if request.task == "finetune" and edition > 1:
+    if request.task == "finetune" and RULES[edition].checks_val_classes:
         check_val_classes(data, s.data_path)
     return data
 
@@ -106,7 +107,7 @@ def open_splits(
     fraction = DEFAULT_VAL_SPLIT if s.val_split is None and labelled else s.val_split
     fingerprint, whole = data.train.fingerprint(), len(data.train)
     is_divided = s.fold or s.solve_head or (fraction and data.val is None)
-    if labelled and is_divided and not s.selection and edition > 2:
+    if labelled and is_divided and not s.selection and RULES[edition].groups_copies:
         grouped = with_copies_grouped(data.train, s, facts_of(s, data, source))
         data = dataclasses.replace(data, train=grouped)
     if s.selection:

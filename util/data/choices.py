@@ -16,12 +16,12 @@ import numpy as np
 from ..config.fields import fields_of
 from ..config.settings import ReadingSettings
 from ..errors import UserError
+from .migrations import EDITION, RULES, Rules
 
 log = logging.getLogger("ipumae")
 
 COLUMN_FLAGS = ("path_column", "label_column", "group_column", "split_column")
 TABLE_FLAGS = (*COLUMN_FLAGS, "image_root")
-EDITION = 3
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class Choices(ReadingSettings):
     shared: bool = False
     #: Whether a listing keeps all the cells of its table.
     keeps_table: bool = False
-    #: Whose rules to read by. A stored run knows its data by those of the release that began it.
+    #: Which release's rules to read by: see migrations.py.
     edition: int = EDITION
 
     @property
-    def first_edition(self) -> bool:
-        return self.edition == 1
+    def rules(self) -> Rules:
+        return RULES[self.edition]
 
     @classmethod
     def of(cls, settings: ReadingSettings, **more: Any) -> Choices:

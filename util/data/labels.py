@@ -14,6 +14,7 @@ from ..errors import UserError, did_you_mean
 from .codecs.picture import Payload
 from .dataset import SPLITS, DataSet
 from .listing import IGNORED, OUTSIDE, TRAIN, VAL, Layout, Listing
+from .migrations import CURRENT, Rules
 from .samples import Samples
 from .strings import Column, Names, some
 from .tables.cells import (
@@ -85,7 +86,7 @@ def build_dataset(
     multi_label: bool | None = None,
     ignore_labels: Sequence[str] = (),
     has_pool: bool = False,
-    first_edition: bool = False,
+    rules: Rules = CURRENT,
     regression: bool = False,
 ) -> DataSet:
     """With `has_pool`, training images that have no label belong to the pool."""
@@ -96,7 +97,7 @@ def build_dataset(
     layout = listing.layout
     if layout.split_problem:
         raise UserError(layout.split_problem)
-    if multi_label is None and labelled and not first_edition and is_multi_label(layout):
+    if multi_label is None and labelled and rules.parses_label_lists and is_multi_label(layout):
         log.info("An image of %s may have several labels, so it is multi-label.", listing.path)
         multi_label = True
     keep = layout.splits != OUTSIDE
@@ -116,7 +117,7 @@ def build_dataset(
         classes, samples.labels = (layout.label_name or UNNAMED,), _numbers(kept.columns["label"])
     elif labelled:
         ignored = [composed(name) for name in ignore_labels]
-        classes, samples.labels = _labels(kept, bool(multi_label), ignored, first_edition)
+        classes, samples.labels = _labels(kept, bool(multi_label), ignored, rules)
         if "exclude" in kept.columns:
             samples.excluded = _exclusions(samples, kept.columns["exclude"], classes, ignored)
     train, val, test = (samples.subset(kept.splits == code) for code in range(len(SPLITS)))
@@ -207,9 +208,11 @@ def _one(cell: str) -> str:
     return items[0] if items and len(items) == 1 else IGNORED if items == [] else cell
 
 
-def splitter(layout: Layout, multi_label: bool, first_edition: bool) -> Callable[[str], list[str]]:
+def splitter(
+    layout: Layout, multi_label: bool, rules: Rules = CURRENT
+) -> Callable[[str], list[str]]:
     """What gives the labels of a cell."""
-    if layout.whole_labels or first_edition:
+    if layout.whole_labels or not rules.parses_label_lists:
         return separated if multi_label and not layout.whole_labels else lambda cell: [cell]
     if not multi_label:
         return lambda cell: [_one(cell.partition(ROWS)[0])]
@@ -245,13 +248,13 @@ def _one_spelling(names: set[str], fixed: Sequence[str]) -> dict[str, str]:
 
 
 def _labels(
-    layout: Layout, multi_label: bool, ignore_labels: list[str], first_edition: bool
+    layout: Layout, multi_label: bool, ignore_labels: list[str], rules: Rules
 ) -> tuple[tuple[str, ...], np.ndarray]:
-    column, split = layout.columns["label"], splitter(layout, multi_label, first_edition)
+    column, split = layout.columns["label"], splitter(layout, multi_label, rules)
     cells = [list(map(composed, split(value))) for value in column.values]
     found = {name for cell in cells for name in cell}
     fixed = [composed(name) for name in layout.classes]
-    if not first_edition and (same := _one_spelling(found, fixed)):
+    if rules.merges_lookalike_labels and (same := _one_spelling(found, fixed)):
         cells = [[same.get(name, name) for name in cell] for cell in cells]
         ignore_labels = [same.get(name, name) for name in ignore_labels]
         found -= same.keys()
@@ -262,10 +265,8 @@ def _labels(
             )
     ignored = {*ignore_labels, IGNORED}
     rest = found.difference(fixed, ignored)
-    classes = (
-        *(c for c in fixed if c not in ignored),
-        *(sorted if first_edition else in_order)(rest),
-    )
+    order = in_order if rules.sorts_classes_as_numbers else sorted
+    classes = (*(c for c in fixed if c not in ignored), *order(rest))
     if not classes:
         raise UserError("--ignore_labels leaves no class to learn. Ignore fewer labels.")
     position = {name: index for index, name in enumerate(classes)}

@@ -68,12 +68,12 @@ def open_data(
     choices = (choices or Choices.of(check(ReadingSettings, **flags))).but(labelled=labelled)
     regression = labelled and (choices.regression if regression is None else regression)
     listing = list_for_training(path, choices.but(regression=regression), nodata)
-    is_open = multi_label is None and labelled and not regression and choices.edition > 2
-    if is_open and combines_labels(listing.layout):
+    may_infer = multi_label is None and labelled and not regression
+    if may_infer and choices.rules.detects_combined_labels and combines_labels(listing.layout):
         log.info("Cells of %s combine labels, so it is multi-label. See --no_multi_label.", path)
         multi_label = True
     dataset = build_dataset(
-        listing, labelled, multi_label, ignore_labels, has_pool, choices.first_edition, regression
+        listing, labelled, multi_label, ignore_labels, has_pool, choices.rules, regression
     )
     counts = ", ".join(f"{len(part):,} {name}" for name, part in dataset.splits.items())
     labels = "; the labels are numbers" if regression else f"; {len(dataset.classes):,} classes"
@@ -105,7 +105,7 @@ def list_source(path: str, choices: Choices | None = None) -> Listing:
     path, choices = os.path.expanduser(path), choices or Choices()
     ignored = tuple(x for x in choices.ignore_files if x.lower() != "none")
     listing = _listed(path, choices.but(ignore_files=ignored))
-    keeps_masks = len(ignored) < len(choices.ignore_files) or choices.edition < 3
+    keeps_masks = len(ignored) < len(choices.ignore_files) or not choices.rules.skips_masks
     looks = listing.form in _OF_FILES and not keeps_masks
     if masks := mask_patterns(path, listing.samples) if looks else ():
         return _listed(path, choices.but(ignore_files=(*ignored, *masks)))
@@ -139,7 +139,7 @@ def _listed(path: str, choices: Choices) -> Listing:
         count = f"{listing.ignored[suffix]:,}"
         log.warning("Left out %s %s images, which cannot be read: %s.", count, suffix, remedy)
     layout = listing.layout
-    if listing.form in _OF_FILES and layout.whole_labels and choices.edition > 2:
+    if listing.form in _OF_FILES and layout.whole_labels and choices.rules.knows_no_label_folders:
         labels = layout.columns["label"]
         labels = labels.reworded(
             ["" if x.lower() in NO_LABEL_FOLDERS else x for x in labels.values]
@@ -241,10 +241,11 @@ def _list(path: str, choices: Choices) -> Listing:
 
 
 def _list_folder(path: str, choices: Choices) -> Listing:
-    whole = walk(path, choices.first_edition)
+    whole = walk(path, choices.rules)
     found = whole.without(choices)
+    others = found.others if choices.rules.opens_any_archive else []
     try:
-        held = _containers(path, found.shards + ([] if choices.first_edition else found.others))
+        held = _containers(path, found.shards + others)
     except UserError:
         if not found.images:
             raise
@@ -266,7 +267,7 @@ def _list_folder(path: str, choices: Choices) -> Listing:
         _note_ignored(path, len(whole.images), len(found.images), choices)
     samples = FileSamples(path, Names.of(found.images), np.array(found.sizes, np.int64))
     layout = folder_layout(path, found.images)
-    if not choices.first_edition:
+    if choices.rules.reads_folder_tables:
         layout = with_tables(path, found, layout, choices)
     ignored = found.ignored + Counter(map(ending, found.shards))
     return Listing(path, "folder", samples, layout, ignored)
@@ -315,7 +316,7 @@ def _list_files(path: str, files: list[str], choices: Choices) -> Listing:
     for file in files:
         if file.lower().endswith(_UNREAD_ARCHIVES):
             raise compressed_error(file)
-    images = [file for file in files if is_image_name(file, choices.first_edition)]
+    images = [file for file in files if is_image_name(file, choices.rules)]
     if files == [path] and os.path.isfile(path) and has_image_signature(path):
         images = files
     held = _containers("", [f for f in files if not images or f.lower().endswith(".tar")])

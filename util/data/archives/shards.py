@@ -62,7 +62,7 @@ def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -
     labels: list[str] = []
     others: list[str] = []
     places = array("q")
-    suffixes = "first" if choices.first_edition else sorted(image_suffixes())
+    suffixes = sorted(choices.rules.image_suffixes or image_suffixes())
     question = f"shard {sys.getfilesystemencoding()} {choices.regression} {suffixes}"
     for number, shard in enumerate(Bar(shards, "list", leave=False, disable=None, delay=2)):
         file = os.path.join(root, shard)
@@ -80,7 +80,9 @@ def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -
     splits, problem = splits_of_files(path, shards)
     layout = Layout(table[:, 0])
     if inner:
-        layout = _inner_layout(path, inner, table[:, 0], splits is None, choices.first_edition)
+        layout = _inner_layout(
+            path, inner, table[:, 0], splits is None, choices.rules.unwraps_archives
+        )
     if splits is not None:
         layout = dataclasses.replace(layout, splits=splits[table[:, 0]], split_problem=problem)
     classes = _shard_classes(shards)
@@ -107,13 +109,13 @@ def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -
 
 
 def _inner_layout(
-    path: str, inner: list[str], shard_of: np.ndarray, with_splits: bool, first_edition: bool
+    path: str, inner: list[str], shard_of: np.ndarray, with_splits: bool, unwrap: bool
 ) -> Layout:
     """No flag can name a folder inside an archive, so one that holds all the others is skipped."""
     layout = folder_layout(path, inner, with_splits)
     tops = set(layout.columns["label"].values)
     is_wrapped = len(tops) == 1 or (not with_splits and tops <= SPLIT_NAMES.keys())
-    if first_edition or not is_wrapped or not all(name.count("/") > 1 for name in inner):
+    if not (unwrap and is_wrapped and all(name.count("/") > 1 for name in inner)):
         return layout
     starts = [0, *(np.flatnonzero(np.diff(shard_of)) + 1).tolist(), len(inner)]
     below = [n for a, b in zip(starts, starts[1:]) for n in _below_lone_folders(inner[a:b])]
@@ -146,7 +148,7 @@ def _read_shard(path: str, choices: Choices) -> list[Any]:
         suffix = dot + suffix.lower()
         if any(map(is_litter, name.split("/"))):
             others.append(name)
-        elif is_image_name(name, choices.first_edition):
+        elif is_image_name(name, choices.rules):
             images.append((name, stem, offset, size))
         elif suffix in suffixes and offset >= 0 and size <= _LABEL_LIMIT_BYTES:
             siblings[stem + suffix] = (offset, size)

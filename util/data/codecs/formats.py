@@ -78,12 +78,8 @@ def missing_decoder(suffix: str) -> str | None:
     return missing_library(_FORMAT_OF[suffix]) if suffix in _FORMAT_OF else _NO_DECODER.get(suffix)
 
 
-def looks_like_image(start: bytes) -> bool:
-    """Whether a file that begins with these `START_BYTES` is an image, readable here or not."""
-    return format_of(start) is not None
-
-
 def format_of(start: bytes | memoryview) -> str | None:
+    """The image format of a file that begins with these `START_BYTES`, readable here or not."""
     found = _SIGNATURE.match(start)
     return _NAMES[found.lastindex - 1] if found and found.lastindex else None
 

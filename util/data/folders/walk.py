@@ -11,28 +11,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..choices import Choices
-from ..codecs.formats import START_BYTES, image_suffixes, looks_like_image
+from ..codecs.formats import START_BYTES, format_of, image_suffixes
+from ..migrations import CURRENT, FIRST_SIGNATURE, Rules
 from ..samples import MISSING
 from .storage import PASSING
 
 log = logging.getLogger("ipumae")
 
-#: These, and files with no ending that start so, are the first release's images.
-_FIRST_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".npy",
-)
-_FIRST_SIGNATURE = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0{4}|\x93NUMPY", re.S
-)
 _LITTER = frozenset(
     ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 )
@@ -62,8 +47,8 @@ def _suffixes() -> frozenset[str]:
     return image_suffixes()
 
 
-def is_image_name(name: str, first_edition: bool = False) -> bool:
-    return name[name.rfind(".") :].lower() in (_FIRST_SUFFIXES if first_edition else _suffixes())
+def is_image_name(name: str, rules: Rules = CURRENT) -> bool:
+    return name[name.rfind(".") :].lower() in (rules.image_suffixes or _suffixes())
 
 
 def ending(name: str) -> str:
@@ -84,7 +69,7 @@ def is_special(path: str) -> bool:
     return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
-def has_image_signature(path: str, first_edition: bool = False) -> bool:
+def has_image_signature(path: str, rules: Rules = CURRENT) -> bool:
     try:
         with open(path, "rb") as file:
             start = file.read(START_BYTES)
@@ -92,10 +77,10 @@ def has_image_signature(path: str, first_edition: bool = False) -> bool:
         if error.errno in PASSING:
             raise
         return False
-    return bool(_FIRST_SIGNATURE.match(start)) or (not first_edition and looks_like_image(start))
+    return bool(FIRST_SIGNATURE.match(start) or (not rules.image_suffixes and format_of(start)))
 
 
-def walk(root: str, first_edition: bool = False) -> Found:
+def walk(root: str, rules: Rules = CURRENT) -> Found:
     """List a tree, following links except those that lead back up it."""
     found = Found()
     real = Path(os.path.realpath(root))
@@ -108,7 +93,7 @@ def walk(root: str, first_edition: bool = False) -> Found:
             log.warning("%s links back to a folder above it, and is skipped.", folder)
             continue
         inside = above | {identity}
-        below = _list(folder, prefix, found, first_edition)
+        below = _list(folder, prefix, found, rules)
         pending += [(name + "/", inside) for name in reversed(below)]
     return found
 
@@ -119,7 +104,7 @@ def _identity(folder: str) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(folder)
 
 
-def _list(folder: str, prefix: str, found: Found, first_edition: bool) -> list[str]:
+def _list(folder: str, prefix: str, found: Found, rules: Rules) -> list[str]:
     """Add one folder's files to `found`, and return its subfolders."""
     images, folders, shards = {}, [], []
     with os.scandir(folder) as entries:
@@ -129,13 +114,13 @@ def _list(folder: str, prefix: str, found: Found, first_edition: bool) -> list[s
                 found.ignored[ending(name)] += 1
                 continue
             lower = name.lower()
-            named_as_image = is_image_name(name, first_edition)
+            named_as_image = is_image_name(name, rules)
             try:
                 if entry.is_dir():
                     folders.append(prefix + name)
                     continue
                 if named_as_image or (
-                    _has_no_suffix(entry) and has_image_signature(entry.path, first_edition)
+                    _has_no_suffix(entry) and has_image_signature(entry.path, rules)
                 ):
                     size = entry.stat().st_size
                     if entry.is_file():  # Reading a pipe would never end.

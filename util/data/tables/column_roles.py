@@ -78,10 +78,8 @@ def table_layout(
     marked = [name for name in spare if is_marks(set(grid.columns[name]))]
     nouns = [name for name in marked if len(marked) > 2 and _words(name).isalpha()]
     rest = [name for name in spare if name not in nouns or _SPLIT.search(_words(name))]
-    if (
-        not (roles["split"] or "split" in declined or (splits != TRAIN).any())
-        and choices.edition > 2
-    ):
+    has_splits = roles["split"] or "split" in declined or (splits != TRAIN).any()
+    if not has_splits and choices.rules.guesses_split_and_group:
         roles["split"] = _likely_split(grid, rest, paths, taken)
     if not roles["label"] and not label_problem and choices.labelled:
         aside = [n for n in rest if _is_split(grid, n) or _GROUP.search(_words(n))]
@@ -89,7 +87,7 @@ def table_layout(
         guess = _guess_numbers if choices.regression else _guess_labels
         roles["label"], label_problem = guess(grid, others)
         rivals = [] if choices.regression else others  # To be the only numbers is a reason.
-        if choices.edition > 2 and _is_merely_left(grid, roles["label"], rivals):
+        if choices.rules.doubts_leftover_column and _is_merely_left(grid, roles["label"], rivals):
             offer, roles["label"] = _offer(grid, roles["label"][0]), []
             label_problem = f"no heading of {grid.path} names a label. If this is it, add:{offer}"
         elif roles["label"]:
@@ -98,7 +96,7 @@ def table_layout(
             label_problem += (
                 f"\n  {flag('label_column', taken)}  # the folder that holds each image"
             )
-    if not roles["group"] and "group" not in declined and choices.edition > 2:
+    if not roles["group"] and "group" not in declined and choices.rules.guesses_split_and_group:
         roles["group"] = _likely_group(grid, rest, roles["label"])
     unused = [name for name in spare if not any(name in names for names in roles.values())]
     if unused:
@@ -114,7 +112,7 @@ def table_layout(
         columns.update(marks)
     elif roles["label"] == [taken]:
         columns["label"] = _parents(paths)
-    elif roles["label"] and not (choices.first_edition or choices.regression):
+    elif roles["label"] and choices.rules.parses_label_lists and not choices.regression:
         columns["label"] = spread_vectors(columns["label"])
     split_problem = ""
     for name in (name for name in roles["split"] if any(grid.columns[name])):

@@ -50,7 +50,7 @@ def list_tables(path: str, files: Sequence[str], choices: Choices) -> Listing:
             "not. Pass a pattern that leaves it out."
         )
     root, names, sizes, layout = read_rows(path, tables, splits, choices)
-    if not choices.first_edition:
+    if choices.rules.merges_repeated_rows:
         rows, layout = merge_repeats(path, names, layout)
         names, sizes = [names[row] for row in rows.tolist()], sizes[rows]
     if all(map(os.path.isabs, names)):  # Relative names survive a move of the data.
@@ -80,7 +80,7 @@ def _finders(path: str, choices: Choices) -> list[Finder]:
 
 def open_table(path: str, finders: Sequence[Finder], choices: Choices) -> ImageTable:
     """With the first of `finders` that has any of its images."""
-    if choices.first_edition:
+    if not choices.rules.reads_any_table:
         table = read_table(path, HEADINGS)
         return ImageTable(Grid(path, table.columns, table.lines), "path", finders[0])
     for finder in finders:

@@ -60,7 +60,8 @@ class Finder:
             names.append(name)
         rows = np.flatnonzero(sizes == MISSING).tolist()
         are_few = 2 * len(rows) <= len(cells)
-        if not rows or self.choices.first_edition or (are_few and self.choices.edition < 3):
+        rules = self.choices.rules
+        if not rows or not (rules.searches_for_few_files if are_few else rules.searches_for_files):
             return names, sizes, 0
         fits = [self._fitting(cells[row]) for row in rows]
         usual = statistics.median_low([depth for depth, files in fits if files] or [0])

@@ -7,8 +7,6 @@ and a checksum, JSON, and float32 values. A record that a kill cut short fails i
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import glob
 import json
 import logging
@@ -24,6 +22,7 @@ import numpy as np
 
 from ..errors import UserError
 from .files import PARTIAL_SUFFIX, check_version, writing
+from .lock import locked
 
 Row = List[Union[str, float]]
 VERSION = 1
@@ -138,39 +137,27 @@ class Journal:
 
 @contextlib.contextmanager
 def journal_of(output: Path) -> Iterator[Journal]:
-    """It is this process's alone. It is removed if the block ends well, or if it has no rows."""
+    """Lock `output` and open its journal, which is removed after success or if it has no rows."""
     path = output.with_name(output.name + PARTIAL_SUFFIX)
-    with writing(path):
-        file = _locked(path, output)
-    journal = Journal(path, file)
-    try:
-        with contextlib.suppress(OSError):  # What a job left if it was killed as it wrote `output`.
-            for leftover in output.parent.glob(f".{glob.escape(output.name)}.*{PARTIAL_SUFFIX}"):
-                if leftover.name[len(output.name) + 2 : -len(PARTIAL_SUFFIX)].isdigit():
-                    leftover.unlink()
-        yield journal
-        journal.is_spent = True
-    finally:
-        with contextlib.suppress(OSError):
-            if journal.is_spent:
-                path.unlink()
-        with contextlib.suppress(OSError):  # After a full disk, it would try the write again.
-            file.close()
-
-
-def _locked(path: Path, output: Path) -> BinaryIO:
-    """The kernel frees the lock when we die, and no loader worker inherits it."""
-    while True:
-        file = open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")  # noqa: SIM115
+    with locked(output):
+        _remove_scratch_files(output)
+        with writing(path):
+            file = open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")  # noqa: SIM115
+        journal = Journal(path, file)
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Any other error means a file system without locks.
-            if error.errno in (errno.EACCES, errno.EAGAIN):
+            yield journal
+            journal.is_spent = True
+        finally:
+            with contextlib.suppress(OSError):  # After a full disk, it would try the write again.
                 file.close()
-                raise UserError(
-                    f"another job is writing {output}. Stop it, or choose another --output."
-                ) from None
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                return file
-        file.close()  # Its last holder removed it as we arrived.
+            with contextlib.suppress(OSError):
+                if journal.is_spent:
+                    path.unlink()
+
+
+def _remove_scratch_files(output: Path) -> None:
+    """Remove what `atomic` left, if a job was killed as it wrote `output`."""
+    with contextlib.suppress(OSError):
+        for leftover in output.parent.glob(f".{glob.escape(output.name)}.*{PARTIAL_SUFFIX}"):
+            if leftover.name[len(output.name) + 2 : -len(PARTIAL_SUFFIX)].isdigit():
+                leftover.unlink()

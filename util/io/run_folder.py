@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import json
-import logging
-import os
-import socket
 import time
 from pathlib import Path
 from typing import Any, Iterator, Mapping
@@ -17,20 +12,20 @@ import yaml
 
 from ..errors import UserError
 from .files import PARTIAL_SUFFIX, write_text, writing
+from .lock import locked
 
 CONFIG_VERSION = 1
 MEETING_PREFIX = ".meeting-"
 _STALE_MEETING_S = 3600
 _REPLACED = ("config.yml", "summary.json", "split.json", "scores.json", "report.html")
-_HOLDER_BYTES = 100
-_claims: dict[str, object] = {}
-log = logging.getLogger("ipumae")
 
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Hold the folder's lock. The kernel frees it when we die, and no child inherits it."""
-    with _claimed_in_this_process(folder), _locked(folder):
+    """Lock the folder for this job, and clear away what a killed job left in it."""
+    with locked(folder, folder / ".lock"):
+        with writing(folder):
+            _sweep(folder)
         _refuse_others_files(folder)
         yield
 
@@ -45,63 +40,6 @@ def _refuse_others_files(folder: Path) -> None:
             return
     for path in (folder / name for name in _REPLACED if (folder / name).exists()):
         raise UserError(f"{path} is not a run's, and would be replaced. Choose another --output.")
-
-
-@contextlib.contextmanager
-def _claimed_in_this_process(folder: Path) -> Iterator[None]:
-    """The kernel's lock does not keep a process's own threads apart."""
-    place, token = os.path.realpath(folder), object()
-    if _claims.setdefault(place, token) is not token:
-        raise UserError(
-            f"{folder} is in use by another job in this process. Wait, or choose a new output."
-        )
-    try:
-        yield
-    finally:
-        del _claims[place]
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    path = folder / ".lock"
-    while True:
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            _lock(descriptor, folder)
-            if _is_at(descriptor, path):  # Else its last holder removed it as we arrived.
-                try:
-                    with writing(folder):
-                        holder = f"process {os.getpid()} on {socket.gethostname()}"
-                        os.write(descriptor, holder.ljust(_HOLDER_BYTES).encode())
-                        _sweep(folder)
-                    yield
-                finally:
-                    with contextlib.suppress(OSError):
-                        path.unlink()
-                return
-        finally:
-            os.close(descriptor)
-
-
-def _lock(descriptor: int, folder: Path) -> None:
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            holder = os.read(descriptor, _HOLDER_BYTES).decode(errors="replace").strip()
-            raise UserError(
-                f"{folder} is in use by another job ({holder}). Stop it, or choose a new --output."
-            ) from None
-        log.warning(f"{folder} is on a file system without locks: start only one job in it.")
-
-
-def _is_at(descriptor: int, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
 
 
 def _sweep(folder: Path) -> None:

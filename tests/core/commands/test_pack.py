@@ -287,7 +287,7 @@ def test_a_pack_that_was_set_aside_by_a_killed_process_comes_back(tmp_path):
     output.rename(tmp_path / ".pack.old")
     with pytest.raises(UserError, match="already a pack"):
         pack(source, output)
-    with writer.scratch_for(output), pytest.raises(UserError, match="another process"):
+    with writer.scratch_for(output), pytest.raises(UserError, match="in use by another job"):
         pack(source, output, "--overwrite")
     assert len(open_images(str(output))) == 1
 

@@ -229,7 +229,7 @@ def test_a_partial_file_that_is_not_ours_is_left_alone(weights, capsys, text, me
 def test_one_job_writes_an_output_at_a_time(weights, tmp_path):
     with journal_of(tmp_path / "p.csv"):
         job = Job(1, killed_after, tmp_path, 0, argv("predict", weights, "p.csv"))
-        assert job.codes() == [2] and "another job is writing" in job.text
+        assert job.codes() == [2] and "in use by another job" in job.text
 
 
 @pytest.mark.slow

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import json
-import os
 import shutil
 import zlib
 from pathlib import Path
@@ -14,8 +11,8 @@ from typing import Callable, Iterator, NamedTuple
 
 import numpy as np
 
-from ...errors import UserError
 from ...io.files import PARTIAL_SUFFIX
+from ...io.lock import locked
 from .reader import DATA
 
 ALIGNMENT = 64
@@ -37,19 +34,11 @@ class Entry(NamedTuple):
 
 @contextlib.contextmanager
 def scratch_for(target: Path) -> Iterator[Path]:
-    """The folder that will become `target`, with whatever an earlier attempt left in it."""
+    """Lock `target`, and give the folder that will become it, with any earlier attempt's work."""
     scratch = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
-    scratch.mkdir(exist_ok=True)
-    lock = os.open(scratch, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Some network file systems have no locks.
-            if error.errno == errno.EWOULDBLOCK:
-                raise UserError(f"another process is packing to {target}. Wait for it.") from None
+    with locked(target):
+        scratch.mkdir(exist_ok=True)
         yield scratch
-    finally:
-        os.close(lock)
 
 
 def recover(target: Path) -> None:

@@ -179,22 +179,20 @@ def write_pack(
     needed = packer.expected_bytes()
     kind = "decoded pixels" if packer.decoded else "their original bytes"
     log.info("Packing %s images as %s: about %s.", f"{len(listing.samples):,}", kind, _mb(needed))
-    with writing(Path(folder)):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_for(target) as scratch:
-            try:
-                _check_space(scratch, needed)
-                manifest = _write(scratch, listing, packer, workers)
-                _check_target(target, overwrite)  # Packing can take hours.
-                if isinstance(listing.samples, StoredSamples):
-                    _check_no_worse(target, scratch, manifest, max_bad_fraction)
-                for name in set(os.listdir(scratch)) - {JOURNAL}:
-                    sync(scratch / name)
-                (scratch / JOURNAL).unlink()
-                replace(target, scratch)
-            except BaseException as error:
-                _keep_or_drop(scratch, packer, error)
-                raise
+    with writing(Path(folder)), scratch_for(target) as scratch:
+        try:
+            _check_space(scratch, needed)
+            manifest = _write(scratch, listing, packer, workers)
+            _check_target(target, overwrite)  # Packing can take hours.
+            if isinstance(listing.samples, StoredSamples):
+                _check_no_worse(target, scratch, manifest, max_bad_fraction)
+            for name in set(os.listdir(scratch)) - {JOURNAL}:
+                sync(scratch / name)
+            (scratch / JOURNAL).unlink()
+            replace(target, scratch)
+        except BaseException as error:
+            _keep_or_drop(scratch, packer, error)
+            raise
     log.info("Wrote %s images to %s.", f"{sum(manifest['images'].values()):,}", folder)
     return manifest
 

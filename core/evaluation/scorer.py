@@ -14,7 +14,7 @@ from ...util.config.spec import ModelSpec
 from ...util.data.codecs.picture import BadImage
 from ...util.data.images.reader import Reader
 from ...util.data.samples import Samples
-from ...util.data.tables.delimited import read_parents
+from ...util.data.tables.class_parents import read_parents
 from ...util.errors import UserError
 from ...util.report.caveats import doubts, majority_name
 from ...util.report.pictures import thumbnail

@@ -18,7 +18,8 @@ from ...util.data.choices import Choices
 from ...util.data.labels import combines_labels, is_multi_label, splitter
 from ...util.data.listing import IGNORED, TRAIN
 from ...util.data.tables.cells import as_list, composed, exactly, path_cell, several
-from ...util.data.tables.delimited import HEADINGS, TABLE_LIMIT_BYTES, known_header
+from ...util.data.tables.delimited import HEADINGS, TABLE_LIMIT_BYTES
+from ...util.data.tables.headers import known_header
 from ...util.data.tables.image_table import read_whole_table
 from ...util.errors import UserError
 from ...util.io.result_files import write_table

@@ -13,7 +13,7 @@ from typing import Any, Sequence
 from ...util.config.architecture import choose_spec
 from ...util.config.request import Request, read_request
 from ...util.config.spec import OPTIONAL_FIELDS, FlatSpec, ModelSpec
-from ...util.data.tables.delimited import read_parents
+from ...util.data.tables.class_parents import read_parents
 from ...util.errors import Diverged, UserError
 from ...util.io.files import write_json
 from ...util.io.run_folder import read_document

@@ -1,4 +1,4 @@
-"""Telling a table's delimiter, titles and header, by the cells that name files."""
+"""Finding a table's delimiter and header row: by known headings, or by cells that name files."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from collections import Counter
 from typing import Iterable, List, Mapping, Tuple
 
 from ...errors import UserError
-from ...io.text import from_spreadsheet
+from ...io.text import from_spreadsheet, read_text
 from ..folders.walk import is_image_name
 from ..strings import some
-from .delimited import BLANK, HEADINGS, csv_rows, known_header, plain
+from .delimited import BLANK, HEADINGS, TABLE_LIMIT_BYTES, Headings, csv_rows, plain
 from .grid import Grid, headings_of
 from .locating import Finder
 
@@ -23,16 +23,64 @@ log = logging.getLogger("ipumae")
 #: Each row's line and cells.
 Rows = List[Tuple[int, List[str]]]
 _SAMPLE_ROWS = 120
+_HEADER_WITHIN_LINES = 50
 _DELIMITERS = "\t,;| "  # In order of preference.
 _HEADING = re.compile(r"id$|name|image|img|file|path|photo|picture|label|class|categor")
 _RULE = re.compile(r":?-{3,}:?|```\w*|")  # Markdown's lines, around a table that was pasted.
 
 
-def grid_of_text(path: str, text: str, finder: Finder) -> Grid:
+def known_header(lines: Sequence[str], wanted: Headings) -> tuple[str, int, int]:
+    """Find the row with the most `wanted` headings, of which the first is required.
+
+    Returns its delimiter, the number of lines above it, and the number of headings found.
+    """
+    key = next(iter(wanted))
+    best, found = (0, 0), ("\t", 0)
+    numbered = enumerate(lines[:_HEADER_WITHIN_LINES])
+    for (number, line), delimiter in itertools.product(numbered, ",;\t|"):
+        try:
+            row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        except csv.Error:
+            continue
+        cells = [plain(cell) for cell in row]
+        known = [name for name, headings in wanted.items() if not set(headings).isdisjoint(cells)]
+        # A title such as "Images" has fewer cells than the header, and data comes after it.
+        score = (len(known), min(len(cells), 2))
+        if key in known and score > best:
+            # With one column, a comma is part of a cell.
+            best, found = score, (delimiter if len(cells) > 1 else "\t", number)
+    return (*found, best[0])
+
+
+def read_columns(path: str, wanted: Headings) -> Grid:
+    """The `wanted` columns that a CSV file has, under their keys. The first is required."""
+    if path.lower().endswith((".xlsx", ".xls", ".xlsm", ".ods", ".numbers")):
+        raise UserError(f"{path} is a workbook. Save the sheet as CSV, and pass that file.")
+    grid = grid_of_text(path, read_text(path, TABLE_LIMIT_BYTES), None, wanted)
+    columns = {}
+    for key, headings in wanted.items():
+        names = grid.headed(headings)
+        if len(names) > 1:
+            raise UserError(
+                f"{path} has several columns that could be the {key}: {some(map(repr, names))}. "
+                f"Name exactly one {key!r}."
+            )
+        if names:
+            columns[key] = grid.columns[names[0]]
+    return Grid(path, columns, grid.lines)
+
+
+def grid_of_text(path: str, text: str, finder: Finder | None, wanted: Headings = HEADINGS) -> Grid:
+    """Parse delimited text. With a `finder`, it may have any headings, or none."""
     lines = text[: 1 << 20].split("\n")[:_SAMPLE_ROWS]
-    delimiter, above, known = known_header(lines, HEADINGS)
+    delimiter, above, known = known_header(lines, wanted)
     header: list[str] | None = None
-    if known < 2:
+    if not known and finder is None:
+        raise UserError(
+            f"{path} has no {next(iter(wanted))} column. It needs a header row such as "
+            f"{','.join(list(wanted)[:2])}, with commas, semicolons or tabs."
+        )
+    if known < 2 and finder is not None:
         samples = {d: _sample(lines, d) for d in _DELIMITERS}
         best, place = _best(samples, finder)
         if best is not None:

@@ -19,8 +19,9 @@ from ..samples import MISSING
 from ..strings import Column, Names, some, under_one_folder
 from .cells import ROWS
 from .column_roles import table_layout
-from .delimited import HEADINGS, read_table
+from .delimited import HEADINGS
 from .grid import Grid, joined
+from .headers import read_columns
 from .locating import Finder
 from .table_files import read_grid
 
@@ -81,8 +82,7 @@ def _finders(path: str, choices: Choices) -> list[Finder]:
 def open_table(path: str, finders: Sequence[Finder], choices: Choices) -> ImageTable:
     """With the first of `finders` that has any of its images."""
     if not choices.rules.reads_any_table:
-        table = read_table(path, HEADINGS)
-        return ImageTable(Grid(path, table.columns, table.lines), "path", finders[0])
+        return ImageTable(read_columns(path, HEADINGS), "path", finders[0])
     for finder in finders:
         grid = read_grid(path, finder)
         column, is_found = _path_column(grid, finder, choices)

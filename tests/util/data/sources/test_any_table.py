@@ -11,7 +11,7 @@ import pytest
 from support.source_files import contents, make_tree
 
 from ipumae.util.data.opening import open_data
-from ipumae.util.data.tables.delimited import read_parents
+from ipumae.util.data.tables.class_parents import read_parents
 from ipumae.util.errors import UserError
 from ipumae.util.io.text import spreadsheet_safe
 

@@ -9,7 +9,8 @@ import pytest
 from support.source_files import contents, make_table, make_tree, png_of
 
 from ipumae.util.data.opening import open_data, open_images
-from ipumae.util.data.tables.delimited import read_parents, read_table
+from ipumae.util.data.tables.class_parents import read_parents
+from ipumae.util.data.tables.headers import read_columns
 from ipumae.util.errors import UserError
 from ipumae.util.io.text import from_spreadsheet, read_text, spreadsheet_safe
 
@@ -157,7 +158,7 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path):
         ).writerows([["A title"]] * rng.randrange(2) + [header, *rows])
         (tmp_path / "t.csv").write_bytes(text.getvalue().encode(rng.choice(ENCODINGS)))
         expected = {name: [row[header.index(name)] for row in rows] for name in WANTED}
-        assert read_table(str(tmp_path / "t.csv"), WANTED).columns == expected
+        assert read_columns(str(tmp_path / "t.csv"), WANTED).columns == expected
 
 
 def test_noise_is_a_table_or_a_user_error(tmp_path):
@@ -167,7 +168,7 @@ def test_noise_is_a_table_or_a_user_error(tmp_path):
         noise = b"".join(rng.choices(pieces, k=rng.randrange(10)))
         (tmp_path / "t.csv").write_bytes(rng.choice([b"", b"path,label\n"]) + noise)
         try:
-            table = read_table(str(tmp_path / "t.csv"), WANTED)
+            table = read_columns(str(tmp_path / "t.csv"), WANTED)
         except UserError:
             continue
         read += 1

@@ -101,8 +101,8 @@ def _find_file(reference: str) -> Path:
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
-    # Text pasted from a web page brings Markdown's fences and no-break spaces with it.
-    text = re.sub(r"(?m)^```\w*$", "", read_text(path, MAX_YAML_BYTES).expandtabs(2))
+    text = read_text(path, MAX_YAML_BYTES).expandtabs(2)
+    # Text pasted from a web page has no-break spaces, which YAML would take for part of a value.
     text = re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda run: run[0].replace("\xa0", " "), text)
     try:
         documents = [d for d in yaml.load_all(text, _Loader) if d is not None]

@@ -298,7 +298,6 @@ CLEAN = "lr: 5e-4\ntags:\n  - café\nresume: False\nhalf: True\nbetas: [0.9, 0.9
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("  -", "\t-").replace(": ", ":\t"),
         CLEAN.replace(" ", "\xa0"),
-        f"```yaml\n{CLEAN}```\n",
         f"---\n# A note\n{CLEAN}...\n",
         CLEAN.replace("[0.9, 0.95]", "0.9 0.95").replace("5e-4", "'.0005'"),
         json.dumps(yaml.safe_load(CLEAN)),

@@ -110,7 +110,7 @@ def test_an_interrupt_as_a_worker_starts_leaves_none(monkeypatch):
 
 SCRIPT = """
 import multiprocessing, os, signal
-from ipumae.util.data.loader import load
+from ipumae.util.data.batches.loader import load
 from ipumae.util.tracking.progress import Progress
 
 Progress(0, 1, 1, shown=False).close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import deque
 from concurrent.futures import Future, wait
@@ -11,6 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Callable, Iterator, TypeVar
 
+from ...config.batch import usable_cores
 from ..codecs.picture import BadImage
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def visit(
     """`work` of each index, with a progress bar on a terminal. None is a worker for each core."""
     from ...io.bar import Bar
 
-    workers = min(_cores(), MOST_WORKERS) if workers is None else workers
+    workers = min(usable_cores(), MOST_WORKERS) if workers is None else workers
     one = partial(attempt, work)
     results = _threaded(one, count, workers) if workers > 1 else map(one, range(count))
     yield from Bar(results, title, count, leave=False, unit=" images", disable=None)
@@ -72,7 +72,3 @@ def _threaded(work: Callable[[int], T], count: int, workers: int) -> Iterator[T]
         for _ in range(workers):
             tasks.put(None)
         wait([future for future in pending if not future.cancel()], timeout=1)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

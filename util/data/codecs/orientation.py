@@ -1,9 +1,8 @@
-"""Which way up a file says that it is: 1 to 8 as in EXIF, or 0 where it does not say."""
+"""An image's orientation tag: 1 to 8 as in EXIF, or 0 if it has none."""
 
 from __future__ import annotations
 
 import re
-import struct
 
 from .picture import Encoded
 
@@ -12,24 +11,21 @@ _IN_XMP = re.compile(rb"tiff:Orientation(?:=[\"']|>)([1-8])")
 
 
 def exif_orientation(exif: Encoded) -> int:
-    """Viewers show a file with damaged EXIF as it is stored."""
-    if exif[:6] == b"Exif\0\0":
-        exif = exif[6:]
-    order = "<" if exif[:2] == b"II" else ">"
+    """Damaged EXIF counts as none, since viewers show such a file as it is stored."""
+    if not exif:
+        return 0
+    from PIL import Image
+
+    tags = Image.Exif()
     try:
-        (directory,) = struct.unpack_from(order + "I", exif, 4)
-        (count,) = struct.unpack_from(order + "H", exif, directory)
-        for entry in range(directory + 2, directory + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == _TAG:
-                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, entry + 8)
-                return value if 1 <= value <= 8 else 1
-    except struct.error:
-        pass
-    return 0
+        tags.load(bytes(exif))
+        value = tags.get(_TAG)
+    except Exception:  # Pillow raises all kinds of errors on damaged data.
+        return 0
+    return 0 if value is None else int(value) if value in range(1, 9) else 1
 
 
 def xmp_orientation(xmp: Encoded) -> int:
-    """It counts only where EXIF is silent, as in Pillow."""
+    """Callers use this only if EXIF has no orientation, as Pillow does."""
     found = _IN_XMP.search(xmp)
     return int(found[1]) if found else 0

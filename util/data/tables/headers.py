@@ -8,7 +8,7 @@ import itertools
 import logging
 import re
 from collections import Counter
-from typing import Iterable, List, Mapping, Tuple
+from typing import Iterable, List, Mapping, Sequence, Tuple
 
 from ...errors import UserError
 from ...io.text import from_spreadsheet, read_text

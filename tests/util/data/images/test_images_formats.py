@@ -15,7 +15,7 @@ from support.images import GREY, RGB, chunk, decoded, gap, opened, picture, pill
 
 from ipumae.util.data.codecs import formats
 from ipumae.util.data.codecs.decoding import decode, read_header
-from ipumae.util.data.codecs.formats import image_suffixes, looks_like_image, missing_decoder
+from ipumae.util.data.codecs.formats import format_of, image_suffixes, missing_decoder
 from ipumae.util.data.codecs.picture import BadImage
 
 DEEP = np.random.default_rng(0).integers(0, 65536, RGB.shape, np.uint16)
@@ -114,7 +114,7 @@ def test_alpha_is_over_white():
 
 def test_heic_is_upright_and_keeps_its_depth():
     data = heic(RGB, "RGB", exif=exif(6))
-    assert looks_like_image(data[:132])
+    assert format_of(data[:132])
     assert gap(decoded(data), np.rot90(RGB, -1)).max() <= 2
     with pytest.raises(BadImage, match="--max_pixels"):
         decode(data, max_pixels=1000)
@@ -193,9 +193,9 @@ def test_suffixes_and_signatures():
     assert not any(map(missing_decoder, [*image_suffixes(), ".txt", ""]))
     assert "rawpy" in missing_decoder(".NEF")
     for form in "jp2", "j2k", "jxl", "jxl 16", "qoi":
-        assert looks_like_image(EXACT[form]()[0][:132])
+        assert format_of(EXACT[form]()[0][:132])
     for start in b"", b"BMI,age,weight,height\n", b"\0\0\0\x18ftypmp42", bytes(132), b"P1 is ill":
-        assert not looks_like_image(start)
+        assert not format_of(start)
         with pytest.raises(BadImage, match=r"unknown kind|empty"):
             decode(start)
 
@@ -207,7 +207,7 @@ def test_suffixes_and_signatures():
 )
 def test_a_missing_library_is_named(monkeypatch, suffix, start, package):
     monkeypatch.setattr(formats, "_installed", lambda package: False)
-    assert suffix not in image_suffixes() and looks_like_image(start)
+    assert suffix not in image_suffixes() and format_of(start)
     assert missing_decoder(suffix) == f"pip install {package}"
     with pytest.raises(BadImage, match=f"pip install {package}"):
         decode(start)

@@ -53,6 +53,9 @@ class Layout:
     label_name: str = ""  # The heading of the labels, where they have one.
     table: SourceTable | None = None
 
+    def with_column(self, role: str, column: Column) -> Layout:
+        return dataclasses.replace(self, columns={**self.columns, role: column})
+
     def take(self, rows: np.ndarray) -> Layout:
         columns = {name: column.take(rows) for name, column in self.columns.items()}
         return dataclasses.replace(self, splits=self.splits[rows], columns=columns)

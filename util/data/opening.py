@@ -106,8 +106,8 @@ def list_source(path: str, choices: Choices | None = None) -> Listing:
     ignored = tuple(x for x in choices.ignore_files if x.lower() != "none")
     listing = _listed(path, choices.but(ignore_files=ignored))
     keeps_masks = len(ignored) < len(choices.ignore_files) or not choices.rules.skips_masks
-    looks = listing.form in _OF_FILES and not keeps_masks
-    if masks := mask_patterns(path, listing.samples) if looks else ():
+    may_have_masks = listing.form in _OF_FILES and not keeps_masks
+    if may_have_masks and (masks := mask_patterns(path, listing.samples)):
         return _listed(path, choices.but(ignore_files=(*ignored, *masks)))
     return listing
 
@@ -144,7 +144,7 @@ def _listed(path: str, choices: Choices) -> Listing:
         labels = labels.reworded(
             ["" if x.lower() in NO_LABEL_FOLDERS else x for x in labels.values]
         )
-        layout = dataclasses.replace(layout, columns={**layout.columns, "label": labels})
+        layout = layout.with_column("label", labels)
     return dataclasses.replace(listing, layout=layout, flags={**listing.flags, **choices.given()})
 
 
@@ -182,8 +182,7 @@ def _with_separator(listing: Listing, choices: Choices) -> Listing:
 
     column = layout.columns["label"]
     column = column.reworded([ROWS.join(map(as_items, x.split(ROWS))) for x in column.values])
-    layout = dataclasses.replace(layout, columns={**layout.columns, "label": column})
-    return dataclasses.replace(listing, layout=layout)
+    return dataclasses.replace(listing, layout=layout.with_column("label", column))
 
 
 def _list_patiently(path: str, choices: Choices) -> Listing:
@@ -280,12 +279,11 @@ def _hint(path: str, found: Found) -> str:
             return str(compressed_error(file))
         if os.path.basename(file) in (MANIFEST, INDEX, DATA):
             return f"If {os.path.dirname(file)} is a pack, pass that folder."
-    for name in candidates(found)[: not unread_formats(found.ignored)]:
-        table = os.path.join(path, name)
+    if (tables := candidates(found)) and not unread_formats(found.ignored):
+        table = os.path.join(path, tables[0])
         return f"If its images lie elsewhere, pass {table} itself, with --image_root."
-    return (f"It has files such as {some(files, 3)}. " if files else "") + _what_it_has(
-        found.ignored
-    )
+    examples = f"It has files such as {some(files, 3)}. " if files else ""
+    return examples + _what_it_has(found.ignored)
 
 
 def _containers(root: str, files: list[str]) -> list[str]:

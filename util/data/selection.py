@@ -69,6 +69,8 @@ class Selection:
 
 def _named(samples: Samples, names: Sequence[str]) -> Samples:
     places = {name: index for index, name in enumerate(samples.names)}
-    for name in (name for name in names if name not in places):
-        raise UserError(f"--selection names {name}, which the data lacks. Give the fit's own data.")
+    if missing := [name for name in names if name not in places]:
+        raise UserError(
+            f"--selection names {missing[0]}, which the data lacks. Give the fit's own data."
+        )
     return samples.subset([places[name] for name in names])

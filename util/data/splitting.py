@@ -72,9 +72,8 @@ def strata_of(samples: Samples, fraction: float = 0.5) -> np.ndarray:
         known = np.flatnonzero(np.isfinite(labels))
         bands = int(np.clip(len(known) * min(fraction, 1 - fraction), 1, _QUANTILES))
         strata = np.zeros(len(labels), np.int64)
-        strata[known[np.argsort(labels[known], kind="stable")]] = 1 + np.arange(
-            len(known)
-        ) * bands // max(1, len(known))
+        ascending = known[np.argsort(labels[known], kind="stable")]
+        strata[ascending] = 1 + np.arange(len(known)) * bands // max(1, len(known))
         return strata
     if labels.ndim == 1:
         return labels.astype(np.int64) + 1

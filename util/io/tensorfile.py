@@ -63,10 +63,8 @@ def _laid_out(tensors: Mapping[str, Tensor], text: str) -> tuple[bytes, list[Any
     """The bytes before the first tensor, and a view of each tensor's bytes."""
     import torch
 
-    types, kinds = (
-        list(_TYPES),
-        {name: str(x.dtype)[len("torch.") :] for name, x in tensors.items()},
-    )
+    types = list(_TYPES)
+    kinds = {name: str(x.dtype)[len("torch.") :] for name, x in tensors.items()}
     entries: dict[str, Any] = {"__metadata__": {_KEY: text}}
     bodies, end = [], 0
     for name in sorted(tensors, key=lambda name: (types.index(kinds[name]), name)):

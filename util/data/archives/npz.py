@@ -13,7 +13,7 @@ import numpy as np
 
 from ...errors import UserError
 from ..choices import Choices, flag
-from ..codecs.arrays import image_layout
+from ..codecs.arrays import image_layout, read_npy_header
 from ..codecs.picture import Payload
 from ..dataset import SPLITS
 from ..folders.storage import ContainedSamples
@@ -151,13 +151,11 @@ def _list(path: str, root: str, files: Sequence[str], choices: Choices) -> Listi
 
 
 def _arrays(path: str) -> list[_Array]:
-    found, npy = [], np.lib.format
+    found = []
     with open(path, "rb") as raw, zipfile.ZipFile(raw) as archive:
         for info in (info for info in archive.infolist() if info.filename.endswith(".npy")):
             with archive.open(info) as member:
-                is_first = npy.read_magic(member) == (1, 0)
-                read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-                (shape, fortran, dtype), start = read(member), member.tell()
+                (shape, fortran, dtype), start = read_npy_header(member), member.tell()
             at = None if info.compress_type else zip_data_offset(raw, info.header_offset)
             found.append(_Array(path, info.filename[:-4], shape, dtype, fortran, start, at))
     return found

@@ -22,28 +22,22 @@ class _Advice(NamedTuple):
     labelled_only: bool = False
 
 
-class Reading(NamedTuple):
-    """How the data was read."""
-
-    choices: Choices
-    pages_as_bands: bool
-
-
 def suggest(
     report: Mapping[str, Any],
-    reading: Reading,
+    choices: Choices,
+    pages_as_bands: bool,
     bands: Sequence[int] | None,
     ignore_labels: Sequence[str],
     max_pixels: int,
 ) -> dict[str, Any]:
     """Each suggested flag with its reason, and the whole commands, quoted for a shell."""
     source, commands = flag_words("data_path", report["data_path"]), {}
-    advice = list(_for_reading(reading))
+    advice = list(_for_reading(choices))
     if report["needs_pack"]:
         words = [word for item in advice for word in item.words]
         commands["pack"] = shlex.join(["ipumae", "pack", *source, *words, "--output", "data.pack"])
         source, advice = flag_words("data_path", "data.pack"), []
-    if reading.pages_as_bands:
+    if pages_as_bands:
         advice.append(_Advice(flag_words("pages_as_bands"), "as given"))
     advice += [*_for_pixels(report, bands), *_for_size(report), *_for_labels(report, ignore_labels)]
     if max_pixels != MAX_PIXELS:
@@ -56,8 +50,8 @@ def suggest(
     return {"suggested_flags": flags, "commands": commands}
 
 
-def _for_reading(reading: Reading) -> Iterator[_Advice]:
-    for name, values in reading.choices.given().items():
+def _for_reading(choices: Choices) -> Iterator[_Advice]:
+    for name, values in choices.given().items():
         yield _Advice(
             flag_words(name, *values), "as given", name in ("label_column", "label_separator")
         )

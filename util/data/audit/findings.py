@@ -17,6 +17,7 @@ from ..choices import Choices
 from ..codecs.decoding import OpenImage, decode, read_header
 from ..codecs.picture import BadImage
 from ..dataset import SPLITS
+from ..images.pixels import usual_nodata
 from ..images.statistics import band_statistics
 from ..labels import (
     build_dataset,
@@ -30,11 +31,10 @@ from ..listing import OUTSIDE, TRAIN, Listing
 from ..omissions import warn_of_unread
 from ..opening import list_source
 from ..pack.reader import check_nodata
-from ..pack.shrink import usual_nodata
 from ..samples import Samples
 from ..strings import some
 from ..tables.numbers import with_numbers
-from .advice import Reading, suggest
+from .advice import suggest
 from .scan import Unreadable, visit
 
 VERSION = 1
@@ -143,8 +143,7 @@ def audit(
         "nodata": nodata,
         "statistics": _statistics(listing, census, bands, nodata, max_pixels, pages),
     }
-    reading = Reading(choices, pages)
-    return {**report, **suggest(report, reading, bands, ignore_labels, max_pixels)}
+    return {**report, **suggest(report, choices, pages, bands, ignore_labels, max_pixels)}
 
 
 def _split_name(code: int) -> str:

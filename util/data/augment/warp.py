@@ -11,6 +11,7 @@ from functools import partial
 from typing import Callable
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ..images.pixels import compact, overshoot_limit
 from ..images.resize import filter_weights
@@ -31,12 +32,10 @@ def _slide(
     padded = np.concatenate([view[:, :1]] * 2 + [view] + [view[:, -1:]] * 2, axis=1).reshape(-1)
     margin = np.zeros((width + 4) * channels, view.dtype)
     starts = (np.arange(1, height + 1) * (width + 4) + 1 + whole.clip(-width - 1, width)) * channels
-    windows = np.lib.stride_tricks.sliding_window_view(
-        np.concatenate([margin, padded, margin]), (width + 3) * channels
-    )[starts.astype(np.intp)].astype(np.float32, copy=False)
-    taps = np.lib.stride_tricks.sliding_window_view(windows, width * channels, axis=1)[
-        :, ::channels
-    ]
+    flat = np.concatenate([margin, padded, margin])
+    windows = sliding_window_view(flat, (width + 3) * channels)[starts.astype(np.intp)]
+    windows = windows.astype(np.float32, copy=False)
+    taps = sliding_window_view(windows, width * channels, axis=1)[:, ::channels]
     result = _like(view, np.einsum("ytx,yt->yx", taps, weights)).reshape(view.shape)
     centres = np.arange(width, dtype=np.float32) + (shifts[:, None] + 0.5).astype(np.float32)
     return _fill(result, (centres < 0) | (centres >= width), fill)

@@ -60,7 +60,7 @@ class Sampler:
     def keys(self, step: int) -> list[Key]:
         epoch, update = divmod(step - 1, self.steps_per_epoch)
         places, crops = np.divmod(update * self.global_batch + np.array(self.rows), self.crops)
-        samples = _order(self.seed, epoch, self.images)[places % self.images]
+        samples = permutation(self.seed, Stream.ORDER, epoch, self.images)[places % self.images]
         return [
             Key(step, row, epoch, sample, crop)
             for row, sample, crop in zip(self.rows, samples.tolist(), crops.tolist())
@@ -76,6 +76,6 @@ class Sampler:
         return len(self.steps) * len(self.rows)
 
 
-@functools.lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, images: int) -> np.ndarray:
-    return generator(seed, Stream.ORDER, epoch).permutation(images)
+@functools.lru_cache(maxsize=4)  # Two epochs each, of the training images and of the pool.
+def permutation(seed: int, stream: Stream, epoch: int, images: int) -> np.ndarray:
+    return generator(seed, stream, epoch).permutation(images)

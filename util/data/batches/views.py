@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from typing import Sequence
 
 import numpy as np
@@ -14,7 +13,7 @@ from ..codecs.picture import BadImage
 from ..images.reader import Reader
 from ..samples import Samples
 from .batch_fields import Field
-from .sampler import Key, Stream, generator
+from .sampler import Key, Stream, generator, permutation
 
 
 class MoreViews(Field):
@@ -51,11 +50,10 @@ class PoolViews(MoreViews):
         """[rows, views]: the pool's images in these rows of the global batches of these steps."""
         count = self.shape[0]
         places = ((steps - 1) * self.global_batch + rows).reshape(-1, 1) * count + np.arange(count)
-        turns, places = np.divmod(places, len(self.samples))
-        for turn in np.unique(turns).tolist():
-            places[turns == turn] = _order(self.seed, turn, len(self.samples))[
-                places[turns == turn]
-            ]
+        epochs, places = np.divmod(places, len(self.samples))
+        for epoch in np.unique(epochs).tolist():
+            order = permutation(self.seed, Stream.POOL_ORDER, epoch, len(self.samples))
+            places[epochs == epoch] = order[places[epochs == epoch]]
         return places
 
 
@@ -73,8 +71,3 @@ class ForEachView(Field):
             # No batch has rows of such numbers, so these keys draw afresh.
             others = [key._replace(row=2**32 - 1 - key.row * self.shape[0] - view) for key in keys]
             self.field.fill(rows[:, view], others, samples)
-
-
-@functools.lru_cache(maxsize=2)
-def _order(seed: int, turn: int, images: int) -> np.ndarray:
-    return generator(seed, Stream.POOL_ORDER, turn).permutation(images)

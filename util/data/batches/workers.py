@@ -192,9 +192,8 @@ def _serve(descriptor: int, collater: Collater, ring: Ring, parent: int) -> NoRe
     torch.set_num_threads(1)
     if not FORKS:
         threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError), line.makefile(
-        "rb"
-    ) as orders:
+    orders = line.makefile("rb")
+    with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
         while os.getppid() == parent:
             slot, start, keys = pickle.load(orders)
             answer = _DONE

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import IO, Sequence
 
 import numpy as np
 
@@ -21,12 +21,16 @@ def open_array(pixels: np.ndarray, format: str = "ARRAY") -> Picture:
     return Picture(header, lambda shrink, rows: pixels)
 
 
+def read_npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether it is in Fortran order, and the dtype. `file` is left at the values."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
+
+
 def open_npy(data: Encoded) -> Picture:
     file = as_file(data)
-    if np.lib.format.read_magic(file) == (1, 0):
-        shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
-    else:
-        shape, fortran, dtype = np.lib.format.read_array_header_2_0(file)
+    shape, fortran, dtype = read_npy_header(file)
     shown = pixel_dtype(dtype)  # Refuses objects, so nothing is unpickled.
     sides, axes = image_layout(shape)
     height, width, bands = (sides[axis] for axis in axes)

@@ -44,8 +44,8 @@ _OPENERS: dict[str, Callable[[Encoded], Picture]] = {
         for plugin in ("Gif", "Bmp", "Ppm", "Psd", "Sgi", "Sun", "Dds")
     },
 }
+_NEARLY_WHITE = 0.98
 # The pixel limit alone would let a header ask for any amount of memory through its band count.
-_NEARLY = 0.98
 _BYTES_PER_PIXEL = 16
 
 
@@ -181,7 +181,7 @@ def _over_white(pixels: np.ndarray) -> np.ndarray:
     if opacity.min() == white:
         return colour
     shown = colour[opacity[:, :, 0] > white / 8]
-    if shown.size and np.ptp(opacity) > white / 8 and shown.min() >= _NEARLY * white:
+    if shown.size and np.ptp(opacity) > white / 8 and shown.min() >= _NEARLY_WHITE * white:
         return (colour * (opacity / np.float32(white))).astype(pixels.dtype)
     if pixels.dtype.kind == "f":
         return colour * opacity + (1 - opacity)

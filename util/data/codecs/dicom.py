@@ -82,7 +82,7 @@ def _first_frame(file: Any, frames: int) -> np.ndarray:
         frame = _first_compressed(file, frames)
         if syntax != _RLE:
             return _decode_frame(file, frame)
-        file.PixelData = _encaps().encapsulate([frame])
+        file.PixelData = importlib.import_module("pydicom.encaps").encapsulate([frame])
     elif frames > 1:
         values = next(file[name] for name in _PIXELS if name in file)
         size = -(-file.Rows * file.Columns * file.SamplesPerPixel * file.BitsAllocated // 8)
@@ -92,14 +92,11 @@ def _first_frame(file: Any, frames: int) -> np.ndarray:
     return pixels if _is_modern() else _as_rgb(pixels, kind)
 
 
-def _encaps() -> Any:
-    return importlib.import_module("pydicom.encaps")
-
-
 def _first_compressed(file: Any, frames: int) -> bytes:
+    encaps = importlib.import_module("pydicom.encaps")
     if _is_modern():
-        return next(_encaps().generate_frames(file.PixelData, number_of_frames=frames))
-    return next(_encaps().generate_pixel_data_frame(file.PixelData, frames))
+        return next(encaps.generate_frames(file.PixelData, number_of_frames=frames))
+    return next(encaps.generate_pixel_data_frame(file.PixelData, frames))
 
 
 def _decode_frame(file: Any, frame: bytes) -> np.ndarray:

@@ -62,9 +62,8 @@ def _split_folders(root: str, paths: list[tuple[str, ...]]) -> tuple[dict[str, i
     if not splits or not others or (TRAIN in splits.values() and len(splits) > 1):
         return splits, ""
     nested = {path[0] for path in paths if len(path) > 1}
-    if len(splits) == 1 and nested.isdisjoint(
-        splits
-    ):  # As in bus/ car/ train/, or valid/ invalid/.
+    # As in bus/ car/ train/, or valid/ invalid/.
+    if len(splits) == 1 and nested.isdisjoint(splits):
         log.warning(
             "%s/ in %s is read as an ordinary folder, like %s/ beside it, and not as a split.",
             *splits,

@@ -144,7 +144,9 @@ class StoredSamples(Samples):
                 raise outage(self.root or path, error, self.retry_seconds)
             if not is_away and now >= deadline:
                 self._given_up.add(path)
-                if kind != "removed" or _last_change(path)[1] > start:  # As in a busy folder.
+                # A busy folder's time keeps moving, so each deleted file would get a new wait.
+                is_busy = kind == "removed" and _last_change(path)[1] > start
+                if is_busy or kind in ("failing", "unexplained"):
                     self._in_vain.add(kind)
                 raise error
             if not told and now > start + _WORTH_A_LINE_S:
@@ -166,7 +168,9 @@ class StoredSamples(Samples):
             if changed > self._listed_at - _CLOCK_TICK_S:
                 kind, since = "removed", min(now, changed)
                 wait = min(wait, self._grace_s) if folder == os.path.dirname(file) else wait
-        if error.errno in _DENIED or (path in self._given_up and kind != "removed"):
+        elif error.errno in _DENIED:
+            kind = "denied"
+        if kind == "denied" or (path in self._given_up and kind != "removed"):
             wait = 0
         elif kind in self._in_vain:
             wait = min(wait, _BRIEF_S) if kind == "failing" else 0

@@ -9,6 +9,7 @@ import numpy as np
 from ..codecs.picture import BadImage
 
 _LUMA = (0.299, 0.587, 0.114)
+_USUAL_NODATA = (-9999.0, -32767.0, -32768.0, -99999.0, -2147483648.0)
 
 
 def compact(pixels: np.ndarray) -> np.ndarray:
@@ -73,6 +74,14 @@ def no_data(pixels: np.ndarray, nodata: float | None, declared: float | None = N
             if 1e38 < abs(nodata) < np.inf:  # The end of float32's range, typed to a few digits.
                 missing |= pixels * np.sign(marker) >= abs(marker) * (1 - 1e-3)
     return missing
+
+
+def usual_nodata(pixels: np.ndarray) -> float | None:
+    """The smallest value, if it is a common no-data marker such as -9999."""
+    if pixels.dtype.kind not in "if":
+        return None
+    least = float(np.fmin.reduce(pixels, axis=None))
+    return least if least in _USUAL_NODATA or -np.inf < least < -1e38 else None
 
 
 def to_float(pixels: np.ndarray) -> np.ndarray:

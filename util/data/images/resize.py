@@ -74,9 +74,8 @@ def _by_rows(pixels: np.ndarray, size: tuple[int, int], interpolation: str) -> n
 
     def blend(rows: torch.Tensor, side: int, target: int) -> torch.Tensor:
         index, offsets, weights = _bags(side, target, interpolation)
-        sums = torch.embedding_bag(rows.view(side, -1), index, offsets, per_sample_weights=weights)[
-            0
-        ]
+        rows = rows.view(side, -1)
+        sums = torch.embedding_bag(rows, index, offsets, per_sample_weights=weights)[0]
         return sums if limit is None else sums.clamp_(0, limit)
 
     def transposed(values: torch.Tensor, rows: int) -> torch.Tensor:

@@ -14,8 +14,8 @@ import numpy as np
 from ...config.settings import MAX_PIXELS
 from ...errors import UserError
 from ..codecs.decoding import OpenImage
-from ..codecs.picture import UINT8, BadImage, Header, Payload
-from .pixels import keeps_alpha, match_bands, no_data, select, to_channels, to_float
+from ..codecs.picture import UINT8, BadImage, Payload
+from .pixels import keeps_alpha, match_bands, no_data, select, to_channels, to_float, usual_nodata
 
 log = logging.getLogger("ipumae")
 
@@ -23,7 +23,6 @@ _FILES = 256
 _PIXELS_OF_A_FILE = 128 * 128
 # Large scenes end the sample early: after this many values, though never before so many files.
 _VALUES, _LEAST_FILES = 2**29, 8
-_USUAL_NODATA = (-9999.0, -32768.0, -32767.0, -99999.0)
 
 T = TypeVar("T")
 
@@ -54,14 +53,7 @@ def survey(
     pages_as_bands: bool = False,
 ) -> Survey:
     """Reads headers only, so `nodata` plays no part: it never changes a size, count or depth."""
-    return _summary(_headers(samples, max_pixels, pages_as_bands), bands)
-
-
-def _headers(samples: Files, max_pixels: int, pages_as_bands: bool) -> list[Header]:
-    return list(_sample(samples, lambda it: OpenImage(it, max_pixels, pages_as_bands).header))
-
-
-def _summary(headers: list[Header], bands: Sequence[int] | None) -> Survey:
+    headers = list(_sample(samples, lambda it: OpenImage(it, max_pixels, pages_as_bands).header))
     counts = Counter(header.bands + (header.alpha and bands is not None) for header in headers)
     channels = file_bands = max(counts, key=lambda count: (counts[count], count))
     if bands is not None:
@@ -93,7 +85,8 @@ def band_statistics(
     """Mean and deviation of each of a model's channels, on its scale and without no-data."""
     file_bands = None
     if bands is not None:
-        file_bands = _summary(_headers(samples, max_pixels, pages_as_bands), bands).file_bands
+        found = survey(samples, bands=bands, max_pixels=max_pixels, pages_as_bands=pages_as_bands)
+        file_bands = found.file_bands
 
     def measure(payload: Payload) -> tuple[int, float, np.ndarray]:
         image = OpenImage(payload, max_pixels, pages_as_bands)
@@ -115,7 +108,7 @@ def band_statistics(
         values, lowest = values + size, min(lowest, least)
         if values > _VALUES and len(moments) >= _LEAST_FILES:
             break
-    if lowest in _USUAL_NODATA or lowest < -1e38:
+    if usual_nodata(np.array([lowest])) is not None:
         log.warning(
             f"The files hold the value {lowest:g}, which usually marks missing data. "
             f"If it does here, pass --nodata={lowest:g}."

@@ -5,16 +5,6 @@ from __future__ import annotations
 import numpy as np
 from PIL import Image
 
-_USUAL_NODATA = (-9999.0, -32767.0, -32768.0, -99999.0, -2147483648.0)
-
-
-def usual_nodata(pixels: np.ndarray) -> float | None:
-    """An image's least value, if that is one which marks no data in practice."""
-    if pixels.dtype.kind not in "if":
-        return None
-    least = float(np.fmin.reduce(pixels, axis=None))
-    return least if least in _USUAL_NODATA or -np.inf < least < -1e38 else None
-
 
 def shrunk_shape(height: int, width: int, size: int | None) -> tuple[int, int]:
     """The shape whose shorter side is `size`, unless that would enlarge."""

@@ -24,7 +24,7 @@ from ..codecs.decoding import OpenImage
 from ..codecs.picture import BadImage
 from ..dataset import SPLITS, DataSet
 from ..folders.storage import StoredSamples, stamp
-from ..images.pixels import no_data, to_float
+from ..images.pixels import no_data, to_float, usual_nodata
 from ..images.statistics import survey
 from ..labels import listing_of
 from ..listing import Listing
@@ -44,7 +44,7 @@ from .reader import (
     list_pack,
     seal,
 )
-from .shrink import shrink, shrunk_shape, usual_nodata
+from .shrink import shrink, shrunk_shape
 
 log = logging.getLogger("ipumae")
 

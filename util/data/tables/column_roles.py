@@ -62,15 +62,8 @@ def table_layout(
             if role != "label":
                 raise UserError(problem)
             roles[role], label_problem = [], problem
-    roles["picked"] = [
-        name
-        for name in grid.headed(["picked"])[:1]
-        if name not in asked
-        and (
-            not (words := {x.lower() for x in grid.columns[name] if x})
-            or words & {"random", "model"}
-        )
-    ]
+    picked = grid.headed(["picked"])[:1]
+    roles["picked"] = [n for n in picked if n not in asked and _is_picked(grid, n)]
     used = {taken, *(name for names in roles.values() for name in names)}
     used.update(grid.headed(["suggested"]) if roles["picked"] else ())  # It is never a label.
     spare = [name for name, cells in grid.columns.items() if name not in used and any(cells)]
@@ -130,6 +123,12 @@ def table_layout(
 
 def _words(heading: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", heading))).lower()
+
+
+def _is_picked(grid: Grid, name: str) -> bool:
+    """Whether a column could be the one in which `label` records how it chose each image."""
+    words = {cell.lower() for cell in grid.columns[name] if cell}
+    return not words or not words.isdisjoint(("random", "model"))
 
 
 def _column(grid: Grid, name: str) -> Column:

@@ -155,7 +155,7 @@ def read_rows(
     layout = dataclasses.replace(layout, table=kept)
     if any(new):
         pending = Column(np.repeat(new, list(map(len, codes))).astype(np.int32), ("", "yes"))
-        layout = dataclasses.replace(layout, columns={**layout.columns, "pending": pending})
+        layout = layout.with_column("pending", pending)
     return root, names, np.concatenate(sizes), layout
 
 
@@ -253,5 +253,5 @@ def merge_repeats(
         for row, cell in zip(first[which].tolist(), label.cells()):
             cells.setdefault(row, {})[cell] = None
         texts = [ROWS.join(filter(None, cells[row])) for row in rows.tolist()]
-        merged = dataclasses.replace(merged, columns={**merged.columns, "label": Column.of(texts)})
+        merged = merged.with_column("label", Column.of(texts))
     return rows, merged

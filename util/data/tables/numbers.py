@@ -98,8 +98,7 @@ def with_numbers(listing: Listing, ignore_labels: Sequence[str]) -> Listing:
     plain.update({c: IGNORED if x in ignored.values() else repr(x) for c, x in values.items()})
     rows = ((plain.get(cell) for cell in value.split(ROWS)) for value in column.values)
     column = column.reworded([ROWS.join(dict.fromkeys(filter(None, row))) for row in rows])
-    layout = dataclasses.replace(layout, columns={**layout.columns, "label": column})
-    return dataclasses.replace(listing, layout=layout)
+    return dataclasses.replace(listing, layout=layout.with_column("label", column))
 
 
 def _decimal_mark(cells: dict[str, dict[str, float]]) -> str | None:

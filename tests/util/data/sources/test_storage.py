@@ -147,6 +147,23 @@ def test_a_failing_file_is_told_from_failing_storage(tmp_path, clock, monkeypatc
         samples.read(15)
 
 
+def test_a_forbidden_file_does_not_use_up_the_wait_of_another(tmp_path, clock, monkeypatch):
+    samples, real = source(tmp_path, "folder"), storage.open_regular
+    faults = {NAMES[1]: errno.EACCES, NAMES[3]: errno.EIO}
+
+    def failing(path):
+        if code := faults.get(os.path.relpath(path, tmp_path)):
+            raise OSError(code, os.strerror(code))
+        return real(path)
+
+    monkeypatch.setattr(storage, "open_regular", failing)
+    with pytest.raises(PermissionError):
+        samples.read(1)
+    assert clock.slept == 0
+    clock.mend_after, clock.mend = 30, faults.clear
+    assert samples.read(3) == png_of(NAMES[3])
+
+
 @pytest.mark.parametrize("fault", ["renamed", "stale"])
 def test_a_blink_while_listing_loses_no_file(tmp_path, clock, monkeypatch, fault):
     folder, real, calls = make_tree(tmp_path / "data", *NAMES), walk._list, []

@@ -22,12 +22,12 @@ from ..evaluation.runner import none_read
 from .engine import NOT_FINITE, Engine
 
 #: So many bad files are left out whatever their share, as in a small folder.
-FEW = 8
+FEW_BAD_FILES = 8
 log = logging.getLogger("ipumae")
 
 
 class Resumable:
-    """Every rank computes batches. The first keeps them in the output's journal, in order."""
+    """Every rank computes batches, and rank 0 appends them to the output's journal in order."""
 
     def __init__(
         self, engine: Engine, samples: Samples, output: Path, max_bad_fraction: float
@@ -50,7 +50,7 @@ class Resumable:
         write: Callable[[Journal], object],
         stands: Callable[[Part], bool] = lambda part: True,
     ) -> None:
-        """`work` gives this rank's parts of the images that remain, given the first one's place.
+        """Run or resume. `work(samples, start)` yields this rank's parts of the remaining images.
 
         `flags` are those that change a part. `stands` says whether an earlier part is still good.
         """
@@ -61,7 +61,7 @@ class Resumable:
             def begin() -> tuple[int, list[str]]:
                 journals.append(stack.enter_context(journal_of(self.output)))
                 job = {**self.engine.identity(), **{k: repr(v) for k, v in flags.items()}}
-                journals[0].resume(job, lambda part: stands(part) and self._take_up(part))
+                journals[0].resume(job, lambda part: stands(part) and self._reuse(part))
                 return self.written, self.unreadable
 
             self.written, earlier = ranks.on_rank_0(begin)
@@ -80,7 +80,7 @@ class Resumable:
                         advance(part.count)
                 if not self.written:
                     raise none_read(total, self.unreadable[0]).shared()
-                self._check_the_whole()
+                self._check_before_replacing()
                 ranks.on_rank_0(lambda: write(journals[0]))
             except BaseException:
                 if journals and not journals[0].is_spent:
@@ -94,7 +94,7 @@ class Resumable:
         stamps = self.stamps[self.done : self.done + part.count]
         return dataclasses.replace(part, stamp=hashlib.sha256(stamps.data).hexdigest()[:32])
 
-    def _take_up(self, part: Part) -> bool:
+    def _reuse(self, part: Part) -> bool:
         """Count an earlier part as done, unless one of its files has changed or has come back."""
         if self._stamped(part).stamp != part.stamp:
             log.info(f"The files differ from the stopped job's, after the first {self.done:,}.")
@@ -111,19 +111,19 @@ class Resumable:
         self.unreadable += part.unreadable
         return True
 
-    def _leave_out(self, complaints: list[str]) -> None:
-        for complaint in complaints:
-            log.warning(f"Left out: {complaint}")
-        self.unreadable += complaints
-        if self.max_bad_fraction == 0 or len(self.unreadable) > FEW:
-            self._hold_to_the_limit()
+    def _leave_out(self, messages: list[str]) -> None:
+        for message in messages:
+            log.warning(f"Left out: {message}")
+        self.unreadable += messages
+        if self.max_bad_fraction == 0 or len(self.unreadable) > FEW_BAD_FILES:
+            self._check_bad_fraction()
 
-    def _check_the_whole(self) -> None:
+    def _check_before_replacing(self) -> None:
         """Even a few bad files are too many to replace a result, if they are most of the data."""
         if self.replaces and len(self.unreadable) > self.written:
-            self._hold_to_the_limit()
+            self._check_bad_fraction()
 
-    def _hold_to_the_limit(self) -> None:
+    def _check_bad_fraction(self) -> None:
         bad, total = len(self.unreadable), len(self.samples)
         if bad == total:
             raise none_read(total, self.unreadable[0]).shared()

@@ -47,16 +47,17 @@ class Choices(ReadingSettings):
         return cls(**flags, **more)
 
     def but(self, **changes: Any) -> Choices:
+        """A copy with these fields changed."""
         return dataclasses.replace(self, **changes)
 
     def given(self) -> dict[str, tuple[str, ...]]:
-        """The values of each flag that is set."""
+        """The values of each flag that is set, by the flag's name."""
         values = {name: getattr(self, name) for name in fields_of(ReadingSettings)}
         del values["retry_seconds"]  # It changes nothing that is read.
         return {n: (x,) if isinstance(x, str) else tuple(x) for n, x in values.items() if x}
 
     def typed(self) -> str:
-        """Those flags for a shell, each after a space."""
+        """The flags that are set, quoted for a shell, each after a space."""
         return "".join(f" {flag(name, *values)}" for name, values in self.given().items())
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
@@ -92,7 +93,7 @@ def pack_command(path: str, choices: Choices) -> str:
 
 
 def library(module: str, path: str) -> Any:
-    """A module that only some formats need, and that a plain installation lacks."""
+    """Import an optional dependency that reading `path` needs, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError:

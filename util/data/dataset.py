@@ -28,7 +28,7 @@ class DataSet:
     classes: tuple[str, ...]
     #: Further images with no labels, for self-training.
     pool: Samples | None = None
-    #: [pool, classes]: what a teacher says of those, if that is stored.
+    #: [pool, classes]: a teacher's probabilities for the pool, if they are stored.
     soft_targets: np.ndarray | None = None
 
     @property

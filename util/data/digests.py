@@ -1,4 +1,4 @@
-"""Knowing an image by its content, whatever it is called and wherever it lies."""
+"""Content hashes, which identify an image whatever its name or place."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a listing's text to a data set's classes and label arrays, and back."""
+"""Turning a listing's label text into classes and label arrays, and back."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from .tables.cells import (
     ROWS,
     appearance,
     composed,
-    in_order,
     listed,
-    look_measured,
+    look_like_measurements,
     separated,
     several,
+    sort_classes,
     spaced_cells,
     split_cell,
 )
@@ -33,7 +33,7 @@ from .tables.numbers import UNNAMED, mostly_numbers, with_numbers
 
 log = logging.getLogger("ipumae")
 
-_NEEDLESS = re.compile(r"(?<=\d)\.0+$|\.$|^0+(?=\d+(\.0+)?$)")
+_REDUNDANT_ZEROS_AND_DOT = re.compile(r"(?<=\d)\.0+$|\.$|^0+(?=\d+(\.0+)?$)")
 
 
 def looks_multi_label(layout: Layout) -> str | None:
@@ -52,7 +52,7 @@ def looks_multi_label(layout: Layout) -> str | None:
 
 
 def is_multi_label(layout: Layout) -> bool:
-    """Whether the source itself gives lists of labels, and some have not just one."""
+    """Whether the labels are stored as lists, and some list has no label or several."""
     if layout.whole_labels or "label" not in layout.columns:
         return False
     lists = (listed(cell) for value in layout.columns["label"].values for cell in value.split(ROWS))
@@ -75,7 +75,9 @@ def conflicts(layout: Layout) -> dict[int, list[str]]:
     if column is None or layout.whole_labels:
         return {}
     rows = {n: value.split(ROWS) for n, value in enumerate(column.values) if ROWS in value}
-    codes = [n for n, cells in rows.items() if len({appearance(_one(c)) for c in cells}) > 1]
+    codes = [
+        n for n, cells in rows.items() if len({appearance(_single_label(c)) for c in cells}) > 1
+    ]
     found = np.flatnonzero(np.isin(column.codes, codes)).tolist()
     return {row: rows[int(column.codes[row])] for row in found}
 
@@ -89,7 +91,7 @@ def build_dataset(
     rules: Rules = CURRENT,
     regression: bool = False,
 ) -> DataSet:
-    """With `has_pool`, training images that have no label belong to the pool."""
+    """Parse the labels and divide the splits. With `has_pool`, unlabelled images are no error."""
     if regression := regression and labelled:
         if multi_label:
             raise UserError("--regression takes one number for each image. Drop --multi_label.")
@@ -105,7 +107,7 @@ def build_dataset(
         log.warning("Left out as outside the split folders: %s.", _files(listing, ~keep))
     if labelled:
         keep &= _has_label(listing, bool(multi_label), has_pool)
-        keep &= multi_label or _agreed(listing, keep, regression)
+        keep &= multi_label or _without_conflicts(listing, keep, regression)
     rows = np.flatnonzero(keep)
     samples, kept = listing.samples.subset(rows), layout.take(rows)
     if "group" in kept.columns:
@@ -128,7 +130,7 @@ def build_dataset(
 
 
 def check_val_classes(dataset: DataSet, path: str) -> None:
-    """Refuse a validation split on which any model must score nothing."""
+    """Refuse a validation split that shares no class with the training split."""
     if dataset.val is None or not len(dataset.train):
         return
     train, val = (class_counts(x, len(dataset.classes)) > 0 for x in (dataset.train, dataset.val))
@@ -188,8 +190,8 @@ def _has_label(listing: Listing, multi_label: bool, has_pool: bool = False) -> n
     return has
 
 
-def _agreed(listing: Listing, keep: np.ndarray, regression: bool) -> np.ndarray:
-    """bool [N]: which images are not in conflict."""
+def _without_conflicts(listing: Listing, keep: np.ndarray, regression: bool) -> np.ndarray:
+    """bool [N]: False for each image that several rows give different labels."""
     agreed = np.ones(len(keep), bool)
     agreed[list(conflicts(listing.layout))] = False
     if not agreed.all():
@@ -203,7 +205,7 @@ def _agreed(listing: Listing, keep: np.ndarray, regression: bool) -> np.ndarray:
     return agreed
 
 
-def _one(cell: str) -> str:
+def _single_label(cell: str) -> str:
     items = listed(cell)
     return items[0] if items and len(items) == 1 else IGNORED if items == [] else cell
 
@@ -211,11 +213,11 @@ def _one(cell: str) -> str:
 def splitter(
     layout: Layout, multi_label: bool, rules: Rules = CURRENT
 ) -> Callable[[str], list[str]]:
-    """What gives the labels of a cell."""
+    """A function that splits a cell's text into its labels."""
     if layout.whole_labels or not rules.parses_label_lists:
         return separated if multi_label and not layout.whole_labels else lambda cell: [cell]
     if not multi_label:
-        return lambda cell: [_one(cell.partition(ROWS)[0])]
+        return lambda cell: [_single_label(cell.partition(ROWS)[0])]
     cells = [cell for value in layout.columns["label"].values for cell in value.split(ROWS)]
     declared = set(layout.classes)
     spaced = set(spaced_cells(cell for cell in cells if cell not in declared))
@@ -234,8 +236,8 @@ def splitter(
     return lambda value: [name for cell in value.split(ROWS) for name in parts(cell)]
 
 
-def _one_spelling(names: set[str], fixed: Sequence[str]) -> dict[str, str]:
-    """For each name that only looks like another, the plainest of them."""
+def _lookalikes(names: set[str], fixed: Sequence[str]) -> dict[str, str]:
+    """Map each name that looks the same as another to the plainest spelling."""
     chosen: dict[str, str] = {}
     others = {}
     plainest = sorted(names.difference(fixed), key=lambda x: (x != appearance(x), len(x), x))
@@ -254,7 +256,7 @@ def _labels(
     cells = [list(map(composed, split(value))) for value in column.values]
     found = {name for cell in cells for name in cell}
     fixed = [composed(name) for name in layout.classes]
-    if rules.merges_lookalike_labels and (same := _one_spelling(found, fixed)):
+    if rules.merges_lookalike_labels and (same := _lookalikes(found, fixed)):
         cells = [[same.get(name, name) for name in cell] for cell in cells]
         ignore_labels = [same.get(name, name) for name in ignore_labels]
         found -= same.keys()
@@ -265,7 +267,7 @@ def _labels(
             )
     ignored = {*ignore_labels, IGNORED}
     rest = found.difference(fixed, ignored)
-    order = in_order if rules.sorts_classes_as_numbers else sorted
+    order = sort_classes if rules.sorts_classes_as_numbers else sorted
     classes = (*(c for c in fixed if c not in ignored), *order(rest))
     if not classes:
         raise UserError("--ignore_labels leaves no class to learn. Ignore fewer labels.")
@@ -335,12 +337,12 @@ def _warn_of_odd_classes(dataset: DataSet) -> None:
     classes = dataset.classes
     spellings: dict[str, str] = {}
     for name in classes:
-        other = spellings.setdefault(_NEEDLESS.sub("", name.casefold()), name)
+        other = spellings.setdefault(_REDUNDANT_ZEROS_AND_DOT.sub("", name.casefold()), name)
         if other != name:
             log.warning(
                 "%r and %r are two classes. If they are one, spell them alike.", other, name
             )
-    if look_measured(classes):
+    if look_like_measurements(classes):
         log.warning(
             "The labels %s look like measurements. They are taken as %d classes with no order, so "
             "a near miss counts as any other mistake. To predict the number, pass --regression.",
@@ -358,8 +360,8 @@ def _warn_of_odd_classes(dataset: DataSet) -> None:
             log.warning("Nearly every image has a class of its own. %s", doubt)
 
 
-class _Joined(Samples):
-    """The splits of a data set, end to end."""
+class _ConcatSamples(Samples):
+    """The splits of a data set, concatenated."""
 
     _per_sample = (*Samples._per_sample, "places")
 
@@ -396,7 +398,7 @@ def listing_of(dataset: DataSet) -> Listing:
         if all(array is not None for array in arrays):
             values, codes = np.unique(np.concatenate(arrays), axis=0, return_inverse=True)
             texts = map(str, values) if name == "group" else map(cell, values)
-            columns[name] = Column(codes.reshape(-1), ()).reworded(list(texts))
+            columns[name] = Column(codes.reshape(-1), ()).with_values(list(texts))
     if all(part.labels is not None and part.labels.ndim == 2 for part in parts.values()):
         unsure = np.concatenate([np.asarray(part.labels) < 0 for part in parts.values()])
         unsure[unsure.all(axis=1)] = False
@@ -408,4 +410,4 @@ def listing_of(dataset: DataSet) -> Listing:
     layout = Layout(splits.astype(np.int8), columns, classes, whole_labels=single)
     if any(part.has_numbers for part in parts.values()):
         layout = Layout(layout.splits, columns, whole_labels=True, label_name=classes[0])
-    return Listing("the data set", "data set", _Joined(list(parts.values())), layout)
+    return Listing("the data set", "data set", _ConcatSamples(list(parts.values())), layout)

@@ -1,4 +1,4 @@
-"""What a source says about its images, as text, before any setting interprets it."""
+"""A source's images, with their splits and labels as raw text."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a source leaves out, or holds that it should not."""
+"""Finding files that are not read as images: masks, further pages, and unsupported formats."""
 
 from __future__ import annotations
 
@@ -24,20 +24,20 @@ _MASK_END = re.compile(rf"[-_. ]({_MASK_WORDS})([-_]?\d+)?$", re.IGNORECASE)
 _MASK_START = re.compile(rf"({_MASK_WORDS})[-_. ]", re.IGNORECASE)
 _MASK_FOLDER = re.compile(rf"(\w+[-_ ])?({_MASK_WORDS}|ground_?truth)", re.IGNORECASE)
 _IMAGES_FOLDER = re.compile(r"(images|imgs?)(/|$)", re.IGNORECASE)
-_LOOKED_AT, _MASK_VALUES = 16, 24
+_SAMPLED_HEADERS, _MASK_VALUES = 16, 24
 _REMEDIES = {
     "pages": ("equal pages", "If they are stains or bands, pass --pages_as_bands."),
     "frames": ("frames", "To use them all, save each frame as a file of its own."),
 }
 
 
-def unread_formats(ignored: Mapping[str, int]) -> dict[str, str]:
-    """The remedy for each ending among the ignored files that is an image format's."""
+def unsupported_formats(ignored: Mapping[str, int]) -> dict[str, str]:
+    """For each unsupported image suffix among the ignored files, how to convert or read it."""
     return {suffix: remedy for suffix in ignored if (remedy := missing_decoder(suffix))}
 
 
 def mask_patterns(path: str, samples: Samples) -> list[str]:
-    """For --ignore_files, where a fair share of the images are the masks of others."""
+    """--ignore_files patterns for segmentation masks, if they are a fifth of the files or more."""
     names = list(samples.names)
     files = [os.path.splitext(name) for name in names]
     stems = Counter(stem for stem, _ in files)
@@ -62,7 +62,9 @@ def mask_patterns(path: str, samples: Samples) -> list[str]:
             beside.update([f"{apart[folder]}/"] * has_images_folder)
         elif stems[stem] > 1:
             twins[suffix] += 1
-    masks = {x: len(rows) for x, rows in named.items() if x in beside or _are_flat(samples, rows)}
+    masks = {
+        x: len(rows) for x, rows in named.items() if x in beside or _look_like_masks(samples, rows)
+    }
     if 5 * sum(masks.values()) >= len(files):
         log.warning(
             f"Left out {sum(masks.values()):,} images of {path} as masks of the others: "
@@ -79,8 +81,8 @@ def mask_patterns(path: str, samples: Samples) -> list[str]:
     return []
 
 
-def _are_flat(samples: Samples, rows: list[int]) -> bool:
-    """Whether a few values fill these images. A class of photos may be called "mask" too."""
+def _look_like_masks(samples: Samples, rows: list[int]) -> bool:
+    """Whether these images have few distinct values. A class of photos may be called "mask" too."""
     shares = []
     for row in () if samples.in_order_only else rows[:: -(-len(rows) // 4)]:
         with contextlib.suppress(OSError, BadImage):
@@ -90,8 +92,8 @@ def _are_flat(samples: Samples, rows: list[int]) -> bool:
 
 
 def warn_of_pages(samples: Samples, max_pixels: int) -> None:
-    """From the headers of a few images."""
-    places = np.unique(np.linspace(0, len(samples) - 1, _LOOKED_AT).astype(int)).tolist()
+    """Warn of multi-page and multi-frame files, from the headers of a few images."""
+    places = np.unique(np.linspace(0, len(samples) - 1, _SAMPLED_HEADERS).astype(int)).tolist()
     headers = {}
     for index in () if samples.decoded or samples.in_order_only else places:
         with contextlib.suppress(OSError, BadImage):
@@ -102,7 +104,7 @@ def warn_of_pages(samples: Samples, max_pixels: int) -> None:
 
 
 def warn_of_unread(kind: str, samples: Samples, counts: Mapping[int, int], of: str = "") -> None:
-    """`counts` are the "pages" or "frames" of some images, by index."""
+    """Warn that only the first is read. `counts` are some images' "pages" or "frames", by index."""
     several = [index for index, count in counts.items() if count > 1]
     if several:
         what, remedy = _REMEDIES[kind]

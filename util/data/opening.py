@@ -1,4 +1,4 @@
-"""Telling which form of data set a path names, and opening it."""
+"""Opening a path as a data set, whether it is a folder, a table, an archive or a pack."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ from .dataset import DataSet
 from .folders.folder_tables import candidates, with_tables
 from .folders.layout import folder_layout
 from .folders.patterns import expand
-from .folders.storage import PASSING, FileSamples, file_size, outage, pauses
-from .folders.walk import Found, ending, has_image_signature, is_image_name, is_special, walk
+from .folders.storage import TRANSIENT_ERRORS, FileSamples, file_size, outage, retry_delays
+from .folders.walk import FolderFiles, ending, has_image_signature, is_image_name, is_special, walk
 from .labels import build_dataset, combines_labels
 from .listing import Listing
-from .omissions import mask_patterns, unread_formats
+from .omissions import mask_patterns, unsupported_formats
 from .pack.reader import DATA, INDEX, MANIFEST, check_nodata, is_pack, list_pack
 from .samples import MISSING, Samples
 from .strings import Names, some, under_one_folder
@@ -40,10 +40,10 @@ from .tables.table_files import KINDS, TABLE_SUFFIXES
 
 log = logging.getLogger("ipumae")
 
-_UNREAD_ARCHIVES = (".tar.zst", ".7z", ".rar")
+_UNSUPPORTED_ARCHIVES = (".tar.zst", ".7z", ".rar")
 #: The endings of each kind of file that holds many images, in order of preference.
 _CONTAINERS = ((".tar",), (".parquet",), (".npz",), ARCHIVE_SUFFIXES)
-_OF_FILES = ("folder", "files", "zip", "tar shards")
+_FORMS_WITH_FOLDERS = ("folder", "files", "zip", "tar shards")
 _SEPARATOR_NAMES = {"space": None, " ": None, "tab": "\t", "comma": ",", "semicolon": ";"}
 
 
@@ -106,7 +106,7 @@ def list_source(path: str, choices: Choices | None = None) -> Listing:
     ignored = tuple(x for x in choices.ignore_files if x.lower() != "none")
     listing = _listed(path, choices.but(ignore_files=ignored))
     keeps_masks = len(ignored) < len(choices.ignore_files) or not choices.rules.skips_masks
-    may_have_masks = listing.form in _OF_FILES and not keeps_masks
+    may_have_masks = listing.form in _FORMS_WITH_FOLDERS and not keeps_masks
     if may_have_masks and (masks := mask_patterns(path, listing.samples)):
         return _listed(path, choices.but(ignore_files=(*ignored, *masks)))
     return listing
@@ -114,7 +114,7 @@ def list_source(path: str, choices: Choices | None = None) -> Listing:
 
 def _listed(path: str, choices: Choices) -> Listing:
     try:
-        listing = _list_patiently(path, choices)
+        listing = _list_with_retry(path, choices)
     except MemoryError:
         raise UserError(f"listing {path} needs more memory than this job has.") from None
     except OSError as error:
@@ -123,7 +123,7 @@ def _listed(path: str, choices: Choices) -> Listing:
             "Check its permissions, or move it out of the data set."
         ) from error
     if not len(listing.samples):
-        raise UserError(f"{path} holds no images. {_what_it_has(listing.ignored)}")
+        raise UserError(f"{path} holds no images. {_remedy_for_no_images(listing.ignored)}")
     if listing.form != "folder" and choices.ignore_files:
         rows = np.flatnonzero(~choices.ignores(listing.samples.names))
         _note_ignored(path, len(listing.samples), len(rows), choices)
@@ -135,13 +135,17 @@ def _listed(path: str, choices: Choices) -> Listing:
         *(f"{len(listing.samples):,}", path, listing.form, f"{sum(listing.ignored.values()):,}"),
         f": {by_ending(listing.ignored)}" if listing.ignored else "",
     )
-    for suffix, remedy in unread_formats(listing.ignored).items():
+    for suffix, remedy in unsupported_formats(listing.ignored).items():
         count = f"{listing.ignored[suffix]:,}"
         log.warning("Left out %s %s images, which cannot be read: %s.", count, suffix, remedy)
     layout = listing.layout
-    if listing.form in _OF_FILES and layout.whole_labels and choices.rules.knows_no_label_folders:
+    if (
+        listing.form in _FORMS_WITH_FOLDERS
+        and layout.whole_labels
+        and choices.rules.knows_no_label_folders
+    ):
         labels = layout.columns["label"]
-        labels = labels.reworded(
+        labels = labels.with_values(
             ["" if x.lower() in NO_LABEL_FOLDERS else x for x in labels.values]
         )
         layout = layout.with_column("label", labels)
@@ -152,8 +156,8 @@ def by_ending(ignored: Mapping[str, int]) -> str:
     return some((f"{count:,} {name}" for name, count in Counter(ignored).most_common()), 12)
 
 
-def _what_it_has(ignored: Mapping[str, int]) -> str:
-    remedies = "".join(f"For {x}: {remedy}. " for x, remedy in unread_formats(ignored).items())
+def _remedy_for_no_images(ignored: Mapping[str, int]) -> str:
+    remedies = "".join(f"For {x}: {remedy}. " for x, remedy in unsupported_formats(ignored).items())
     return remedies or f"Give {KINDS}."
 
 
@@ -168,7 +172,7 @@ def _note_ignored(path: str, before: int, after: int, choices: Choices) -> None:
 
 
 def _with_separator(listing: Listing, choices: Choices) -> Listing:
-    """With each cell as a list, so that a pack keeps the choice."""
+    """Split the cells at --label_separator and store them as lists, so that a pack keeps that."""
     layout, mark = listing.layout, choices.label_separator
     if not mark or not choices.labelled or layout.label_problem:
         return listing
@@ -181,26 +185,30 @@ def _with_separator(listing: Listing, choices: Choices) -> Listing:
         return cell if not cell or listed(cell) is not None else as_list(filter(None, parts))
 
     column = layout.columns["label"]
-    column = column.reworded([ROWS.join(map(as_items, x.split(ROWS))) for x in column.values])
+    column = column.with_values([ROWS.join(map(as_items, x.split(ROWS))) for x in column.values])
     return dataclasses.replace(listing, layout=layout.with_column("label", column))
 
 
-def _list_patiently(path: str, choices: Choices) -> Listing:
-    """Again from the start if the storage blinked. A path that was never seen gets no wait."""
-    waits, since, seen = pauses(), None, _moved_at(path)
+def _list_with_retry(path: str, choices: Choices) -> Listing:
+    """List again after a transient storage error. A path that never existed fails at once."""
+    waits, since, seen = retry_delays(), None, _change_time(path)
     while True:
-        before = _moved_at(path)
+        before = _change_time(path)
         try:
             listing = _list(path, choices)
-            if not _came_back(listing.samples) and (seen is None or os.path.exists(path)):
+            if not _missing_file_is_back(listing.samples) and (
+                seen is None or os.path.exists(path)
+            ):
                 listing.samples.retry_seconds = choices.retry_seconds
                 return listing
             error: Exception = OSError("its files come and go")
         except (OSError, UserError) as failure:
             causes = (failure, failure.__cause__ or failure.__context__)
-            is_passing = any(getattr(cause, "errno", None) in PASSING for cause in causes)
-            has_moved = seen is not None and (before is None or _moved_at(path) != before)
-            if not (is_passing or has_moved):
+            is_transient = any(
+                getattr(cause, "errno", None) in TRANSIENT_ERRORS for cause in causes
+            )
+            has_moved = seen is not None and (before is None or _change_time(path) != before)
+            if not (is_transient or has_moved):
                 raise
             error = failure
         since = since or time.monotonic()
@@ -209,8 +217,8 @@ def _list_patiently(path: str, choices: Choices) -> Listing:
         time.sleep(next(waits))
 
 
-def _moved_at(path: str) -> int | None:
-    """A time that renaming it changes, if it is a folder or a file. None if it is not there."""
+def _change_time(path: str) -> int | None:
+    """The path's ctime, which a rename changes. None if it does not exist."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -218,7 +226,7 @@ def _moved_at(path: str) -> int | None:
     return 0 if stat.S_ISFIFO(status.st_mode) else status.st_ctime_ns
 
 
-def _came_back(samples: Samples) -> bool:
+def _missing_file_is_back(samples: Samples) -> bool:
     """Whether a file that was listed as missing is there now."""
     missing = np.flatnonzero(samples.sizes == MISSING).tolist()
     return any(os.path.isfile(samples.name(row)) for row in missing)
@@ -272,22 +280,22 @@ def _list_folder(path: str, choices: Choices) -> Listing:
     return Listing(path, "folder", samples, layout, ignored)
 
 
-def _hint(path: str, found: Found) -> str:
+def _hint(path: str, found: FolderFiles) -> str:
     files = [os.path.join(path, name) for name in sorted(found.others)]
     for file in files:
-        if file.lower().endswith(_UNREAD_ARCHIVES):
+        if file.lower().endswith(_UNSUPPORTED_ARCHIVES):
             return str(compressed_error(file))
         if os.path.basename(file) in (MANIFEST, INDEX, DATA):
             return f"If {os.path.dirname(file)} is a pack, pass that folder."
-    if (tables := candidates(found)) and not unread_formats(found.ignored):
+    if (tables := candidates(found)) and not unsupported_formats(found.ignored):
         table = os.path.join(path, tables[0])
         return f"If its images lie elsewhere, pass {table} itself, with --image_root."
     examples = f"It has files such as {some(files, 3)}. " if files else ""
-    return examples + _what_it_has(found.ignored)
+    return examples + _remedy_for_no_images(found.ignored)
 
 
 def _containers(root: str, files: list[str]) -> list[str]:
-    """Those of the one kind that holds the images, if there is any."""
+    """The tar, Parquet, .npz or zip files among `files`, of the first kind that has images."""
     for suffixes in _CONTAINERS:
         found = [file for file in files if file.lower().endswith(suffixes)]
         if found and os.path.basename(found[0]) == INDEX:
@@ -310,9 +318,9 @@ def _list_containers(path: str, root: str, names: list[str], choices: Choices) -
 
 
 def _list_files(path: str, files: list[str], choices: Choices) -> Listing:
-    """Containers, images or tables that are named one by one."""
+    """List the archives, images or tables that a file name or a pattern matched."""
     for file in files:
-        if file.lower().endswith(_UNREAD_ARCHIVES):
+        if file.lower().endswith(_UNSUPPORTED_ARCHIVES):
             raise compressed_error(file)
     images = [file for file in files if is_image_name(file, choices.rules)]
     if files == [path] and os.path.isfile(path) and has_image_signature(path):

@@ -1,4 +1,4 @@
-"""The unlabelled images of a self-training run, kept apart from those that score it."""
+"""The unlabelled pool for self-training, without any validation or test image."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _named(samples: Samples, parts: Sequence[Samples]) -> np.ndarray:
 
 
 def _in_groups_of(listing: Listing, members: np.ndarray) -> np.ndarray:
-    """Another image of a patient who is scored would leak as a copy does."""
+    """Extend `members` to their groups: another image of a test patient leaks as a copy does."""
     groups = listing.layout.columns.get("group")
     if groups is None:
         return members
@@ -58,7 +58,7 @@ def _in_groups_of(listing: Listing, members: np.ndarray) -> np.ndarray:
 
 
 def _copies(samples: Samples, scored: Sequence[Samples]) -> np.ndarray:
-    """Which have a scored image's bytes; or its pixels, where either side is stored decoded."""
+    """bool [N]: the duplicates of a scored image, by bytes, or by pixels if one is decoded."""
     found = np.zeros(len(samples), bool)
     for part in scored:
         by_pixels = samples.decoded or part.decoded

@@ -1,4 +1,4 @@
-"""Images as a Python program has them: paths, Pillow images, arrays and files' bytes."""
+"""The images that the Python API takes: paths, Pillow images, arrays and encoded bytes."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class _GivenSamples(Samples):
 
 
 def _from_pillow(image: Image.Image) -> Payload:
-    """What the image's file would give: upright, at its own depth, and with its alpha."""
+    """Convert it as its file would be decoded: upright, at its own depth, and with its alpha."""
     image = ImageOps.exif_transpose(image) or image
     if image.mode == "F" or image.mode.startswith("I"):
         pixels = np.asarray(image)

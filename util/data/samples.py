@@ -50,7 +50,7 @@ class Samples(abc.ABC):
         return self.labels is not None and self.labels.dtype.kind == "f"
 
     def name(self, index: int) -> str:
-        """The path that people see."""
+        """The path to show in messages and results."""
         return os.path.join(self.root, self.names[index])
 
     def file_of(self, index: int) -> str | None:
@@ -65,7 +65,7 @@ class Samples(abc.ABC):
         """
 
     def without_retry(self: S) -> S:
-        """The same samples, for a picture or a message that is not worth a wait."""
+        """A copy whose reads fail at once, for previews and error messages."""
         hasty = copy.copy(self)
         hasty.retry_seconds = 0
         return hasty

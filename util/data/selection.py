@@ -20,7 +20,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Selection:
-    """Images go by their names inside their source, so the data may be moved."""
+    """Images are identified by their relative names, so the data may be moved."""
 
     #: Of --data_path, and of --unlabelled.
     train: Sequence[str]
@@ -57,7 +57,7 @@ class Selection:
             ) from error
 
     def applied_to(self, data: DataSet) -> DataSet:
-        """With no validation or test split: the fit scores its runs itself."""
+        """The selected images of `data`, with no val or test split: the fit scores its runs."""
         chosen = DataSet(_named(data.train, self.train), None, None, data.classes)
         if data.pool is None or not self.pool:
             return dataclasses.replace(chosen, pool=data.pool)

@@ -1,4 +1,4 @@
-"""Seeded, stratified choices of samples."""
+"""Seeded, stratified validation splits and label subsets."""
 
 from __future__ import annotations
 
@@ -56,12 +56,12 @@ def label_order(samples: Samples, seed: int) -> np.ndarray:
 
 
 def lots_of(names: Iterable[str]) -> np.ndarray:
-    """A number for each image that looks random, and that no other image or seed changes."""
+    """A pseudo-random number for each image, which depends only on its name."""
     return np.array([zlib.crc32(ascii(name).encode()) for name in names], np.int64)
 
 
 def strata_of(samples: Samples, fraction: float = 0.5) -> np.ndarray:
-    """A number for each sample: 0 if it is ignored, else by its label, or by its rarest one.
+    """Each sample's stratum: 0 if it is ignored, else from its label, or its rarest one.
 
     Numbers go by quantile, in so few bands that `fraction` of each is at least one sample.
     """
@@ -109,7 +109,7 @@ def _hold_samples(strata: np.ndarray, fraction: float, rng: np.random.Generator)
 def _hold_groups(
     strata: np.ndarray, groups: np.ndarray, fraction: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """Take, in a random order, each group that brings the classes nearer to their shares."""
+    """Greedily hold out each group that brings the classes nearer to their target shares."""
     groups = np.unique(groups, return_inverse=True)[1]
     sizes = np.bincount(strata).tolist()
     pairs, counts = np.unique((groups * len(sizes) + strata)[strata > 0], return_counts=True)

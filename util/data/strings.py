@@ -1,4 +1,4 @@
-"""Many strings in little memory."""
+"""Compact storage for many strings, and helpers for lists of names."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Names:
 
 @dataclass(frozen=True)
 class Column:
-    """A cell of text for each sample, with each distinct text held once."""
+    """A categorical column: one text for each sample, stored as codes into the distinct texts."""
 
     codes: np.ndarray  # int32 [N], into `values`.
     values: tuple[str, ...]
@@ -63,8 +63,8 @@ class Column:
         used, codes = np.unique(self.codes[rows], return_inverse=True)
         return Column(codes.astype(np.int32), tuple(self.values[code] for code in used))
 
-    def reworded(self, texts: Sequence[str]) -> Column:
-        """With a new text for each of `values`."""
+    def with_values(self, texts: Sequence[str]) -> Column:
+        """A copy in which each of `values` is replaced by the matching one of `texts`."""
         new = Column.of(texts)
         return Column(new.codes[self.codes], new.values)
 

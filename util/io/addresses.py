@@ -8,13 +8,13 @@ _ADDRESS = re.compile(r"([a-zA-Z][\w+.-]*://)(?:[^/]*@)?([^?#]*)(?:[?#].*)?", re
 
 
 class Address(str):
-    """As text it has no secret. Only a download asks for the `whole`."""
+    """A URL whose text has no password or query. Downloads use `whole`."""
 
     whole: str
 
 
 def concealed(text: str) -> str:
-    """Any other text is returned as it is."""
+    """An `Address` if `text` is a URL with a password or query, and else `text` itself."""
     match = _ADDRESS.fullmatch(text)
     if match is None or match[1] + match[2] == text:
         return text

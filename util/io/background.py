@@ -1,4 +1,4 @@
-"""Writing files while the caller gets on with its work."""
+"""Writing files on a background thread."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ Job = Callable[[], object]
 
 
 class BackgroundWriter:
-    """Does its jobs in order, on a thread that lives only while there are some."""
+    """Runs jobs in order, on a thread that exists only while some are waiting."""
 
     def __init__(self) -> None:
         self._lock, self._idle = threading.Lock(), threading.Event()
@@ -19,7 +19,7 @@ class BackgroundWriter:
         self._error: Exception | None = None
 
     def submit(self, name: str, job: Job) -> None:
-        """It takes the place of a waiting job of that name, which bounds the memory held."""
+        """Queue a job. It replaces a waiting job of that name, which bounds the memory held."""
         with self._lock:
             self._failed.pop(name, None)
             self._waiting[name] = job
@@ -44,7 +44,7 @@ class BackgroundWriter:
                         self._failed[name] = job
 
     def wait(self, seconds: float | None = None) -> None:
-        """Until all is written, or for this long. Raises the first error since the last call."""
+        """Wait for all jobs, or for `seconds`. Raises the first error since the last call."""
         self._idle.wait(seconds)
         with self._lock:
             error, self._error = self._error, None
@@ -52,7 +52,7 @@ class BackgroundWriter:
             raise error
 
     def try_again(self) -> None:
-        """The jobs that have failed."""
+        """Queue the failed jobs again."""
         self._idle.wait()
         self._error = None
         for name, job in list(self._failed.items()):

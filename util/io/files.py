@@ -1,4 +1,4 @@
-"""Files that are whole or absent, whenever the process dies."""
+"""Atomic file writes, JSON output and format versions."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def cache_folder() -> Path:
-    """Where this user's files that can be made again are kept. It may not exist yet."""
+    """This user's cache folder. It may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ipumae"
 
 

@@ -66,7 +66,7 @@ class Part:
 
 
 class Journal:
-    """Made by `journal_of`."""
+    """An append-only file of a job's finished batches. Open it with `journal_of`."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path, self._file, self._synced = path, file, time.monotonic()
@@ -74,7 +74,7 @@ class Journal:
         self.is_spent = not os.fstat(file.fileno()).st_size
 
     def resume(self, job: Mapping[str, str], holds: Callable[[Part], bool]) -> None:
-        """Keep the parts up to the first that no longer `holds`, and none of another job."""
+        """Keep the stored parts while `holds` accepts them. Those of another job are dropped."""
         file = self._file
         with writing(self.path):
             earlier = self._job()
@@ -105,7 +105,7 @@ class Journal:
         self.is_spent = self.is_spent and not part.rows
 
     def parts(self) -> Iterator[Part]:
-        """From the start, one at a time."""
+        """Read the stored parts from the start, up to the first damaged one."""
         file, size = self._file, os.fstat(self._file.fileno()).st_size
         self._job()
         while len(lengths := file.read(_LENGTHS.size)) == _LENGTHS.size:
@@ -118,7 +118,7 @@ class Journal:
             yield Part(**json.loads(text), values=values)
 
     def _job(self) -> dict[str, Any]:
-        """That of the first line, or none if the line is not whole."""
+        """The job that the first line describes; empty if that line is incomplete."""
         self._file.seek(0)
         line = self._file.readline(_LONGEST_HEADER)
         if not _START.startswith(line[: len(_START)].rstrip(b"\0")):

@@ -1,4 +1,4 @@
-"""Which files we wrote, so that none of a user's own, or with their edits, is replaced."""
+"""Checksums of the files that we wrote, so that a user's own or edited file is not replaced."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .files import cache_folder, write_text
 
 
 def remember(path: Path) -> None:
-    """Without a cache there is no record, and so the file is taken for the user's."""
+    """Record that we wrote `path`. If the cache is unwritable, it will count as the user's."""
     with contextlib.suppress(UserError, OSError):
         write_text(_record(path), _digest(path))
 

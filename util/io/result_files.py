@@ -28,7 +28,7 @@ log = logging.getLogger("ipumae")
 
 
 def check_writable(path: Path, suffixes: Sequence[str]) -> None:
-    """Refuse now what could not be written after hours of work."""
+    """Check the output path now, and not after hours of work."""
     with writing(path):
         if path.suffix.lower() not in suffixes or (path.exists() and not path.is_file()):
             raise UserError(f"--output {path} must name a {' or '.join(suffixes)} file.")
@@ -103,7 +103,7 @@ def _array(
 
 
 def marked(mark: str) -> PngImagePlugin.PngInfo:
-    """An editor that saves the picture again puts its own name there, or none."""
+    """PNG metadata that marks a picture as ours. An editor replaces it when it saves."""
     notes = PngImagePlugin.PngInfo()
     notes.add_text("Software", mark)
     return notes

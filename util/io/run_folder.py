@@ -1,4 +1,4 @@
-"""A run's folder: who may write in it, and what it holds."""
+"""A run's folder: its lock, its checkpoints and its config."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from .files import PARTIAL_SUFFIX, write_text, writing
 from .lock import locked
 
 CONFIG_VERSION = 1
-MEETING_PREFIX = ".meeting-"
-_STALE_MEETING_S = 3600
+RENDEZVOUS_PREFIX = ".meeting-"
+_STALE_RENDEZVOUS_S = 3600
 _REPLACED = ("config.yml", "summary.json", "split.json", "scores.json", "report.html")
 
 
@@ -31,7 +31,7 @@ def claimed(folder: Path) -> Iterator[None]:
 
 
 def _refuse_others_files(folder: Path) -> None:
-    """A project's own folder may well have files of the names that a run writes."""
+    """Refuse a folder that is not a run's, but has files with the names that a run writes."""
     is_run = "task" in read_document(folder / "summary.json") or checkpoints_in(folder)
     if is_run or (folder / "fit.json").exists():
         return
@@ -48,9 +48,9 @@ def _sweep(folder: Path) -> None:
         for leftover in [*place.glob(f".*{PARTIAL_SUFFIX}"), *place.glob(".tmp??????")]:
             if leftover.is_file():
                 leftover.unlink(missing_ok=True)
-    for leftover in folder.glob(f"{MEETING_PREFIX}*"):  # A young one may be this job's own.
+    for leftover in folder.glob(f"{RENDEZVOUS_PREFIX}*"):  # A young one may be this job's own.
         with contextlib.suppress(FileNotFoundError):
-            if time.time() - leftover.stat().st_mtime > _STALE_MEETING_S:
+            if time.time() - leftover.stat().st_mtime > _STALE_RENDEZVOUS_S:
                 leftover.unlink()
 
 
@@ -59,7 +59,7 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """The oldest first."""
+    """The run's checkpoints, the oldest first."""
     return sorted(folder.glob(f"checkpoints/step-{'[0-9]' * 8}.safetensors"))
 
 
@@ -78,7 +78,7 @@ def holds_training(folder: Path) -> bool:
 
 
 def write_config(folder: Path, task: str, settings: Mapping[str, Any]) -> None:
-    """`config` and `resume` are left out: they say where this call began, not what the run is."""
+    """Write config.yml, without `config` and `resume`, which describe only this call."""
     kept = {k: v for k, v in settings.items() if k not in ("config", "resume", "local_rank")}
     document = {"format_version": CONFIG_VERSION, "task": task, **kept}
     text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, allow_unicode=True)

@@ -83,7 +83,7 @@ def _laid_out(tensors: Mapping[str, Tensor], text: str) -> tuple[bytes, list[Any
 
 
 def has_header(path: str | Path) -> bool:
-    """Whether a safetensors file is ours. Either sign will do, since damage may hide the other."""
+    """Whether we wrote this safetensors file. One sign will do, as damage may hide the other."""
     with _reading(path) as file:
         start = _start(file, path)
     return _MARK in start or f'"{_KEY}"'.encode() in start

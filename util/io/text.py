@@ -39,7 +39,7 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
 
 
 def read_up_to(file: IO[bytes], most: int) -> bytes:
-    """In pieces, since `file.read(most)` would reserve all that memory first."""
+    """Read at most `most` bytes, in pieces: `file.read(most)` would allocate them all first."""
     whole = io.BytesIO()
     while piece := file.read(min(1 << 20, most - whole.tell())):
         whole.write(piece)
@@ -61,7 +61,7 @@ def decode_text(data: bytes, path: str | os.PathLike[str]) -> str:
 
 
 def _unicode_forms(head: bytes) -> list[str]:
-    """With a wider choice, the library misreads short UTF-8 and swaps the bytes of UTF-16."""
+    """The encodings to try. Given more, the library misreads short UTF-8, UTF-16 and cp1252."""
     wide = "utf_16_le" if head[1::2].count(0) > head[::2].count(0) else "utf_16_be"
     return ["utf_16", "utf_32", wide if head.count(0) > len(head) // 8 else "utf_8"]
 
@@ -72,5 +72,5 @@ def spreadsheet_safe(text: str) -> str:
 
 
 def from_spreadsheet(cell: str) -> str:
-    """The text that `spreadsheet_safe` was given."""
+    """The inverse of `spreadsheet_safe`."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell

@@ -1,4 +1,4 @@
-"""The clock that time limits go by. It stands still while a compiler runs."""
+"""The clock for time limits. It does not count the time spent compiling."""
 
 from __future__ import annotations
 

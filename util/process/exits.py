@@ -51,7 +51,7 @@ def code_of(error: BaseException) -> int:
 
 
 def skip_exit_hooks() -> None:
-    """For when one of them would wait for a rank that is not coming."""
+    """Exit without running atexit hooks, one of which would wait for a rank that has failed."""
     global _hurry
     _hurry = True
 

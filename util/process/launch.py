@@ -1,4 +1,4 @@
-"""Where this process stands in its job, as its launcher tells it."""
+"""This process's rank and world size, from torchrun's, MPI's or SLURM's variables."""
 
 from __future__ import annotations
 

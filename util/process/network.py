@@ -1,4 +1,4 @@
-"""Which of this host's networks the ranks should talk over."""
+"""Choosing the network interface for gloo."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ROUTES = Path("/proc/net/route")
 
 
 def gloo_interface(launch: Launch) -> str | None:
-    """Gloo offers its peers the address of this host's name, which is often a loopback one."""
+    """A value for GLOO_SOCKET_IFNAME, if gloo would offer other hosts a loopback address."""
     master = os.environ.get("MASTER_ADDR", "")
     on_one_host = launch.local_size == launch.size or _is_loopback(master)
     if on_one_host or sys.platform != "linux" or "GLOO_SOCKET_IFNAME" in os.environ:
@@ -46,7 +46,7 @@ def _default_interface() -> str | None:
 
 
 def _own_address() -> str:
-    """As in gloo, that is loopback if the host's name has no address that can be listened on."""
+    """The address that gloo would use: the host name's, or loopback if that cannot be bound."""
     with contextlib.suppress(OSError), socket.socket() as probe:
         probe.bind((_address(socket.gethostname()), 0))
         return str(probe.getsockname()[0])

@@ -1,4 +1,4 @@
-"""The processes of one job, and what they tell each other on the host (always over gloo)."""
+"""Host-side collectives between the ranks of a job, always over gloo."""
 
 from __future__ import annotations
 
@@ -20,21 +20,21 @@ from ..errors import Failure, UserError
 from .exits import show, skip_exit_hooks
 from .launch import Launch
 from .network import gloo_interface
-from .rendezvous import fresh_store, saying_who_is_awaited
+from .rendezvous import fresh_store, warning_if_slow
 from .signals import Interrupted
 
 T = TypeVar("T")
 _LOST_PEER = ("gloo", "nccl", "connection closed", "connection reset", "timed out")
-_RIDING_VALUES = 7  # So many numbers travel with a roll call, and cost no second exchange.
-_CONFESSING_S = 120
+_INLINE_VALUES = 7  # So many numbers travel with a check-in, and cost no second exchange.
+_REPORT_FAILURE_S = 120
 _STACK_LINE = re.compile(r"frame #|Exception raised from|C\+\+ CapturedTraceback|#\d+ ")
 
 
 class Ranks:
-    """With one process, every method is the obvious local operation.
+    """Collectives that also pass on failures. With one process, each is a local operation.
 
-    Each exchange begins with a roll call of one fixed shape. So a rank that has failed can answer
-    whichever exchange the others come to next: see `together`.
+    Each collective begins with a check-in: an all-reduce of one fixed shape. A rank that has failed
+    can therefore join whichever collective the others reach next: see `together`.
     """
 
     def __init__(self, launch: Launch | None = None) -> None:
@@ -44,18 +44,18 @@ class Ranks:
         self._agreed: BaseException | None = None
 
     def largest(self, values: Sequence[float]) -> list[float]:
-        if self.size > 1 and len(values) <= _RIDING_VALUES:
-            return self._roll_call(values)
+        if self.size > 1 and len(values) <= _INLINE_VALUES:
+            return self._check_in(values)
         return self._reduce(values, "MAX")
 
     def summed(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, "SUM")
 
     def gathered(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """All-gather: every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            self._roll_call()
+            self._check_in()
             dist.all_gather_object(values, value)
         return values
 
@@ -63,7 +63,7 @@ class Ranks:
         """One rank's value, on every rank. This suits large ones, which `gathered` would pad."""
         message = [value]
         if self.size > 1:
-            self._roll_call()
+            self._check_in()
             dist.broadcast_object_list(message, rank)
         return message[0]
 
@@ -86,14 +86,14 @@ class Ranks:
     def _reduce(self, values: Sequence[float], operation: str) -> list[float]:
         if self.size == 1:
             return list(values)
-        self._roll_call()
+        self._check_in()
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
         return tensor.tolist()
 
     @contextlib.contextmanager
     def together(self, reachable: Callable[[], bool]) -> Iterator[None]:
-        """What one rank raises in this block, all raise, so that they can still save as one.
+        """If one rank raises in this block, all do, so that they can still save a checkpoint.
 
         `reachable` says that the others are not waiting in the device's own collective calls.
         """
@@ -104,35 +104,35 @@ class Ranks:
             if self.size == 1 or error is self._agreed or is_lost_contact(error) or not reachable():
                 raise
             with contextlib.suppress(RuntimeError):  # Then its own error is the one to show.
-                self._roll_call(error=error)
+                self._check_in(error=error)
             raise
 
     def has_agreed_on(self, error: BaseException) -> bool:
         """Whether every rank has raised this at the same point."""
         return self.size == 1 or error is self._agreed
 
-    def _roll_call(
+    def _check_in(
         self, values: Sequence[float] = (), error: BaseException | None = None
     ) -> list[float]:
-        padding = [0] * (_RIDING_VALUES - len(values))
+        padding = [0] * (_INLINE_VALUES - len(values))
         tensor = torch.tensor([error is not None, *values, *padding], dtype=torch.float64)
         work: Any = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True)
-        work.wait(*([timedelta(seconds=_CONFESSING_S)] if error else []))
+        work.wait(*([timedelta(seconds=_REPORT_FAILURE_S)] if error else []))
         failed, *largest = tensor.tolist()
         if failed:
             errors: list[Any] = [None] * self.size
-            dist.all_gather_object(errors, error and _portable(error, self.rank))
+            dist.all_gather_object(errors, error and _picklable(error, self.rank))
             failures = [x.shared() for x in errors if isinstance(x, Failure)]
             self._agreed = failures[0] if failures else Interrupted()
             raise self._agreed from error
         return largest[: len(values)]
 
 
-def _portable(error: BaseException, rank: int) -> BaseException:
+def _picklable(error: BaseException, rank: int) -> BaseException:
     if isinstance(error, (Failure, Interrupted)):
         return error
-    story = "".join(traceback.format_exception(type(error), error, error.__traceback__))
-    return Failure(f"rank {rank} failed:\n{story}")
+    trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    return Failure(f"rank {rank} failed:\n{trace}")
 
 
 def is_lost_contact(error: BaseException) -> bool:
@@ -141,7 +141,7 @@ def is_lost_contact(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def joined(launch: Launch, folder: Path, timeout_s: float) -> Iterator[Ranks]:
-    """Work with the other ranks. They meet once, and stay in touch until the process exits.
+    """Join the process group, which is created once and lasts until the process exits.
 
     A launcher kills every rank as soon as one exits. So none leaves before the others have
     finished, and one that fails alone prints its cause before the others can miss it.
@@ -150,7 +150,7 @@ def joined(launch: Launch, folder: Path, timeout_s: float) -> Iterator[Ranks]:
         yield Ranks()
         return
     if not dist.is_initialized():
-        _meet(launch, folder, timeout_s)
+        _init_process_group(launch, folder, timeout_s)
     ranks = Ranks(launch)
     try:
         yield ranks
@@ -178,8 +178,8 @@ def _broken_contact(error: BaseException, timeout_s: float) -> str:
     )
 
 
-def _meet(launch: Launch, folder: Path, timeout_s: float) -> None:
-    """At the launcher's address, or else through files in `folder`."""
+def _init_process_group(launch: Launch, folder: Path, timeout_s: float) -> None:
+    """Rendezvous at MASTER_ADDR, or else through files in `folder`."""
     # Its default arguments would keep the default group alive, if it were imported any later.
     import torch.distributed.optim  # noqa: F401
 
@@ -192,12 +192,12 @@ def _meet(launch: Launch, folder: Path, timeout_s: float) -> None:
     options: dict[str, Any] = {"rank": launch.rank, "world_size": launch.size}
     options["timeout"] = timedelta(seconds=timeout_s)
     if not ("MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ):
-        with saying_who_is_awaited(launch):
+        with warning_if_slow(launch):
             store = fresh_store(folder, launch, timeout_s)
         options["store"] = dist.FileStore(str(store), launch.size)
         options["store"].set_timeout(options["timeout"])
     try:
-        with saying_who_is_awaited(launch):
+        with warning_if_slow(launch):
             dist.init_process_group("gloo", **options)
     except (RuntimeError, TimeoutError) as error:
         raise Failure(
@@ -210,12 +210,12 @@ def _meet(launch: Launch, folder: Path, timeout_s: float) -> None:
 
 @functools.lru_cache(maxsize=None)
 def group_of(members: range, backend: str, timeout_s: float) -> Any:
-    """Made once for all the runs of a process, since each NCCL group keeps GPU memory."""
+    """A process group, cached across runs because each NCCL group keeps GPU memory."""
     return dist.new_group(list(members), timedelta(seconds=timeout_s), backend)
 
 
 def leave() -> None:
-    """A group that is still open when the interpreter ends can abort it."""
+    """Destroy the process groups. One that is open when the interpreter ends can abort it."""
     if dist.is_initialized():
         # Gloo's threads need the GIL to free their last tensors. On torch 2.0 a group that dies
         # joins them with the GIL held, whereas a backend lets go of it. So the backends die last.
@@ -231,6 +231,6 @@ def leave() -> None:
 
 
 def _cause(error: BaseException) -> str:
-    """Without its C++ stack. NCCL gives the real cause on the last line."""
+    """The error's text without its C++ stack. NCCL gives the real cause on the last line."""
     lines = map(str.strip, str(error).splitlines())
     return " ".join(line for line in lines if line and not _STACK_LINE.match(line))

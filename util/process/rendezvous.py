@@ -1,4 +1,4 @@
-"""How ranks that were given no address find each other: through files in a shared folder."""
+"""Rendezvous through files in a shared folder, for ranks that have no MASTER_ADDR."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Callable, Iterator
 
 from ..errors import Failure
 from ..io.files import write_text
-from ..io.run_folder import MEETING_PREFIX
+from ..io.run_folder import RENDEZVOUS_PREFIX
 from .launch import Launch
 
 _JOB_VARIABLES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
@@ -23,8 +23,8 @@ log = logging.getLogger("ipumae")
 
 
 @contextlib.contextmanager
-def saying_who_is_awaited(launch: Launch) -> Iterator[None]:
-    """A shell from `srun -n8 --pty bash` has a launcher's variables, and no other ranks."""
+def warning_if_slow(launch: Launch) -> Iterator[None]:
+    """Warn if this takes long: `srun -n8 --pty bash` sets 8 ranks' variables but starts one."""
     message = (
         f"{launch.size_variable or 'The launcher'} announces {launch.size} ranks; waiting for the "
         "others. To run this process alone, put RANK=0 WORLD_SIZE=1 before the command."
@@ -44,7 +44,7 @@ def fresh_store(folder: Path, launch: Launch, timeout_s: float) -> Path:
     that finds itself on the list signs with the first's token. So no leftover can mislead anyone.
     """
     job = hashlib.sha256(str([os.environ.get(name) for name in _JOB_VARIABLES]).encode())
-    cards = [folder / f"{MEETING_PREFIX}{job.hexdigest()[:12]}-{n}" for n in range(launch.size)]
+    cards = [folder / f"{RENDEZVOUS_PREFIX}{job.hexdigest()[:12]}-{n}" for n in range(launch.size)]
     token = uuid.uuid4().hex
 
     def all_have_signed() -> str | None:
@@ -66,7 +66,7 @@ def fresh_store(folder: Path, launch: Launch, timeout_s: float) -> Path:
         write_text(cards[launch.rank], token)
         name = _wait(is_listed, folder, launch, timeout_s)
         write_text(cards[launch.rank], f"{token} {name}")
-    return folder / f"{MEETING_PREFIX}{name}"
+    return folder / f"{RENDEZVOUS_PREFIX}{name}"
 
 
 def _words(card: Path) -> list[str]:

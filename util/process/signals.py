@@ -1,4 +1,4 @@
-"""Stopping on a signal, at a moment of our choosing."""
+"""Handling stop signals at a point where the job can save its state."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any, Callable, Iterator
 
 # SLURM warns of a time limit or pre-emption with a user signal.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_IMPATIENCE_S = 2.0  # Launchers pass a signal on, so one key press can arrive twice.
+_REPEAT_AFTER_S = 2.0  # Launchers pass a signal on, so one key press can arrive twice.
 _GRACE_S = 1.0  # A wait that ends by itself is never cut in the middle of other work.
 
 
 class Interrupted(BaseException):
-    """Leaves the work in hand after a stop signal. No reader may take it for a bad file."""
+    """Raised after a stop signal. It is no Exception, so no reader takes it for a bad file."""
 
 
 def exit_code(number: int) -> int:
@@ -72,7 +72,7 @@ class StopRequest:
         if not self.exit_code:
             self.exit_code, self._since = exit_code(number), time.monotonic()
             self._set_alarm()
-        elif number == signal.SIGINT and time.monotonic() - self._since > _IMPATIENCE_S:
+        elif number == signal.SIGINT and time.monotonic() - self._since > _REPEAT_AFTER_S:
             raise KeyboardInterrupt
 
     @contextlib.contextmanager
@@ -103,7 +103,7 @@ class StopRequest:
 
 
 def waiting() -> contextlib.AbstractContextManager[None]:
-    """Around a wait for data, which may never end: a stop signal raises `Interrupted` in it."""
+    """Wrap a wait for data, which may never end: a stop signal then raises `Interrupted`."""
     stop = StopRequest.current
     if stop is None or stop._is_waiting or not _on_main_thread():
         return contextlib.nullcontext()
@@ -112,7 +112,7 @@ def waiting() -> contextlib.AbstractContextManager[None]:
 
 class _ExitAtOnce(StopRequest):
     def _note(self, number: int, _: Any) -> None:
-        if not self.exit_code or time.monotonic() - self._since > _IMPATIENCE_S:
+        if not self.exit_code or time.monotonic() - self._since > _REPEAT_AFTER_S:
             self.exit_code, self._since = exit_code(number), time.monotonic()
             raise SystemExit(self.exit_code)
 
@@ -123,7 +123,7 @@ class _ExitAtOnce(StopRequest):
 
 
 def exiting_at_once() -> contextlib.AbstractContextManager[None]:
-    """For when there is nothing to save: a stop signal unwinds, with the documented code."""
+    """Make a stop signal raise SystemExit at once, for when there is nothing to save."""
     return _ExitAtOnce().listening()
 
 

@@ -1,4 +1,4 @@
-"""Standard output and error: they may be closed, and what goes to them may hold anything."""
+"""Making stdout and stderr safe against closed pipes and control characters."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ _NO_READER = (errno.EPIPE, errno.EIO, errno.EBADF, errno.ECONNRESET)
 
 
 def printable(text: str, one_line: bool = False) -> str:
-    """So that a file's name can neither drive the terminal nor pass for a message of ours."""
+    """Escape control characters, so that a file name cannot drive the terminal or fake a line."""
     return (_IN_A_LINE if one_line else _IN_LINES).sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class _Forgiving:
-    """A stream that drops its text from the first error on."""
+    """A stream that discards its output after the first write error."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

@@ -297,6 +297,6 @@ def test_a_stored_pack_of_numbers_and_a_stored_journal_still_open(tmp_path):
     assert data.classes == ("age",) and data.train.read(2).ravel().tolist() == [8, 9, 10, 11]
     np.testing.assert_array_equal(data.train.labels, [-0.5, np.nan, 1e6])
     folder = shutil.copytree(ROOT / "tests/fixtures/pack-journal-v1", tmp_path / "partial")
-    with contextlib.closing(writer.Journal(folder, "key")) as journal:
+    with contextlib.closing(writer.PackJournal(folder, "key")) as journal:
         first, reason, second = journal.earlier(lambda row, entry: True)
     assert (first.shape, reason, second.offset, journal.end) == ([2, 2, 1], "it is cut", 64, 68)

@@ -1,4 +1,4 @@
-"""What a large file was found to hold, kept so that the next job need not read it all again."""
+"""A disk cache of archives' indexes, so that the next job need not scan them again."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NO_CACHE = (OSError, KeyError, RuntimeError)  # The last two: the user has no h
 
 
 def cached(path: str, question: str, find: Callable[[], list[Any]]) -> list[Any]:
-    """What `find` gives, which is plain JSON. `question` is all else that the answer depends on."""
+    """The JSON value that `find()` gives, cached by the file's size and time, and `question`."""
     status = os.stat(path)
     key = [_CACHE_VERSION, status.st_size, status.st_mtime_ns]
     with contextlib.suppress(*_NO_CACHE, ValueError, TypeError, zlib.error):

@@ -117,7 +117,7 @@ def _unpacker(path: str) -> Callable[..., Any]:
 
 
 def _zip_members(path: str) -> list[tuple[str, int, int]]:
-    """In the order of the unpacked folder."""
+    """Sorted as the files of the unpacked folder would be."""
     found = {}
     with zipfile.ZipFile(path) as archive:
         for info in archive.infolist():
@@ -133,7 +133,7 @@ def _zip_members(path: str) -> list[tuple[str, int, int]]:
 
 
 def _unzipped(file: IO[bytes], offset: int, size: int) -> bytes:
-    """By offset, since a ZipFile would hold every member's details in each worker."""
+    """Read a member by offset, since a ZipFile would hold its whole index in each worker."""
     try:
         header = os.pread(file.fileno(), _LOCAL_HEADER.size, offset)
         info = zipfile.ZipInfo()

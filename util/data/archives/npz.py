@@ -41,7 +41,7 @@ class _Array(NamedTuple):
 
     @property
     def role(self) -> str:
-        """Its name, without its split."""
+        """The array's name without its split, such as "images" for train_images."""
         return "_".join(w for w in re.split(r"[\W_]+", self.key.lower()) if w not in SPLIT_NAMES)
 
     @property
@@ -118,7 +118,7 @@ def _list(path: str, root: str, files: Sequence[str], choices: Choices) -> Listi
         arrays = _arrays(os.path.abspath(os.path.join(root, file)))
         used = [array for array in arrays if array.key in _CLASS_KEYS]
         classes = tuple(_texts(used[0].load())) if used and not choices.regression else classes
-        for stack in _stacks(path, arrays, choices):
+        for stack in _image_arrays(path, arrays, choices):
             count, split = stack.shape[0], split_named(stack.key)
             beside = [
                 a
@@ -161,7 +161,7 @@ def _arrays(path: str) -> list[_Array]:
     return found
 
 
-def _stacks(path: str, arrays: list[_Array], choices: Choices) -> list[_Array]:
+def _image_arrays(path: str, arrays: list[_Array], choices: Choices) -> list[_Array]:
     """The arrays of images: one for each split."""
     stacks = [a for a in arrays if len(a.shape) in (3, 4) and a.dtype.kind in "buif" and a.nbytes]
     if not stacks:
@@ -207,7 +207,7 @@ def _texts(values: np.ndarray) -> list[str]:
 def _columns(
     path: str, labels: list[np.ndarray | None], counts: list[int], classes: tuple[str, ...]
 ) -> tuple[dict[str, Column], tuple[str, ...]]:
-    """From a label for each image, or a row of marks for each."""
+    """The label columns and classes, from a class index or a multi-hot row for each image."""
     cells: dict[str, list[str]] = {"label": [], "unknown": []}
     for values, count in zip(labels, counts):
         part = {}

@@ -30,8 +30,8 @@ KEPT_BYTES = 256 << 20
 _BATCH_ROWS = 64
 
 
-class _Groups:
-    """The batches that were last unpacked, and the place that reading has come to."""
+class _BatchCache:
+    """An LRU cache of decompressed batches, and an iterator over the current row group."""
 
     def __init__(self) -> None:
         self.process, self.lock = os.getpid(), threading.Lock()
@@ -65,17 +65,17 @@ class ParquetSamples(ContainedSamples):
     ) -> None:
         """`places` is int64 [N, 5]: file, group, batch, row, size."""
         super().__init__(root, names, places[:, 4].copy(), files, places[:, :4].astype(np.int32))
-        self._column, self._groups = column, _Groups()
+        self._column, self._cache = column, _BatchCache()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_groups": None}
+        return {**self.__dict__, "_cache": None}
 
     def _extract(self, index: int) -> Payload:
-        if self._groups is None or self._groups.process != os.getpid():
-            self._groups = _Groups()
+        if self._cache is None or self._cache.process != os.getpid():
+            self._cache = _BatchCache()
         file, group, batch, row = self.places[index].tolist()
         try:
-            data = self._groups.batch(self._files[file], self._column, group, batch)[row].as_py()
+            data = self._cache.batch(self._files[file], self._column, group, batch)[row].as_py()
         except UserError as error:
             raise OSError(str(error)) from None
         if data is None:
@@ -99,7 +99,7 @@ def _opened(path: str) -> Iterator[Any]:
 
 
 def _images(path: str, column: str, group: int) -> Iterator[Any]:
-    """A group's arrays of bytes. Threads would not survive a loader's fork."""
+    """A row group's image bytes, batch by batch. Threads would not survive a loader's fork."""
     with _opened(path) as file:
         for batch in file.iter_batches(_BATCH_ROWS, [group], [column], use_threads=False):
             array = batch.column(0)
@@ -108,7 +108,7 @@ def _images(path: str, column: str, group: int) -> Iterator[Any]:
 
 
 def image_columns(path: str) -> list[str]:
-    """The columns of bytes; but not those of Hugging Face's images that hold only paths."""
+    """The columns that hold bytes, without Hugging Face image columns that hold only paths."""
     types = library("pyarrow", path).types
 
     def holds_bytes(kind: Any) -> bool:
@@ -124,7 +124,7 @@ def image_columns(path: str) -> list[str]:
 
 
 def parquet_grid(path: str, without: Sequence[str] = ()) -> Grid:
-    """Its columns as text. A Hugging Face ClassLabel is given by name."""
+    """The file's columns as text. A Hugging Face ClassLabel is given by name."""
     with _opened(path) as file:
         names = [name for name in file.schema_arrow.names if name not in without]
         classes = _class_names(file.schema_arrow.metadata or {})

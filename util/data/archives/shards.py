@@ -20,7 +20,7 @@ from ..codecs.formats import image_suffixes
 from ..codecs.picture import Payload
 from ..folders.layout import folder_layout
 from ..folders.storage import MAP_ABOVE_BYTES, ContainedSamples
-from ..folders.walk import ending, is_image_name, is_litter
+from ..folders.walk import ending, is_image_name, is_system_file
 from ..listing import SPLIT_NAMES, Layout, Listing, splits_of_files
 from ..strings import Column, Names, some, under_one_folder
 from .index_cache import cached
@@ -91,7 +91,7 @@ def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -
         layout = Layout(layout.splits, columns, split_problem=layout.split_problem)
     elif inner and classes and (layout.label_problem or len(layout.columns["label"].values) == 1):
         log.info("Each archive of %s is taken as one class: %s.", path, some(sorted(set(classes))))
-        columns = {"label": Column(table[:, 0], ()).reworded(classes)}
+        columns = {"label": Column(table[:, 0], ()).with_values(classes)}
         layout = Layout(layout.splits, columns, (), True, split_problem=layout.split_problem)
     elif layout.label_problem:
         remedy = "Put the images in class folders, or name each archive after its class."
@@ -111,7 +111,7 @@ def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -
 def _inner_layout(
     path: str, inner: list[str], shard_of: np.ndarray, with_splits: bool, unwrap: bool
 ) -> Layout:
-    """No flag can name a folder inside an archive, so one that holds all the others is skipped."""
+    """Splits and classes from the folders inside archives, skipping a lone wrapper folder."""
     layout = folder_layout(path, inner, with_splits)
     tops = set(layout.columns["label"].values)
     is_wrapped = len(tops) == 1 or (not with_splits and tops <= SPLIT_NAMES.keys())
@@ -123,7 +123,7 @@ def _inner_layout(
 
 
 def _below_lone_folders(names: list[str]) -> list[str]:
-    """The images keep one folder at least."""
+    """Strip the folders that all names share, but leave each image at least one."""
     root, below = under_one_folder(names)
     if all("/" in name for name in below):
         return below
@@ -131,7 +131,7 @@ def _below_lone_folders(names: list[str]) -> list[str]:
 
 
 def _shard_classes(shards: Sequence[str]) -> list[str]:
-    """Each shard's name, if they may be the names of classes."""
+    """The shards' names as classes, or none if they look like a numbered series."""
     suffixes = "|".join(map(re.escape, ARCHIVE_SUFFIXES))
     stems = [re.sub(f"(?i)({suffixes})$", "", os.path.basename(shard)) for shard in shards]
     return stems if len(set(stems)) > 1 and not all(map(_SERIES.fullmatch, stems)) else []
@@ -146,7 +146,7 @@ def _read_shard(path: str, choices: Choices) -> list[Any]:
     for name, offset, size in members(path):
         stem, dot, suffix = name.rpartition(".")
         suffix = dot + suffix.lower()
-        if any(map(is_litter, name.split("/"))):
+        if any(map(is_system_file, name.split("/"))):
             others.append(name)
         elif is_image_name(name, choices.rules):
             images.append((name, stem, offset, size))

@@ -76,7 +76,7 @@ def link_target(name: str, member: tarfile.TarInfo) -> str:
 def with_links(
     places: dict[str, tuple[int, int]], links: dict[str, str]
 ) -> list[tuple[str, int, int]]:
-    """(name, offset, size) of each file, and of each link by the file that its chain ends in."""
+    """(name, offset, size) of each file, with each link resolved to its final target."""
     found = dict(places)
     for name, target in links.items():
         for _ in range(_MOST_LINKS):

@@ -1,4 +1,4 @@
-"""The flags that an audit's findings call for."""
+"""The training flags that `check` suggests."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ...config.settings import MAX_PIXELS
 from ..choices import Choices, flag_words
-from ..tables.cells import look_measured
+from ..tables.cells import look_like_measurements
 
 STANDARD_SIDE = 224
 #: The ratio of the largest class to the smallest at which plain accuracy misleads.
@@ -105,7 +105,7 @@ def _for_size(report: Mapping[str, Any]) -> Iterator[_Advice]:
 def _for_labels(report: Mapping[str, Any], ignore_labels: Sequence[str]) -> Iterator[_Advice]:
     if ignore_labels:
         yield _Advice(flag_words("ignore_labels", *ignore_labels), "as given", True)
-    if report["numbers"] or look_measured(list(report["classes"])):
+    if report["numbers"] or look_like_measurements(list(report["classes"])):
         reason = "as given" if report["numbers"] else "the labels look like measurements"
         yield _Advice(flag_words("regression"), reason, True)
         return

@@ -1,4 +1,4 @@
-"""What a data set holds and what is wrong with it, from one pass over every image."""
+"""The report of `check`, from one pass over every image."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from ..samples import Samples
 from ..strings import some
 from ..tables.numbers import with_numbers
 from .advice import suggest
-from .scan import Unreadable, visit
+from .scan import Unreadable, map_images
 
 VERSION = 1
 _NODATA_FILES = 64
@@ -54,7 +54,7 @@ class _Image(NamedTuple):
 
 
 @dataclass
-class _Census:
+class _Scan:
     shapes: np.ndarray  # int64 [N, 3]; zero for an unreadable file.
     digests: np.ndarray  # Of the pixels, so that a copy in another format is found too.
     kinds: Counter[tuple[str, str, str]] = field(default_factory=Counter)
@@ -106,16 +106,16 @@ def audit(
         else:
             labels = {**_labels(listing, multi_label, ignore_labels), "numbers": None}
         workers = 0 if listing.samples.in_order_only else workers
-        census = _take_census(listing, max_pixels, workers, pages)
+        scan = _scan_images(listing, max_pixels, workers, pages)
         if pages_as_bands is None:
-            warn_of_unread("pages", listing.samples, census.paged)
-        warn_of_unread("frames", listing.samples, census.framed)
-    readable = census.shapes[:, 0] > 0
+            warn_of_unread("pages", listing.samples, scan.paged)
+        warn_of_unread("frames", listing.samples, scan.framed)
+    readable = scan.shapes[:, 0] > 0
     if not readable.any():
-        reasons = (f"{bad['path']}: {bad['reason']}" for bad in census.unreadable)
+        reasons = (f"{bad['path']}: {bad['reason']}" for bad in scan.unreadable)
         raise UserError(f"no file in {path} is a readable image: {some(reasons, 3)}")
-    if nodata is None and census.nodata:
-        nodata = census.nodata.most_common(1)[0][0]
+    if nodata is None and scan.nodata:
+        nodata = scan.nodata.most_common(1)[0][0]
     splits = Counter(map(_split_name, listing.layout.splits.tolist()))
     report = {
         "format_version": VERSION,
@@ -129,19 +129,19 @@ def audit(
         "warnings": warnings,
         "splits": {name: splits[name] for name in (*SPLITS, "outside") if name in splits},
         **labels,
-        **_kinds(census, readable),
-        "unreadable": census.unreadable,
-        "duplicates": list(_duplicates(listing, census, readable)),
+        **_kinds(scan, readable),
+        "unreadable": scan.unreadable,
+        "duplicates": list(_duplicates(listing, scan, readable)),
         "groups_across_splits": _crossing_groups(listing),
-        "images_with_nan": census.with_nan,
-        "images_with_pages": len(census.paged),
+        "images_with_nan": scan.with_nan,
+        "images_with_pages": len(scan.paged),
         "label_conflicts": [
             {"path": listing.samples.name(row), "labels": cells}
             for row, cells in conflicts(listing.layout).items()
             if not labels["multi_label"]
         ],
         "nodata": nodata,
-        "statistics": _statistics(listing, census, bands, nodata, max_pixels, pages),
+        "statistics": _statistics(listing, scan, bands, nodata, max_pixels, pages),
     }
     return {**report, **suggest(report, choices, pages, bands, ignore_labels, max_pixels)}
 
@@ -184,7 +184,7 @@ def _numbers(listing: Listing, multi: bool | None, ignore_labels: Sequence[str])
     return {"classes": {}, "multi_label": False, "label_problem": None, "numbers": numbers}
 
 
-def _take_census(listing: Listing, max_pixels: int, workers: int | None, pages: bool) -> _Census:
+def _scan_images(listing: Listing, max_pixels: int, workers: int | None, pages: bool) -> _Scan:
     samples = listing.samples
 
     def examine(index: int) -> _Image:
@@ -201,25 +201,25 @@ def _take_census(listing: Listing, max_pixels: int, workers: int | None, pages: 
             pixels.shape, kind, digest.digest()[:16], has_nan, usual_nodata(pixels), *parts
         )
 
-    census = _Census(np.zeros((len(samples), 3), np.int64), np.zeros(len(samples), "S16"))
-    for row, image in enumerate(visit(examine, len(samples), workers, "check")):
+    scan = _Scan(np.zeros((len(samples), 3), np.int64), np.zeros(len(samples), "S16"))
+    for row, image in enumerate(map_images(examine, len(samples), workers, "check")):
         if isinstance(image, Unreadable):
-            census.unreadable.append({"path": samples.name(row), "reason": image.reason})
+            scan.unreadable.append({"path": samples.name(row), "reason": image.reason})
             continue
-        census.shapes[row], census.digests[row] = image.shape, image.digest
-        census.kinds[image.kind] += 1
-        census.with_nan += image.has_nan
+        scan.shapes[row], scan.digests[row] = image.shape, image.digest
+        scan.kinds[image.kind] += 1
+        scan.with_nan += image.has_nan
         if image.pages > 1:
-            census.paged[row] = image.pages
+            scan.paged[row] = image.pages
         if image.frames > 1:
-            census.framed[row] = image.frames
+            scan.framed[row] = image.frames
         if image.nodata is not None:
-            census.nodata[image.nodata] += 1
-    return census
+            scan.nodata[image.nodata] += 1
+    return scan
 
 
-def _kinds(census: _Census, readable: np.ndarray) -> dict[str, Any]:
-    shapes = census.shapes[readable]
+def _kinds(scan: _Scan, readable: np.ndarray) -> dict[str, Any]:
+    shapes = scan.shapes[readable]
     sizes, counts = np.unique(shapes[:, :2], axis=0, return_counts=True)
     found: dict[str, Any] = {
         name: {"min": int(sides.min()), "median": int(np.median(sides)), "max": int(sides.max())}
@@ -232,17 +232,15 @@ def _kinds(census: _Census, readable: np.ndarray) -> dict[str, Any]:
     found["bands"] = {str(n): count for n, count in Counter(shapes[:, 2].tolist()).most_common()}
     for place, name in enumerate(("formats", "modes", "depths")):
         total: Counter[str] = Counter()
-        for kind, count in census.kinds.items():
+        for kind, count in scan.kinds.items():
             total[kind[place]] += count
         found[name] = dict(total.most_common())
     return found
 
 
-def _duplicates(
-    listing: Listing, census: _Census, readable: np.ndarray
-) -> Iterator[dict[str, Any]]:
+def _duplicates(listing: Listing, scan: _Scan, readable: np.ndarray) -> Iterator[dict[str, Any]]:
     """Each set of images with the same pixels."""
-    _, which, counts = np.unique(census.digests, return_inverse=True, return_counts=True)
+    _, which, counts = np.unique(scan.digests, return_inverse=True, return_counts=True)
     sets: dict[int, list[int]] = {}
     for row in np.flatnonzero(readable & (counts[which] > 1)).tolist():
         sets.setdefault(int(which[row]), []).append(row)
@@ -273,14 +271,14 @@ def _crossing_groups(listing: Listing) -> dict[str, list[str]]:
 
 def _statistics(
     listing: Listing,
-    census: _Census,
+    scan: _Scan,
     bands: tuple[int, ...] | None,
     nodata: float | None,
     max_pixels: int,
     pages: bool,
 ) -> dict[str, Any]:
     """Mean and standard deviation of the training images that have the commonest kind of bands."""
-    file_bands = census.shapes[:, 2]
+    file_bands = scan.shapes[:, 2]
     usable = file_bands > 0
     training = usable & (listing.layout.splits == TRAIN)
     usable = training if training.any() else usable

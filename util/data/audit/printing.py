@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any, Iterator, Mapping, Sequence
 
-from ..omissions import unread_formats
+from ..omissions import unsupported_formats
 from ..opening import by_ending
 from ..strings import some
 
@@ -92,7 +92,7 @@ def _problems(report: Report) -> Iterator[str]:
         "Unreadable files": [f"{bad['path']}: {bad['reason']}" for bad in report["unreadable"]],
         "Image formats that cannot be read": [
             f"{report['ignored_by_ending'][suffix]:,} {suffix} files: {remedy}"
-            for suffix, remedy in unread_formats(report["ignored_by_ending"]).items()
+            for suffix, remedy in unsupported_formats(report["ignored_by_ending"]).items()
         ],
         "Images listed with labels that conflict, unless you pass --multi_label": [
             f"{found['path']}: {some(found['labels'])}" for found in report["label_conflicts"]

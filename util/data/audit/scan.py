@@ -32,10 +32,10 @@ def attempt(work: Callable[[int], T], index: int) -> T | Unreadable:
         return Unreadable(error.strerror or str(error))
 
 
-def visit(
+def map_images(
     work: Callable[[int], T], count: int, workers: int | None, title: str
 ) -> Iterator[T | Unreadable]:
-    """`work` of each index, with a progress bar on a terminal. None is a worker for each core."""
+    """Yield `work(index)` for each image in order. `workers=None` is a thread for each core."""
     from ...io.bar import Bar
 
     workers = min(usable_cores(), MOST_WORKERS) if workers is None else workers

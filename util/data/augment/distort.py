@@ -15,7 +15,7 @@ _LEVELS = np.arange(256, dtype=np.float32) / 255
 def distort(
     view: np.ndarray, s: AugmentSettings, mean: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
-    """`view`, moved, with another tone curve, and with a box set to the mean."""
+    """Apply a random shift, a random gamma and gain, and cutout."""
     down, across, gamma, gain, top, left = rng.random(6).tolist()
     height, width, _ = view.shape
     if s.shift:  # The edge is repeated, which suits a plain ground and does little harm to others.

@@ -31,7 +31,7 @@ _GLOBAL_GENERATORS = threading.RLock()
 
 
 class Policy:
-    """What follows the crop and the flips. timm is imported only if something here is on."""
+    """RandAugment, colour jitter and random erasing. timm is imported only if one is on."""
 
     def __init__(self, reader: Reader, settings: AugmentSettings) -> None:
         spec = reader.spec
@@ -155,7 +155,7 @@ def _as_array(image: Any) -> np.ndarray:
 
 
 class _Normalised:
-    """Stands for the normalised [C, H, W] tensor that timm erases, so only a box is converted."""
+    """A proxy for the normalised [C, H, W] tensor that timm erases. Only a box is converted."""
 
     def __init__(self, view: np.ndarray, mean: np.ndarray, std: np.ndarray) -> None:
         import torch
@@ -176,7 +176,7 @@ class _Normalised:
 def _seeded(
     seed: int, save: Callable[[], Any], start: Callable[[int], Any], restore: Callable[[Any], Any]
 ) -> Iterator[None]:
-    """timm and torchvision draw from global generators, which belong to the rest of the process."""
+    """Seed a global generator for this block, since timm and torchvision draw from those."""
     with _GLOBAL_GENERATORS:
         state = save()
         start(seed)

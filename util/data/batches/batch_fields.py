@@ -40,6 +40,8 @@ Fields = Mapping[str, Field]
 
 
 class Permutation(Field):
+    """A random permutation for each view, such as MAE's order of patches."""
+
     dtype = "int32"
 
     def draw(self, row: np.ndarray, rng: np.random.Generator) -> None:
@@ -47,7 +49,7 @@ class Permutation(Field):
 
 
 class DropPath(Field):
-    """[blocks, branches]: 0 for a dropped branch, and else one over its chance to stay."""
+    """[blocks, branches]: 0 for a dropped branch, and else 1 / its keep probability."""
 
     def __init__(self, blocks: int, rate: float, seed: int) -> None:
         super().__init__(blocks, 2)

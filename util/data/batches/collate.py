@@ -62,7 +62,7 @@ class Collater(abc.ABC):
             field.draw(batch[name][row], rng)
 
     def complaint(self, sample: int) -> str:
-        """The name of a file that could not be read, and why."""
+        """A message with an unreadable image's name and the reason."""
         reason = "it failed once, and is readable now"
         try:
             self.reader.evaluation(self.samples.without_retry().read(sample))
@@ -93,7 +93,7 @@ class TrainingCollater(Collater):
         self.mixer(keys, batch)
 
     def _fill_views(self, keys: list[Key], batch: Arrays, start: int) -> None:
-        """Fill the rows that show one image. If it is unreadable, its key picks a stand-in."""
+        """Fill the rows of one image. An unreadable one is replaced by a seeded random choice."""
         s, rows = self.settings, slice(start, start + len(keys))
         epoch, wanted = keys[0].epoch, keys[0].sample
         erase = [not s.resplit or 2 * key.row >= (s.global_batch_size or 0) for key in keys]

@@ -1,4 +1,4 @@
-"""A collater that leaves ordinary JPEGs to another decoder, and tells it what to cut out."""
+"""A collater for GPU decoding: it passes on JPEG bytes and crop boxes in place of pixels."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class CropCollater(TrainingCollater):
 
 
 def _is_ordinary(jpeg: Payload) -> bool:
-    """Upright, whole and not CMYK: decoders differ over the others."""
+    """Whether a JPEG is upright, whole and not CMYK. Decoders differ over the others."""
     data = bytes(jpeg)
     picture = open_jpeg(data)
     is_whole = data.rfind(b"\xff\xd9") > data.rfind(b"\xff\xda")  # The end follows the last scan.

@@ -1,4 +1,4 @@
-"""The host's loader: workers write their samples straight into a ring of shared batches."""
+"""A data loader whose workers write straight into a ring buffer of shared-memory batches."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ import torch
 from ...errors import Failure
 from ...process.signals import waiting
 from .collate import Collater
-from .workers import Order, Ring, Worker
+from .workers import Ring, Task, Worker
 
 Tensors = Dict[str, torch.Tensor]
 _CHUNKS_AHEAD = 2  # For each worker: one in hand, one waiting.
 _REPLACEMENTS = 3  # Over one chunk. More would only hide a file that crashes its decoder.
 _STALL_S, _STALL_FACTOR = 30.0, 10
-_LOOK_EVERY_S, _COLLECTING_S = 0.1, 2.0
+_POLL_S, _REAP_S = 0.1, 2.0
 _SPARE_FILES = 12  # For reading images, logging and saving.
 log = logging.getLogger("ipumae")
 
 
 class LostWorker(Failure):
-    """From a loader that cannot replace its own workers. Opening it again may help."""
+    """A worker died in a loader that cannot replace it. Opening the loader again may help."""
 
 
 @contextlib.contextmanager
@@ -55,14 +55,14 @@ def load(
     if not workers and not ahead:
         yield _interruptible(finish(collater(keys)) for keys in batches)
         return
-    pool = _Pool(collater, rows, _affordable(max(1, workers)), chunk or rows, timeout)
+    pool = _Pool(collater, rows, _within_file_limit(max(1, workers)), chunk or rows, timeout)
     with contextlib.closing(pool), ThreadPoolExecutor(1) as thread:
         try:
             pool.start()
             loaded = map(finish, pool.batches(batches))
             yield _interruptible(_one_ahead(loaded, thread) if ahead else loaded)
         finally:
-            pool.unwanted.set()
+            pool.closing.set()
 
 
 def _interruptible(batches: Iterator[Tensors]) -> Iterator[Tensors]:
@@ -84,8 +84,8 @@ def _one_ahead(batches: Iterator[Tensors], thread: ThreadPoolExecutor) -> Iterat
         yield batch
 
 
-def _affordable(workers: int) -> int:
-    """Each costs one open file."""
+def _within_file_limit(workers: int) -> int:
+    """Cap the workers by the limit on open files, since each needs one."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     with contextlib.suppress(OSError):
         room = max(1, limit - len(os.listdir("/dev/fd")) - _SPARE_FILES)
@@ -99,7 +99,7 @@ def _affordable(workers: int) -> int:
 
 
 class _Pool:
-    """A chunk depends on its keys alone, so any worker may fill it, and fill it again."""
+    """The workers. A chunk depends only on its keys, so any worker can fill it or redo it."""
 
     def __init__(
         self, collater: Collater, rows: int, size: int, chunk: int, timeout: float
@@ -110,7 +110,7 @@ class _Pool:
         self.ring = Ring(collater.layout, self.depth + 2, rows)
         self.workers: list[Worker] = []
         self.longest_wait = 0.0
-        self.unwanted = threading.Event()
+        self.closing = threading.Event()
         self.owner = os.getpid()
 
     def start(self) -> None:
@@ -119,7 +119,7 @@ class _Pool:
             self._start(self.workers[-1])
 
     def _start(self, worker: Worker) -> None:
-        """It is on the list by now, so that it is killed even if this is interrupted."""
+        """The worker must be in `workers` already, so that an interrupt here still kills it."""
         try:
             worker.start(self.collater, self.ring)
         except OSError as error:
@@ -133,8 +133,8 @@ class _Pool:
         for number, keys in enumerate(batches):
             started.append(number % self.ring.slots)
             for start in range(0, len(keys), self.chunk):
-                order = Order(started[-1], start, keys[start : start + self.chunk])
-                self.workers[next(turns)].give(order)
+                task = Task(started[-1], start, keys[start : start + self.chunk])
+                self.workers[next(turns)].give(task)
             for worker in self.workers:
                 worker.send()
             if len(started) > self.depth:
@@ -144,32 +144,32 @@ class _Pool:
 
     def _collect(self, slot: int) -> Tensors:
         for index in range(self.size):
-            while self.workers[index].owes(slot):
+            while self.workers[index].is_filling(slot):
                 self._await(index)
         arrays = self.ring.part(slot, slice(None))
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _await(self, index: int) -> None:
-        """Until this worker finishes its oldest order, or is replaced."""
+        """Wait until this worker finishes its oldest task, or replace it if it dies or hangs."""
         worker, waited = self.workers[index], 0.0
         poll = select.poll()
-        poll.register(worker.line, select.POLLIN)
-        while not worker.take_answer():
-            if self.unwanted.is_set():
+        poll.register(worker.channel, select.POLLIN)
+        while not worker.poll_result():
+            if self.closing.is_set():
                 raise Failure("the loader is closed.")
-            trouble, patience = worker.trouble(), self._patience(worker)
+            trouble, patience = worker.trouble(), self._stall_limit(worker)
             if trouble or waited >= patience:
                 self._replace(index, trouble or f"sent nothing for {patience:.3g} seconds")
                 return
             for other in self.workers:
                 other.send()
-            # Counting the looks leaves out the time for which the whole job was suspended.
-            if not poll.poll(1000 * _LOOK_EVERY_S):
-                waited += _LOOK_EVERY_S
+            # Counting the polls leaves out the time for which the whole job was suspended.
+            if not poll.poll(1000 * _POLL_S):
+                waited += _POLL_S
         self.longest_wait = max(self.longest_wait, waited)
 
-    def _patience(self, worker: Worker) -> float:
-        """The last replacement gets the whole time-out, in case the storage is merely slow."""
+    def _stall_limit(self, worker: Worker) -> float:
+        """Seconds to wait. The last replacement gets the whole time-out, for slow storage."""
         retrying = getattr(self.collater, "retry_seconds", 0)
         usual = retrying + _STALL_S + _STALL_FACTOR * self.longest_wait
         return self.timeout if worker.losses == _REPLACEMENTS else min(self.timeout, usual)
@@ -177,7 +177,7 @@ class _Pool:
     def _replace(self, index: int, trouble: str) -> None:
         lost = self.workers[index]
         lost.kill()
-        lost.collect(time.monotonic() + _COLLECTING_S)
+        lost.collect(time.monotonic() + _REAP_S)
         if lost.losses == _REPLACEMENTS:
             raise Failure(
                 f"loader worker {lost.pid} {trouble}, and {_REPLACEMENTS} before it were lost over "
@@ -188,14 +188,14 @@ class _Pool:
         worker = self.workers[index] = Worker()
         self._start(worker)
         worker.losses = lost.losses + 1
-        for order in lost.orders:
-            worker.give(order)
+        for task in lost.tasks:
+            worker.give(task)
 
     def close(self) -> None:
         if os.getpid() != self.owner:  # A forked child's garbage may hold an open loader.
             return
         for worker in self.workers:
             worker.kill()
-        deadline = time.monotonic() + _COLLECTING_S
+        deadline = time.monotonic() + _REAP_S
         for worker in self.workers:
             worker.collect(deadline)

@@ -11,7 +11,7 @@ import numpy as np
 
 
 class Stream(enum.IntEnum):
-    """Independent uses of one seed. Resuming a stored run depends on these numbers."""
+    """Independent random streams from one seed. Resuming depends on these numbers."""
 
     ORDER = 1
     VIEW = 2
@@ -36,7 +36,7 @@ def torch_seed(seed: int, step: int, row: int) -> int:
 
 
 class Key(NamedTuple):
-    """All that a row's content depends on."""
+    """Identifies one row of a batch. The row's content depends on nothing else."""
 
     step: int
     row: int  # Of the global batch.
@@ -47,7 +47,7 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampler:
-    """Yields one process's keys for `steps`, so that nothing has to be told of a new epoch."""
+    """Yields one process's keys for `steps`. It is stateless, so it needs no `set_epoch`."""
 
     seed: int
     images: int

@@ -37,7 +37,7 @@ class MoreViews(Field):
 
 
 class PoolViews(MoreViews):
-    """Views of other images: a pool is gone through in a new order each time, at its own pace."""
+    """Views of the unlabelled pool, which has its own epochs and is shuffled for each."""
 
     def __init__(self, samples: Samples, reader: Reader, s: Settings, count: int) -> None:
         super().__init__(samples, reader, s, count)

@@ -1,4 +1,4 @@
-"""One loader worker: a child process that fills the parts of shared batches that it is told to.
+"""One loader worker: a child process that fills chunks of shared-memory batches.
 
 `multiprocessing` is of no use here. It may import the caller's script again, refuses to start
 from a daemonic process, fixes the caller's start method, and waits for its children at exit.
@@ -44,7 +44,9 @@ _START = (
 )
 
 
-class Order(NamedTuple):
+class Task(NamedTuple):
+    """Fill the rows of ring slot `slot` from `start` on, one for each key."""
+
     slot: int
     start: int
     keys: Sequence[Any]
@@ -77,20 +79,20 @@ class Ring:
 
 
 class Worker:
-    """No method blocks for long, whatever state the process is in."""
+    """The parent's handle on a worker. No method blocks for long, even if the worker hangs."""
 
     def __init__(self) -> None:
-        #: Those that it has not yet finished, the oldest first.
-        self.orders: deque[Order] = deque()
+        #: The unfinished tasks, the oldest first.
+        self.tasks: deque[Task] = deque()
         self._unsent = bytearray()
-        #: Workers in a row that were lost over the oldest order.
+        #: Workers in a row that were lost over the oldest task.
         self.losses = 0
         self.pid, self._end = 0, ""
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self, collater: Collater, ring: Ring) -> None:
-        self.line, theirs = socket.socketpair()
-        self.line.setblocking(False)
+        self.channel, theirs = socket.socketpair()
+        self.channel.setblocking(False)
         with theirs, shielding_children(forked=True):
             arguments = (theirs.fileno(), collater, ring, os.getpid())
             if FORKS:
@@ -106,7 +108,7 @@ class Worker:
                 self.pid = os.fork()
                 if not self.pid:
                     gc.freeze()  # Collecting the parent's pinned tensors would call CUDA.
-                    self.line.close()
+                    self.channel.close()
                     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
                     _serve(*arguments)
             finally:
@@ -122,35 +124,35 @@ class Worker:
             self._process = subprocess.Popen(command, stdin=given, pass_fds=descriptors)
         self.pid = self._process.pid
 
-    def give(self, order: Order) -> None:
-        self.orders.append(order)
-        self._unsent += pickle.dumps(order)
+    def give(self, task: Task) -> None:
+        self.tasks.append(task)
+        self._unsent += pickle.dumps(task)
 
     def send(self) -> None:
-        """As much of its orders as the line will take."""
+        """Send as much of the queued tasks as the socket takes without blocking."""
         if self._unsent:
-            with contextlib.suppress(OSError):  # The line is full, or `trouble` will tell.
-                del self._unsent[: self.line.send(self._unsent, _NO_SIGPIPE)]
+            with contextlib.suppress(OSError):  # The channel is full, or `trouble` will tell.
+                del self._unsent[: self.channel.send(self._unsent, _NO_SIGPIPE)]
 
-    def owes(self, slot: int) -> bool:
-        return bool(self.orders) and self.orders[0].slot == slot
+    def is_filling(self, slot: int) -> bool:
+        return bool(self.tasks) and self.tasks[0].slot == slot
 
-    def take_answer(self) -> bool:
-        """Whether it has finished its oldest order. Raises the error that it met there."""
+    def poll_result(self) -> bool:
+        """Whether the worker has finished its oldest task. Raises its error if that failed."""
         answer = b""
         with contextlib.suppress(OSError):
-            answer = self.line.recv(1)
+            answer = self.channel.recv(1)
         if answer == _FAILED:
-            self._raise_its_error()
+            self._raise_worker_error()
         if answer:
-            self.orders.popleft()
+            self.tasks.popleft()
             self.losses = 0
         return bool(answer)
 
-    def _raise_its_error(self) -> NoReturn:
-        self.line.settimeout(10)
+    def _raise_worker_error(self) -> NoReturn:
+        self.channel.settimeout(10)
         try:
-            with self.line.makefile("rb") as answer:
+            with self.channel.makefile("rb") as answer:
                 error = pickle.load(answer)
         except Exception as lost:
             error = Failure(f"loader worker {self.pid} failed, and its reason was lost: {lost!r}")
@@ -174,11 +176,11 @@ class Worker:
         if self.pid and not self._end:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
-        if hasattr(self, "line"):
-            self.line.close()
+        if hasattr(self, "channel"):
+            self.channel.close()
 
     def collect(self, deadline: float) -> None:
-        """One that hangs in a dead disk's driver ends when that lets go, and writes no more."""
+        """Reap the killed process, but only until `deadline`: a dead disk can make it hang."""
         while self.pid and not self._end and time.monotonic() < deadline:
             if not self.trouble():
                 time.sleep(0.001)
@@ -187,24 +189,24 @@ class Worker:
 
 
 def _serve(descriptor: int, collater: Collater, ring: Ring, parent: int) -> NoReturn:
-    line = socket.socket(fileno=descriptor)
-    line.setblocking(True)
+    channel = socket.socket(fileno=descriptor)
+    channel.setblocking(True)
     torch.set_num_threads(1)
     if not FORKS:
         threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-    orders = line.makefile("rb")
+    tasks = channel.makefile("rb")
     with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
         while os.getppid() == parent:
-            slot, start, keys = pickle.load(orders)
+            slot, start, keys = pickle.load(tasks)
             answer = _DONE
             try:
                 collater.fill(keys, ring.part(slot, slice(start, start + len(keys))))
             except (Failure, MemoryError) as error:
                 answer = _FAILED + pickle.dumps(error)
             except Exception:
-                story = f"loader worker {os.getpid()} failed:\n{traceback.format_exc()}"
-                answer = _FAILED + pickle.dumps(Failure(story))
-            line.sendall(answer)
+                message = f"loader worker {os.getpid()} failed:\n{traceback.format_exc()}"
+                answer = _FAILED + pickle.dumps(Failure(message))
+            channel.sendall(answer)
     os._exit(0)
 
 

@@ -1,4 +1,4 @@
-"""Any supported file, told by its content, as a viewer shows it."""
+"""Decoding any supported image as a viewer shows it. The format comes from the content."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .other_codecs import open_hdr, open_jpeg_2000, open_jpeg_xl, open_jpeg_xr, 
 from .picture import BadImage, Encoded, Header, Payload, Picture, mode_of
 from .pillow import open_by_trial, open_with_pillow
 from .png import open_png
-from .size_limit import blame, check_bytes
+from .size_limit import check_bytes, out_of_memory_error
 from .tiff import open_tiff
 
 _OPENERS: dict[str, Callable[[Encoded], Picture]] = {
@@ -115,7 +115,7 @@ class OpenImage:
         except BadImage:
             raise
         except MemoryError as error:
-            raise blame(stored.nbytes, error) from None
+            raise out_of_memory_error(stored.nbytes, error) from None
         except Exception as error:
             raise BadImage(f"the {stored.format} cannot be decoded: {_reason(error)}") from None
         return pixels if orientation == 1 else _upright(pixels, orientation)
@@ -175,7 +175,7 @@ def _reason(error: Exception) -> str:
 
 
 def _over_white(pixels: np.ndarray) -> np.ndarray:
-    """Or over black, where all that shows is white and so would vanish."""
+    """Composite over white; or over black if the visible pixels are white and would vanish."""
     colour, opacity = pixels[:, :, :-1], pixels[:, :, -1:]
     white = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
     if opacity.min() == white:

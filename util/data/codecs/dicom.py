@@ -47,7 +47,7 @@ def open_dicom(data: Encoded) -> Picture:
         if not stored:  # Taking the first frame changes `file`, so it is done once.
             stored.append(_first_frame(file, frames))
         if palette:
-            return _tools().apply_color_lut(stored[0][:, :, 0], file)[:, :, :3]
+            return _pixel_tools().apply_color_lut(stored[0][:, :, 0], file)[:, :, :3]
         return _grey(file, stored[0], dtype) if grey else stored[0]
 
     bands = 3 if palette else file.SamplesPerPixel
@@ -60,15 +60,15 @@ def open_dicom(data: Encoded) -> Picture:
     return Picture(Header(*size, dtype, "DICOM", mode, frames=frames, white_level=white), load)
 
 
-def _is_modern() -> bool:
+def _is_pydicom_3() -> bool:
     import pydicom
 
     return not pydicom.__version__.startswith("2.")
 
 
-def _tools() -> Any:
+def _pixel_tools() -> Any:
     return importlib.import_module(
-        "pydicom.pixels" if _is_modern() else "pydicom.pixel_data_handlers.util"
+        "pydicom.pixels" if _is_pydicom_3() else "pydicom.pixel_data_handlers.util"
     )
 
 
@@ -89,12 +89,12 @@ def _first_frame(file: Any, frames: int) -> np.ndarray:
         size = size // 3 * 2 if kind == "YBR_FULL_422" else size
         values.value = values.value[: size + size % 2]
     pixels = np.atleast_3d(file.pixel_array)
-    return pixels if _is_modern() else _as_rgb(pixels, kind)
+    return pixels if _is_pydicom_3() else _as_rgb(pixels, kind)
 
 
 def _first_compressed(file: Any, frames: int) -> bytes:
     encaps = importlib.import_module("pydicom.encaps")
-    if _is_modern():
+    if _is_pydicom_3():
         return next(encaps.generate_frames(file.PixelData, number_of_frames=frames))
     return next(encaps.generate_pixel_data_frame(file.PixelData, frames))
 
@@ -130,7 +130,7 @@ def _no_decoder(syntax: Any) -> str:
 def _as_rgb(pixels: np.ndarray, kind: str) -> np.ndarray:
     """JPEG 2000's own kinds of YBR are converted by its decoder."""
     if kind.startswith("YBR_FULL"):
-        return _tools().convert_color_space(pixels, "YBR_FULL", "RGB")
+        return _pixel_tools().convert_color_space(pixels, "YBR_FULL", "RGB")
     return pixels
 
 
@@ -151,7 +151,7 @@ def _grey(file: Any, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _in_units(file: Any, stored: np.ndarray) -> np.ndarray:
     if file.get("ModalityLUTSequence"):
-        return _tools().apply_modality_lut(stored, file).astype(np.float64)
+        return _pixel_tools().apply_modality_lut(stored, file).astype(np.float64)
     slope, intercept = _rescale(file)
     return stored * slope + intercept
 

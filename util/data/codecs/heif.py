@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from ..images.pixels import straighten, stretch
+from ..images.pixels import stretch, unpremultiply
 from .formats import pillow_reads_avif
 from .picture import UINT8, UINT16, Encoded, Header, Picture, mode_of
 from .pillow import open_with_pillow
@@ -27,7 +27,7 @@ def open_heif(data: Encoded, format: str = "HEIF") -> Picture:
     def load(shrink: int, rows: int) -> np.ndarray:
         pixels = np.atleast_3d(np.array(file))[:, :width]
         pixels = stretch(pixels, 2**bits - 1, UINT16) if bits > 8 else pixels
-        return straighten(pixels) if file.premultiplied_alpha else pixels
+        return unpremultiply(pixels) if file.premultiplied_alpha else pixels
 
     dtype = UINT16 if bits > 8 else UINT8
     return Picture(Header(height, width, bands, dtype, format, mode_of(bands, alpha)), load)

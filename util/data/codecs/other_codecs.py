@@ -49,7 +49,7 @@ def open_jpeg_xl(data: Encoded) -> Picture:
     import imagecodecs
 
     # The decoder applies the orientation itself.
-    return _open_by_asking("JPEG XL", partial(imagecodecs.jpegxl_decode, bytes(data), index=0))
+    return _open_by_probing("JPEG XL", partial(imagecodecs.jpegxl_decode, bytes(data), index=0))
 
 
 def open_jpeg_xr(data: Encoded) -> Picture:
@@ -58,13 +58,13 @@ def open_jpeg_xr(data: Encoded) -> Picture:
     extent = _XR_EXTENT.search(data)  # The decoder would make up what is missing.
     if not extent or sum(int.from_bytes(it, "little") for it in extent.groups()) > len(data):
         raise BadImage("the JPEG XR is cut short")
-    return _open_by_asking("JPEG XR", partial(imagecodecs.jpegxr_decode, bytes(data)))
+    return _open_by_probing("JPEG XR", partial(imagecodecs.jpegxr_decode, bytes(data)))
 
 
 def open_hdr(data: Encoded) -> Picture:
     import imagecodecs
 
-    return _open_by_asking("HDR", partial(imagecodecs.rgbe_decode, bytes(data)))
+    return _open_by_probing("HDR", partial(imagecodecs.rgbe_decode, bytes(data)))
 
 
 def open_qoi(data: Encoded) -> Picture:
@@ -77,7 +77,7 @@ def open_qoi(data: Encoded) -> Picture:
     return Picture(header, lambda shrink, rows: imagecodecs.qoi_decode(bytes(data)))
 
 
-def _open_by_asking(format: str, decode: Callable[..., np.ndarray]) -> Picture:
+def _open_by_probing(format: str, decode: Callable[..., np.ndarray]) -> Picture:
     shape, dtype = _shape_and_type(format, decode)
     sides = shape if len(shape) == 3 else (*shape, 1)
     planar = format == "JPEG XL" and sides[2] > 4  # Grey with extra channels.
@@ -92,7 +92,7 @@ def _open_by_asking(format: str, decode: Callable[..., np.ndarray]) -> Picture:
 def _shape_and_type(
     format: str, decode: Callable[..., np.ndarray]
 ) -> tuple[tuple[int, ...], np.dtype]:
-    """What a decoder would give, with no pixel decoded.
+    """The shape and dtype that a decoder would return, without decoding.
 
     imagecodecs has no call that reads only a header. But these decoders check their output array
     before they start, first its type and then its shape, and say which shape they want.

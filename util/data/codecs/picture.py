@@ -1,4 +1,4 @@
-"""What every format's reader gives, and the little that they share."""
+"""The types that every format's reader returns, and helpers that the readers share."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Header:
     white_level: float | None = None
 
     def gain(self, white_level: float | None) -> float:
-        """What brings its values to the scale of files with that `white_level`."""
+        """The factor that rescales this file's values to files with that `white_level`."""
         return white_level / self.white_level if white_level and self.white_level else 1.0
 
     @property
@@ -72,7 +72,7 @@ def mode_of(bands: int, alpha: bool = False, stored_as: str = "") -> str:
 
 
 def pixel_dtype(stored: np.dtype) -> np.dtype:
-    """The type in which values of this type are handed on."""
+    """The dtype of decoded pixels: native byte order, and uint8 for bool."""
     if stored.kind == "b":
         return UINT8
     if stored.kind not in "uif":

@@ -13,7 +13,7 @@ from .picture import UINT8, BadImage, Encoded, Header, Picture, mode_of
 
 _COLOUR, _PALETTE, _ALPHA = 2, 3, 4
 _CHUNK = struct.Struct(">I4s")
-_NOTES = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+_METADATA_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _HEX_EXIF, _XMP = b"Raw profile type exif", b"XML:com.adobe.xmp"
 _LONGEST_TEXT = 2**20
 
@@ -54,7 +54,7 @@ def open_png(data: Encoded) -> Picture:
 
 
 def _orientation(data: Encoded) -> int:
-    """From EXIF, or else from XMP. Their chunks may come before the pixels or after them."""
+    """The orientation from EXIF, or else XMP. Their chunks may precede or follow the pixels."""
     in_exif, in_text, in_xmp, position, last = 0, 0, 0, 33, len(data) - 12
     while position <= last and not in_exif:
         length, name = _CHUNK.unpack_from(data, position)
@@ -63,7 +63,7 @@ def _orientation(data: Encoded) -> int:
             continue
         if name == b"IEND":
             break
-        if name not in _NOTES:
+        if name not in _METADATA_CHUNKS:
             continue
         body = bytes(data[position - length - 4 : position - 4])
         key, _, rest = body.partition(b"\0")

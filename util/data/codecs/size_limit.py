@@ -52,7 +52,7 @@ def check_bytes(size: int, what: str) -> None:
         )
 
 
-def blame(size: int, error: MemoryError) -> Exception:
+def out_of_memory_error(size: int, error: MemoryError) -> Exception:
     """What to raise when memory ran out on an image of `size` bytes."""
     if size > SMALL_BYTES:
         return BadImage(

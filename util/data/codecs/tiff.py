@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..images.pixels import no_data, straighten
+from ..images.pixels import no_data, unpremultiply
 from .arrays import image_layout
 from .orientation import xmp_orientation
 from .picture import UINT8, BadImage, Encoded, Header, Picture, as_file, mode_of, pixel_dtype
@@ -40,7 +40,7 @@ def open_tiff(data: Encoded) -> Picture:
         raise BadImage(f"a {page.bitspersample}-bit {kind} TIFF is not supported; save it as RGB")
     picture = _open_stack(file, page, len(data))
     if picture is None:
-        open_page = partial(_open_page, size=len(data), declared=_declared(page))
+        open_page = partial(_open_page, size=len(data), declared=_nodata_tag(page))
         picture = open_page(page)
         picture.pages = lambda: [open_page(each) for each in _equal_pages(file, page)]
     return picture
@@ -63,8 +63,8 @@ def _with_photometric(page: Any) -> Any:
     return page
 
 
-def _declared(page: Any) -> float | None:
-    """The no-data value, as it is stored."""
+def _nodata_tag(page: Any) -> float | None:
+    """The value of the GDAL_NODATA tag, if there is one."""
     try:
         return float(str(page.tags.valueof(_GDAL_NODATA_TAG)).replace(",", "."))
     except ValueError:
@@ -99,7 +99,7 @@ def _open_stack(file: Any, page: Any, size: int) -> Picture | None:
     if series.axes == "CYX":
         axes = (1, 2, 0)
     height, width, bands = (sides[axis] for axis in axes)
-    dtype, declared = pixel_dtype(page.dtype), _declared(page)
+    dtype, declared = pixel_dtype(page.dtype), _nodata_tag(page)
 
     def load(shrink: int, rows: int) -> np.ndarray:
         for part in series.pages:
@@ -131,12 +131,14 @@ def _open_page(page: Any, size: int, declared: float | None) -> Picture:
         planes = page.asarray(maxworkers=1).reshape(page.shaped)[:, 0]  # [planes, H, W, samples]
         pixels = planes[0] if len(planes) == 1 else planes[..., 0].transpose(1, 2, 0)
         if not alpha:
-            return _shown(page, pixels, declared)
-        pixels = np.concatenate([_shown(page, pixels[:, :, :-1], declared), pixels[:, :, -1:]], 2)
-        return straighten(pixels) if page.extrasamples[0] == _PREMULTIPLIED else pixels
+            return _converted(page, pixels, declared)
+        pixels = np.concatenate(
+            [_converted(page, pixels[:, :, :-1], declared), pixels[:, :, -1:]], 2
+        )
+        return unpremultiply(pixels) if page.extrasamples[0] == _PREMULTIPLIED else pixels
 
     mode = mode_of(bands, alpha, stored_as)
-    nodata = _shown_marker(page, declared)
+    nodata = _converted_nodata(page, declared)
     header = Header(page.imagelength, page.imagewidth, bands, dtype, "TIFF", mode, nodata=nodata)
     return Picture(header, load, _orientation(page))
 
@@ -146,8 +148,8 @@ def _check_whole(page: Any, size: int) -> None:
         raise BadImage("the TIFF is cut short")
 
 
-def _shown(page: Any, pixels: np.ndarray, declared: float | None) -> np.ndarray:
-    """Stored samples as grey, RGB or bands."""
+def _converted(page: Any, pixels: np.ndarray, declared: float | None) -> np.ndarray:
+    """Convert stored samples to grey, RGB or bands, by the photometric interpretation."""
     kind, bits = page.photometric, page.bitspersample
     if kind == _PALETTE:
         return _palette(page, declared)[0].take(pixels[:, :, 0], axis=0)
@@ -175,8 +177,8 @@ def _with_nan(pixels: np.ndarray, declared: float | None) -> np.ndarray:
     return pixels
 
 
-def _shown_marker(page: Any, declared: float | None) -> float | None:
-    """What `_shown` makes of the no-data value of a file of integers."""
+def _converted_nodata(page: Any, declared: float | None) -> float | None:
+    """An integer file's no-data value, after the same conversion as its pixels."""
     if declared is None or page.dtype.kind == "f" or not declared.is_integer():
         return None
     if page.photometric == _PALETTE:
@@ -188,11 +190,11 @@ def _shown_marker(page: Any, declared: float | None) -> float | None:
     lowest = -(2 ** (page.bitspersample - 1)) if page.dtype.kind == "i" else 0
     if not lowest <= declared < lowest + 2**page.bitspersample:
         return None
-    return float(_shown(page, np.full((1, 1, 1), declared, page.dtype), None).item())
+    return float(_converted(page, np.full((1, 1, 1), declared, page.dtype), None).item())
 
 
 def _palette(page: Any, declared: float | None) -> tuple[np.ndarray, float | None]:
-    """The colours, and the level of grey that marks no data, since no other colour has it."""
+    """The colour table, and an unused grey level that it gives the no-data index."""
     table = page.colormap.T  # 16-bit by the standard, though some writers store 8.
     table = (table >> 8 if table.max() > 255 else table).astype(np.uint8)
     if declared is None or declared not in range(len(table)):

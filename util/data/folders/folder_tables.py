@@ -1,4 +1,4 @@
-"""The tables inside a folder of images, which give the labels where the folders give none."""
+"""Taking labels from a table that lies inside a folder of images."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..tables.image_table import ImageTable, merge_repeats, open_table, read_row
 from ..tables.labelling_tools import NoImageLabels
 from ..tables.locating import Finder
 from ..tables.table_files import TABLE_SUFFIXES
-from .walk import Found
+from .walk import FolderFiles
 
 log = logging.getLogger("ipumae")
 
@@ -29,7 +29,7 @@ _OUR_OUTPUTS = (("path", "label", "probability"), ("path", "label", "suggested")
 _NO_LABELS = re.compile(r"readme|licen[cs]e|submission|^~\$", re.IGNORECASE)
 
 
-def candidates(found: Found) -> list[str]:
+def candidates(found: FolderFiles) -> list[str]:
     """The files that may be tables: at the top, in split folders, or in a folder of no images."""
     tables = [name for name in found.others if name.lower().endswith(TABLE_SUFFIXES)]
     kinds = Counter((os.path.dirname(name), os.path.splitext(name)[1]) for name in tables)
@@ -42,7 +42,7 @@ def candidates(found: Found) -> list[str]:
     )
 
 
-def with_tables(path: str, found: Found, layout: Layout, choices: Choices) -> Layout:
+def with_tables(path: str, found: FolderFiles, layout: Layout, choices: Choices) -> Layout:
     """`layout`, with the tables' labels if the folders give none or a flag asks for a table."""
     asked = not choices.shared and bool(choices.given().keys() & set(TABLE_FLAGS))
     choices.refuse(["image_root"], f"{path} is a folder. Pass its table as --data_path")
@@ -57,7 +57,7 @@ def with_tables(path: str, found: Found, layout: Layout, choices: Choices) -> La
                 tables[name] = table
         except UserError as error:
             faults.append(error)
-    # So `predict` heads its numbers, and so might a table of labels.
+    # `predict` writes these headings for numbers, so such a table is used only as a last resort.
     surer = {n: t for n, t in tables.items() if list(t.grid.columns) != ["path", "value"]}
     tables = surer or tables
     fault = f" A table in it is of no use: {faults[0]}" if faults else ""
@@ -118,7 +118,7 @@ def _naming_images(path: str, name: str, whole: Finder, choices: Choices) -> Ima
 def _finds_any(table: ImageTable) -> bool:
     cells = table.grid.columns[table.column]
     cells = cells[:: max(1, len(cells) // 50)]
-    return any(2 * table.finder.evidence(cells, s) >= len(set(cells)) for s in (False, True))
+    return any(2 * table.finder.match_score(cells, s) >= len(set(cells)) for s in (False, True))
 
 
 def _joined_to(
@@ -129,7 +129,7 @@ def _joined_to(
     splits: list[int | None],
     choices: Choices,
 ) -> Layout:
-    """The folder keeps its images and their order. One that no table lists has no label."""
+    """Match the tables' rows to the folder's images. An image in no table has no label."""
     root, names, _, theirs = read_rows(path, tables, splits, choices)
     rows, theirs = merge_repeats(path, names, theirs, always=True)
     root, folder = os.path.abspath(root), os.path.abspath(path)

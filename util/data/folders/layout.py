@@ -1,4 +1,4 @@
-"""What the folders of a tree mean: splits, classes, or nothing."""
+"""Reading splits and classes from the names of folders."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def folder_layout(root: str, names: Sequence[str], with_splits: bool = True) -> 
 
 
 def _unwrapped(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Without the lone folders that unpacking an archive leaves above the split folders."""
+    """Strip the lone wrapper folders that unpacking an archive leaves above the splits."""
     inner = paths
     while all(inner) and len({path[0] for path in inner}) == 1:
         if inner[0][0].lower() in SPLIT_NAMES:
@@ -51,7 +51,7 @@ def _unwrapped(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
 
 
 def _split_folders(root: str, paths: list[tuple[str, ...]]) -> tuple[dict[str, int], str]:
-    """The top folders that are splits, or why one cannot tell."""
+    """The split of each top folder that is one, and a message if that is ambiguous."""
     tops = sorted({path[0] for path in paths if path})
     splits = {top: SPLIT_NAMES[top.lower()] for top in tops if top.lower() in SPLIT_NAMES}
     others = [top for top in tops if top not in splits]

@@ -54,7 +54,7 @@ def expand_braces(pattern: str) -> list[str]:
 
 
 def is_read(file: Path, source: str) -> bool:
-    """Whether this existing file is named by a source, or is a file of the user's in its folder."""
+    """Whether `file` is an input: `source` names it, or it is a user's file inside `source`."""
     source = os.path.expanduser(source)
     for path in [source] if os.path.exists(source) else expand(source):
         is_inside = Path(path).resolve() in file.resolve().parents

@@ -1,4 +1,4 @@
-"""Reading from storage that may go away for a while, and telling that from a file that is gone."""
+"""Reading images from disk, with retries that tell a storage outage from a missing file."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ MAP_ABOVE_BYTES = 16 << 20
 #: How long an image that was taken out of its folder is waited for. A sync tool puts it back.
 GRACE_S = 2.0
 #: These errors are about the storage, or the way to it, and not about one file.
-PASSING = frozenset(
+TRANSIENT_ERRORS = frozenset(
     getattr(errno, name)
     for name in (
         *("EIO", "ESTALE", "EREMOTEIO", "ENODEV", "ENXIO", "EBUSY", "EAGAIN", "EMFILE", "ENFILE"),
@@ -37,14 +37,14 @@ PASSING = frozenset(
 )
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 _DENIED = (errno.EACCES, errno.EPERM)  # One file's mode, or credentials that have expired.
-_WITNESSES = 32
+_PROBED_FILES = 32
 _BRIEF_S = 0.05
 _CLOCK_TICK_S = 0.02  # File times come from a coarser clock than ours.
-_WORTH_A_LINE_S = 5.0
+_WARN_AFTER_S = 5.0
 
 
 def open_regular(path: str) -> BinaryIO:
-    """Opening a pipe would wait for a writer, and reading a device might never end."""
+    """Open a regular file. A pipe would wait for a writer, and a device might never end."""
     try:
         file = open(path, "rb", 0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
     except ValueError as error:  # A null character.
@@ -63,23 +63,23 @@ def read_file(path: str) -> Payload:
 
 
 def file_size(path: str) -> int:
-    """MISSING unless it is a regular file. Raises OSError only where the storage fails."""
+    """The size, or MISSING unless it is a regular file. Raises OSError if the storage fails."""
     try:
         status = os.stat(path)
     except (OSError, ValueError) as error:
-        if getattr(error, "errno", None) in PASSING:
+        if getattr(error, "errno", None) in TRANSIENT_ERRORS:
             raise
         return MISSING
     return status.st_size if stat.S_ISREG(status.st_mode) else MISSING
 
 
 def stamp(file: str | int) -> tuple[int, int]:
-    """What changes when a file is written, and not when it is moved or mounted again."""
+    """(size, mtime), which change when a file is written but not when it is moved."""
     status = os.stat(file)
     return status.st_size, status.st_mtime_ns
 
 
-def pauses() -> Iterator[float]:
+def retry_delays() -> Iterator[float]:
     yield from (0.01, 0.02, 0.05, 0.1)
     while True:
         yield 0.25
@@ -96,8 +96,8 @@ def outage(path: str, error: Exception, seconds: float) -> Outage:
 class StoredSamples(Samples):
     """Images on a disk or a network. A read that fails is tried again, for `retry_seconds`.
 
-    If other files cannot be read either, the storage is away: every read waits, and ends in an
-    Outage. If they can, the file is gone, and files that went together share one wait.
+    If other files cannot be read either, the storage is down: every read waits, and then raises
+    Outage. If they can, this file is bad: it raises OSError, and all such files share one wait.
     """
 
     _grace_s = float("inf")
@@ -107,7 +107,7 @@ class StoredSamples(Samples):
         self._folder = os.path.join(os.getcwd(), root)
         self._listed_at = time.time()
         self._given_up: set[str] = set()  # Subsets share these two.
-        self._in_vain: set[str] = set()  # The kinds of fault that have had their wait.
+        self._waited_for: set[str] = set()  # The kinds of fault whose one shared wait is over.
 
     @abc.abstractmethod
     def file_of(self, index: int) -> str: ...
@@ -120,23 +120,23 @@ class StoredSamples(Samples):
         try:
             return self._read(index)
         except OSError as error:
-            if self.sizes[index] == MISSING or not _may_pass(error):
+            if self.sizes[index] == MISSING or not _is_retryable(error):
                 raise
             return self._retry(index, error)
 
     def _retry(self, index: int, error: OSError) -> Payload:
-        path, start, was_away, told = self.file_of(index), time.time(), False, False
-        kind, deadline = self._patience(path, error, start)
-        waits = pauses()
+        path, start, was_away, warned = self.file_of(index), time.time(), False, False
+        kind, deadline = self._deadline(path, error, start)
+        waits = retry_delays()
         while True:
-            is_away = not self._others_answer(path)
+            is_away = not self._others_are_readable(path)
             if was_away and not is_away:  # It is back, and perhaps not yet all of it.
                 deadline = max(deadline, time.time() + min(GRACE_S, self.retry_seconds))
             was_away = is_away
             try:  # After the others, since the storage may have come back just before them.
                 return self._read(index)
             except OSError as again:
-                if not _may_pass(again):
+                if not _is_retryable(again):
                     raise
                 error = again
             now = time.time()
@@ -147,18 +147,18 @@ class StoredSamples(Samples):
                 # A busy folder's time keeps moving, so each deleted file would get a new wait.
                 is_busy = kind == "removed" and _last_change(path)[1] > start
                 if is_busy or kind in ("failing", "unexplained"):
-                    self._in_vain.add(kind)
+                    self._waited_for.add(kind)
                 raise error
-            if not told and now > start + _WORTH_A_LINE_S:
-                told = True
+            if not warned and now > start + _WARN_AFTER_S:
+                warned = True
                 log.warning(
                     "Cannot read %s: %s. Trying again for up to %g seconds.",
                     *(path, error.strerror, self.retry_seconds),
                 )
             time.sleep(next(waits))
 
-    def _patience(self, path: str, error: OSError, now: float) -> tuple[str, float]:
-        """The kind of a file's fault, and until when it is waited for while others can be read."""
+    def _deadline(self, path: str, error: OSError, now: float) -> tuple[str, float]:
+        """The kind of fault, and the time to give up on this file if others can be read."""
         kind, since, wait = "failing", now, self.retry_seconds
         if error.errno in _ABSENT:
             file = os.path.realpath(path)  # A link's target may be what went.
@@ -172,13 +172,13 @@ class StoredSamples(Samples):
             kind = "denied"
         if kind == "denied" or (path in self._given_up and kind != "removed"):
             wait = 0
-        elif kind in self._in_vain:
+        elif kind in self._waited_for:
             wait = min(wait, _BRIEF_S) if kind == "failing" else 0
         return kind, since + wait
 
-    def _others_answer(self, path: str) -> bool:
-        """Whether any other of a spread of the files can be read. A lone image has its folder."""
-        rows = np.linspace(0, len(self) - 1, min(len(self), _WITNESSES)).astype(int).tolist()
+    def _others_are_readable(self, path: str) -> bool:
+        """Whether any of a few other files can be read; for a lone image, its folder."""
+        rows = np.linspace(0, len(self) - 1, min(len(self), _PROBED_FILES)).astype(int).tolist()
         files = {self.file_of(row): None for row in rows if self.sizes[row] != MISSING}
         files.pop(path, None)
         for file in files:
@@ -188,12 +188,12 @@ class StoredSamples(Samples):
         return not files and self._grace_s == GRACE_S and os.path.isdir(os.path.dirname(path))
 
 
-def _may_pass(error: OSError) -> bool:
-    return error.errno in PASSING or error.errno in (*_ABSENT, *_DENIED)
+def _is_retryable(error: OSError) -> bool:
+    return error.errno in TRANSIENT_ERRORS or error.errno in (*_ABSENT, *_DENIED)
 
 
 def _last_change(path: str) -> tuple[str, float]:
-    """The nearest folder above a path that exists, and when an entry last left or joined it."""
+    """The nearest existing folder above `path`, and that folder's mtime."""
     while path != (folder := os.path.dirname(path)):
         with contextlib.suppress(OSError):
             return folder, os.stat(folder).st_mtime

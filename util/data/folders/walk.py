@@ -14,27 +14,27 @@ from ..choices import Choices
 from ..codecs.formats import START_BYTES, format_of, image_suffixes
 from ..migrations import CURRENT, FIRST_SIGNATURE, Rules
 from ..samples import MISSING
-from .storage import PASSING
+from .storage import TRANSIENT_ERRORS
 
 log = logging.getLogger("ipumae")
 
-_LITTER = frozenset(
+_SYSTEM_NAMES = frozenset(
     ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 )
 
 
 @dataclass
-class Found:
-    """Paths are relative, with / between their parts, in an order that depends only on them."""
+class FolderFiles:
+    """A folder's files, as relative paths with / between their parts, in a stable order."""
 
     images: list[str] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     shards: list[str] = field(default_factory=list)
-    others: list[str] = field(default_factory=list)  # But for litter.
-    ignored: Counter[str] = field(default_factory=Counter)  # Of those and of litter, by ending.
+    others: list[str] = field(default_factory=list)  # Without hidden and system files.
+    ignored: Counter[str] = field(default_factory=Counter)  # Non-images, by suffix.
 
-    def without(self, choices: Choices) -> Found:
-        """Less the images that --ignore_files matches."""
+    def without(self, choices: Choices) -> FolderFiles:
+        """A copy without the images that --ignore_files matches."""
         if not choices.ignore_files:
             return self
         kept = (~choices.ignores(self.images)).nonzero()[0].tolist()
@@ -52,16 +52,16 @@ def is_image_name(name: str, rules: Rules = CURRENT) -> bool:
 
 
 def ending(name: str) -> str:
-    """What an ignored file is counted under."""
-    if any(map(is_litter, name.split("/"))):
+    """The suffix under which an ignored file is counted, or "hidden"."""
+    if any(map(is_system_file, name.split("/"))):
         return "hidden"
     found = re.search(r"\.[a-z][a-z0-9]{0,7}(\.gz)?$", name.lower())
     return found[0] if found else "no ending"
 
 
-def is_litter(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     """Whether a file or folder is hidden, or was left by an operating system."""
-    return name.startswith(".") or name in _LITTER
+    return name.startswith(".") or name in _SYSTEM_NAMES
 
 
 def is_special(path: str) -> bool:
@@ -74,15 +74,15 @@ def has_image_signature(path: str, rules: Rules = CURRENT) -> bool:
         with open(path, "rb") as file:
             start = file.read(START_BYTES)
     except OSError as error:
-        if error.errno in PASSING:
+        if error.errno in TRANSIENT_ERRORS:
             raise
         return False
     return bool(FIRST_SIGNATURE.match(start) or (not rules.image_suffixes and format_of(start)))
 
 
-def walk(root: str, rules: Rules = CURRENT) -> Found:
+def walk(root: str, rules: Rules = CURRENT) -> FolderFiles:
     """List a tree, following links except those that lead back up it."""
-    found = Found()
+    found = FolderFiles()
     real = Path(os.path.realpath(root))
     pending = [("", frozenset(_identity(str(parent)) for parent in real.parents))]
     while pending:
@@ -104,13 +104,13 @@ def _identity(folder: str) -> object:
     return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(folder)
 
 
-def _list(folder: str, prefix: str, found: Found, rules: Rules) -> list[str]:
+def _list(folder: str, prefix: str, found: FolderFiles, rules: Rules) -> list[str]:
     """Add one folder's files to `found`, and return its subfolders."""
     images, folders, shards = {}, [], []
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name
-            if is_litter(name):
+            if is_system_file(name):
                 found.ignored[ending(name)] += 1
                 continue
             lower = name.lower()
@@ -127,7 +127,7 @@ def _list(folder: str, prefix: str, found: Found, rules: Rules) -> list[str]:
                         images[name] = size
                         continue
             except OSError as error:
-                if error.errno in PASSING:
+                if error.errno in TRANSIENT_ERRORS:
                     raise
                 if named_as_image:  # A broken link is a bad file, to be reported when it is read.
                     images[name] = MISSING

@@ -1,4 +1,4 @@
-"""From a file's bands and values to a model's: selection, scaling and the no-data rule."""
+"""Converting a file's bands and values to a model's: selection, scaling and no-data."""
 
 from __future__ import annotations
 
@@ -95,13 +95,13 @@ def to_float(pixels: np.ndarray) -> np.ndarray:
 
 
 def stretch(pixels: np.ndarray, white: int, dtype: np.dtype) -> np.ndarray:
-    """Values of 0 to `white`, spread over the whole of uint8 or uint16."""
+    """Rescale values of 0 to `white` to the full range of uint8 or uint16."""
     wide = np.minimum(pixels.astype(np.uint32), white) * np.uint32(np.iinfo(dtype).max)
     return ((wide + white // 2) // white).astype(dtype)
 
 
-def straighten(pixels: np.ndarray) -> np.ndarray:
-    """Colour and alpha, from colour that was stored multiplied by its alpha."""
+def unpremultiply(pixels: np.ndarray) -> np.ndarray:
+    """Convert premultiplied alpha to straight alpha."""
     white, opacity = np.iinfo(pixels.dtype).max, pixels[:, :, -1:]
     colour = pixels[:, :, :-1] * (np.float32(white) / np.maximum(opacity, 1))
     return np.concatenate([np.minimum(colour + 0.5, white).astype(pixels.dtype), opacity], axis=2)

@@ -1,4 +1,4 @@
-"""How files become a model's pixels, and the evaluation transform."""
+"""Decoding, cropping and resizing a file to a model's input, and the evaluation transform."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ...config.settings import MAX_PIXELS, Settings
 from ...config.spec import Preprocessing
 from ..codecs.decoding import OpenImage
 from ..codecs.picture import UINT8, BadImage, Header, Payload
-from ..codecs.size_limit import blame
+from ..codecs.size_limit import out_of_memory_error
 from .pixels import (
     compact,
     in_pixel_units,
@@ -78,7 +78,7 @@ class Reader:
         return pixels
 
     def _check_scale(self, pixels: np.ndarray, dtype: np.dtype) -> None:
-        """Refuse an image that the weights would see as all glare, or as all black."""
+        """Refuse an image whose values are far above or below the range that the weights expect."""
         mean, std = np.array(self.spec.mean), np.array(self.spec.std)
         if ((np.abs(pixels - mean) > IMPLAUSIBLE * std) & (np.abs(pixels) > 2)).mean() > _MUCH:
             raise BadImage(
@@ -144,7 +144,7 @@ class Reader:
         try:
             return self._regions(image, regions, stop_early)
         except MemoryError as error:
-            raise blame(image.header.nbytes, error) from None
+            raise out_of_memory_error(image.header.nbytes, error) from None
 
     def _regions(
         self, image: OpenImage, regions: Sequence[Region], stop_early: bool

@@ -1,4 +1,4 @@
-"""What a data set's images are like, from a fixed sample of its files."""
+"""Image size, band count, mean and standard deviation, from a fixed sample of the files."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def survey(
     max_pixels: int = MAX_PIXELS,
     pages_as_bands: bool = False,
 ) -> Survey:
-    """Reads headers only, so `nodata` plays no part: it never changes a size, count or depth."""
+    """Summarise a sample's headers. `nodata` is unused, as it changes no size, count or depth."""
     headers = list(_sample(samples, lambda it: OpenImage(it, max_pixels, pages_as_bands).header))
     counts = Counter(header.bands + (header.alpha and bands is not None) for header in headers)
     channels = file_bands = max(counts, key=lambda count: (counts[count], count))

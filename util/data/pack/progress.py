@@ -1,4 +1,4 @@
-"""A pack that is being written: its hidden folder, and the journal that lets it go on."""
+"""An unfinished pack: its hidden folder, and the journal from which packing resumes."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def _aside(target: Path) -> Path:
     return target.with_name(f".{target.name}.old")
 
 
-class Journal:
+class PackJournal:
     """The data file, and a line for each image: its Entry, or why it is unreadable.
 
     Neither is synced while it grows, since going on checks every image against its checksum.
@@ -78,7 +78,7 @@ class Journal:
             pass
 
     def earlier(self, holds: Callable[[int, Entry | str], bool]) -> Iterator[Entry | str]:
-        """The images that were done, up to the first that no longer `holds`. The rest are cut."""
+        """Yield the finished entries while `holds` accepts them, and truncate the rest."""
         self._lines.seek(0)
         is_ours = self._lines.readline() == self._head
         kept = len(self._head) if is_ours else 0

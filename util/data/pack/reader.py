@@ -117,7 +117,7 @@ def check_nodata(samples: Samples, nodata: float | None) -> None:
         )
 
 
-def seal(manifest: dict[str, Any], index: bytes) -> str:
+def pack_checksum(manifest: dict[str, Any], index: bytes) -> str:
     """The checksum of the index and of the manifest's other fields."""
     fields = {key: value for key, value in manifest.items() if key != "checksum"}
     digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
@@ -142,7 +142,7 @@ def list_pack(path: str) -> Listing:
         raise damaged(f"{MANIFEST} is not a pack's manifest")
     check_version(manifest.get("format_version"), VERSION, f"the pack {path}")
     stored = (folder / INDEX).read_bytes()
-    if seal(manifest, stored) != manifest.get("checksum"):
+    if pack_checksum(manifest, stored) != manifest.get("checksum"):
         raise damaged(f"{INDEX} and {MANIFEST} do not match their checksum")
     size = (folder / DATA).stat().st_size
     if size != manifest["data_bytes"]:

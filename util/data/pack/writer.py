@@ -1,4 +1,4 @@
-"""Writing a pack, which appears whole or not at all, and goes on where it was stopped."""
+"""Writing a pack atomically, and resuming one that was interrupted."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ import numpy as np
 from ...config.settings import MAX_PIXELS
 from ...errors import Outage, UserError
 from ...io.files import sync, writing
-from ..audit.scan import Unreadable, attempt, visit
+from ..audit.scan import Unreadable, attempt, map_images
 from ..codecs.decoding import OpenImage
 from ..codecs.picture import BadImage
 from ..dataset import SPLITS, DataSet
@@ -31,7 +31,7 @@ from ..listing import Listing
 from ..omissions import warn_of_pages
 from ..samples import Samples
 from ..strings import some
-from .progress import ALIGNMENT, JOURNAL, Entry, Journal, recover, replace, scratch_for
+from .progress import ALIGNMENT, JOURNAL, Entry, PackJournal, recover, replace, scratch_for
 from .reader import (
     DATA,
     FORMAT,
@@ -42,7 +42,7 @@ from .reader import (
     check_nodata,
     is_pack,
     list_pack,
-    seal,
+    pack_checksum,
 )
 from .shrink import shrink, shrunk_shape
 
@@ -70,7 +70,7 @@ class _Packer:
     white_level: float | None = None
 
     def key(self) -> list[object]:
-        """What the stored bytes depend on. Images in memory have nothing to be known again by."""
+        """The options that a journal must match. Images in memory get a key that never does."""
         samples = self.samples
         is_stored = isinstance(samples, StoredSamples)
         where = os.path.realpath(samples.root) if is_stored else os.urandom(8).hex()
@@ -216,7 +216,7 @@ def _check_target(target: Path, overwrite: bool) -> None:
 
 
 class _TryAgain(UserError):
-    """A refusal after which the work that was done is still of use."""
+    """An error after which the partial pack is kept, so that the same command can resume."""
 
 
 def _check_space(scratch: Path, needed: int) -> None:
@@ -262,7 +262,7 @@ def _keep_or_drop(scratch: Path, packer: _Packer, error: BaseException) -> None:
         log.info("The same command goes on from what is packed so far, in %s.", scratch)
 
 
-def _entries(journal: Journal, packer: _Packer, workers: int | None) -> Iterator[Entry | str]:
+def _entries(journal: PackJournal, packer: _Packer, workers: int | None) -> Iterator[Entry | str]:
     """Each image's place in the data file, or why it has none."""
     done = 0
     for entry in journal.earlier(packer.holds):
@@ -270,7 +270,9 @@ def _entries(journal: Journal, packer: _Packer, workers: int | None) -> Iterator
         yield entry
     if done:
         log.info("Going on after the %s images that were packed before.", f"{done:,}")
-    for result in visit(lambda n: packer(done + n), len(packer.samples) - done, workers, "pack"):
+    for result in map_images(
+        lambda n: packer(done + n), len(packer.samples) - done, workers, "pack"
+    ):
         if isinstance(result, Unreadable):
             journal.note(result.reason)
             yield result.reason
@@ -287,7 +289,7 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
     bad, shrunk = [], False
     (folder / BAD_FILES).unlink(missing_ok=True)
     with contextlib.closing(
-        Journal(folder, [packer.key(), listing.flags.get("path_column")])
+        PackJournal(folder, [packer.key(), listing.flags.get("path_column")])
     ) as journal:
         for row, entry in enumerate(_entries(journal, packer, workers)):
             if isinstance(entry, str):
@@ -320,7 +322,7 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
         "dtypes": list(dtypes),
         "data_bytes": journal.end,
     }
-    manifest["checksum"] = seal(manifest, index)
+    manifest["checksum"] = pack_checksum(manifest, index)
     (folder / INDEX).write_bytes(index)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
     return manifest

@@ -1,4 +1,4 @@
-"""The labels that a cell's text stands for."""
+"""Parsing the labels in a cell, and writing cells that parse back exactly."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _LIST_KEYS = ("choices", "labels", "label", "tags", "classes")
 _WHOLE = re.compile(r"[+-]?\d{1,18}(\.0+)?")
 _DECIMAL = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
 _SAME_SHAPE = ("<wide>", "<narrow>", "<noBreak>", "<compat>")
-_MARKS = str.maketrans("\u2010\u2011\u2012\u2013\u2212\u2018\u2019", "-----''")
+_DASHES_AND_QUOTES = str.maketrans("\u2010\u2011\u2012\u2013\u2212\u2018\u2019", "-----''")
 #: Cyrillic and Greek letters that are drawn as Latin ones are.
-_TWINS = str.maketrans(
+_HOMOGLYPHS = str.maketrans(
     "\u0430\u0435\u043e\u0440\u0441\u0443\u0445\u0456\u0455\u0458\u03bf"
     "\u0410\u0412\u0415\u041a\u041c\u041d\u041e\u0420\u0421\u0422\u0425"
     "\u0391\u0392\u0395\u0397\u0399\u039a\u039c\u039d\u039f\u03a1\u03a4\u03a7",
@@ -45,13 +45,13 @@ def exactly(text: str) -> str:
 
 
 def path_cell(path: str) -> str:
-    """The same for a path, whose line breaks and odd bytes are found again as they stand."""
+    """As `exactly`, for a path. Line breaks and undecodable bytes need no escaping there."""
     plain = _BREAKS.sub("_", path)
     return path if exactly(plain) == plain and path == path.strip() else as_list([path])
 
 
 def several(labels: Sequence[str]) -> str:
-    """With semicolons between them, where that is read back the same."""
+    """A cell of several labels: joined by semicolons if that parses back, and else a list."""
     cell = ";".join(labels)
     return cell if exactly(cell) == cell and separated(cell) == list(labels) else as_list(labels)
 
@@ -94,7 +94,7 @@ def split_cell(cell: str) -> list[str]:
 
 
 def spaced_cells(cells: Iterable[str]) -> list[str]:
-    """The cells whose spaces part labels, as the other cells show."""
+    """The cells that seem to be space-separated labels, judging by the whole column."""
     plain = [cell for cell in dict.fromkeys(cells) if cell and listed(cell) is None]
     if any(map(SEPARATORS.search, plain)):
         return []
@@ -112,7 +112,7 @@ def composed(name: str) -> str:
 
 
 def appearance(name: str) -> str:
-    """The same for names that look the same."""
+    """A key that is equal for names that look the same, such as with a Cyrillic a."""
     shown = "".join(
         unicodedata.normalize("NFKC", c)
         if unicodedata.decomposition(c).startswith(_SAME_SHAPE)
@@ -120,13 +120,13 @@ def appearance(name: str) -> str:
         for c in name
         if unicodedata.category(c) != "Cf" and not "\ufe00" <= c <= "\ufe0f"
     )
-    words = composed(shown).translate(_MARKS).split()
+    words = composed(shown).translate(_DASHES_AND_QUOTES).split()
     # A word with no Latin letter is really Cyrillic or Greek.
-    return " ".join(w.translate(_TWINS) if re.search("[A-Za-z]", w) else w for w in words)
+    return " ".join(w.translate(_HOMOGLYPHS) if re.search("[A-Za-z]", w) else w for w in words)
 
 
-def in_order(names: Iterable[str]) -> list[str]:
-    """As numbers if all are whole numbers, and else as text."""
+def sort_classes(names: Iterable[str]) -> list[str]:
+    """Sort as numbers if all are whole numbers, and else as text."""
     ordered = sorted(names)
     if all(map(_WHOLE.fullmatch, ordered)):
         ordered.sort(key=lambda name: int(name.partition(".")[0]))
@@ -137,6 +137,6 @@ def is_number(cell: str) -> bool:
     return _DECIMAL.fullmatch(cell) is not None
 
 
-def look_measured(classes: Sequence[str]) -> bool:
+def look_like_measurements(classes: Sequence[str]) -> bool:
     numbers = len(classes) > 2 and all(map(is_number, classes))
     return numbers and not all(map(_WHOLE.fullmatch, classes))

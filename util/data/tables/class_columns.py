@@ -1,4 +1,4 @@
-"""Labels that are spread over columns: a mark for each class, or a name in each."""
+"""Labels spread over several columns: multi-hot, or a class name in each."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _WORDS = {"true": 1, "yes": 1, "y": 1, "x": 1, "false": 0, "no": 0, "n": 0, "": 
 _BLANK = 2
 
 
-def truth_of(cell: str) -> int | None:
+def parse_mark(cell: str) -> int | None:
     """1 for yes, 0 for no or nothing, -1 for unsure, and None for any other text."""
     number = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
     if is_number(number):
@@ -31,22 +31,22 @@ def truth_of(cell: str) -> int | None:
 
 
 def is_marks(cells: Iterable[str]) -> bool:
-    return all(truth_of(cell) is not None for cell in cells)
+    return all(parse_mark(cell) is not None for cell in cells)
 
 
 def class_columns(
     grid: Grid, columns: Mapping[str, Column]
 ) -> tuple[dict[str, Column], tuple[str, ...]]:
-    """The label column that several stand for, any `unknown` column, and the classes' order."""
+    """Merge the columns into `label` and perhaps `unknown`. Also returns the classes."""
     values = {value for column in columns.values() for value in column.values}
-    if not any(value and truth_of(value) is not None for value in values):
+    if not any(value and parse_mark(value) is not None for value in values):
         rows = zip(*(column.cells() for column in columns.values()))
         cells = [as_list(dict.fromkeys(filter(None, row))) if any(row) else "" for row in rows]
         if not any(map(is_number, values)):
             return {"label": Column.of(cells)}, ()
     marks = np.empty((len(grid.lines), len(columns)), np.int8)
     for place, (name, column) in enumerate(columns.items()):
-        truths = [truth_of(value) if value else _BLANK for value in column.values]
+        truths = [parse_mark(value) if value else _BLANK for value in column.values]
         if None in truths:
             code = truths.index(None)
             raise UserError(
@@ -63,29 +63,31 @@ def class_columns(
 
 
 def columns_of_marks(marks: np.ndarray, classes: Sequence[str]) -> dict[str, Column]:
-    """From int8 [N, classes]: 1 has the class, and -1 is unsure of it."""
+    """`label` and `unknown` columns from int8 [N, classes], where 1 is yes and -1 unknown."""
     rows, codes = np.unique(marks, axis=0, return_inverse=True)
     whole = Column(codes.reshape(-1).astype(np.int32), ())
 
     def having(mark: int, row: np.ndarray) -> str:
         return as_list(itertools.compress(classes, row == mark))
 
-    found = {"label": whole.reworded(["" if (r == _BLANK).all() else having(1, r) for r in rows])}
+    found = {
+        "label": whole.with_values(["" if (r == _BLANK).all() else having(1, r) for r in rows])
+    }
     if (rows == -1).any():
-        found["unknown"] = whole.reworded([having(-1, r) if -1 in r else "" for r in rows])
+        found["unknown"] = whole.with_values([having(-1, r) if -1 in r else "" for r in rows])
     return found
 
 
-def spread_vectors(column: Column) -> Column:
-    """Where every cell is a list such as [0, 1, 0], the classes are its places."""
+def multi_hot_to_indices(column: Column) -> Column:
+    """If every cell is a multi-hot list such as [0, 1, 0], replace it by its class indices."""
     lists = [listed(value) for value in column.values if value]
     length = len(lists[0] or ()) if lists else 0
     if length < 2 or not all(x and len(x) == length and all(map(is_number, x)) for x in lists):
         return column
-    if not all(truth_of(item) in (0, 1) for items in lists for item in items or ()):
+    if not all(parse_mark(item) in (0, 1) for items in lists for item in items or ()):
         return column
     places = (
-        [place for place, item in enumerate(listed(value) or ()) if truth_of(item)]
+        [place for place, item in enumerate(listed(value) or ()) if parse_mark(item)]
         for value in column.values
     )
-    return column.reworded([cell and as_list(x) for cell, x in zip(column.values, places)])
+    return column.with_values([cell and as_list(x) for cell, x in zip(column.values, places)])

@@ -15,7 +15,7 @@ from ..choices import Choices, flag
 from ..listing import SPLIT_NAMES, TRAIN, Layout, SourceTable, split_named
 from ..strings import Column, some
 from .cells import is_number, separated
-from .class_columns import class_columns, is_marks, spread_vectors, truth_of
+from .class_columns import class_columns, is_marks, multi_hot_to_indices, parse_mark
 from .delimited import HEADINGS, NO_VALUE
 from .grid import Grid
 from .numbers import mostly_numbers
@@ -32,7 +32,7 @@ _GROUP = re.compile(
     r" ?(id|uid|no|number|name)$|^(patient|subject|participant|slide|video|study|case|pid)$"
 )
 _SPLIT = re.compile(r"\b(split|subset|partition|k?fold|usage)\b|^(data ?)?set$")
-_ASIDE = re.compile(
+_METADATA = re.compile(
     r"\b(id|uid|uuid|index|idx|unnamed|width|height|url|notes?|comments?|annotator|date|time|"
     r"timestamp|at|license|[xy] ?(min|max)|bbox)\b"
 )
@@ -43,15 +43,15 @@ _FEW_GROUPS = 5
 
 
 def table_layout(
-    grid: Grid, paths: Sequence[str], taken: str, splits: np.ndarray, choices: Choices
+    grid: Grid, paths: Sequence[str], path_column: str, splits: np.ndarray, choices: Choices
 ) -> Layout:
-    """`taken` is the column of the images, `paths`. `splits` stand unless a column gives others."""
+    """Find the label, split and group columns. `splits` apply unless a column gives others."""
     declined = {x for x in ("split", "group") if grid.is_declined(choices, f"{x}_column")}
     roles = {
         role: [] if role == "exclude" else grid.named(choices, f"{role}_column")
         for role in ("label", "split", "group", "exclude")
     }
-    asked = {taken, *(name for names in roles.values() for name in names)}
+    asked = {path_column, *(name for names in roles.values() for name in names)}
     label_problem = ""
     for role in [role for role, names in roles.items() if not names and role not in declined]:
         roles[role] = [name for name in grid.headed(HEADINGS[role]) if name not in asked]
@@ -64,7 +64,7 @@ def table_layout(
             roles[role], label_problem = [], problem
     picked = grid.headed(["picked"])[:1]
     roles["picked"] = [n for n in picked if n not in asked and _is_picked(grid, n)]
-    used = {taken, *(name for names in roles.values() for name in names)}
+    used = {path_column, *(name for names in roles.values() for name in names)}
     used.update(grid.headed(["suggested"]) if roles["picked"] else ())  # It is never a label.
     spare = [name for name, cells in grid.columns.items() if name not in used and any(cells)]
     # Among class columns, "train" is a vehicle.
@@ -73,21 +73,21 @@ def table_layout(
     rest = [name for name in spare if name not in nouns or _SPLIT.search(_words(name))]
     has_splits = roles["split"] or "split" in declined or (splits != TRAIN).any()
     if not has_splits and choices.rules.guesses_split_and_group:
-        roles["split"] = _likely_split(grid, rest, paths, taken)
+        roles["split"] = _likely_split(grid, rest, paths, path_column)
     if not roles["label"] and not label_problem and choices.labelled:
         aside = [n for n in rest if _is_split(grid, n) or _GROUP.search(_words(n))]
         others = [name for name in spare if name not in aside]
         guess = _guess_numbers if choices.regression else _guess_labels
         roles["label"], label_problem = guess(grid, others)
         rivals = [] if choices.regression else others  # To be the only numbers is a reason.
-        if choices.rules.doubts_leftover_column and _is_merely_left(grid, roles["label"], rivals):
-            offer, roles["label"] = _offer(grid, roles["label"][0]), []
+        if choices.rules.doubts_leftover_column and _is_only_leftover(grid, roles["label"], rivals):
+            offer, roles["label"] = _suggestion(grid, roles["label"][0]), []
             label_problem = f"no heading of {grid.path} names a label. If this is it, add:{offer}"
         elif roles["label"]:
             log.info("The labels are in %s.", some(map(repr, roles["label"]), 20))
-        if label_problem and taken and len(_parents(paths).values) > 1:
+        if label_problem and path_column and len(_parents(paths).values) > 1:
             label_problem += (
-                f"\n  {flag('label_column', taken)}  # the folder that holds each image"
+                f"\n  {flag('label_column', path_column)}  # the folder that holds each image"
             )
     if not roles["group"] and "group" not in declined and choices.rules.guesses_split_and_group:
         roles["group"] = _likely_group(grid, rest, roles["label"])
@@ -103,21 +103,21 @@ def table_layout(
     if len(roles["label"]) > 1:
         marks, classes = class_columns(grid, {n: _column(grid, n) for n in roles["label"]})
         columns.update(marks)
-    elif roles["label"] == [taken]:
+    elif roles["label"] == [path_column]:
         columns["label"] = _parents(paths)
     elif roles["label"] and choices.rules.parses_label_lists and not choices.regression:
-        columns["label"] = spread_vectors(columns["label"])
+        columns["label"] = multi_hot_to_indices(columns["label"])
     split_problem = ""
     for name in (name for name in roles["split"] if any(grid.columns[name])):
-        splits = _folder_splits(paths) if name == taken else _splits(grid, name)
+        splits = _folder_splits(paths) if name == path_column else _splits(grid, name)
         if (splits < 0).any():
             row = int(splits.argmin())
             cell = grid.columns[name][row]
             found = repr(cell) if cell else "empty"
             split_problem = f"{grid.where(row)}: the split is {found}. Use train, val or test."
-    headed = [name for name in roles["label"] if name not in (taken, *grid.unnamed)]
+    headed = [name for name in roles["label"] if name not in (path_column, *grid.unnamed)]
     name = headed[0] if len(headed) == 1 else ""
-    table = SourceTable(grid.columns, taken, roles, paths, splits)
+    table = SourceTable(grid.columns, path_column, roles, paths, splits)
     return Layout(splits, columns, classes, False, label_problem, split_problem, name, table)
 
 
@@ -145,14 +145,14 @@ def _column(grid: Grid, name: str) -> Column:
         log.warning("In the %s column of %s, %s is read as empty.", name, grid.path, some(markers))
     # East Asian keyboards type digits at full width.
     texts = [unicodedata.normalize("NFKC", v) if v.isdecimal() else v for v in raw.values]
-    return raw.reworded(["" if text in markers else text for text in texts])
+    return raw.with_values(["" if text in markers else text for text in texts])
 
 
 def _splits(grid: Grid, name: str) -> np.ndarray:
-    """From the splits' names, or from yes and no under a heading such as is_valid. Else -1."""
+    """Each row's split, by name or from a yes/no column such as is_valid; -1 if unknown."""
     column, named = Column.of(grid.columns[name]), split_named(_words(name))
     codes = [SPLIT_NAMES.get(value.lower(), -1) for value in column.values]
-    truths = [truth_of(value) for value in column.values]
+    truths = [parse_mark(value) for value in column.values]
     if named is not None and set(truths) <= {0, 1}:
         other = SPLIT_NAMES["test"] if named == TRAIN else TRAIN
         codes = [named if truth else other for truth in truths]
@@ -176,10 +176,13 @@ def _is_split(grid: Grid, name: str) -> bool:
     return {cell.lower() for cell in set(grid.columns[name])} - {""} <= SPLIT_NAMES.keys()
 
 
-def _likely_split(grid: Grid, spare: Sequence[str], paths: Sequence[str], taken: str) -> list[str]:
+def _likely_split(
+    grid: Grid, spare: Sequence[str], paths: Sequence[str], path_column: str
+) -> list[str]:
     """A column such as is_valid; else that of the paths, if they lie in split folders."""
     columns = {name: _splits(grid, name) for name in spare if _is_split(grid, name)}
-    for name, codes in {**columns, **({taken: _folder_splits(paths)} if taken else {})}.items():
+    folders = {path_column: _folder_splits(paths)} if path_column else {}
+    for name, codes in {**columns, **folders}.items():
         # Under `valid`, a yes for most rows speaks of their quality.
         least = 0.5 if _words(name).endswith("valid") else 0
         if (codes >= 0).all() and least < (codes == TRAIN).mean() < 1:
@@ -214,8 +217,8 @@ def _likely_group(grid: Grid, spare: Sequence[str], labels: Sequence[str]) -> li
     return []
 
 
-def _is_merely_left(grid: Grid, guessed: Sequence[str], spare: Sequence[str]) -> bool:
-    """Whether nothing speaks for a column, but that the others cannot be the label."""
+def _is_only_leftover(grid: Grid, guessed: Sequence[str], spare: Sequence[str]) -> bool:
+    """Whether the guessed label column was chosen only by elimination."""
     if len(guessed) != 1 or guessed[0] in (*grid.classes, *grid.unnamed):
         return False
     words = _words(guessed[0])
@@ -229,7 +232,7 @@ def _is_merely_left(grid: Grid, guessed: Sequence[str], spare: Sequence[str]) ->
 
 def _warn_if_nearly_marks(grid: Grid, name: str) -> None:
     column = Column.of(grid.columns[name])
-    odd = np.array([truth_of(value) is None for value in column.values])[column.codes]
+    odd = np.array([parse_mark(value) is None for value in column.values])[column.codes]
     if 0 < 2 * odd.sum() < column.filled().sum():
         row = int(odd.argmax())
         log.warning(
@@ -244,7 +247,7 @@ def _is_index(grid: Grid, name: str) -> bool:
     return name == next(iter(grid.columns)) and (counts_rows or grid.unnamed == {name})
 
 
-def _offer(grid: Grid, name: str) -> str:
+def _suggestion(grid: Grid, name: str) -> str:
     values = set(grid.columns[name]) - {""}
     return f"\n  {flag('label_column', name)}  # {len(values):,} values: " + some(
         sorted(value[:30] for value in values), 4
@@ -252,16 +255,16 @@ def _offer(grid: Grid, name: str) -> str:
 
 
 def _guess_numbers(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
-    """The only sensible column of numbers; or none, and the choices that there are."""
+    """The only plausible column of numbers; or none, and a message that lists the options."""
     numeric = [n for n in spare if not _is_index(grid, n) and mostly_numbers(grid.columns[n])]
     numeric = [name for name in numeric if not _ID.search(_words(name))]
     named = [name for name in numeric if _words(name) in ("target", "value", "y")]
-    likely = named or [name for name in numeric if not _ASIDE.search(_words(name))] or numeric
+    likely = named or [name for name in numeric if not _METADATA.search(_words(name))] or numeric
     if len(likely) == 1:
         return likely, ""
     if numeric:
         problem = f"{grid.path} has several columns of numbers that could be the label. Add one of:"
-        return [], problem + "".join(_offer(grid, name) for name in numeric[:_MOST_OFFERED])
+        return [], problem + "".join(_suggestion(grid, name) for name in numeric[:_MOST_OFFERED])
     return [], (
         f"{grid.path} has no column of numbers for --regression, only "
         f"{some(map(repr, grid.columns), 10)}. Add one, or name it with --label_column."
@@ -269,7 +272,7 @@ def _guess_numbers(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
 
 
 def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
-    """The only sensible label columns; or none, and the choices that there are."""
+    """The only plausible label columns; or none, and a message that lists the options."""
     values = {name: set(grid.columns[name]) - {""} for name in spare}
     likely = [name for name in spare if _LABEL.search(_words(name)) or name in grid.classes]
     marks = [name for name in spare if name not in grid.unnamed and is_marks(values[name])]
@@ -278,7 +281,7 @@ def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
 
     def could_be(name: str) -> bool:
         count, rows = len(values[name]), sum(map(bool, grid.columns[name]))
-        if _ASIDE.search(_words(name)) or _is_index(grid, name):
+        if _METADATA.search(_words(name)) or _is_index(grid, name):
             return False
         if len(spare) == 1:
             words = {word for cell in values[name] for word in separated(cell)}
@@ -293,7 +296,9 @@ def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
         return marks, ""
     if len(singles) == 1 and not marks:
         return singles, ""
-    options = [_offer(grid, name) for name in list(dict.fromkeys(likely + singles))[:_MOST_OFFERED]]
+    options = [
+        _suggestion(grid, name) for name in list(dict.fromkeys(likely + singles))[:_MOST_OFFERED]
+    ]
     if marks:
         options.append(f"\n  {flag('label_column', *marks)}  # one column for each class")
     if options:

@@ -36,7 +36,7 @@ class Grid:
         return [name for name, heading in found.items() if heading in accepted]
 
     def is_declined(self, choices: Choices, setting: str) -> bool:
-        """Whether a flag says that no column has this role."""
+        """Whether --split_column or --group_column is "none"."""
         word = getattr(choices, setting)
         may = setting in ("split_column", "group_column") and word and word not in self.columns
         return bool(may and word.lower() == "none")
@@ -111,7 +111,7 @@ def grid_of_records(path: str, records: Iterable[tuple[int, Mapping[str, Any]]])
 
 
 def joined(path: str, grids: Sequence[Grid]) -> Grid:
-    """End to end. A column that one lacks is empty there."""
+    """Concatenate tables. A column that one of them lacks is empty in its rows."""
     if len(grids) == 1:
         return grids[0]
     whole = Grid(path, {name: [] for grid in grids for name in grid.columns}, [])

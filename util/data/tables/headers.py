@@ -26,7 +26,9 @@ _SAMPLE_ROWS = 120
 _HEADER_WITHIN_LINES = 50
 _DELIMITERS = "\t,;| "  # In order of preference.
 _HEADING = re.compile(r"id$|name|image|img|file|path|photo|picture|label|class|categor")
-_RULE = re.compile(r":?-{3,}:?|```\w*|")  # Markdown's lines, around a table that was pasted.
+_MARKDOWN_LINE = re.compile(
+    r":?-{3,}:?|```\w*|"
+)  # Markdown's lines, around a table that was pasted.
 
 
 def known_header(lines: Sequence[str], wanted: Headings) -> tuple[str, int, int]:
@@ -82,10 +84,10 @@ def grid_of_text(path: str, text: str, finder: Finder | None, wanted: Headings =
         )
     if known < 2 and finder is not None:
         samples = {d: _sample(lines, d) for d in _DELIMITERS}
-        best, place = _best(samples, finder)
+        best, place = _best_path_column(samples, finder)
         if best is not None:
             delimiter = best
-            start, header = _top(samples[best], place, finder, delimiter)
+            start, header = _header_above_data(samples[best], place, finder, delimiter)
             above = start - 1
         elif not known:
             delimiter = max(samples, key=lambda d: _evenness(samples[d]))
@@ -98,12 +100,14 @@ def grid_of_text(path: str, text: str, finder: Finder | None, wanted: Headings =
 
 
 def grid_of_sheets(path: str, sheets: Mapping[str, Rows], finder: Finder) -> Grid:
-    """The sheet that names most files."""
+    """Read the workbook's sheet that names the most files."""
     filled = {name: [row for row in rows if any(row[1])] for name, rows in sheets.items()}
     filled = {name: rows for name, rows in filled.items() if rows}
     if not filled:
         raise UserError(f"{path} is empty.")
-    best, place = _best({name: rows[:_SAMPLE_ROWS] for name, rows in filled.items()}, finder)
+    best, place = _best_path_column(
+        {name: rows[:_SAMPLE_ROWS] for name, rows in filled.items()}, finder
+    )
     name = next(iter(filled)) if best is None else best
     rows = filled.pop(name)
     if filled:
@@ -114,7 +118,7 @@ def grid_of_sheets(path: str, sheets: Mapping[str, Rows], finder: Finder) -> Gri
         )
     start, header = rows[0][0] + 1, rows[0][1]
     if best is not None:
-        start, header = _top(rows[:_SAMPLE_ROWS], place, finder, "")
+        start, header = _header_above_data(rows[:_SAMPLE_ROWS], place, finder, "")
     width = max(len(cells) for _, cells in rows) if header else 0
     body = (row for row in rows if row[0] >= start)
     return _grid(path, body, header + [""] * (width - len(header)), "")
@@ -127,7 +131,7 @@ def _sample(lines: list[str], delimiter: str) -> Rows:
         with contextlib.suppress(csv.Error):
             row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             rows.append((number, [from_spreadsheet(cell.strip(BLANK)) for cell in row]))
-    return [row for row in rows if not all(map(_RULE.fullmatch, row[1]))]
+    return [row for row in rows if not all(map(_MARKDOWN_LINE.fullmatch, row[1]))]
 
 
 def _columns(rows: Rows) -> list[tuple[str, ...]]:
@@ -135,14 +139,15 @@ def _columns(rows: Rows) -> list[tuple[str, ...]]:
 
 
 def _evenness(rows: Rows) -> int:
+    """How many rows have the commonest number of cells, above one."""
     return max(Counter(len(cells) for _, cells in rows if len(cells) > 1).values(), default=0)
 
 
-def _best(samples: Mapping[str, Rows], finder: Finder) -> tuple[str | None, int]:
+def _best_path_column(samples: Mapping[str, Rows], finder: Finder) -> tuple[str | None, int]:
     """The sample with the column that names most files, and that column's place."""
     for search in (False, True):  # A search lists the whole folder.
         scores = {
-            (key, place): (finder.evidence(cells, search), _evenness(rows))
+            (key, place): (finder.match_score(cells, search), _evenness(rows))
             for key, rows in samples.items()
             for place, cells in enumerate(_columns(rows))
         }
@@ -154,20 +159,24 @@ def _best(samples: Mapping[str, Rows], finder: Finder) -> tuple[str | None, int]
     return None, 0
 
 
-def _top(rows: Rows, place: int, finder: Finder, delimiter: str) -> tuple[int, list[str]]:
+def _header_above_data(
+    rows: Rows, place: int, finder: Finder, delimiter: str
+) -> tuple[int, list[str]]:
     """The line where the data starts, and the header above it, which is empty if there is none."""
     cells = _columns(rows)[place]
-    search = not finder.evidence(cells, False)
-    found = [bool(finder.evidence([cell], search)) for cell in cells]
+    search = not finder.match_score(cells, False)
+    found = [bool(finder.match_score([cell], search)) for cell in cells]
     first = found.index(True)
     data = rows[first:]
-    shapes = {_shape(cell) for cell in cells[first:] if re.search(r"\d", cell)}
+    shapes = {_digit_pattern(cell) for cell in cells[first:] if re.search(r"\d", cell)}
     lengths = set(map(len, cells[first:]))
 
     below = [set(column) - {""} for column in _columns(data)]
 
     def is_data(row: list[str], cell: str) -> bool:  # Of a file that is missing.
-        numbered = re.search(r"\d", cell) and (_shape(cell) in shapes or len(cell) in lengths - {1})
+        numbered = re.search(r"\d", cell) and (
+            _digit_pattern(cell) in shapes or len(cell) in lengths - {1}
+        )
         recurs = any(x in values for x, values in zip(row, below))
         return is_image_name(cell) or bool(numbered) or (recurs and not _headings([cell]))
 
@@ -199,7 +208,7 @@ def _headings(row: list[str]) -> int:
     return sum(bool(_HEADING.search(plain(cell))) for cell in row)
 
 
-def _shape(cell: str) -> str:
+def _digit_pattern(cell: str) -> str:
     return re.sub(r"\d+", "0", cell)
 
 
@@ -207,7 +216,7 @@ def _grid(
     path: str, rows: Iterable[tuple[int, list[str]]], header: list[str], delimiter: str
 ) -> Grid:
     # Files joined end to end repeat their header.
-    body = (r for r in rows if r[1] != header and not all(map(_RULE.fullmatch, r[1])))
+    body = (r for r in rows if r[1] != header and not all(map(_MARKDOWN_LINE.fullmatch, r[1])))
     width = len(header)
     if delimiter == " ":
         head = list(itertools.islice(body, _SAMPLE_ROWS))

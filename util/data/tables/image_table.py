@@ -60,7 +60,7 @@ def list_tables(path: str, files: Sequence[str], choices: Choices) -> Listing:
 
 
 def read_whole_table(path: str, choices: Choices) -> Layout:
-    """Every row as it stands, whether or not it repeats a path."""
+    """The table's rows, without merging those that repeat a path."""
     return read_rows(path, [open_table(path, _finders(path, choices), choices)], [None], choices)[3]
 
 
@@ -80,7 +80,7 @@ def _finders(path: str, choices: Choices) -> list[Finder]:
 
 
 def open_table(path: str, finders: Sequence[Finder], choices: Choices) -> ImageTable:
-    """With the first of `finders` that has any of its images."""
+    """Read a table and find its path column, with the first finder that has any of its images."""
     if not choices.rules.reads_any_table:
         return ImageTable(read_columns(path, HEADINGS), "path", finders[0])
     for finder in finders:
@@ -106,7 +106,7 @@ def _path_column(grid: Grid, finder: Finder, choices: Choices) -> tuple[str | No
     step = max(1, len(grid.lines) // _SAMPLE_ROWS)
     samples = {name: grid.columns[name][::step] for name in asked or grid.columns}
     for search in (False, True):  # A search lists the whole folder.
-        scores = {name: finder.evidence(cells, search) for name, cells in samples.items()}
+        scores = {name: finder.match_score(cells, search) for name, cells in samples.items()}
         best = max(scores.values())
         if best >= (1 if search else max(1, len(grid.lines[::step]) // 4)):
             break
@@ -129,7 +129,7 @@ def _path_column(grid: Grid, finder: Finder, choices: Choices) -> tuple[str | No
 def read_rows(
     path: str, tables: Sequence[ImageTable], splits: Sequence[int | None], choices: Choices
 ) -> tuple[str, list[str], np.ndarray, Layout]:
-    """A folder, each row's file from there, its size, and what the tables say of it."""
+    """The root folder, each row's path from there, each file's size, and the rows' layout."""
     roots = [table.finder.root for table in tables]
     root, prefixes = roots[0], [""] * len(roots)
     if len(set(roots)) > 1:
@@ -146,7 +146,7 @@ def read_rows(
     new = [_is_to_fill_in(table.grid.path) for table in tables]
     if any(new) and not all(new) and choices.labelled:
         for table in itertools.compress(tables, new):
-            _head_alike(table.grid, tables[new.index(False)]._replace(column=column), choices)
+            _match_headings(table.grid, tables[new.index(False)]._replace(column=column), choices)
     grid = joined(path, [table.grid for table in tables])
     layout = table_layout(grid, names, column, np.concatenate(codes), choices)
     assert layout.table
@@ -159,8 +159,8 @@ def read_rows(
     return root, names, np.concatenate(sizes), layout
 
 
-def _head_alike(grid: Grid, old: ImageTable, choices: Choices) -> None:
-    """Let new labels join the training rows of an earlier table, whatever its headings."""
+def _match_headings(grid: Grid, old: ImageTable, choices: Choices) -> None:
+    """Rename the columns of a table of new labels, so that it joins `old` as training rows."""
     theirs = old.grid
     labels, split, group = (
         theirs.named(choices, f"{role}_column") or theirs.headed(HEADINGS[role])
@@ -179,11 +179,11 @@ def _head_alike(grid: Grid, old: ImageTable, choices: Choices) -> None:
 
 
 def _drop_total(table: ImageTable) -> None:
-    """A spreadsheet's last row may sum the others."""
+    """Drop a spreadsheet's last row if it is a total."""
     grid = table.grid
     first = next((cells[-1] for cells in grid.columns.values() if cells[-1]), "")
     last = grid.columns[table.column][-1]
-    word = last if _TOTAL.fullmatch(last) or table.finder.evidence([last], False) else first
+    word = last if _TOTAL.fullmatch(last) or table.finder.match_score([last], False) else first
     if len(grid.lines) > 1 and _TOTAL.fullmatch(word):
         log.warning("%s: %r is no image, and is skipped.", grid.where(-1), word)
         grid.lines.pop()

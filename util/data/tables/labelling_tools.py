@@ -23,7 +23,7 @@ class NoImageLabels(UserError):
 
 
 def from_json(path: str, document: Any) -> list[Record] | None:
-    """None unless one of the tools wrote it."""
+    """The records of a Label Studio, COCO or FiftyOne export; None for any other JSON."""
     document = _lowered(document)
     try:
         if isinstance(document, list) and document and all(map(_is_task, document)):
@@ -78,7 +78,7 @@ def _is_task(item: Any) -> bool:
 
 
 def _label_studio(path: str, tasks: Sequence[Mapping[str, Any]]) -> list[Record]:
-    """A model's predictions, drafts and cancelled annotations are no labels."""
+    """The tasks' choices. Predictions, drafts and cancelled annotations are skipped."""
     answered = [list(_annotations(task)) for task in tasks]
     controls = list(dict.fromkeys(name for each in answered for x in each for name in x))
     if not controls:
@@ -125,7 +125,7 @@ def _annotations(task: Mapping[str, Any]) -> Iterator[_Answers]:
 
 
 def _cell(labels: list[Any] | None) -> Any:
-    """A number stays one, for --regression."""
+    """The labels as a list, but a lone number as itself, for --regression."""
     return labels[0] if labels and len(labels) == 1 and not isinstance(labels[0], str) else labels
 
 

@@ -15,18 +15,18 @@ import numpy as np
 from ...errors import UserError
 from ..choices import Choices
 from ..folders.storage import file_size
-from ..folders.walk import Found, is_image_name, walk
+from ..folders.walk import FolderFiles, is_image_name, walk
 from ..listing import split_named
 from ..samples import MISSING
 from .cells import listed
 
-_FOREIGN = re.compile(r"[/\\]|[a-zA-Z]+:")
+_ABSOLUTE_OR_URL = re.compile(r"[/\\]|[a-zA-Z]+:")
 
 
 class Finder:
-    """A cell is a path from `root`; or the end of one, with or without its extension."""
+    """Resolves a cell to a file: by its path from `root`, or else by the end of its path."""
 
-    def __init__(self, root: str, choices: Choices, listed: Found | None = None) -> None:
+    def __init__(self, root: str, choices: Choices, listed: FolderFiles | None = None) -> None:
         """`listed` is what `root` holds, if that is known."""
         self.root, self.choices, self._listed = root, choices, listed
         self._tails: dict[int, dict[str, list[int]]] = {}
@@ -40,10 +40,10 @@ class Finder:
                 return name, size
         return _on_disk(next(_spellings(cell))), MISSING
 
-    def evidence(self, cells: Iterable[str], search: bool) -> int:
-        """How many different files these name. A whole path counts double."""
+    def match_score(self, cells: Iterable[str], search: bool) -> int:
+        """A score of how many files these cells name: 2 for an exact path, 1 for a search hit."""
         return sum(
-            2 if self.exact(cell)[1] != MISSING else bool(search and self._fitting(cell)[1])
+            2 if self.exact(cell)[1] != MISSING else bool(search and self._best_matches(cell)[1])
             for cell in set(cells)
             if cell
         )
@@ -63,22 +63,22 @@ class Finder:
         rules = self.choices.rules
         if not rows or not (rules.searches_for_few_files if are_few else rules.searches_for_files):
             return names, sizes, 0
-        fits = [self._fitting(cells[row]) for row in rows]
+        fits = [self._best_matches(cells[row]) for row in rows]
         usual = statistics.median_low([depth for depth, files in fits if files] or [0])
         for row, (depth, files) in zip(rows, fits):
-            if are_few and files and not _FOREIGN.match(cells[row]):
+            if are_few and files and not _ABSOLUTE_OR_URL.match(cells[row]):
                 whole = names[row].count("/")
                 files = [x for x in files if self._found.images[x].count("/") == whole == depth - 1]
             elif are_few and os.path.isdir(os.path.dirname(names[row])):
                 files = []  # Its folder is here, so it is missing.
             # Where the other cells' folders are right, a namesake elsewhere is another image.
             if files and depth >= min(usual, names[row].count("/") + 1):
-                file = self._the_one(cells[row], files, int(splits[row]))
+                file = self._single_match(cells[row], files, int(splits[row]))
                 names[row], sizes[row] = self._found.images[file], self._found.sizes[file]
         return names, sizes, len(rows) - int((sizes == MISSING).sum())
 
     @functools.cached_property
-    def _found(self) -> Found:
+    def _found(self) -> FolderFiles:
         return self._listed or walk(self.root or ".").without(self.choices)
 
     @functools.cached_property
@@ -98,8 +98,8 @@ class Finder:
                     index.setdefault(_key(tail), []).append(number)
         return self._tails[depth].get(_key(parts), [])
 
-    def _fitting(self, cell: str) -> tuple[int, list[int]]:
-        """The files that share the longest end with a cell, and how many parts that end has."""
+    def _best_matches(self, cell: str) -> tuple[int, list[int]]:
+        """How many trailing path parts of a cell can be matched, and the files that match them."""
         images = self._found.images
         for spelling in _loose_spellings(cell):
             parts = [part for part in spelling.split("/") if part not in ("", ".")]
@@ -117,7 +117,7 @@ class Finder:
                 return depth, files
         return 0, []
 
-    def _the_one(self, cell: str, files: list[int], split: int) -> int:
+    def _single_match(self, cell: str, files: list[int], split: int) -> int:
         images = self._found.images
         if len(files) > 1:
             files = [f for f in files if split_named(os.path.dirname(images[f])) == split] or files
@@ -131,7 +131,7 @@ class Finder:
 
 
 def _on_disk(name: str) -> str:
-    """Names on disk are UTF-8, whatever the locale. JSON can spell what UTF-8 cannot."""
+    """Encode a name as UTF-8 whatever the locale, even if JSON gave it lone surrogates."""
     try:
         return os.fsdecode(name.encode(errors="surrogateescape"))
     except UnicodeEncodeError:
@@ -169,7 +169,7 @@ def _spellings(cell: str) -> Iterator[str]:
 
 
 def _loose_spellings(cell: str) -> Iterator[str]:
-    """As it is; as an address; and without the hash that Label Studio puts before an upload."""
+    """The cell, the cell decoded as a URL, and that without Label Studio's upload hash."""
     yield (name := cell.replace("\\", "/"))
     address = unquote(name.replace("?d=", "/").partition("?")[0])
     if address != name:

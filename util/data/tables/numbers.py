@@ -1,4 +1,4 @@
-"""Labels that are numbers, as programs and spreadsheets write them."""
+"""Parsing numeric labels, with decimal commas, thousands separators and units."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def mostly_numbers(cells: Iterable[str]) -> bool:
 
 
 def with_numbers(listing: Listing, ignore_labels: Sequence[str]) -> Listing:
-    """With each label as Python writes that number, so that equal numbers are equal cells."""
+    """Rewrite each label as Python prints that number, so that equal numbers are equal cells."""
     layout = listing.layout
     if layout.label_problem or "label" not in layout.columns:
         return listing
@@ -97,12 +97,12 @@ def with_numbers(listing: Listing, ignore_labels: Sequence[str]) -> Listing:
             log.warning("--ignore_labels: no image is labelled %r.", name)
     plain.update({c: IGNORED if x in ignored.values() else repr(x) for c, x in values.items()})
     rows = ((plain.get(cell) for cell in value.split(ROWS)) for value in column.values)
-    column = column.reworded([ROWS.join(dict.fromkeys(filter(None, row))) for row in rows])
+    column = column.with_values([ROWS.join(dict.fromkeys(filter(None, row))) for row in rows])
     return dataclasses.replace(listing, layout=layout.with_column("label", column))
 
 
 def _decimal_mark(cells: dict[str, dict[str, float]]) -> str | None:
-    """That of the cells which have one reading. None if the column does not tell."""
+    """The column's decimal mark, from its unambiguous cells. None if they do not settle it."""
     marks = {next(iter(found)) for found in cells.values() if len(found) == 1}
     if len(marks) == 1:
         return marks.pop()

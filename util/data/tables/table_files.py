@@ -71,7 +71,7 @@ def read_grid(path: str, finder: Finder) -> Grid:
 
 
 def _refuse_unknown(path: str, suffix: str, start: bytes) -> None:
-    """Text in any encoding lacks the first control codes, but for the zeros of UTF-16."""
+    """Refuse a binary file. Text has no control codes 1 to 8, in any encoding."""
     is_wide = start.startswith((b"\xff\xfe", b"\xfe\xff"))
     if is_wide or (
         suffix in (*_TEXT, *_JSON, ".xml") and not start.startswith((b"PK\x03", b"\x1f\x8b"))
@@ -132,7 +132,7 @@ def _from_json(path: str, text: str, finder: Finder) -> Grid:
 
 
 def _records(path: str, document: Any) -> Iterator[Any]:
-    """Of a list; of lists under keys; or of a map from each file to its label or its fields."""
+    """The records in a list, in lists under keys, or in a map from file to label or fields."""
     if not isinstance(document, dict):
         yield from document if isinstance(document, list) else [document]
         return

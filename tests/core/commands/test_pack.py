@@ -18,7 +18,8 @@ from support.source_files import contents, make_table, make_tree, pixels_of, png
 from ipumae.core.commands.pack import main
 from ipumae.util.data.codecs.decoding import decode
 from ipumae.util.data.dataset import dataset_from_arrays
-from ipumae.util.data.opening import open_data, open_images
+from ipumae.util.data.folders.storage import FileSamples
+from ipumae.util.data.opening import list_source, open_data, open_images
 from ipumae.util.data.pack import writer
 from ipumae.util.data.pack.writer import write_pack
 from ipumae.util.errors import UserError
@@ -226,8 +227,7 @@ def killed_at(row, source, output, *flags):
     """Pack in a process that dies, with nothing flushed, as it comes to that image."""
 
     def work():
-        real = writer._Packer.__call__
-        writer._Packer.__call__ = lambda self, n: os._exit(9) if n == row else real(self, n)
+        FileSamples.verify = lambda _, index: index == row and os._exit(9)
         pack(source, output, "--num_workers", "0", *flags)
 
     child = multiprocessing.get_context("fork").Process(target=work)
@@ -241,8 +241,8 @@ def killed_at(row, source, output, *flags):
     [("none", 15), ("edit", 7), ("rename", 9), ("mend", 2), ("damage", 0), ("flags", 0)],
 )
 def test_a_killed_pack_goes_on_and_equals_a_calm_one(tmp_path, monkeypatch, change, kept):
-    source = make_tree(tmp_path / "data", *MANY, shape=(300, 300, 3))
-    bad, good = tmp_path / "data" / MANY[2], png_of(MANY[2], (300, 300, 3))
+    source = make_tree(tmp_path / "data", *MANY, shape=(64, 64, 3))
+    bad, good = tmp_path / "data" / MANY[2], png_of(MANY[2], (64, 64, 3))
     bad.write_bytes(bytes(len(good)))
     killed_at(15, source, tmp_path / "pack")
     assert not (tmp_path / "pack").exists()
@@ -257,8 +257,8 @@ def test_a_killed_pack_goes_on_and_equals_a_calm_one(tmp_path, monkeypatch, chan
             file.write(b"x")
     flags = ["--size", "8"] if change == "flags" else []
     pack(source, tmp_path / "calm", *flags)
-    real, done = writer._Packer.__call__, set()
-    monkeypatch.setattr(writer._Packer, "__call__", lambda s, n: done.add(n) or real(s, n))
+    done = set()  # Packing verifies each image just before it reads it.
+    monkeypatch.setattr(FileSamples, "verify", lambda _, index: done.add(index))
     pack(source, tmp_path / "pack", *flags)
     assert done == {2, *range(kept, 20)}
     assert sorted(os.listdir(tmp_path)) == ["calm", "data", "pack"]
@@ -300,3 +300,10 @@ def test_a_stored_pack_of_numbers_and_a_stored_journal_still_open(tmp_path):
     with contextlib.closing(writer.PackJournal(folder, "key")) as journal:
         first, reason, second = journal.earlier(lambda row, entry: True)
     assert (first.shape, reason, second.offset, journal.end) == ([2, 2, 1], "it is cut", 64, 68)
+
+
+def test_a_version_2_pack_still_opens():
+    path = str(ROOT / "tests/fixtures/pack-v2")
+    data = open_data(path, labelled=True)
+    assert (data.classes, data.train.labels.tolist()) == (("b", "a"), [[1, 1], [-1, 0]])
+    assert list_source(path).flags == {"label_column": ["b", "a"]}

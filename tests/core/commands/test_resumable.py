@@ -12,7 +12,7 @@ from support import ROOT, ipumae
 from support.processes import Job, commands
 from support.results import command, embed, predict, weights_file
 
-from ipumae.core.inference.resumable import FEW
+from ipumae.core.inference.resumable import FEW_BAD_FILES
 from ipumae.core.models.program import Program
 from ipumae.core.weights import load_weights, save_weights
 from ipumae.util.io.journal import Journal, journal_of
@@ -184,9 +184,9 @@ def test_files_that_vanish_spoil_no_earlier_result(weights, computed, capsys, wh
 
 
 def test_the_limit_on_bad_files(weights, computed):
-    for number in range(38 - FEW, 38):
+    for number in range(38 - FEW_BAD_FILES, 38):
         Path(f"data/{number}.bmp").write_text("broken")
-    assert len(predict(weights, "data", "p.csv")) == 38 - FEW
+    assert len(predict(weights, "data", "p.csv")) == 38 - FEW_BAD_FILES
     assert command("predict", weights, "data", "none.csv", "--max_bad_fraction", 0) == 2
     assert command("predict", weights, "data/{29..33}.bmp", "p.csv") == 2
     assert len(predict(weights, "data/{29..33}.bmp", "new.csv")) == 1
@@ -194,7 +194,7 @@ def test_the_limit_on_bad_files(weights, computed):
     Path("data/00.bmp").write_text("broken")
     assert command("embed", weights, "data", "f.npz") == 2 and not os.path.exists("f.npz")
     computed.clear()
-    assert len(embed(weights, "data", "f.npz", "--max_bad_fraction", 0.25)[0]) == 37 - FEW
+    assert len(embed(weights, "data", "f.npz", "--max_bad_fraction", 0.25)[0]) == 37 - FEW_BAD_FILES
     assert not computed
 
 

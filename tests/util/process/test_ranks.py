@@ -57,20 +57,22 @@ Exception raised from create at NCCLUtils.cpp:77 (most recent call first):
 frame #0: c10::Error::Error()"""
 
 
-def test_a_lone_failure_keeps_its_cause_and_exits_without_closing_the_group(tmp_path, monkeypatch):
+def test_a_lone_failure_keeps_its_cause_and_exits_without_closing_the_group(
+    tmp_path, monkeypatch, capsys
+):
     def command():
         with joined(Launch(0, 2), tmp_path, 60):
             raise RuntimeError(DUPLICATE)
 
-    hooks, said = [], []
+    hooks = []
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(exits, "_hurry", False)
-    monkeypatch.setattr(exits, "_write", said.append)
     monkeypatch.setattr(exits.atexit, "register", lambda *hook: hooks.append(hook))
     assert exits.exit_code_of(command) == 1
     assert hooks == [(os._exit, 1)]
-    assert "Duplicate GPU detected" in said[0]
-    assert "lost contact" not in said[0] and "frame #" not in said[0]
+    said = capsys.readouterr().err
+    assert "Duplicate GPU detected" in said
+    assert "lost contact" not in said and "frame #" not in said
 
 
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs Linux")

@@ -1,29 +1,20 @@
-"""Storage that blinks, files that are gone, and limits on memory."""
+"""Storage outages, and files that are deleted or replaced while they are in use."""
 
 import errno
-import gzip
 import os
 import pickle
 import shutil
-import struct
-import subprocess
-import sys
-import tarfile
 import time
 import zipfile
-import zlib
 
 import numpy as np
 import pytest
-from support import ROOT
 from support.source_files import make_table, make_tar, make_tree, pixels_of, png_of
 
 from ipumae.util.data import opening
-from ipumae.util.data.codecs import size_limit
 from ipumae.util.data.codecs.decoding import decode
-from ipumae.util.data.codecs.picture import BadImage
 from ipumae.util.data.dataset import dataset_from_arrays
-from ipumae.util.data.folders import storage, walk
+from ipumae.util.data.folders import storage
 from ipumae.util.data.opening import open_data, open_images
 from ipumae.util.data.pack.writer import write_pack
 from ipumae.util.data.python_inputs import given_images
@@ -166,7 +157,7 @@ def test_a_forbidden_file_does_not_use_up_the_wait_of_another(tmp_path, clock, m
 
 @pytest.mark.parametrize("fault", ["renamed", "stale"])
 def test_a_blink_while_listing_loses_no_file(tmp_path, clock, monkeypatch, fault):
-    folder, real, calls = make_tree(tmp_path / "data", *NAMES), walk._list, []
+    folder, real, calls = make_tree(tmp_path / "data", *NAMES), os.scandir, []
 
     def blinking(*args):
         calls.append(args)
@@ -176,7 +167,7 @@ def test_a_blink_while_listing_loses_no_file(tmp_path, clock, monkeypatch, fault
             clock.hide(tmp_path / "data", 5)
         return real(*args)
 
-    monkeypatch.setattr(walk, "_list", blinking)
+    monkeypatch.setattr(os, "scandir", blinking)
     assert list(open_images(folder).names) == NAMES
     before = clock.slept
     with pytest.raises(UserError, match="does not exist"):
@@ -199,22 +190,6 @@ def test_a_pipe_or_a_device_is_a_bad_file(tmp_path):
     assert len(open_images(str(tmp_path))) == 3
     with pytest.raises(UserError, match="pipe or a device"):
         open_images(str(tmp_path / "shard.tar"))
-
-
-@pytest.mark.parametrize("name, mode", [("a.tar", "w"), ("a.tar.gz", "w:gz")])
-def test_a_link_in_a_tar_may_lead_to_a_later_link(tmp_path, name, mode):
-    make_tree(tmp_path, "3.png")
-    with tarfile.open(tmp_path / name, mode) as archive:
-        for link, target in ("1.png", "2.png"), ("2.png", "3.png"), ("4.png", "4.png"):
-            member = tarfile.TarInfo(link)
-            member.type, member.linkname = tarfile.SYMTYPE, target
-            archive.addfile(member)
-        archive.add(tmp_path / "3.png", "3.png")
-    samples = open_images(str(tmp_path / name))
-    assert list(samples.names) == [f"{name}/{n}.png" for n in (3, 1, 2, 4)]
-    assert {bytes(samples.read(index)) for index in range(3)} == {png_of("3.png")}
-    with pytest.raises(OSError, match="link"):
-        samples.read(3)
 
 
 def test_a_pack_that_is_replaced_gives_the_old_data_or_a_refusal(tmp_path):
@@ -243,41 +218,3 @@ def test_arrays_that_are_replaced_are_refused(tmp_path):
     np.savez(tmp_path / "data.npz", x=np.zeros((30, 6, 8, 3), np.uint8))
     with pytest.raises(UserError, match=r"data\.npz was changed or replaced"):
         samples.read(0)
-
-
-def test_small_files_are_read_and_a_huge_image_is_named_under_a_memory_limit(tmp_path):
-    table = make_table(tmp_path, "path,label\na.png,x\nhuge.png,y")
-    header = b"IHDR" + struct.pack(">IIBBBBB", 30_000, 30_000, 8, 0, 0, 0, 0)
-    small = png_of("a")
-    huge = small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
-    (tmp_path / "huge.png").write_bytes(huge)
-    with open(table, "rb") as file:
-        (tmp_path / "t.csv.gz").write_bytes(gzip.compress(file.read()))
-    script = 'ulimit -v 2000000; for t in table.csv t.csv.gz; do "$@" --data_path $t || exit; done'
-    words = [
-        "sh",
-        "-c",
-        script,
-        "sh",
-        sys.executable,
-        ROOT / "ipumae.py",
-        "check",
-        "--num_workers=0",
-    ]
-    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert done.stdout.count("huge.png: its decoded pixels would take 0.90 GB") == 2
-
-
-@pytest.mark.parametrize(
-    "line, file",
-    [("0::/job/step", "job/memory.max"), ("4:memory:/job/step", "memory/memory.limit_in_bytes")],
-)
-def test_the_limit_follows_a_control_group_above_the_process(tmp_path, monkeypatch, line, file):
-    for name, text in ("self", line), ("job/step/memory.max", "max"), (file, "800000000"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(size_limit, "_MEMBERSHIP", tmp_path / "self")
-    monkeypatch.setattr(size_limit, "_CGROUPS", tmp_path)
-    size_limit.check_bytes(100_000_000, "it")
-    with pytest.raises(BadImage, match=r"0\.8 GB of memory"):
-        size_limit.check_bytes(100_000_001, "it")

@@ -13,7 +13,7 @@ from support.results import weights_file
 
 from ipumae import api
 from ipumae.util.data.codecs.decoding import decode, read_header
-from ipumae.util.data.codecs.formats import looks_like_image
+from ipumae.util.data.codecs.formats import format_of
 from ipumae.util.data.codecs.picture import BadImage
 
 pydicom = pytest.importorskip("pydicom")
@@ -123,7 +123,7 @@ def test_colour():
 def test_any_preamble_or_none():
     data = dicom(STORED)
     for file in tiff(GREY)[:128] + data[128:], data[132:], data[data.index(b"\x08\0\x16\0UI") :]:
-        assert looks_like_image(file[:132])
+        assert format_of(file[:132])
         assert np.array_equal(decoded(file)[:, :, 0], STORED)
 
 

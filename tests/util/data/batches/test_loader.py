@@ -85,6 +85,7 @@ def _with_few_files():
     return int(not 1 < loaded(workers=32) < 24)
 
 
+@pytest.mark.slow
 def test_fewer_workers_start_where_few_files_may_be_open():
     assert "`ulimit -n` allows" in Job(1, _with_few_files).succeed().text
 

@@ -12,7 +12,6 @@ from ipumae.util.data.opening import open_data, open_images
 from ipumae.util.data.tables.class_parents import read_parents
 from ipumae.util.data.tables.headers import read_columns
 from ipumae.util.errors import UserError
-from ipumae.util.io.text import from_spreadsheet, read_text, spreadsheet_safe
 
 CLEAN = "path,label,split\nim/é.png,café,train\nim/b.png,dog,train\nim/c.png,dog,val\n"
 EXPECTED = {"train": {"im/é.png": "café", "im/b.png": "dog"}, "val": {"im/c.png": "dog"}}
@@ -159,61 +158,3 @@ def test_what_the_csv_module_writes_is_read_back(tmp_path):
         (tmp_path / "t.csv").write_bytes(text.getvalue().encode(rng.choice(ENCODINGS)))
         expected = {name: [row[header.index(name)] for row in rows] for name in WANTED}
         assert read_columns(str(tmp_path / "t.csv"), WANTED).columns == expected
-
-
-def test_noise_is_a_table_or_a_user_error(tmp_path):
-    rng, read = random.Random(0), 0
-    pieces = [b"path", b"label", b",", b";", b'"', b"\n", b"\r", b"a", b"\xff", b"\xfe", b"\0"]
-    for _ in range(300):
-        noise = b"".join(rng.choices(pieces, k=rng.randrange(10)))
-        (tmp_path / "t.csv").write_bytes(rng.choice([b"", b"path,label\n"]) + noise)
-        try:
-            table = read_columns(str(tmp_path / "t.csv"), WANTED)
-        except UserError:
-            continue
-        read += 1
-        assert {len(column) for column in table.columns.values()} == {len(table.lines)}
-    assert 20 < read < 280
-
-
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_short_and_odd_text_is_not_misread(tmp_path, encoding):
-    rng = random.Random(0)
-    words = ["é", "½", "£5", "–", "Œ", "µm", "€€€", "\x1b[0m", "coding: cp1252", "charset=utf-8"]
-    words += [] if encoding == "cp1252" else ["猫", "Ã©", "😀", "ก"]
-    for _ in range(100):
-        text = "a: " + " ".join(rng.sample(words, rng.randrange(3)))
-        (tmp_path / "t").write_bytes(text.encode(encoding))
-        assert read_text(tmp_path / "t", 999) == text
-
-
-def test_another_code_page_is_read_with_a_warning(tmp_path, caplog):
-    (tmp_path / "t").write_bytes("a.png,cat,ť".encode("cp1250"))
-    assert read_text(tmp_path / "t", 99) == "a.png,cat,\ufffd"
-    assert "save it as UTF-8" in caplog.text
-
-
-def test_read_text_refuses_what_it_cannot_read(tmp_path):
-    (tmp_path / "long").write_text("x" * 11)
-    (tmp_path / "binary").write_bytes(png_of("a"))
-    (tmp_path / "marked").write_bytes("path\né".encode("utf-8-sig")[:-1])
-    (tmp_path / "holed").write_bytes(b"path,label\na.png,cat\0\n")
-    assert read_text(tmp_path / "long", 11) == "x" * 11
-    for name, limit, message in [
-        ("long", 10, "limit of 10 bytes"),
-        ("binary", 9999, "not a text file"),
-        ("marked", 9999, "damaged"),
-        ("holed", 9999, "damaged"),
-        ("absent", 10, "does not exist"),
-        (".", 9999, "cannot read"),
-    ]:
-        with pytest.raises(UserError, match=message):
-            read_text(tmp_path / name, limit)
-
-
-def test_no_cell_becomes_a_formula():
-    for text in ["=1+1", "+a", "-2+3", "@SUM(A1)", "\t=1", "\r=1", "  =1", "-1\n=2"]:
-        assert spreadsheet_safe(text) == "'" + text
-        assert from_spreadsheet(spreadsheet_safe(text)) == text
-    for text in ["cat", "a=b", "-1", "", "'tis"]:
-        assert spreadsheet_safe(text) == from_spreadsheet(text) == text

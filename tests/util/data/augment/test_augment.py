@@ -131,8 +131,9 @@ def test_stopping_at_the_crops_last_row_changes_nothing(options, monkeypatch):
     noise = np.random.default_rng(0).integers(0, 256, (203, 131, 3), np.uint8)
     data = saved(noise, "JPEG", **options)
     augment = augmenter(reader(fast_decode=False), crop_scale=(0.02, 0.5))
-    monkeypatch.setattr(jpeg, "_decode_with_pillow", None)  # A sound file never needs it.
-    assert np.array_equal(one_by_one(augment, data), views(augment, np.asarray(opened(data))))
+    expected = views(augment, np.asarray(opened(data)))
+    monkeypatch.setattr("PIL.JpegImagePlugin.JpegImageFile", None)  # The fallback is not needed.
+    assert np.array_equal(one_by_one(augment, data), expected)
     load = jpeg.open_jpeg(data).load
     for shrink in 1, 2, 4, 8:
         whole = load(shrink, 203)

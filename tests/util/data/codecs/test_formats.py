@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import struct
+import sys
 import tracemalloc
 import zlib
 
@@ -206,7 +207,7 @@ def test_suffixes_and_signatures():
     ids=["heic", "dicom"],
 )
 def test_a_missing_library_is_named(monkeypatch, suffix, start, package):
-    monkeypatch.setattr(formats, "_installed", lambda package: False)
+    monkeypatch.setitem(sys.modules, package.replace("-", "_"), None)
     assert suffix not in image_suffixes() and format_of(start)
     assert missing_decoder(suffix) == f"pip install {package}"
     with pytest.raises(BadImage, match=f"pip install {package}"):

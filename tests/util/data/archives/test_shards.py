@@ -1,6 +1,7 @@
 """Tar shards, the cache of their members, and brace patterns."""
 
 import io
+import json
 import os
 import pickle
 import random
@@ -207,9 +208,11 @@ def test_a_shard_is_listed_once_for_each_path_size_and_time(tmp_path, cache):
     assert len(list(cache.iterdir())) == 2
 
 
-def test_a_cache_of_another_version_is_not_used(tmp_path, cache, monkeypatch):
+def test_a_cache_of_another_version_is_not_used(tmp_path, cache):
     remembered(dated(tmp_path / "s.tar", "a"))
-    monkeypatch.setattr("ipumae.util.data.archives.index_cache._CACHE_VERSION", 0)
+    (entry,) = cache.iterdir()
+    (_, *key), index = json.loads(zlib.decompress(entry.read_bytes()))
+    entry.write_bytes(zlib.compress(json.dumps([[0, *key], index]).encode()))
     assert remembered(dated(tmp_path / "s.tar", "b")) == [("b", 512, 1)]
 
 
@@ -263,3 +266,37 @@ def test_braces_expand_as_in_bash():
     assert [expand_braces(pattern) for pattern in patterns] == [line.split() for line in lines]
     with pytest.raises(UserError, match="Check its range"):
         expand_braces("{0..99999999999}.tar")
+
+
+def test_whole_numbers_sort_as_numbers(tmp_path):
+    files = {
+        f"{n}.{x}": png_of("a") if x == "png" else b"%d" % n
+        for n in range(12)
+        for x in ("png", "cls")
+    }
+    data = open_data(make_tar(tmp_path / "s.tar", files), labelled=True)
+    assert data.train.labels.tolist() == list(range(12))
+
+
+def test_one_tar_for_each_class_unless_they_are_a_series(tmp_path):
+    for name in ("n01440764", "n01443537", "shard-0", "shard-1"):
+        make_tar(tmp_path / name[0] / f"{name}.tar", {f"{name}_1.JPEG": png_of(name)})
+    assert open_data(str(tmp_path / "n"), labelled=True).classes == ("n01440764", "n01443537")
+    with pytest.raises(UserError, match="no labels"):
+        open_data(str(tmp_path / "s"), labelled=True)
+
+
+@pytest.mark.parametrize("name, mode", [("a.tar", "w"), ("a.tar.gz", "w:gz")])
+def test_a_link_in_a_tar_may_lead_to_a_later_link(tmp_path, name, mode):
+    make_tree(tmp_path, "3.png")
+    with tarfile.open(tmp_path / name, mode) as archive:
+        for link, target in ("1.png", "2.png"), ("2.png", "3.png"), ("4.png", "4.png"):
+            member = tarfile.TarInfo(link)
+            member.type, member.linkname = tarfile.SYMTYPE, target
+            archive.addfile(member)
+        archive.add(tmp_path / "3.png", "3.png")
+    samples = open_images(str(tmp_path / name))
+    assert list(samples.names) == [f"{name}/{n}.png" for n in (3, 1, 2, 4)]
+    assert {bytes(samples.read(index)) for index in range(3)} == {png_of("3.png")}
+    with pytest.raises(OSError, match="link"):
+        samples.read(3)

@@ -18,7 +18,8 @@ from ...util.data.choices import Choices
 from ...util.data.labels import combines_labels, is_multi_label, splitter
 from ...util.data.listing import IGNORED, TRAIN
 from ...util.data.tables.cells import as_list, composed, exactly, path_cell, several
-from ...util.data.tables.delimited import HEADINGS, TABLE_LIMIT_BYTES, known_header
+from ...util.data.tables.delimited import HEADINGS, TABLE_LIMIT_BYTES
+from ...util.data.tables.headers import known_header
 from ...util.data.tables.image_table import read_whole_table
 from ...util.errors import UserError
 from ...util.io.result_files import write_table
@@ -214,7 +215,7 @@ class LabelTable:
         if roles["split"] and any(table.columns[roles["split"][0]]):
             self.headings["split"] = roles["split"][0]
         self.header = list(dict.fromkeys([*table.columns, *self.headings.values()]))
-        split = splitter(layout, bool(self.multi_label), False)
+        split = splitter(layout, bool(self.multi_label))
 
         def label(cell: str) -> Label:
             names = tuple(sorted({composed(x) for x in split(cell)} - {"", IGNORED}))

@@ -1,4 +1,4 @@
-"""What a source says about its images, as text, before any setting interprets it."""
+"""A source's images, with their splits and labels as raw text."""
 
 from __future__ import annotations
 
@@ -52,6 +52,9 @@ class Layout:
     split_problem: str = ""  # Likewise for the splits.
     label_name: str = ""  # The heading of the labels, where they have one.
     table: SourceTable | None = None
+
+    def with_column(self, role: str, column: Column) -> Layout:
+        return dataclasses.replace(self, columns={**self.columns, role: column})
 
     def take(self, rows: np.ndarray) -> Layout:
         columns = {name: column.take(rows) for name, column in self.columns.items()}

@@ -20,7 +20,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Selection:
-    """Images go by their names inside their source, so the data may be moved."""
+    """Images are identified by their relative names, so the data may be moved."""
 
     #: Of --data_path, and of --unlabelled.
     train: Sequence[str]
@@ -57,7 +57,7 @@ class Selection:
             ) from error
 
     def applied_to(self, data: DataSet) -> DataSet:
-        """With no validation or test split: the fit scores its runs itself."""
+        """The selected images of `data`, with no val or test split: the fit scores its runs."""
         chosen = DataSet(_named(data.train, self.train), None, None, data.classes)
         if data.pool is None or not self.pool:
             return dataclasses.replace(chosen, pool=data.pool)
@@ -69,6 +69,8 @@ class Selection:
 
 def _named(samples: Samples, names: Sequence[str]) -> Samples:
     places = {name: index for index, name in enumerate(samples.names)}
-    for name in (name for name in names if name not in places):
-        raise UserError(f"--selection names {name}, which the data lacks. Give the fit's own data.")
+    if missing := [name for name in names if name not in places]:
+        raise UserError(
+            f"--selection names {missing[0]}, which the data lacks. Give the fit's own data."
+        )
     return samples.subset([places[name] for name in names])

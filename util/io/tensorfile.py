@@ -63,10 +63,8 @@ def _laid_out(tensors: Mapping[str, Tensor], text: str) -> tuple[bytes, list[Any
     """The bytes before the first tensor, and a view of each tensor's bytes."""
     import torch
 
-    types, kinds = (
-        list(_TYPES),
-        {name: str(x.dtype)[len("torch.") :] for name, x in tensors.items()},
-    )
+    types = list(_TYPES)
+    kinds = {name: str(x.dtype)[len("torch.") :] for name, x in tensors.items()}
     entries: dict[str, Any] = {"__metadata__": {_KEY: text}}
     bodies, end = [], 0
     for name in sorted(tensors, key=lambda name: (types.index(kinds[name]), name)):
@@ -85,7 +83,7 @@ def _laid_out(tensors: Mapping[str, Tensor], text: str) -> tuple[bytes, list[Any
 
 
 def has_header(path: str | Path) -> bool:
-    """Whether a safetensors file is ours. Either sign will do, since damage may hide the other."""
+    """Whether we wrote this safetensors file. One sign will do, as damage may hide the other."""
     with _reading(path) as file:
         start = _start(file, path)
     return _MARK in start or f'"{_KEY}"'.encode() in start

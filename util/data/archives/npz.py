@@ -13,7 +13,7 @@ import numpy as np
 
 from ...errors import UserError
 from ..choices import Choices, flag
-from ..codecs.arrays import image_layout
+from ..codecs.arrays import image_layout, read_npy_header
 from ..codecs.picture import Payload
 from ..dataset import SPLITS
 from ..folders.storage import ContainedSamples
@@ -41,7 +41,7 @@ class _Array(NamedTuple):
 
     @property
     def role(self) -> str:
-        """Its name, without its split."""
+        """The array's name without its split, such as "images" for train_images."""
         return "_".join(w for w in re.split(r"[\W_]+", self.key.lower()) if w not in SPLIT_NAMES)
 
     @property
@@ -118,7 +118,7 @@ def _list(path: str, root: str, files: Sequence[str], choices: Choices) -> Listi
         arrays = _arrays(os.path.abspath(os.path.join(root, file)))
         used = [array for array in arrays if array.key in _CLASS_KEYS]
         classes = tuple(_texts(used[0].load())) if used and not choices.regression else classes
-        for stack in _stacks(path, arrays, choices):
+        for stack in _image_arrays(path, arrays, choices):
             count, split = stack.shape[0], split_named(stack.key)
             beside = [
                 a
@@ -151,19 +151,17 @@ def _list(path: str, root: str, files: Sequence[str], choices: Choices) -> Listi
 
 
 def _arrays(path: str) -> list[_Array]:
-    found, npy = [], np.lib.format
+    found = []
     with open(path, "rb") as raw, zipfile.ZipFile(raw) as archive:
         for info in (info for info in archive.infolist() if info.filename.endswith(".npy")):
             with archive.open(info) as member:
-                is_first = npy.read_magic(member) == (1, 0)
-                read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-                (shape, fortran, dtype), start = read(member), member.tell()
+                (shape, fortran, dtype), start = read_npy_header(member), member.tell()
             at = None if info.compress_type else zip_data_offset(raw, info.header_offset)
             found.append(_Array(path, info.filename[:-4], shape, dtype, fortran, start, at))
     return found
 
 
-def _stacks(path: str, arrays: list[_Array], choices: Choices) -> list[_Array]:
+def _image_arrays(path: str, arrays: list[_Array], choices: Choices) -> list[_Array]:
     """The arrays of images: one for each split."""
     stacks = [a for a in arrays if len(a.shape) in (3, 4) and a.dtype.kind in "buif" and a.nbytes]
     if not stacks:
@@ -209,7 +207,7 @@ def _texts(values: np.ndarray) -> list[str]:
 def _columns(
     path: str, labels: list[np.ndarray | None], counts: list[int], classes: tuple[str, ...]
 ) -> tuple[dict[str, Column], tuple[str, ...]]:
-    """From a label for each image, or a row of marks for each."""
+    """The label columns and classes, from a class index or a multi-hot row for each image."""
     cells: dict[str, list[str]] = {"label": [], "unknown": []}
     for values, count in zip(labels, counts):
         part = {}

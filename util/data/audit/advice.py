@@ -1,4 +1,4 @@
-"""The flags that an audit's findings call for."""
+"""The training flags that `check` suggests."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ...config.settings import MAX_PIXELS
 from ..choices import Choices, flag_words
-from ..tables.cells import look_measured
+from ..tables.cells import look_like_measurements
 
 STANDARD_SIDE = 224
 #: The ratio of the largest class to the smallest at which plain accuracy misleads.
@@ -22,28 +22,22 @@ class _Advice(NamedTuple):
     labelled_only: bool = False
 
 
-class Reading(NamedTuple):
-    """How the data was read."""
-
-    choices: Choices
-    pages_as_bands: bool
-
-
 def suggest(
     report: Mapping[str, Any],
-    reading: Reading,
+    choices: Choices,
+    pages_as_bands: bool,
     bands: Sequence[int] | None,
     ignore_labels: Sequence[str],
     max_pixels: int,
 ) -> dict[str, Any]:
     """Each suggested flag with its reason, and the whole commands, quoted for a shell."""
     source, commands = flag_words("data_path", report["data_path"]), {}
-    advice = list(_for_reading(reading))
+    advice = list(_for_reading(choices))
     if report["needs_pack"]:
         words = [word for item in advice for word in item.words]
         commands["pack"] = shlex.join(["ipumae", "pack", *source, *words, "--output", "data.pack"])
         source, advice = flag_words("data_path", "data.pack"), []
-    if reading.pages_as_bands:
+    if pages_as_bands:
         advice.append(_Advice(flag_words("pages_as_bands"), "as given"))
     advice += [*_for_pixels(report, bands), *_for_size(report), *_for_labels(report, ignore_labels)]
     if max_pixels != MAX_PIXELS:
@@ -56,8 +50,8 @@ def suggest(
     return {"suggested_flags": flags, "commands": commands}
 
 
-def _for_reading(reading: Reading) -> Iterator[_Advice]:
-    for name, values in reading.choices.given().items():
+def _for_reading(choices: Choices) -> Iterator[_Advice]:
+    for name, values in choices.given().items():
         yield _Advice(
             flag_words(name, *values), "as given", name in ("label_column", "label_separator")
         )
@@ -111,7 +105,7 @@ def _for_size(report: Mapping[str, Any]) -> Iterator[_Advice]:
 def _for_labels(report: Mapping[str, Any], ignore_labels: Sequence[str]) -> Iterator[_Advice]:
     if ignore_labels:
         yield _Advice(flag_words("ignore_labels", *ignore_labels), "as given", True)
-    if report["numbers"] or look_measured(list(report["classes"])):
+    if report["numbers"] or look_like_measurements(list(report["classes"])):
         reason = "as given" if report["numbers"] else "the labels look like measurements"
         yield _Advice(flag_words("regression"), reason, True)
         return

@@ -11,7 +11,7 @@ import numpy as np
 
 
 class Stream(enum.IntEnum):
-    """Independent uses of one seed. Resuming a stored run depends on these numbers."""
+    """Independent random streams from one seed. Resuming depends on these numbers."""
 
     ORDER = 1
     VIEW = 2
@@ -36,7 +36,7 @@ def torch_seed(seed: int, step: int, row: int) -> int:
 
 
 class Key(NamedTuple):
-    """All that a row's content depends on."""
+    """Identifies one row of a batch. The row's content depends on nothing else."""
 
     step: int
     row: int  # Of the global batch.
@@ -47,7 +47,7 @@ class Key(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampler:
-    """Yields one process's keys for `steps`, so that nothing has to be told of a new epoch."""
+    """Yields one process's keys for `steps`. It is stateless, so it needs no `set_epoch`."""
 
     seed: int
     images: int
@@ -60,7 +60,7 @@ class Sampler:
     def keys(self, step: int) -> list[Key]:
         epoch, update = divmod(step - 1, self.steps_per_epoch)
         places, crops = np.divmod(update * self.global_batch + np.array(self.rows), self.crops)
-        samples = _order(self.seed, epoch, self.images)[places % self.images]
+        samples = permutation(self.seed, Stream.ORDER, epoch, self.images)[places % self.images]
         return [
             Key(step, row, epoch, sample, crop)
             for row, sample, crop in zip(self.rows, samples.tolist(), crops.tolist())
@@ -76,6 +76,6 @@ class Sampler:
         return len(self.steps) * len(self.rows)
 
 
-@functools.lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, images: int) -> np.ndarray:
-    return generator(seed, Stream.ORDER, epoch).permutation(images)
+@functools.lru_cache(maxsize=4)  # Two epochs each, of the training images and of the pool.
+def permutation(seed: int, stream: Stream, epoch: int, images: int) -> np.ndarray:
+    return generator(seed, stream, epoch).permutation(images)

@@ -1,4 +1,4 @@
-"""From a file's bands and values to a model's: selection, scaling and the no-data rule."""
+"""Converting a file's bands and values to a model's: selection, scaling and no-data."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 from ..codecs.picture import BadImage
 
 _LUMA = (0.299, 0.587, 0.114)
+_USUAL_NODATA = (-9999.0, -32767.0, -32768.0, -99999.0, -2147483648.0)
 
 
 def compact(pixels: np.ndarray) -> np.ndarray:
@@ -75,6 +76,14 @@ def no_data(pixels: np.ndarray, nodata: float | None, declared: float | None = N
     return missing
 
 
+def usual_nodata(pixels: np.ndarray) -> float | None:
+    """The smallest value, if it is a common no-data marker such as -9999."""
+    if pixels.dtype.kind not in "if":
+        return None
+    least = float(np.fmin.reduce(pixels, axis=None))
+    return least if least in _USUAL_NODATA or -np.inf < least < -1e38 else None
+
+
 def to_float(pixels: np.ndarray) -> np.ndarray:
     """A float32 copy, with integers divided by their type's maximum."""
     if pixels.dtype.kind == "f":
@@ -86,13 +95,13 @@ def to_float(pixels: np.ndarray) -> np.ndarray:
 
 
 def stretch(pixels: np.ndarray, white: int, dtype: np.dtype) -> np.ndarray:
-    """Values of 0 to `white`, spread over the whole of uint8 or uint16."""
+    """Rescale values of 0 to `white` to the full range of uint8 or uint16."""
     wide = np.minimum(pixels.astype(np.uint32), white) * np.uint32(np.iinfo(dtype).max)
     return ((wide + white // 2) // white).astype(dtype)
 
 
-def straighten(pixels: np.ndarray) -> np.ndarray:
-    """Colour and alpha, from colour that was stored multiplied by its alpha."""
+def unpremultiply(pixels: np.ndarray) -> np.ndarray:
+    """Convert premultiplied alpha to straight alpha."""
     white, opacity = np.iinfo(pixels.dtype).max, pixels[:, :, -1:]
     colour = pixels[:, :, :-1] * (np.float32(white) / np.maximum(opacity, 1))
     return np.concatenate([np.minimum(colour + 0.5, white).astype(pixels.dtype), opacity], axis=2)

@@ -1,12 +1,9 @@
-"""A pack that is being written: its hidden folder, and the journal that lets it go on."""
+"""An unfinished pack: its hidden folder, and the journal from which packing resumes."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import json
-import os
 import shutil
 import zlib
 from pathlib import Path
@@ -14,8 +11,8 @@ from typing import Callable, Iterator, NamedTuple
 
 import numpy as np
 
-from ...errors import UserError
 from ...io.files import PARTIAL_SUFFIX
+from ...io.lock import locked
 from .reader import DATA
 
 ALIGNMENT = 64
@@ -37,19 +34,11 @@ class Entry(NamedTuple):
 
 @contextlib.contextmanager
 def scratch_for(target: Path) -> Iterator[Path]:
-    """The folder that will become `target`, with whatever an earlier attempt left in it."""
+    """Lock `target`, and give the folder that will become it, with any earlier attempt's work."""
     scratch = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
-    scratch.mkdir(exist_ok=True)
-    lock = os.open(scratch, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Some network file systems have no locks.
-            if error.errno == errno.EWOULDBLOCK:
-                raise UserError(f"another process is packing to {target}. Wait for it.") from None
+    with locked(target):
+        scratch.mkdir(exist_ok=True)
         yield scratch
-    finally:
-        os.close(lock)
 
 
 def recover(target: Path) -> None:
@@ -72,7 +61,7 @@ def _aside(target: Path) -> Path:
     return target.with_name(f".{target.name}.old")
 
 
-class Journal:
+class PackJournal:
     """The data file, and a line for each image: its Entry, or why it is unreadable.
 
     Neither is synced while it grows, since going on checks every image against its checksum.
@@ -89,7 +78,7 @@ class Journal:
             pass
 
     def earlier(self, holds: Callable[[int, Entry | str], bool]) -> Iterator[Entry | str]:
-        """The images that were done, up to the first that no longer `holds`. The rest are cut."""
+        """Yield the finished entries while `holds` accepts them, and truncate the rest."""
         self._lines.seek(0)
         is_ours = self._lines.readline() == self._head
         kept = len(self._head) if is_ours else 0

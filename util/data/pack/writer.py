@@ -1,4 +1,4 @@
-"""Writing a pack, which appears whole or not at all, and goes on where it was stopped."""
+"""Writing a pack atomically, and resuming one that was interrupted."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ import numpy as np
 from ...config.settings import MAX_PIXELS
 from ...errors import Outage, UserError
 from ...io.files import sync, writing
-from ..audit.scan import Unreadable, attempt, visit
+from ..audit.scan import Unreadable, attempt, map_images
 from ..codecs.decoding import OpenImage
 from ..codecs.picture import BadImage
 from ..dataset import SPLITS, DataSet
 from ..folders.storage import StoredSamples, stamp
-from ..images.pixels import no_data, to_float
+from ..images.pixels import no_data, to_float, usual_nodata
 from ..images.statistics import survey
 from ..labels import listing_of
 from ..listing import Listing
 from ..omissions import warn_of_pages
 from ..samples import Samples
 from ..strings import some
-from .progress import ALIGNMENT, JOURNAL, Entry, Journal, recover, replace, scratch_for
+from .progress import ALIGNMENT, JOURNAL, Entry, PackJournal, recover, replace, scratch_for
 from .reader import (
     DATA,
     FORMAT,
@@ -42,9 +42,9 @@ from .reader import (
     check_nodata,
     is_pack,
     list_pack,
-    seal,
+    pack_checksum,
 )
-from .shrink import shrink, shrunk_shape, usual_nodata
+from .shrink import shrink, shrunk_shape
 
 log = logging.getLogger("ipumae")
 
@@ -70,7 +70,7 @@ class _Packer:
     white_level: float | None = None
 
     def key(self) -> list[object]:
-        """What the stored bytes depend on. Images in memory have nothing to be known again by."""
+        """The options that a journal must match. Images in memory get a key that never does."""
         samples = self.samples
         is_stored = isinstance(samples, StoredSamples)
         where = os.path.realpath(samples.root) if is_stored else os.urandom(8).hex()
@@ -179,22 +179,20 @@ def write_pack(
     needed = packer.expected_bytes()
     kind = "decoded pixels" if packer.decoded else "their original bytes"
     log.info("Packing %s images as %s: about %s.", f"{len(listing.samples):,}", kind, _mb(needed))
-    with writing(Path(folder)):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_for(target) as scratch:
-            try:
-                _check_space(scratch, needed)
-                manifest = _write(scratch, listing, packer, workers)
-                _check_target(target, overwrite)  # Packing can take hours.
-                if isinstance(listing.samples, StoredSamples):
-                    _check_no_worse(target, scratch, manifest, max_bad_fraction)
-                for name in set(os.listdir(scratch)) - {JOURNAL}:
-                    sync(scratch / name)
-                (scratch / JOURNAL).unlink()
-                replace(target, scratch)
-            except BaseException as error:
-                _keep_or_drop(scratch, packer, error)
-                raise
+    with writing(Path(folder)), scratch_for(target) as scratch:
+        try:
+            _check_space(scratch, needed)
+            manifest = _write(scratch, listing, packer, workers)
+            _check_target(target, overwrite)  # Packing can take hours.
+            if isinstance(listing.samples, StoredSamples):
+                _check_no_worse(target, scratch, manifest, max_bad_fraction)
+            for name in set(os.listdir(scratch)) - {JOURNAL}:
+                sync(scratch / name)
+            (scratch / JOURNAL).unlink()
+            replace(target, scratch)
+        except BaseException as error:
+            _keep_or_drop(scratch, packer, error)
+            raise
     log.info("Wrote %s images to %s.", f"{sum(manifest['images'].values()):,}", folder)
     return manifest
 
@@ -218,7 +216,7 @@ def _check_target(target: Path, overwrite: bool) -> None:
 
 
 class _TryAgain(UserError):
-    """A refusal after which the work that was done is still of use."""
+    """An error after which the partial pack is kept, so that the same command can resume."""
 
 
 def _check_space(scratch: Path, needed: int) -> None:
@@ -264,7 +262,7 @@ def _keep_or_drop(scratch: Path, packer: _Packer, error: BaseException) -> None:
         log.info("The same command goes on from what is packed so far, in %s.", scratch)
 
 
-def _entries(journal: Journal, packer: _Packer, workers: int | None) -> Iterator[Entry | str]:
+def _entries(journal: PackJournal, packer: _Packer, workers: int | None) -> Iterator[Entry | str]:
     """Each image's place in the data file, or why it has none."""
     done = 0
     for entry in journal.earlier(packer.holds):
@@ -272,7 +270,9 @@ def _entries(journal: Journal, packer: _Packer, workers: int | None) -> Iterator
         yield entry
     if done:
         log.info("Going on after the %s images that were packed before.", f"{done:,}")
-    for result in visit(lambda n: packer(done + n), len(packer.samples) - done, workers, "pack"):
+    for result in map_images(
+        lambda n: packer(done + n), len(packer.samples) - done, workers, "pack"
+    ):
         if isinstance(result, Unreadable):
             journal.note(result.reason)
             yield result.reason
@@ -289,7 +289,7 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
     bad, shrunk = [], False
     (folder / BAD_FILES).unlink(missing_ok=True)
     with contextlib.closing(
-        Journal(folder, [packer.key(), listing.flags.get("path_column")])
+        PackJournal(folder, [packer.key(), listing.flags.get("path_column")])
     ) as journal:
         for row, entry in enumerate(_entries(journal, packer, workers)):
             if isinstance(entry, str):
@@ -322,7 +322,7 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
         "dtypes": list(dtypes),
         "data_bytes": journal.end,
     }
-    manifest["checksum"] = seal(manifest, index)
+    manifest["checksum"] = pack_checksum(manifest, index)
     (folder / INDEX).write_bytes(index)
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
     return manifest

@@ -85,6 +85,7 @@ def _with_few_files():
     return int(not 1 < loaded(workers=32) < 24)
 
 
+@pytest.mark.slow
 def test_fewer_workers_start_where_few_files_may_be_open():
     assert "`ulimit -n` allows" in Job(1, _with_few_files).succeed().text
 
@@ -110,7 +111,7 @@ def test_an_interrupt_as_a_worker_starts_leaves_none(monkeypatch):
 
 SCRIPT = """
 import multiprocessing, os, signal
-from ipumae.util.data.loader import load
+from ipumae.util.data.batches.loader import load
 from ipumae.util.tracking.progress import Progress
 
 Progress(0, 1, 1, shown=False).close()

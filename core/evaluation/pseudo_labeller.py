@@ -14,12 +14,12 @@ from ...util.config.devices import traits_of
 from ...util.data.batches.views import PoolViews
 from ...util.data.dataset import DataSet
 from ...util.data.splitting import take_labels
+from ...util.data.strings import some
 from ..backends.protocol import Tensors
 from ..label_kinds import kind_of
 from ..label_kinds.kind import ClassKind
 from ..models import build
 from ..planning.plan import Plan
-from ..weights.weights_file import some
 from .validation import Validation
 
 #: On the IPU, each round loads two programs.

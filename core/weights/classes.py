@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from typing import Iterable, Sequence
 
+from ...util.data.strings import some
 from ...util.errors import UserError
-from .weights_file import some
 
 _SYNSET = re.compile(r"n\d{8}")
 

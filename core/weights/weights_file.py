@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...util.config.spec import ModelSpec
+from ...util.data.strings import some
 from ...util.errors import UserError
 from ...util.io.files import check_version
 from ...util.io.tensorfile import read_tensors, write_tensors
@@ -151,10 +152,3 @@ def with_plain_head(weights: Weights) -> Weights:
     kept = {name: x for name, x in weights.tensors.items() if not name.startswith("head.")}
     tensors = {name.replace("plain_head.", "head."): x for name, x in kept.items()}
     return dataclasses.replace(weights, spec=weights.spec.plain, tensors=tensors, limits=None)
-
-
-def some(names: Iterable[str], most: int = 4) -> str:
-    """The first few names, for a message."""
-    listed = list(names)
-    more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more

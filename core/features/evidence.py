@@ -276,5 +276,5 @@ def _first_groups(rows: np.ndarray, groups: np.ndarray, enough: int) -> np.ndarr
     """Up to `enough` of the rows, from as few of their first groups as will do."""
     names, first, sizes = np.unique(groups[rows], return_index=True, return_counts=True)
     order = first.argsort()
-    count = max(_LEAST_GROUPS, 1 + np.searchsorted(np.cumsum(sizes[order]), enough))
+    count = max(_LEAST_GROUPS, 1 + int(np.searchsorted(np.cumsum(sizes[order]), enough)))
     return rows[np.isin(groups[rows], names[order[:count]])][:enough]

@@ -228,7 +228,7 @@ def _opened(
 
 def _affordable(samples: Samples, order: np.ndarray, limit: float, least: int) -> np.ndarray:
     """The first of these images, as many as can be read in a small part of the time."""
-    count = np.searchsorted(np.cumsum(samples.sizes[order]), _BYTES_A_SECOND * limit)
+    count = int(np.searchsorted(np.cumsum(samples.sizes[order]), _BYTES_A_SECOND * limit))
     return order[: max(least, min(count, int(_IMAGES_A_SECOND * limit)))]
 
 

@@ -22,11 +22,10 @@ def adapting(reference: str, source: Weights, s: Settings, facts: DataFacts, tau
         flags["pseudo_warmup"] = 1.0
     if spec.is_vit and source.published:  # With a head that timm and transformers can express.
         flags["lora_rank"] = 8
-        flags.update(
-            {"pool": "mean"}
-            if spec.plain.classifier.pool
-            else {"global_pool": spec.classifier.global_pool}
-        )
+        if spec.plain.classifier.pool:
+            flags["pool"] = "mean"
+        else:
+            flags["global_pool"] = spec.classifier.global_pool
     elif spec.is_vit:
         flags.update(_small_vit_head(facts))
     return flags

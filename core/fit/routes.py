@@ -189,13 +189,13 @@ class Training:
         blank = search.folds.judge.blank()[scored]
         outputs = search.folder.held_out(name, blank)
         if outputs is None or (is_last and not _weights_of(search, name)):
-            outputs = blank
+            outputs = None
             if self._run(name, {**self._flags(name, rows), "epochs": epochs}):
                 images, weights = search.folds.scored[scored], _weights_of(search, name)
                 outputs = search.devices.logits(weights, images.samples)
                 search.folder.keep_held_out(name, outputs)
             search.checkpoint()
-        return outputs
+        return blank if outputs is None else outputs
 
     def _on_all_labels(self, checked: Candidate, plan: dict[str, Any]) -> None:
         search, route, began = self.search, self.route, self.search.clock.spent

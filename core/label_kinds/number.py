@@ -25,7 +25,10 @@ _MOST_POINTS, _MOST_STRATA = 500, 10
 class Number(LabelKind):
     description, has_probabilities = "numbers", False
     metrics = ("rmse", "mae", "r2", "spearman")
-    matches = staticmethod(are_numbers)
+
+    @staticmethod
+    def matches(labels: np.ndarray) -> bool:
+        return are_numbers(labels)
 
     def targets(self, labels: np.ndarray, outputs: int) -> np.ndarray:
         return labels[:, None]

@@ -94,7 +94,7 @@ class DaliDecoder:
         images = batch["images"] = torch.empty_like(decoded, device=device)
         wanted, others = np.flatnonzero(crops[:, 2]), np.flatnonzero(crops[:, 2] == 0)
         if len(others):
-            images[others] = sent_to(device, decoded[others])
+            images[others.tolist()] = sent_to(device, decoded[others.tolist()])
         for start in range(0, len(wanted), _MOST_IMAGES):
             rows = wanted[start : start + _MOST_IMAGES]
             (views,) = self.pipeline.run(files=list(map(file, rows)), crops=crops[rows])

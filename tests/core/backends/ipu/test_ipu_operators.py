@@ -83,8 +83,8 @@ def programs(poptorch, data, tmp_path, monkeypatch):
         fields = {"attention_pool": True, "global_pool": False, "pool": pool}
         save_weights(paths[name], small(**fields, num_heads=2))
 
-    def note(self, executor, inputs):
-        found.append((executor.model, [tensor[:2] for tensor in inputs]))
+    def note(self, executor, model, batch):
+        found.append((executor.model, [tensor[:2] for tensor in model.arguments(batch)]))
 
     def collect(task, flags):
         monkeypatch.setattr(Turns, "compile", note)

@@ -61,10 +61,10 @@ def stored_twice(folder, scratch):
     with joined(Launch.detect(), scratch, 60) as ranks:
         (runner, tensors), samples = runner_and_tensors(ranks), open_images(folder)
         extractor = Extractor(runner.backend, small("classifier").spec, tensors, runner.reader)
-        extractor.everywhere(samples.subset([7, 2]))
-        rows = extractor.everywhere(samples)
+        extractor.on_all_ranks(samples.subset([7, 2]))
+        rows = extractor.on_all_ranks(samples)
         extractor.runner.evaluator = None  # All that can be read is stored now.
-        again = extractor.everywhere(samples.subset(rows.indices))
+        again = extractor.on_all_ranks(samples.subset(rows.indices))
         assert np.array_equal(again.outputs, rows.outputs)
         np.savez(scratch / f"{ranks.rank}.npz", **vars(rows))
     return 0

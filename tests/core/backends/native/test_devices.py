@@ -284,7 +284,7 @@ def test_a_compiler_that_fails_is_found_although_errors_are_suppressed(monkeypat
 def _meshes_and_shards():
     with joined(Launch.detect(), None, 60) as ranks:
         first, second = (Mesh(ranks, 1, torch.device("cpu"), 60) for _ in range(2))
-        assert first.twins is second.twins
+        assert first.data_parallel is second.data_parallel
         settings = planned("--rts", ranks=2).settings
         for compiled in (False, True):
             held = {name: torch.nn.Parameter(torch.ones(3, 3)) for name in "abcd"}

@@ -78,9 +78,10 @@ def checked(given: Mapping[str, Any]) -> tuple[FitSettings, dict[str, Any]]:
     if shared.get("regression") and "target_accuracy" in given:
         raise UserError("--target_accuracy is refused: a number is never right or wrong.")
     output = Path(own.output).expanduser().resolve()
+    replaced = {output / x for x in ("model.safetensors", "teacher.safetensors", "stages")}
     for name in filter(None, (*own.weights, own.student)):
         path = Path(name).expanduser().resolve()
-        if path.exists() and output in (path, *path.parents):
+        if path.exists() and (path == output or replaced & {path, *path.parents}):
             raise UserError(f"{name} lies in --output, where it would be replaced. Choose another.")
     rules.consistent(request_from("finetune", shared))
     check_exists("data_path", own.data_path)

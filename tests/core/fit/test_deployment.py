@@ -5,6 +5,7 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -138,6 +139,11 @@ def test_another_size_has_no_status_and_a_fit_replaces_none_of_its_starts(fitted
     for flag in ("--student", "--weights"):
         flags = ["--data_path", work / "one.csv", flag, weights, "--output", weights]
         assert "would be replaced" in refusal(capsys, "fit", *flags)
+
+
+def test_other_weights_in_the_output_folder_are_a_start(work, dinov2, tmp_path):
+    start = shutil.copytree(dinov2, tmp_path / "mine")
+    assert fit(work / "two.csv", tmp_path, "--weights", start)["chosen"] == "mine-probe"
 
 
 def test_few_labels_are_said_to_be_too_few(dinov2, tmp_path, capsys):

@@ -127,10 +127,8 @@ class Bench:
         if name in PEERS:
             path = draw / f"{name}-{self.args.side}.json"
             if not path.exists():
-                script, scratch = (
-                    ROOT / "benchmarks" / "accuracy_peers.py",
-                    path.with_suffix(".tmp"),
-                )
+                script = ROOT / "benchmarks" / "accuracy_peers.py"
+                scratch = path.with_suffix(".tmp")
                 argv = [script, name, draw / "images.npz", self.args.side, scratch]
                 seconds = cpu_seconds(argv, draw / "peers.txt")
                 write_json(path, {**json.loads(scratch.read_text()), "seconds": seconds})

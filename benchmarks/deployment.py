@@ -33,10 +33,8 @@ _LABELS, _OF_EACH_OTHER_SET, _TO_CHECK_INT8 = 100, 25, 100
 
 def predicted(weights: Path, test: Split, others: list[Path]) -> tuple[dict[str, Any], np.ndarray]:
     found: Any = api.load(weights).predict([*test.files, *others])
-    labels, (own, foreign) = (
-        np.array(found.labels),
-        np.split(np.array(found.status), [len(test.files)]),
-    )
+    labels = np.array(found.labels)
+    own, foreign = np.split(np.array(found.status), [len(test.files)])
     is_right = (labels := labels[: len(own)]) == test.labels
     return {
         "score": 100 * balanced_accuracy_score(test.labels, labels),

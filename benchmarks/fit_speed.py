@@ -68,7 +68,7 @@ def fits(name: str, root: Path, folder: Path) -> None:
 def heads() -> None:
     """What a fit solves for so many images, on made-up features as wide as the start's."""
     spec = load_weights(START).spec.changed(pool="summary")
-    rng, width = np.random.default_rng(0), spec.flat.pooled_width
+    rng, width = np.random.default_rng(0), spec.pooled_width
     labels = rng.integers(_CLASSES, size=_MANY_LABELS + _MANY_IMAGES)
     centres = 0.05 * rng.standard_normal((_CLASSES, width), np.float32)
     features = np.empty((len(labels), width), np.float16)

@@ -149,11 +149,9 @@ def first_images(train: Split, folder: Path) -> None:
 def next_batches(images: int, folder: Path) -> None:
     """On made-up features as wide as DINOv2's, with a real table."""
     spec = load_weights("facebook/dinov2-small").spec.changed(pool="summary")
-    rng, width, classes = np.random.default_rng(0), spec.flat.pooled_width, tuple("abcdefgh")
-    truths, centres = (
-        rng.integers(8, size=images),
-        0.1 * rng.standard_normal((8, width), np.float32),
-    )
+    rng, width, classes = np.random.default_rng(0), spec.pooled_width, tuple("abcdefgh")
+    truths = rng.integers(8, size=images)
+    centres = 0.1 * rng.standard_normal((8, width), np.float32)
     table = LabelTable(folder / f"{images}.csv", Choices(), None, False)
     session = Session(ArraySamples(np.zeros((images, 1, 1))), table, classes, 0.0)
     embedder = Embedder(images, part_weights(spec))

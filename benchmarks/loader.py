@@ -132,10 +132,8 @@ def main() -> None:
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        files, pack = (
-            as_class_folders(args.data_path, Path(scratch, "files")),
-            Path(scratch, "pack"),
-        )
+        files = as_class_folders(args.data_path, Path(scratch, "files"))
+        pack = Path(scratch, "pack")
         write_pack(pack, open_data(str(files), labelled=False), size=256, decoded=True)
         contenders: dict[str, Contender] = {
             "torchvision": partial(peer, "pretrain", files, args),

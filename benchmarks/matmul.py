@@ -38,10 +38,8 @@ def compare(name: str, a: Tensor, b: Tensor, rounds: int) -> None:
     for contender, multiply in CONTENDERS.items():
         error = (multiply(a, b) - exact).norm() / exact.norm()
         median = statistics.median(seconds[contender])
-        rate, ratio = (
-            2e-9 * a.numel() * len(b) / median,
-            statistics.median(seconds["torch"]) / median,
-        )
+        rate = 2e-9 * a.numel() * len(b) / median
+        ratio = statistics.median(seconds["torch"]) / median
         print(f"{name:20}{contender:8}{rate:<10.0f}{ratio:<8.2f}{error:.1e}")
 
 

@@ -4,12 +4,14 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SIL
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import gc
 import logging
 import signal
 
 import pytest
 
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the jobs under test would ignore it.
+os.fsync = lambda descriptor: None  # No test cuts the power, and waiting for the disk is slow.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,6 +37,14 @@ def data(tmp_path_factory):
 def _no_console_left_behind():
     yield
     logging.getLogger("ipumae").handlers.clear()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hub"):
+            item.add_marker("slow")
+    gc.freeze()  # Else each full collection walks all that torch and transformers have imported.
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,7 @@ from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, Mapp
 import torch
 from torch import Tensor
 
+from ...util.config.devices import traits_of
 from ...util.data.batches.collate import Collater
 from ...util.data.batches.loader import load
 from ...util.data.batches.sampler import Sampler
@@ -141,7 +142,7 @@ class Backend(abc.ABC):
     @property
     def will_compile(self) -> bool:
         """Whether `Trainer.compile` runs a compiler, which takes from half a minute upwards."""
-        return self.plan.settings.device == "ipu"
+        return traits_of(self.plan.settings.device).compiles_programs
 
     @abc.abstractmethod
     def loader(self, collater: Collater, sampler: Sampler) -> ContextManager[Iterator[Batch]]:

@@ -123,7 +123,7 @@ def _run(
             obstacle = ""
             if target.device == "ipu_model" and name not in ("agreement", "resume"):
                 obstacle = "it does not apply to the simulator"
-            elif name == "variants" and target.device != "ipu":
+            elif name == "variants" and not target.compiles_programs:
                 obstacle = "it is for the IPU's compiler"
             elif launched and name in ("cache", "launcher"):
                 obstacle = "it needs doctor to be started without a launcher"

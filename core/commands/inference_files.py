@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Iterator, Sequence
 from ...util.config.fields import setting
 from ...util.config.inference import Running
 from ...util.config.settings import PROBABILITY, SOURCES
-from ...util.config.spec import FlatSpec
+from ...util.config.spec import Preprocessing
 from ...util.errors import UserError
 from ...util.io.provenance import refuse_to_replace, remember
 from ...util.process.launch import Launch
@@ -75,7 +75,7 @@ def started(job: Job, suffixes: Sequence[str]) -> Iterator[tuple[Engine, Samples
 
     with joined(Launch.detect(), output.parent, job.timeout) as ranks, ranks.together(lambda: True):
         engine = Engine(job.weights, job, ranks)
-        check_nodata(samples, engine.spec.nodata)
+        check_nodata(samples, engine.fed.nodata)
         if ranks.size > 1:
             seen = ranks.gathered((samples.fingerprint(), *engine.identity().values()))
             for rank in (rank for rank, theirs in enumerate(seen) if theirs != seen[0]):
@@ -83,14 +83,14 @@ def started(job: Job, suffixes: Sequence[str]) -> Iterator[tuple[Engine, Samples
                     f"rank {rank} sees other images or weights than rank 0. Give every host the "
                     "same --data_path and --weights, on shared storage or as equal copies."
                 ).shared()
-        warn_of_unread_pages(job, engine.spec, samples)
+        warn_of_unread_pages(job, engine.fed, samples)
         yield engine, samples, output
 
 
-def warn_of_unread_pages(job: Job, spec: FlatSpec, samples: Samples) -> None:
+def warn_of_unread_pages(job: Job, fed: Preprocessing, samples: Samples) -> None:
     from ...util.data.omissions import warn_of_pages
 
-    if job.pages_as_bands is None and not spec.pages_as_bands:
+    if job.pages_as_bands is None and not fed.pages_as_bands:
         warn_of_pages(samples, job.max_pixels)
 
 

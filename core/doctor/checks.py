@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Callable, Sequence, Tuple
 
 from ...util.config import rules
+from ...util.config.devices import traits_of
 from ...util.config.recipes import named_recipes
 from ...util.config.request import read_request
 from ...util.errors import Failure
@@ -62,6 +63,10 @@ class Target:
     replicas: int = 1
     ipus: int = 1
     is_launched: bool = False
+
+    @property
+    def compiles_programs(self) -> bool:
+        return traits_of(self.device).compiles_programs
 
 
 class Acceptance:
@@ -116,12 +121,12 @@ class Acceptance:
             flags = [*target.flags.split(), "--cache_dir", str(cache)]
             first, second = reference.new_output(), reference.new_output()
             began = time.monotonic()
-            if target.device == "ipu":  # Offline, as on a host that has no IPU.
+            if target.compiles_programs:  # Offline, as on a host that has no IPU.
                 run_quietly("pretrain", reference.arguments([*flags, "--compile_only"], first))
             else:  # In new processes, since torch also keeps compiled code in memory.
                 _pretrain([sys.executable], reference.arguments([*flags, "--compile"], first))
             stored, cold = _compiled_files(cache), time.monotonic() - began
-            if target.device == "ipu":
+            if target.compiles_programs:
                 run_quietly("pretrain", reference.arguments(flags, second))
             else:
                 _pretrain([sys.executable], reference.arguments([*flags, "--compile"], second))
@@ -174,7 +179,7 @@ class Acceptance:
         self._check(target, "speed", measure)
 
     def _flags(self, target: Target) -> list[str]:
-        cache = ["--cache_dir", str(self.folder / "cache")] * (target.device == "ipu")
+        cache = ["--cache_dir", str(self.folder / "cache")] * target.compiles_programs
         return [*target.flags.split(), *cache]
 
     def _reference(self, task: str, target: Target, more: str = "") -> Reference:

@@ -6,10 +6,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...util.errors import UserError
 from ...util.io.tensorfile import DamagedFile, read_header
 from ..backends.protocol import Tensors
-from ..label_kinds.number import Number
+from ..label_kinds import KINDS, kind_of
 from ..models import build
 from ..weights import Weights, load_weights, save_weights
 from .scorer import Scored, Scorer
@@ -55,19 +57,18 @@ class ClassifierValidation(Validation):
                 context.results[f"best{suffix}"] = best
 
     def _check_metric(self) -> None:
-        s, spec = self.plan.settings, self.plan.spec
-        lacking: object = {
-            "acc5": (len(spec.classes) <= 5 or spec.multi_label) and "more than five classes",
-            "parent_acc": not s.class_parents and "--class_parents",
-            "map": not spec.multi_label and "--multi_label",
-            "ece": spec.multi_label and "one label an image",
-            **dict.fromkeys(Number.metrics, not spec.regression and "--regression"),
-        }.get(self.metric)
-        if spec.regression and self.metric not in (*Number.metrics, "loss"):
-            lacking = f"classes. With --regression it takes {', '.join(Number.metrics)} or loss"
-        if lacking:
-            raise UserError(f"--best_metric {self.metric} needs {lacking}.")
-        data, typed = self.context.data, self.plan.request.typed
+        s, data, typed = self.plan.settings, self.context.data, self.plan.request.typed
+        kind = kind_of(np.asarray(data.train.labels))
+        if self.metric not in (own := (*kind.metrics, *kind.further_metrics)):
+            others = (x.asked_by for x in KINDS if self.metric in x.metrics + x.further_metrics)
+            raise UserError(
+                f"--best_metric {self.metric} needs {' or '.join(others)}. For "
+                f"{kind.description} it takes {', '.join(own)}."
+            )
+        if self.metric == "acc5" and len(self.plan.spec.classes) <= 5:
+            raise UserError("--best_metric acc5 needs more than five classes.")
+        if self.metric == "parent_acc" and not s.class_parents:
+            raise UserError("--best_metric parent_acc needs --class_parents.")
         if not (data.val or data.test):
             self.plan.request.without("top_k class_parents", "there are no images to score")
         if not data.val and (s.early_stopping or "best_metric" in typed):

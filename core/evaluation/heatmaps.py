@@ -99,7 +99,7 @@ def _planes(network: Backbone, layer: nn.Module, x: Tensor) -> Tensor | None:
     height, width = network.spec.preprocessing.input_size
     if x.ndim == 3:
         if network.spec.is_vit:
-            down, across = network.spec.flat.grid
+            down, across = network.spec.grid
             if x.shape[1] < down * across:
                 return None
         else:

@@ -160,10 +160,8 @@ class Judge:
         others = np.array([_loss_beside(x, winner) for x in field])
         changes = []
         for draw in self._resamples(rows, winner.decided.size):
-            pick, rest = (
-                (losses[:, draw].sum(1) + others).argmin(),
-                np.setdiff1d(range(len(rows)), draw),
-            )
+            pick = (losses[:, draw].sum(1) + others).argmin()
+            rest = np.setdiff1d(range(len(rows)), draw)
             if pick and len(rest):
                 theirs = self._value(field[pick].decided[places[pick][rest]], rows[rest])
                 changes.append(theirs - self._value(winner.decided[rest], rows[rest]))

@@ -54,9 +54,8 @@ class Labeller:
         self.files = torch.tensor(list(views.samples.fingerprint().encode()), dtype=torch.uint8)
 
     def _none(self) -> np.ndarray:
-        if self.plan.spec.multi_label:
-            return np.full((len(self.views.samples), len(self.classes)), -1, np.int8)
-        return np.full(len(self.views.samples), -1, np.int32)
+        like = np.asarray(self.references.labels)
+        return np.full((len(self.views.samples), *like.shape[1:]), -1, like.dtype)
 
     def join(self, validation: Validation) -> None:
         self.context = validation.context
@@ -105,10 +104,11 @@ class Labeller:
         if self.soft_targets is not None and not self.teacher:
             soft = torch.from_numpy(self.soft_targets[shown]).float()
             return soft, torch.ones_like(soft)
-        labels = self.labels[shown].reshape(*shown.shape, -1)
-        target = labels > 0 if self.kind.multi_label else labels == np.arange(len(self.classes))
-        allowed = np.broadcast_to(labels >= 0, target.shape)
-        return torch.tensor(target).float(), torch.tensor(allowed).float()
+        labels = self.labels[shown.ravel()]
+        target = self.kind.targets(labels, len(self.classes))
+        allowed = np.broadcast_to(labels.reshape(len(labels), -1) >= 0, target.shape)
+        both = torch.tensor(np.stack([target * allowed, allowed])).float()
+        return both[0].unflatten(0, shown.shape), both[1].unflatten(0, shown.shape)
 
     def _record(self, step: int, labels: np.ndarray, unfamiliar: int) -> None:
         counts = self.kind.counts(labels, len(self.classes))

@@ -44,4 +44,4 @@ def draw(network: MaskedAutoencoder, samples: Samples, reader: Reader) -> Image 
         return None
     with torch.no_grad():
         arrays = [x.numpy() for x in (batch["images"], batch["order"], program(batch))]
-    return reconstruction_picture(network.spec.flat, *arrays)
+    return reconstruction_picture(network.spec, *arrays)

@@ -19,6 +19,7 @@ from ...util.errors import UserError
 from ...util.report.caveats import doubts, majority_name
 from ...util.report.pictures import thumbnail
 from ..backends.protocol import Tensors
+from ..label_kinds import kind_of
 from ..label_kinds.number import Number
 from ..label_kinds.scoring import Batches, Scores, Task
 from ..models import build
@@ -30,8 +31,6 @@ from .scores import score_batches
 MOST_KEPT_LOGITS = 1 << 26
 _MOST_HEATMAPS = 12
 _SHOWN = ("acc1", "acc5", "balanced_acc", "map", "parent_acc", *Number.metrics)
-#: A model that is judged by one of these may rightly give up accuracy for its rare classes.
-_OVER_CLASSES = ("balanced_acc", "macro_f1", "auroc")
 log = logging.getLogger("ipumae")
 
 
@@ -51,10 +50,8 @@ class Scorer:
 
     def __call__(self, samples: Samples, weights: Tensors) -> Scored:
         """Each rank scores its share of the images, and all get the whole result."""
-        ranks, keeps = (
-            self.runner.backend.ranks,
-            len(samples) * len(self.classes) <= MOST_KEPT_LOGITS,
-        )
+        ranks = self.runner.backend.ranks
+        keeps = len(samples) * len(self.classes) <= MOST_KEPT_LOGITS
         seen: list[Rows] = []
 
         def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -97,7 +94,7 @@ class Scored:
         self.samples = split.subset(read)
         self.summary: dict[str, Any] = {
             **scores.summary,
-            **_beside_the_majority(scores, scorer.metric),
+            **kind_of(np.asarray(split.labels)).beside_constant(scores, scorer.metric),
             "unreadable": len(unreadable),
             "measured_on": int(self.samples.fingerprint()[:12], 16),
         }
@@ -140,8 +137,7 @@ def details(
     maps: int = _MOST_HEATMAPS,
 ) -> dict[str, Any]:
     """Each class's scores, and pictures of the mistakes. Up to `maps` of them get heat maps."""
-    shown, maps = [], min(maps, _MOST_HEATMAPS) if weights else 0
-    network = build(spec, weights).to(device) if maps and scores.mistakes else None
+    shown, mapped = [], []
     for number, mistake in enumerate(map(dict, scores.mistakes)):
         index = mistake.pop("index")
         shown.append({"path": samples.name(index), **mistake, "picture": None})
@@ -150,10 +146,14 @@ def details(
         except (BadImage, OSError):
             continue
         shown[-1]["picture"] = thumbnail(image)
-        if network and number < maps:
+        if weights and number < min(maps, _MOST_HEATMAPS):
             named = mistake["label" if mistake["predicted"] is None else "predicted"]
-            heat = heatmaps(network, image[None], [0 if spec.regression else named])
-            shown[-1]["heatmap"] = thumbnail(image, heat[0])
+            mapped.append((shown[-1], image, 0 if spec.regression else named))
+    if mapped:
+        entries, images, outputs = zip(*mapped)
+        heats = heatmaps(build(spec, weights).to(device), np.stack(images), outputs)
+        for entry, image, heat in zip(entries, images, heats):
+            entry["heatmap"] = thumbnail(image, heat)
     return {
         "classes": spec.classes,
         "per_class": scores.per_class,
@@ -161,20 +161,3 @@ def details(
         "mistakes": shown,
         **({"points": scores.points} if spec.regression else {}),
     }
-
-
-def _beside_the_majority(scores: Scores, metric: str | None) -> dict[str, Any]:
-    """Against the best answer that ignores the image. Labels that are all alike cannot tell."""
-    s, supports = scores.summary, [x["support"] for x in scores.per_class if x["support"]]
-    if "rmse" in s:
-        varied = s["r2"] is not None or s["rmse"] is None
-        return {"labels_vary": varied, "beats_majority": (s["r2"] or 0) > 0 if varied else None}
-    if "map" in s:
-        varied = s["balanced_acc"] is not None
-        return {"labels_vary": varied, "beats_majority": s["balanced_acc"] > 50 if varied else None}
-    if len(supports) < 2:
-        return {"balanced_acc": None, "labels_vary": False, "beats_majority": None}
-    majority = 100 * max(supports) / s["n"]
-    finds_rare = metric in _OVER_CLASSES and s["balanced_acc"] > 100 / len(supports) + 1e-9
-    beats = s["acc1"] > majority or finds_rare
-    return {"majority_acc1": majority, "labels_vary": True, "beats_majority": beats}

@@ -39,7 +39,7 @@ class Extractor:
         for name in sorted(tensors):
             if not is_under(name, network.head_parts()):
                 weights.update(tensors[name].contiguous().numpy().data)
-        pooling = (spec.flat.global_pool, spec.flat.pool)
+        pooling = (spec.classifier.global_pool, spec.classifier.pool)
         fed = (reader.spec, reader.pixel_type, reader.fast_decode)
         source = (weights.hexdigest(), spec.backbone, pooling, fed, backend.precision)
         self.store = Store(repr(source), network.head_width)

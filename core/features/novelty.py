@@ -25,10 +25,8 @@ def familiar_region(
     """
     unit = normalize(descriptors.astype(np.float32))
     count = min(_MOST_DIRECTIONS, min(unit.shape) // _IMAGES_A_DIRECTION)
-    folds, distances = (
-        deal_folds(np.zeros(len(unit), int), groups, _FOLDS, 0),
-        np.full(len(unit), 4.0),
-    )
+    folds = deal_folds(np.zeros(len(unit), int), groups, _FOLDS, 0)
+    distances = np.full(len(unit), 4.0)
     for own in (folds == n for n in np.unique(folds)):
         if not own.all():
             centre, directions = _gaussian(unit[~own], count)

@@ -27,11 +27,9 @@ log = logging.getLogger("ipumae")
 
 def with_head(spec: ModelSpec, tensors: Tensors, weight: np.ndarray, bias: np.ndarray) -> Tensors:
     """The head is given in the labels' units."""
-    tensors, layer, (mean, std) = (
-        dict(tensors),
-        outline(spec).head_name,
-        spec.classifier.target_scale,
-    )
+    tensors = dict(tensors)
+    layer = outline(spec).head_name
+    mean, std = spec.classifier.target_scale
     for name, values in ((f"{layer}.weight", weight / std), (f"{layer}.bias", (bias - mean) / std)):
         tensors[name] = torch.from_numpy(values).float().reshape(tensors[name].shape)
     return tensors
@@ -49,10 +47,8 @@ class SolvedHead:
 
     def solve(self, samples: Samples) -> None:
         s, spec, extractor = self.plan.settings, self.plan.spec, self.model.extractor
-        self.features, self.scorer = (
-            extractor.on_all_ranks,
-            Scorer(extractor.runner, spec.classes, s),
-        )
+        self.features = extractor.on_all_ranks
+        self.scorer = Scorer(extractor.runner, spec.classes, s)
 
         assert samples.labels is not None
         samples = samples.subset(are_known(samples.labels))

@@ -76,7 +76,7 @@ def part_weights(spec: ModelSpec) -> list[list[float]]:
     """
     if not spec.has_summary:
         return [[1.0]]
-    parts, last = spec.flat.summary_parts, spec.vit.depth
+    parts, last = spec.vit.summary_parts, spec.vit.depth
     return [
         [(1 + (block == last)) / (1 + (name in ("max", "min"))) for block, name in parts],
         [float(block == last and name in ("whole", "mean")) for block, name in parts],
@@ -86,5 +86,5 @@ def part_weights(spec: ModelSpec) -> list[list[float]]:
 def plain_columns(spec: ModelSpec) -> slice:
     """The part of a summary that its plain head reads."""
     part = (spec.vit.depth, "mean" if spec.plain.classifier.pool else "whole")
-    start = spec.flat.summary_parts.index(part) * spec.vit.embed_dim
+    start = spec.vit.summary_parts.index(part) * spec.vit.embed_dim
     return slice(start, start + spec.vit.embed_dim)

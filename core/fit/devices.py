@@ -92,7 +92,7 @@ class Devices:
             request = request.changed(batch_size=int(np.clip(images, *_CPU_IMAGES)))
         self.source, self.model = source, FrozenModel(request, self.ranks, source, whole_pod=True)
         self.held.enter_context(self.model.backend.in_use())
-        if request.settings.device == "ipu":
+        if traits_of(request.settings.device).drives_replicas:
             log.info(f"Features: {layout(self.model.backend.plan)}", extra=ALOUD)
 
     @_on_all_ranks
@@ -136,7 +136,7 @@ class Devices:
         s, began = self.request.settings, clock.now()
         request, _ = choose_device(rules.consistent(request_from(task, flags)))
         plan, splits, start = planned_from_start(request, self.ranks)
-        if s.device == "ipu":
+        if traits_of(s.device).drives_replicas:
             log.info(f"Training: {layout(plan)}", extra=ALOUD)
         tensors = adapt(start, plan.spec, s.seed) if start else None
         opening = clock.now() - began

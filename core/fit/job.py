@@ -101,7 +101,7 @@ def _compile(own: FitSettings, flags: Flags, devices: Devices, limit: float) -> 
     with writing(beside := Path(own.output).expanduser().parent):
         beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".compiling-", dir=beside) as scratch:
-        starts = starts_for(own.weights, facts, "ipu")
+        starts = starts_for(own.weights, facts, request.settings.device)
         student = Student(own.student, request, facts) if own.student else None
         warm_up(devices, request, flags, facts, starts, student, images, Path(scratch))
 

@@ -22,10 +22,8 @@ _UNTIMED = {"image": 0.1, "scoring": 0.1}
 def earlier_candidate(search: Search, fingerprints: list[str]) -> Candidate | None:
     """None unless its held-out outputs are of these same images, and no copies flatter them."""
     folder, folds = search.folder.path / EARLIER, search.folds
-    answers, summary = (
-        read_document(folder / STATE).get("answers", {}),
-        read_document(folder / SUMMARY),
-    )
+    answers = read_document(folder / STATE).get("answers", {})
+    summary = read_document(folder / SUMMARY)
     is_same = answers.get("identity", {}).get("set of labelled images") == fingerprints
     if not (is_same and summary.get("chosen")) or search.evidence.has_copies:
         return None

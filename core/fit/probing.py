@@ -85,7 +85,7 @@ def baselines(search: Search) -> list[Candidate]:
     outputs = np.tile(constant * (1e-3 if judge.kind.is_exclusive else 1), (len(judge.labels), 1))
     verdict = judge.verdict(outputs, is_balanced=True)
     assert verdict
-    title = "The mean" if search.facts.target_scale else "The majority class"
+    title = f"The {judge.kind.baselines[0]}"
     began, val = search.clock.spent, None
     if folds.split == "val":
         val = Features(evidence.pixels["val"][folds.rows], np.ones(len(folds.rows), bool))
@@ -130,10 +130,8 @@ class Probing:
             began, scored = search.clock.spent, search.folds.scored
             val = _padded(self.features(scored[:count], seconds / 3, least // 2), len(scored))
             seconds -= search.clock.spent - began
-        self.labelled, self.val = (
-            _padded(self.features(train[:count], seconds, least), len(train)),
-            val,
-        )
+        self.labelled = _padded(self.features(train[:count], seconds, least), len(train))
+        self.val = val
         self._solve(self._table(self.labelled.values[:0]))
 
     def read_pool(self, seconds: float) -> None:
@@ -249,7 +247,7 @@ class _Head:
         train = search.evidence.train[self.table.found]
         *sets, groups = search.some_seen(train, probing.pool, _MOST_SEEN)
         features = np.concatenate([probing.features(x, math.inf).values for x in sets if len(x)])
-        return features[:, spec.flat.descriptor_columns], groups
+        return features[:, spec.descriptor_columns], groups
 
     def weights(self) -> tuple[Weights, Verdict | None]:
         source, search, verdict = self.probing.source, self.probing.search, None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...util.config.devices import traits_of
 from ...util.data.images.reader import Reader
 from ...util.data.strings import some
 from ...util.io.files import write_json
@@ -91,10 +92,9 @@ class Publisher:
 
         s, scored = search.devices.request.settings, search.folds.scored[best.verdict.rows]
         reader = Reader.of(weights.spec.preprocessing, s)
-        # Beside an IPU the host draws the heat maps, and its speed has not been measured.
-        device, pace = (
-            ("cpu", 0.5) if s.device == "ipu" else (s.device, best.model.seconds_an_image)
-        )
+        device, pace = s.device, best.model.seconds_an_image
+        if traits_of(device).compiles_programs:  # The host draws them, at a speed not yet measured.
+            device, pace = "cpu", 0.5
         maps = int(max(0, clock.left) / (_HEAT_MAP_PASSES * pace + 1e-9))
         shown = details(
             best.verdict.scores, scored.samples, reader, weights.spec, weights.tensors, device, maps

@@ -40,7 +40,7 @@ def student(
     if pool:
         flags.update(unlabelled_ratio=ratio, unlabelled_weight=float(ratio), pseudo_warmup=1.0)
         flags["strong_augment"] = 0.0  # A cutout may hide what the teacher saw.
-    if s.device != "ipu":
+    if not traits_of(s.device).drives_replicas:  # Else the Pod's planner sizes the batch.
         flags["batch_size"] = STUDENT_ROWS // (1 + ratio)
     if not s.regression:
         flags["shift"] = 0.08

@@ -27,10 +27,8 @@ def limits_of(
     decided, thresholds = verdict.decided, verdict.calibration.thresholds
     shift = calibration.decided(np.zeros(decided.shape[1]), thresholds, kind.multi_label)
     answers = kind.answers(decided)
-    sure, is_right = (
-        kind.confidence(kind.beliefs(decided - shift), answers),
-        kind.agree(answers, labels),
-    )
+    sure = kind.confidence(kind.beliefs(decided - shift), answers)
+    is_right = kind.agree(answers, labels)
     least = least_probability(sure, is_right, target / 100)
     taken = is_right[sure >= (NEVER if least is None else least)]
     # With no mistake at all, it takes this many answers to show the target (the rule of three).

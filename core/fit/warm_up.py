@@ -61,10 +61,9 @@ def warm_up(
     if not starts and len(pool) >= recipes.LEAST_MAE_IMAGES:
         mae = pretraining_flags(flags, s.unlabelled or "", pool, scratch / "mae.npz")
         devices.compile_run("pretrain", {**mae, "output": shared["output"]})
+        pretraining = request_from("pretrain", mae).changed(device=s.device)
         with quietly():
-            spec = planned(request_from("pretrain", mae).changed(device="ipu"), Ranks(), None)[
-                0
-            ].spec
+            spec = planned(pretraining, Ranks(), None)[0].spec
         save_weights(path := scratch / "mae.safetensors", Weights(spec, build(spec).state_dict()))
         starts = [Start("mae", str(path))]
     elif not starts:

@@ -68,8 +68,8 @@ class Engine:
         if spec.preprocessing.input_size != weights.spec.preprocessing.input_size:
             tensors = adapt(weights, spec, seed=0)
         self.network = _holding(spec, tensors).eval()
-        self.spec, self.limits = self.network.spec.flat, weights.limits
-        own, fed = weights.spec.preprocessing, spec.preprocessing
+        self.spec, self.fed, self.limits = spec, spec.preprocessing, weights.limits
+        own, fed = weights.spec.preprocessing, self.fed
         if self.limits and (fed.input_size, fed.crop_pct) != (own.input_size, own.crop_pct):
             log.info("There is no status: its limits hold for the weights' own size and crop.")
             self.limits = None
@@ -122,7 +122,7 @@ class Engine:
         """The decision thresholds: the caller's, or else the weights' own."""
         spec, count = self.spec, len(self.classifier(self.network).spec.classes)
         if asked is None:
-            return spec.thresholds
+            return spec.classifier.thresholds
         if spec.regression:
             raise UserError("--threshold is refused: these weights predict a number.")
         if count != 2 and not spec.multi_label:
@@ -134,7 +134,7 @@ class Engine:
 
     def classifier(self, network: Backbone) -> Backbone:
         if not network.spec.classes:
-            kind = "a masked autoencoder" if self.spec.kind == "mae" else "a bare encoder"
+            kind = "a masked autoencoder" if self.spec.has_decoder else "a bare encoder"
             raise UserError(
                 f"{self.reference} is {kind}, and has no classes to predict. Train a classifier "
                 f"with `ipumae finetune --finetune {self.reference} --data_path LABELLED`, or "
@@ -153,14 +153,14 @@ class Engine:
         """Each file is read as training would read its kind, whatever the other files are."""
         s = self.settings
         pixel_type = s.pixel_type or pixel_type
-        return Reader(self.spec, pixel_type, s.max_pixels, s.fast_decode, not s.pixel_type)
+        return Reader(self.fed, pixel_type, s.max_pixels, s.fast_decode, not s.pixel_type)
 
     def given(self, images: Images, start: int = 0) -> Samples:
-        return given_images(images, self.spec.nodata, Choices.of(self.settings), start)
+        return given_images(images, self.fed.nodata, Choices.of(self.settings), start)
 
     def identity(self) -> dict[str, str]:
         """What a result depends on, beside its image and float32 rounding."""
-        weights = hashlib.sha256(repr(sorted(self.spec.to_dict().items())).encode())
+        weights = hashlib.sha256(repr(sorted(self.spec.flat.to_dict().items())).encode())
         for _, values in sorted(self.network.state_dict().items()):
             weights.update(values.cpu().contiguous().numpy().data)
         if self.limits:
@@ -248,7 +248,7 @@ class Engine:
         images = batch["images"].numpy()
         if images.dtype == np.uint8:
             return False
-        mean, std = np.array(self.spec.mean), np.array(self.spec.std)
+        mean, std = np.array(self.fed.mean), np.array(self.fed.std)
         least, most = min(0, *(mean - IMPLAUSIBLE * std)), max(2, *(mean + IMPLAUSIBLE * std))
         for index, pixels in zip(batch["sample"].tolist(), images):
             low, high = (pixels.min(), pixels.max()) if index >= 0 else (0, 0)

@@ -39,7 +39,7 @@ class Model:
 
     def __init__(self, reference: str, settings: Running) -> None:
         self._engine = Engine(reference, settings)
-        self.spec = self._engine.spec
+        self.spec = self._engine.spec.flat
 
     def __repr__(self) -> str:
         gives = "regression" if self.spec.regression else f"{len(self.classes)} classes"
@@ -94,7 +94,7 @@ class Model:
         engine = self._engine
         asked = check(Reconstructing, count=count, mask_ratio=mask_ratio, seed=seed)
         network = engine.network_view(mask_ratio=asked.mask_ratio or self.spec.mask_ratio)
-        spec = network.spec.flat
+        spec = network.spec
         if not isinstance(network, MaskedAutoencoder):
             raise UserError(
                 f"{engine.reference} has no decoder to reconstruct with. Give the weights of a "

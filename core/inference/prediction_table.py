@@ -7,7 +7,7 @@ import logging
 import numpy as np
 
 from ...util.config.inference import Predicting
-from ...util.config.spec import FlatSpec
+from ...util.config.spec import ModelSpec
 from ...util.data.tables.cells import exactly, path_cell, several, split_cell
 from ...util.errors import UserError
 from ...util.io.journal import Row
@@ -17,7 +17,7 @@ log = logging.getLogger("ipumae")
 
 
 class PredictionTable:
-    def __init__(self, spec: FlatSpec, s: Predicting, has_status: bool) -> None:
+    def __init__(self, spec: ModelSpec, s: Predicting, has_status: bool) -> None:
         self.top_k = min(s.top_k, len(spec.classes))
         self.all_classes = s.all_classes or spec.multi_label
         self.multi_label = spec.multi_label
@@ -86,8 +86,8 @@ def _label_sets(batch: Predictions) -> list[Row]:
     return [[several(x), share] for x, share in zip(batch.above(), batch.confidence.tolist())]
 
 
-def _say_thresholds(spec: FlatSpec, asked: float | None) -> None:
-    values = spec.thresholds if asked is None else (asked,)
+def _say_thresholds(spec: ModelSpec, asked: float | None) -> None:
+    values = spec.classifier.thresholds if asked is None else (asked,)
     if not values:
         return
     source = "stored with the weights" if asked is None else "--threshold"

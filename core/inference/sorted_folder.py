@@ -70,10 +70,8 @@ class SortedFolder:
     def _link(self, file: str, folder: Path) -> None:
         """A name that is taken gets its path's checksum, so nothing is ever replaced."""
         folder.mkdir(exist_ok=True)
-        link, (stem, suffix) = (
-            folder / os.path.basename(file),
-            os.path.splitext(os.path.basename(file)),
-        )
+        link = folder / os.path.basename(file)
+        stem, suffix = os.path.splitext(os.path.basename(file))
         number = zlib.crc32(os.fsencode(file))
         while os.path.lexists(link) and not _leads_to(link, file):
             link, number = folder / f"{stem[: _LONGEST_NAME // 2]}-{number:08x}{suffix}", number + 1

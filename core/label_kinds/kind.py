@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -31,10 +32,15 @@ class Link:
 
 
 class LabelKind(abc.ABC):
-    #: For messages.
+    #: For messages: what it is, and how a user asks for it.
     description: str
+    asked_by: str
     #: The scores that may choose a model. The first is the default.
     metrics: tuple[str, ...]
+    #: Those that may choose only among a run's epochs.
+    further_metrics: tuple[str, ...] = ("loss",)
+    #: The titles of the constant answer, and of a linear model of the pixels.
+    baselines = ("majority class", "logistic regression on pixels")
     #: Whether its outputs are logits, and whether each of those is a choice of its own.
     has_probabilities, multi_label = True, False
     #: Whether an image has exactly one class. A head then takes them to be equally common.
@@ -47,6 +53,13 @@ class LabelKind(abc.ABC):
 
     @abc.abstractmethod
     def scores(self, batches: Batches, task: Task, gather: Gather) -> Scores: ...
+
+    @abc.abstractmethod
+    def beside_constant(self, scores: Scores, metric: str | None) -> dict[str, Any]:
+        """`beats_majority`: whether they beat the best answer that ignores the image.
+
+        It is None unless `labels_vary`.
+        """
 
     @abc.abstractmethod
     def targets(self, labels: np.ndarray, outputs: int) -> np.ndarray:

@@ -23,8 +23,10 @@ _MOST_POINTS, _MOST_STRATA = 500, 10
 
 
 class Number(LabelKind):
-    description, has_probabilities = "numbers", False
+    description, asked_by = "numbers", "--regression"
+    has_probabilities = False
     metrics = ("rmse", "mae", "r2", "spearman")
+    baselines = ("mean of the labels", "ridge regression on pixels")
 
     @staticmethod
     def matches(labels: np.ndarray) -> bool:
@@ -98,6 +100,11 @@ class Number(LabelKind):
         shown = np.sort(np.random.default_rng(0).permutation(finite)[:_MOST_POINTS])
         points = np.stack([labels[shown], predicted[shown]], 1).tolist()
         return Scores(summary, [], [], mistakes, points)
+
+    def beside_constant(self, scores: Scores, metric: str | None) -> dict[str, Any]:
+        s = scores.summary
+        varied = s["r2"] is not None or s["rmse"] is None
+        return {"labels_vary": varied, "beats_majority": (s["r2"] or 0) > 0 if varied else None}
 
 
 def _root_mean_square(values: np.ndarray) -> float:

@@ -27,11 +27,15 @@ from .scoring import (
 )
 
 _CALIBRATION_BINS = 15
+#: A model that is judged by one of these may rightly give up accuracy for its rare classes.
+_OVER_CLASSES = ("balanced_acc", "macro_f1", "auroc")
 
 
 class OneClass(ClassKind):
-    description, is_exclusive = "one label an image", True
+    description = asked_by = "one label an image"
+    is_exclusive = True
     metrics = ("acc1", "balanced_acc", "macro_f1", "auroc")
+    further_metrics = ("loss", "ece", "acc5", "parent_acc")
 
     @staticmethod
     def matches(labels: np.ndarray) -> bool:
@@ -94,10 +98,13 @@ class OneClass(ClassKind):
         classes. So the values are first centred on the mean of the classes' means.
         """
         centre = np.average(values, 0, weights)
-        links = [Link(scale, -scale * centre) for scale in LINK_SCALES]
-        own = (probabilities(link(values))[np.arange(len(labels)), labels] for link in links)
-        losses = [np.average(-np.log(chance + LEAST_CHANCE), weights=weights) for chance in own]
-        return min(losses), links[np.argmin(losses)]
+        apart = np.ascontiguousarray((values - centre).T)  # Sums over few classes are faster so.
+        apart -= apart.max(0)
+        own = apart[labels, np.arange(len(labels))]
+        chances = np.stack([np.exp(x * own) / np.exp(x * apart).sum(0) for x in LINK_SCALES])
+        losses = np.average(-np.log(chances + LEAST_CHANCE), axis=1, weights=weights)
+        scale = LINK_SCALES[losses.argmin()]
+        return losses.min(), Link(scale, -scale * centre)
 
     def sharpened(self, beliefs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         squares = np.square(beliefs)
@@ -155,6 +162,15 @@ class OneClass(ClassKind):
             for row in most_confident(facts["said"], ~right & ~broken)
         ]
         return Scores(summary, per_class, confusion, mistakes)
+
+    def beside_constant(self, scores: Scores, metric: str | None) -> dict[str, Any]:
+        s, supports = scores.summary, [x["support"] for x in scores.per_class if x["support"]]
+        if len(supports) < 2:
+            return {"balanced_acc": None, "labels_vary": False, "beats_majority": None}
+        majority = 100 * max(supports) / s["n"]
+        finds_rare = metric in _OVER_CLASSES and s["balanced_acc"] > 100 / len(supports) + 1e-9
+        beats = s["acc1"] > majority or finds_rare
+        return {"majority_acc1": majority, "labels_vary": True, "beats_majority": beats}
 
 
 def groups_of_each_class(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Iterator
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -27,7 +27,8 @@ from .scoring import (
 
 
 class SeveralLabels(ClassKind):
-    description, multi_label = "several labels", True
+    description, asked_by = "several labels", "--multi_label"
+    multi_label = True
     metrics = ("map", "acc1", "balanced_acc", "macro_f1", "auroc")
 
     @staticmethod
@@ -116,10 +117,8 @@ class SeveralLabels(ClassKind):
             parts.append({"row": rows, "broken": broken, "wrong": wrong.any(1), "loss": loss})
             parts[-1].update(worst=worst, margin=against[each, worst])
 
-        facts, (support, said, hits, labelled) = (
-            joined(parts, gather),
-            np.sum(gather(tallies), axis=0),
-        )
+        facts = joined(parts, gather)
+        support, said, hits, labelled = np.sum(gather(tallies), axis=0)
         columns, values = map(
             np.concatenate, zip(*(x for share in gather(positives) for x in share))
         )
@@ -145,6 +144,11 @@ class SeveralLabels(ClassKind):
             label, predicted = (column, None) if task.labels[row, column] == 1 else (None, column)
             mistakes.append(mistake_record(row, label, predicted, float(chances[at])))
         return Scores(summary, per_class, [], mistakes)
+
+    def beside_constant(self, scores: Scores, metric: str | None) -> dict[str, Any]:
+        balanced = scores.summary["balanced_acc"]
+        varied = balanced is not None
+        return {"labels_vary": varied, "beats_majority": balanced > 50 if varied else None}
 
 
 def _shares(labels: np.ndarray) -> np.ndarray:

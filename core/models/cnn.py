@@ -7,7 +7,7 @@ from typing import Sequence
 
 from torch import Tensor, nn
 
-from ...util.config.spec import GRID_SIDE, ModelSpec
+from ...util.config.spec import GRID_SIDE, CnnSpec, ModelSpec
 from ...util.errors import UserError
 from .backbone import Backbone
 from .pixels import Pixels, as_tokens, region_means
@@ -19,7 +19,8 @@ class SmallCnn(Backbone):
 
     def __init__(self, spec: ModelSpec, dropout: float = 0.0) -> None:
         super().__init__(spec)
-        widths, (height, width) = spec.flat.cnn_widths, spec.preprocessing.input_size
+        assert isinstance(spec.backbone, CnnSpec)
+        widths, (height, width) = spec.backbone.cnn_widths, spec.preprocessing.input_size
         self.width, self.head_width = widths[-1], widths[-1] * GRID_SIDE**2
         shrink = 2 ** (len(widths) - 1)
         self.grid = -(-height // shrink), -(-width // shrink)

@@ -21,10 +21,10 @@ def timm_arguments(spec: ModelSpec) -> dict[str, Any]:
     """Arguments for `timm.create_model`. A stored description can name no file to open."""
     import timm
 
-    name, fed = spec.flat.timm_model, spec.preprocessing
+    name, fed = spec.timm.timm_model, spec.preprocessing
     if not timm.is_model(name):
         raise UserError(f"timm {timm.__version__} has no model {name}. Upgrade timm.")
-    stored = json.loads(spec.flat.timm_args).items()
+    stored = json.loads(spec.timm.timm_args).items()
     arguments = {k: v for k, v in stored if not k.startswith(("pretrained", "checkpoint", "cache"))}
     made_for = timm.get_pretrained_cfg(name)
     if "img_size" in arguments or (made_for and made_for.fixed_input_size):
@@ -39,7 +39,7 @@ def create(spec: ModelSpec, **more: Any) -> Any:
 
     try:
         with torch.device("cpu"):  # Many of them compute with tensors as they are built.
-            return timm.create_model(spec.flat.timm_model, **{**timm_arguments(spec), **more})
+            return timm.create_model(spec.timm.timm_model, **{**timm_arguments(spec), **more})
     except (TypeError, ValueError, AssertionError, RuntimeError, KeyError) as error:
         size = "x".join(map(str, spec.preprocessing.image_shape))
         raise UserError(f"{spec.backbone} cannot be built for {size} input: {error}") from error

@@ -29,68 +29,71 @@ class Cost:
 
 
 @functools.lru_cache(maxsize=8)
-def segment_costs(model: ModelSpec) -> list[Cost]:
+def segment_costs(spec: ModelSpec) -> list[Cost]:
     """One entry for each segment from the images to the head's loss; none unless it is our ViT."""
-    if not model.is_vit:
+    if not spec.is_vit:
         return []
-    spec, is_mae = model.flat, model.has_decoder
-    width, values, everything = spec.embed_dim, spec.patch_values, spec.patches + 1
+    vit, pooling, is_mae = spec.vit, spec.classifier, spec.has_decoder
+    width, values, everything = vit.embed_dim, spec.patch_values, spec.patches + 1
     seen = spec.visible_patches if is_mae else spec.patches
-    tokens = seen + spec.prefix_tokens
-    embedding = (values + 1 + spec.prefix_tokens + everything) * width
+    tokens = seen + vit.prefix_tokens
+    embedding = (values + 1 + vit.prefix_tokens + everything) * width
     reads = ("images", "order") if is_mae else ("images",)
     costs = [Cost("embed", embedding, 2 * seen * values * width, 0, tokens * values, reads)]
-    for index in range(spec.depth):
+    for index in range(vit.depth):
         queries = outputs = tokens
-        if index == spec.depth - 1 and not is_mae and not spec.pool:
-            if spec.global_pool:
+        if index == vit.depth - 1 and not is_mae and not pooling.pool:
+            if pooling.global_pool:
                 queries, outputs = spec.patches, 1
-            elif spec.prefix_tokens:
+            elif vit.prefix_tokens:
                 queries = outputs = 1
         name = f"blocks.{index}"
-        block = _block(name, spec, width, spec.num_heads, tokens, queries, outputs)
+        block = _block(name, vit, width, vit.num_heads, tokens, queries, outputs)
         costs.append(replace(block, reads=("drop_path",)))
     if not is_mae:
         count = len(spec.classes)
         head, labels = (spec.pooled_width + 1) * count + 2 * width, ("target", "allowed")
         flops, internals = 2 * spec.pooled_width * count, count
-        if spec.attention_pool:  # It is a block with one query, whose first norm is the final one.
-            pool = _block("head", spec, width, spec.num_heads, tokens, 1, 1)
+        if vit.attention_pool:  # It is a block with one query, whose first norm is the final one.
+            pool = _block("head", vit, width, vit.num_heads, tokens, 1, 1)
             head, flops = head + pool.parameters - width, flops + pool.flops
             internals += 3 * tokens * width
         return [*costs, Cost("head", head, flops, width, internals, labels)]
 
-    narrow, masked = spec.decoder_embed_dim, spec.patches - spec.visible_patches
+    decoder = spec.decoder
+    narrow, masked = decoder.decoder_embed_dim, spec.patches - spec.visible_patches
     bridge = 2 * width + (width + 2 + everything) * narrow
     encoded = tokens * width
     costs.append(Cost("decoder_embed", bridge, 2 * encoded * narrow, encoded, encoded, ("order",)))
-    for index in range(spec.decoder_depth):
-        queries = masked if index == spec.decoder_depth - 1 else everything
-        name, heads = f"decoder_blocks.{index}", spec.decoder_num_heads
-        costs.append(_block(name, spec.as_decoder, narrow, heads, everything, queries, queries))
+    for index in range(decoder.decoder_depth):
+        queries = masked if index == decoder.decoder_depth - 1 else everything
+        name, heads = f"decoder_blocks.{index}", decoder.decoder_num_heads
+        costs.append(_block(name, vit.as_decoder, narrow, heads, everything, queries, queries))
     head = 2 * narrow + (narrow + 1) * values
     flops = 2 * masked * narrow * values
     return [*costs, Cost("head", head, flops, masked * narrow, 6 * masked * values, reads)]
 
 
-def input_bytes(model: ModelSpec, s: Settings) -> dict[str, int]:
+def input_bytes(spec: ModelSpec, s: Settings) -> dict[str, int]:
     """The size of one image's row in each field that the segments read."""
-    spec = model.flat
-    sizes = {"images": math.prod(spec.image_shape) * (4 if s.pixel_type == "float32" else 1)}
-    sizes["order"], sizes["target"] = 4 * spec.patches, 4 * len(model.classes)
+    values = math.prod(spec.preprocessing.image_shape)
+    sizes = {"images": values * (4 if s.pixel_type == "float32" else 1)}
+    sizes["target"] = 4 * len(spec.classes)
     sizes["allowed"] = sizes["target"] * (s.loss == "bce")
-    sizes["drop_path"] = 8 * spec.depth * bool(s.drop_path and spec.depth > 1)
+    if spec.is_vit:
+        sizes["order"] = 4 * spec.patches
+        sizes["drop_path"] = 8 * spec.vit.depth * bool(s.drop_path and spec.vit.depth > 1)
     return {name: size * needs_of(s).views for name, size in sizes.items()}
 
 
 def distilled_values(spec: ModelSpec, teacher: ModelSpec) -> int:
     """The teacher's features that one image's loss compares."""
-    return spec.flat.patches * teacher.vit.embed_dim
+    return spec.patches * teacher.vit.embed_dim
 
 
 def rebuilt_values(model: ModelSpec) -> int:
     """How many pixel values an MAE predicts for one image."""
-    return (model.flat.patches - model.flat.visible_patches) * model.flat.patch_values
+    return (model.patches - model.visible_patches) * model.patch_values
 
 
 def training_flops(spec: ModelSpec) -> int | None:

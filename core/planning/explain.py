@@ -109,7 +109,7 @@ def layout(plan: Plan) -> str:
 def _bytes_per_image(plan: Plan) -> int:
     sizes = input_bytes(plan.spec, plan.settings)
     if not plan.spec.is_vit:
-        return sizes["images"] + sizes["target"] + sizes["allowed"]
+        return sum(sizes.values())
     reads = {cost.name: cost.reads for cost in segment_costs(plan.spec)}
     stages = stages_for(plan.stages, list(reads))
     sent = [name for name, _ in feeds(stages, sizes, reads)]

@@ -65,10 +65,11 @@ class Plan:
     @property
     def cache_dir(self) -> Path:
         s = self.settings
-        variable = "POPTORCH_CACHE_DIR" if s.device == "ipu" else "TORCHINDUCTOR_CACHE_DIR"
+        is_poplar = traits_of(s.device).compiles_programs
+        variable = "POPTORCH_CACHE_DIR" if is_poplar else "TORCHINDUCTOR_CACHE_DIR"
         if asked := s.cache_dir or os.environ.get(variable):
             return Path(asked).expanduser().resolve()
-        if s.device == "ipu":
+        if is_poplar:
             return (cache_folder() / "ipu").resolve()
         return Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")  # torch's own.
 
@@ -100,7 +101,7 @@ def make_plan(
     images = data.images if data else None
     sized_for = (data and data.selected_from) or images
     if device == "ipu":
-        request = _with_accumulators(request, spec)
+        request = pod.with_accumulators(request, spec)
         stages, batch, least = pod.plan(request, spec, sized_for, ranks, teacher)
     else:
         stages = _native_stages(s, segment_costs(spec))
@@ -168,17 +169,6 @@ def _native_stages(s: Settings, costs: Costs) -> tuple[Stage, ...]:
             f"--pipeline_ranks {devices}. Change one, or pass --pipeline none to have it planned."
         )
     return stages_of(costs, s.pipeline, devices)
-
-
-def _with_accumulators(request: Request, spec: ModelSpec) -> Request:
-    """LayerScale stays in float32, and PopART cannot add its gradient to a half accumulator."""
-    s = request.settings
-    trains_blocks = not (s.eval or needs_of(s).is_probe) and (not s.lora_rank or s.lora_full_blocks)
-    if s.precision != "fp16" or not (spec.vit.layer_scale and trains_blocks):
-        return request
-    if "float32_accumulators" in request.typed:
-        return request.reduced("float32_accumulators", True, "LayerScale trains in float32")
-    return request.changed(float32_accumulators=True)
 
 
 def _check_ipu_counts(plan: Plan) -> None:

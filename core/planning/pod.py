@@ -13,6 +13,7 @@ from ...util.config.batch import (
     plan_batch,
     with_default_global_batch,
 )
+from ...util.config.needs import needs_of
 from ...util.config.request import Request
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec
@@ -95,3 +96,14 @@ def _stages(
         if not overflow(stages):
             break
     return stages
+
+
+def with_accumulators(request: Request, spec: ModelSpec) -> Request:
+    """LayerScale stays in float32, and PopART cannot add its gradient to a half accumulator."""
+    s = request.settings
+    trains_blocks = not (s.eval or needs_of(s).is_probe) and (not s.lora_rank or s.lora_full_blocks)
+    if s.precision != "fp16" or not (spec.vit.layer_scale and trains_blocks):
+        return request
+    if "float32_accumulators" in request.typed:
+        return request.reduced("float32_accumulators", True, "LayerScale trains in float32")
+    return request.changed(float32_accumulators=True)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Sequence
 
+import numpy as np
+
 from ...util.config.architecture import choose_spec
 from ...util.config.request import Request, read_request
 from ...util.config.spec import OPTIONAL_FIELDS, FlatSpec, ModelSpec
@@ -21,13 +23,12 @@ from ...util.report.formats import PLAIN_SCORES
 from ...util.tracking.log import quietly
 from ..evaluation.baselines import baseline_scores
 from ..evaluation.scores import LOWER_IS_BETTER, mean_interval
+from ..label_kinds import kind_of
 from ..weights import Weights, load_weights
 from . import preflight
 from .splits import open_splits
 
 COMPARISON_VERSION = 1
-BASELINES = {"majority": "majority class", "pixels": "logistic regression on pixels"}
-_REGRESSION_BASELINES = {"majority": "mean of the labels", "pixels": "ridge regression on pixels"}
 RANDOM = "random start"
 _ARCHITECTURE = ("input_size", "patch_size", "in_chans", "embed_dim", "depth", "num_heads")
 _FEEDING = ("gelu_type", "bands", "nodata", "crop_pct")
@@ -53,20 +54,14 @@ def starts_for(
     scratch_rates: tuple[float, ...],
 ) -> list[Start]:
     """Each of the weights, and a random start for each model that they and `request` give."""
-    random: dict[tuple[str, ...], Start] = {}
+    random: dict[object, Start] = {}
     trained = []
     for reference in dict.fromkeys(references):
         with quietly():
             source = load_weights(reference)
         model = choose_spec(request, source.spec, None)
-        spec, shape = (
-            model.flat,
-            (
-                repr(model.backbone),
-                repr(model.preprocessing),
-                repr((model.flat.global_pool, model.flat.pool)),
-            ),
-        )
+        spec = model.flat
+        shape = (model.backbone, model.preprocessing, spec.global_pool, spec.pool)
         if shape not in random:
             name, folder = RANDOM, "random"
             if random:
@@ -77,10 +72,8 @@ def starts_for(
             )
             flags = ("--finetune=none", *_flags(spec, (*_ARCHITECTURE, *_FEEDING, *statistics)))
             if not _flags_can_say(model, request):
-                flags, folder = (
-                    (f"--finetune={reference}", "--reinitialise"),
-                    f"random-like-{_slug(reference)}",
-                )
+                flags = (f"--finetune={reference}", "--reinitialise")
+                folder = f"random-like-{_slug(reference)}"
             random[shape] = Start(name, folder, flags, scratch_rates)
         flags, baseline = (f"--finetune={reference}",), random[shape].name
         trained.append(Start(reference, _slug(reference), flags, rates, baseline, _digest(source)))
@@ -187,12 +180,13 @@ class Comparison:
                 fed = load_weights(str(folder)).spec.preprocessing
             scored = data.test or data.val
             assert scored is not None
+            titles = kind_of(np.asarray(scored.labels)).baselines
             parents = read_parents(s.class_parents) if s.class_parents else None
             found.append(
                 baseline_scores(data.train, scored, data.classes, fed, seed, parents=parents)
             )
         rows = []
-        for name, title in (_REGRESSION_BASELINES if s.regression else BASELINES).items():
+        for name, title in zip(found[0], titles):
             values = [scores[name][row["metric"]] for scores in found]
             mean, interval = mean_interval(values)
             shared = {key: row[key] for key in ("labels", "metric", "split")}

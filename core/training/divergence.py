@@ -6,6 +6,7 @@ import contextlib
 import math
 from typing import Sequence, Tuple
 
+from ...util.data.strings import some
 from ...util.errors import Diverged, Failure
 from ...util.io.run_folder import checkpoints_in
 from ..backends.protocol import Outcome, Tensors
@@ -32,17 +33,17 @@ def explain_divergence(run: Run, step: int, outcome: Outcome, applied: History) 
     for what in faults:
         bad = [name for _, found in shares for name in found[what]]
         lines.append(
-            f"  {what}: " + (f"not finite in {_some(bad, _MOST_FILES)}" if bad else "finite")
+            f"  {what}: " + (f"not finite in {some(bad, _MOST_FILES)}" if bad else "finite")
         )
     weights = run.trainer.weights()
     bad = [name for name, tensor in weights.items() if not tensor.isfinite().all()]
     largest = max(run.objective.trainable(), key=lambda name: float(weights[name].abs().max()))
     state = f"finite, up to {float(weights[largest].abs().max()):.3g} in {largest}"
-    lines.append(f"  parameters: {f'not finite in {_some(bad, _MOST_LAYERS)}' if bad else state}")
+    lines.append(f"  parameters: {f'not finite in {some(bad, _MOST_LAYERS)}' if bad else state}")
     loss = outcome.outputs[0]
     lines.append(f"  output: {'finite' if math.isfinite(loss) else 'not finite'} (loss {loss:.4g})")
     lines += _gradient_lines(step, outcome, applied)
-    lines.append(f"  files in the batch: {_some(files, _MOST_FILES)}")
+    lines.append(f"  files in the batch: {some(files, _MOST_FILES)}")
     return "\n".join([*lines, _way_on(run)])
 
 
@@ -53,7 +54,7 @@ def refuse_non_finite(run: Run, tensors: Tensors) -> None:
     if bad:
         raise Diverged(
             f"training diverged, and step {run.tally.step} was not saved.\n  parameters: not "
-            f"finite in {_some(bad, _MOST_LAYERS)}\n{_way_on(run)}"
+            f"finite in {some(bad, _MOST_LAYERS)}\n{_way_on(run)}"
         ).shared()
 
 
@@ -80,11 +81,7 @@ def _gradient_lines(step: int, outcome: Outcome, applied: History) -> list[str]:
     ranked = sorted(layers, key=lambda n: -layers[n] if math.isfinite(layers[n]) else -math.inf)
     largest = ", ".join(f"{name} {layers[name]:.3g}" for name in ranked[:_MOST_LAYERS])
     return [
-        f"  gradients: {f'not finite in {_some(bad[::-1], _MOST_LAYERS)}' if bad else 'finite'}",
+        f"  gradients: {f'not finite in {some(bad[::-1], _MOST_LAYERS)}' if bad else 'finite'}",
         f"  recent gradient norms, by step: {recent}",
         f"  layers with the largest, at step {step}: {largest}",
     ]
-
-
-def _some(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -7,6 +7,7 @@ import logging
 from typing import TYPE_CHECKING
 
 from ...util.config.auto_defaults import FEW_LABELS, with_auto_defaults
+from ...util.config.devices import traits_of
 from ...util.config.durations import in_words, seconds_in
 from ...util.config.needs import needs_of
 from ...util.config.paths import check_exists, is_here
@@ -66,7 +67,7 @@ def dry_run(request: Request, began: float) -> int:
     if is_solved:
         log.info(f"On up to {FEW_LABELS:,} images the probe is solved, and makes no updates.")
     teacher = None
-    if s.teacher and not s.eval and device == "ipu":
+    if s.teacher and not s.eval and traits_of(device).needs_vit:
         from ..weights.teachers import planned_teacher
 
         teacher = planned_teacher(request)
@@ -105,7 +106,7 @@ def _timed(plan: Plan, splits: Splits, source: Weights | None, began: float) -> 
 
     s, data = plan.settings, splits.data
     obstacles = {
-        "the IPU would first have to compile": s.device == "ipu",
+        "the IPU would first have to compile": traits_of(s.device).compiles_programs,
         "this host has no GPU": s.device == "cuda" and not torch.cuda.is_available(),
         "a dry run joins no other ranks": plan.batch.loaders * s.pipeline_ranks > 1,
     }

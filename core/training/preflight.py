@@ -9,6 +9,7 @@ from typing import Sequence
 
 from ...util.config import rules
 from ...util.config.architecture import SPEC_SETTINGS, named_model
+from ...util.config.devices import traits_of
 from ...util.config.fields import fields_of
 from ...util.config.paths import check_exists
 from ...util.config.request import Request, read_request
@@ -68,7 +69,8 @@ def _check_early(request: Request) -> None:
         rules.for_device(request, device)
         shape_is_known = s.model and (not s.finetune or (s.input_size and "vit_" in s.model[:8]))
         is_new = not (s.resume or checkpoints_in(request.output))
-        if shape_is_known and is_new and (device != "ipu" or ranks == 1):
+        has_known_replicas = ranks == 1 or not traits_of(device).drives_replicas
+        if shape_is_known and is_new and has_known_replicas:
             make_plan(request, device, ranks)
     if device == "ipu" and not has_poptorch():
         raise UserError(NO_POPTORCH)

@@ -64,7 +64,7 @@ def _sized(teacher: ModelSpec, asked: int | None, student: tuple[int, int]) -> M
     if not asked and (side >= max(own) or not teacher.is_vit):
         return teacher
     if teacher.is_vit and not asked:
-        side = -(-side // teacher.flat.patch_size) * teacher.flat.patch_size
+        side = -(-side // teacher.vit.patch_size) * teacher.vit.patch_size
     return teacher.changed(input_size=(side, side))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ...util.config.spec import FlatSpec, ModelSpec
+from ...util.config.spec import ClassifierSpec, ModelSpec, Preprocessing
 from ...util.errors import UserError
 from ..models import build, outline
 from ..models.program import is_under
@@ -28,7 +28,8 @@ def adapt(source: Weights, model: ModelSpec, seed: int) -> dict[str, Tensor]:
 
     Only the head, the final norm and a decoder can be new or dropped.
     """
-    old, spec, wanted = source.spec.flat, model.flat, shapes(model)
+    old, wanted = source.spec, shapes(model)
+    was_fed, fed = old.preprocessing, model.preprocessing
     _check_architecture(source, model)
     stored = checked(source, "the starting weights").tensors
     tensors = {name: stored[name].clone() for name in wanted if name in stored}
@@ -36,22 +37,22 @@ def adapt(source: Weights, model: ModelSpec, seed: int) -> dict[str, Tensor]:
 
     first: Sequence[str] = ["patch_embed.proj" if model.is_vit else "blocks.0.conv"]
     heads = ["head", "plain_head"]
-    if spec.timm_model:
+    if model.is_timm:
         network: Any = outline(model)
         first, heads = _listed(network.model.pretrained_cfg.get("first_conv")), network.heads
-        if old.input_size != spec.input_size:
-            resized = _resized_by_timm(source, spec.input_size)
+        if was_fed.input_size != fed.input_size:
+            resized = _resized_by_timm(source, fed.input_size)
             tensors = {name: resized[name] for name in wanted if name in resized}
-    elif model.is_vit and old.grid != spec.grid:
+    elif model.is_vit and old.grid != model.grid:
         for name in {"pos_embed", "decoder_pos_embed"} & set(tensors):
             table, grid = (name == "pos_embed" and source.positions) or (tensors[name], old.grid)
-            tensors[name] = resize_positions(table, grid, spec.grid, old.position_resizing)
-        changes.append("resized positions from {}x{} to {}x{}".format(*old.grid, *spec.grid))
-    if old.in_chans != spec.in_chans:
-        _adapt_channels(tensors, _channel_links(old, spec), first)
-        changes.append(f"adapted {old.in_chans} channels to {spec.in_chans}")
+            tensors[name] = resize_positions(table, grid, model.grid, old.vit.position_resizing)
+        changes.append("resized positions from {}x{} to {}x{}".format(*old.grid, *model.grid))
+    if was_fed.in_chans != fed.in_chans:
+        _adapt_channels(tensors, _channel_links(was_fed, fed), first)
+        changes.append(f"adapted {was_fed.in_chans} channels to {fed.in_chans}")
     if old_head := [name for name in tensors if is_under(name, heads)]:
-        rows = _head_rows(old, spec)
+        rows = _head_rows(old.classifier, model.classifier)
         for name in old_head:
             head = tensors.pop(name)
             if rows is not None:  # Some heads start with a norm, which has no row for a class.
@@ -85,6 +86,7 @@ def _resized_by_timm(source: Weights, size: tuple[int, int]) -> dict[str, Tensor
 
 
 def _check_architecture(source: Weights, model: ModelSpec) -> None:
+    """Field by field, so that the error can name the flags."""
     old, spec = source.spec.flat, model.flat
     kinds = [(x.timm_model.partition(".")[0], x.cnn_widths) for x in (old, spec)]
     if kinds[0] != kinds[1]:
@@ -110,7 +112,7 @@ def _check_architecture(source: Weights, model: ModelSpec) -> None:
             log.warning("The weights were trained with %s %s; this run uses %s.", name, was, now)
 
 
-def _channel_links(old: FlatSpec, new: FlatSpec) -> Tensor:
+def _channel_links(old: Preprocessing, new: Preprocessing) -> Tensor:
     """[old channels, new channels], 1 where a new channel takes over an old one."""
     had = old.bands or tuple(range(old.in_chans))
     same_sensor = old.in_chans > 3 and (old.file_bands or old.in_chans) == new.file_bands
@@ -135,7 +137,7 @@ def _adapt_channels(tensors: dict[str, Tensor], links: Tensor, layers: Sequence[
         tensors[name] = torch.einsum("po...,on->pn...", pixels, links / links.sum(0)).flatten(0, 1)
 
 
-def _head_rows(old: FlatSpec, new: FlatSpec) -> list[int] | None:
+def _head_rows(old: ClassifierSpec, new: ClassifierSpec) -> list[int] | None:
     """The old head's row for each class, or None if that head means something else."""
     count = len(new.classes)
     if old.regression != new.regression:

@@ -7,7 +7,7 @@ import logging
 
 import numpy as np
 
-from ...util.config.spec import FlatSpec, ModelSpec
+from ...util.config.spec import ClassifierSpec, ModelSpec
 from ...util.errors import UserError
 from ..models import outline
 from .weights_file import Weights
@@ -26,7 +26,7 @@ def fits_float32(spec: ModelSpec) -> bool:
 def in_label_units(weights: Weights) -> Weights:
     """The weights, with the labels' mean and standard deviation folded into the head."""
     spec, (mean, std) = weights.spec, weights.spec.classifier.target_scale
-    if spec.classifier.target_scale == FlatSpec.target_scale:
+    if spec.classifier.target_scale == ClassifierSpec.target_scale:
         return weights
     if not _is_in_range(spec):
         raise UserError(
@@ -46,7 +46,7 @@ def in_label_units(weights: Weights) -> Weights:
         weight: (weights.tensors[weight].double() * std).float(),
         bias: (weights.tensors[bias].double() * std + mean).float(),
     }
-    spec = spec.changed(target_scale=FlatSpec.target_scale)
+    spec = spec.changed(target_scale=ClassifierSpec.target_scale)
     return dataclasses.replace(weights, spec=spec, tensors=tensors)
 
 

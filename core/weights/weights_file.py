@@ -100,12 +100,9 @@ def shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 def fed_at(weights: Weights, size: tuple[int, int]) -> Weights:
     """A ViT for another input size, which remembers its table for a further resize."""
-    spec, table, old = (
-        weights.spec.changed(input_size=size),
-        weights.tensors["pos_embed"].float(),
-        weights.spec.flat,
-    )
-    resized = resize_positions(table, old.grid, spec.flat.grid, old.position_resizing)
+    old, spec = weights.spec, weights.spec.changed(input_size=size)
+    table = weights.tensors["pos_embed"].float()
+    resized = resize_positions(table, old.grid, spec.grid, old.vit.position_resizing)
     tensors = {**weights.tensors, "pos_embed": resized}
     return dataclasses.replace(weights, spec=spec, tensors=tensors, positions=(table, old.grid))
 

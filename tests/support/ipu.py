@@ -81,7 +81,7 @@ def outputs(folder):
     network = build(spec, weights.tensors)
     batch = {"images": torch.randint(256, (4, *spec.flat.input_size, 3), generator=seeded).byte()}
     if spec.flat.kind == "mae":
-        batch["order"] = torch.rand(4, spec.flat.patches, generator=seeded).argsort(1)
+        batch["order"] = torch.rand(4, spec.patches, generator=seeded).argsort(1)
     with torch.no_grad():
         return (network.predictions() if spec.flat.kind == "mae" else network.logits())(batch)
 

@@ -1,6 +1,7 @@
 """Real processes for tests, forked from a server that has already imported torch."""
 
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -22,6 +23,13 @@ _PRELOADED = (
     "pytest",
     "torch._dynamo",
     "timm.optim",
+    "torch.distributed.optim",
+    "torch.distributed.pipelining",
+    "sklearn.linear_model",
+    "sklearn.neighbors",
+    "imagecodecs",
+    "ipumae.core.backends.native.backend",
+    "ipumae.core.fit.job",
     "ipumae.core.training.job",
     "ipumae.util.report",
 )
@@ -55,6 +63,7 @@ def _variables(launcher, rank, size, port):
 
 
 def _enter(variables, transcript, function, arguments):
+    gc.freeze()  # A collection would copy every page that is shared with the server.
     os.setsid()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A real PopTorch may have started the server.
     os.environ.update({name: str(value) for name, value in variables.items()})

@@ -37,10 +37,8 @@ def small(kind="classifier", **fields):
 
 
 def images_for(spec, rows=3):
-    shape, generator = (
-        (rows, *spec.flat.input_size, spec.flat.in_chans),
-        torch.Generator().manual_seed(1),
-    )
+    shape = (rows, *spec.flat.input_size, spec.flat.in_chans)
+    generator = torch.Generator().manual_seed(1)
     return torch.randint(256, shape, generator=generator, dtype=torch.uint8)
 
 
@@ -53,7 +51,7 @@ def pixel_values(images, spec):
 
 def noise_for(spec, rows=3):
     """transformers masks by sorting noise, so its argsort is our `order`."""
-    return torch.rand(rows, spec.flat.patches, generator=torch.Generator().manual_seed(2))
+    return torch.rand(rows, spec.patches, generator=torch.Generator().manual_seed(2))
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from .fields import fields_of
 from .recipes import layers_of
 from .request import Request
 from .settings import AugmentSettings, LossSettings, OptimizerSettings
-from .spec import ModelSpec
+from .spec import CnnSpec, ModelSpec
 
 #: Up to this many labelled images, a head is solved and a published start is adapted gently.
 FEW_LABELS = 10_000
@@ -54,7 +54,7 @@ def with_auto_defaults(
 ) -> Request:
     """`request` with the defaults of this start and this many labelled images."""
     s = request.settings
-    is_cnn = s.model == "cnn" or bool(start and start.flat.cnn_widths)
+    is_cnn = s.model == "cnn" or bool(start and isinstance(start.backbone, CnnSpec))
     is_whole = s.auto_defaults and not s.eval and s.crop_pct in (None, 1)
     values: dict[str, Any] = dict(_WHOLE_IMAGE) if is_whole else {}
     if s.linear_probe:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..errors import UserError
 from ..process.launch import Launch
+from .devices import traits_of
 from .needs import needs_of
 from .request import Request
 from .settings import Settings
@@ -70,7 +71,7 @@ def least_micro_batch(s: Settings, images: int | None) -> int:
     """Each process needs a pair to mix, and on the IPU one process loads for many replicas."""
     if needs_of(s).is_probe:
         return min(default_micro_batch(images), _LEAST_PROBE_ROWS)
-    return 1 if s.device == "ipu" else 2
+    return 1 if traits_of(s.device).drives_replicas else 2
 
 
 def plan_batch(s: Settings, on_ipu: bool, ranks: int, micro: int, least: int = 1) -> BatchPlan:
@@ -180,10 +181,11 @@ def plan_loader(request: Request, batch: BatchPlan, device: str) -> Request:
         request, workers = request.reduced("num_workers", cores, ""), cores
 
     s = request.settings
-    chunked = device == "ipu" or workers > 0 or "rebatched_worker_size" in request.typed
+    by_poptorch = traits_of(device).drives_replicas
+    chunked = by_poptorch or workers > 0 or "rebatched_worker_size" in request.typed
     request = request.changed(async_type=s.async_type or ("rebatch" if chunked else "normal"))
     one_row = batch.share * batch.iterations == 1
-    if request.settings.async_type == "rebatch" and device == "ipu" and one_row:
+    if request.settings.async_type == "rebatch" and by_poptorch and one_row:
         request = request.changed(async_type=s.async_type or "async")
         request = request.reduced("async_type", "async", "PopTorch cannot rebatch one sample")
     if request.settings.async_type != "rebatch":
@@ -195,7 +197,7 @@ def plan_loader(request: Request, batch: BatchPlan, device: str) -> Request:
     if asked is None:
         return request.changed(rebatched_worker_size=chunk)
     # PopTorch's chunks run on from one update into the next, so an odd share would shift pairs.
-    if asked % 2 == 0 and asked <= share and (share % 2 == 0 or device != "ipu"):
+    if asked % 2 == 0 and asked <= share and (share % 2 == 0 or not by_poptorch):
         return request
     return request.reduced(
         "rebatched_worker_size",

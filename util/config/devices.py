@@ -11,7 +11,12 @@ class Traits:
     compiles_programs: bool = False
     #: Whether it runs only our own ViT, which it cuts into stages.
     needs_vit: bool = False
+    #: Whether one process drives several replicas, and loads for them all through PopTorch.
+    drives_replicas: bool = False
+
+
+_IPU = Traits(compiles_programs=True, needs_vit=True, drives_replicas=True)
 
 
 def traits_of(device: str) -> Traits:
-    return Traits(compiles_programs=True, needs_vit=True) if device == "ipu" else Traits()
+    return _IPU if device == "ipu" else Traits()

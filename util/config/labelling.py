@@ -19,7 +19,9 @@ class LabelSettings:
     output: str = setting("labels.csv", "the label table. One that exists is continued")
     classes: Tuple[str, ...] = setting((), "the classes to begin with. The page can add more")
     weights: Optional[str] = setting(
-        None, "the weights to take features from; else DINOv2. The word none downloads nothing"
+        None,
+        "the weights to take features from; else DINOv2. The word none downloads nothing",
+        none_is_word=True,
     )
     port: int = setting(0, "the port to listen on; 0 takes a free one", within="[0, 65535]")
     browser: bool = setting(True, "open the page in a browser")
@@ -31,7 +33,10 @@ class ReviewSettings:
     """Review."""
 
     weights: Optional[str] = setting(
-        None, "a fit's or run's folder, or other weights to take features from; else DINOv2"
+        None,
+        "a fit's or run's folder, or other weights to take features from; else DINOv2. The word "
+        "none downloads nothing",
+        none_is_word=True,
     )
     data_path: Optional[str] = setting(None, f"the labelled images, if there are any: {SOURCES}")
     output: str = setting("runs/review", "the folder for the tables and the page")

@@ -134,6 +134,7 @@ def request_from(task: str, typed: Mapping[str, Any]) -> Request:
 
 
 def is_stored_config(layer: Mapping[str, Any]) -> bool:
+    """A run's config.yml lists every setting, and no recipe has a use for these three together."""
     return {"dist_eval", "dry_run", "global_batch_size"} <= layer.keys()
 
 

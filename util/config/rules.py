@@ -7,6 +7,7 @@ import os
 
 from ..errors import UserError
 from .auto_defaults import solves_probe
+from .devices import traits_of
 from .durations import seconds_in
 from .fields import fields_of
 from .optimizers import OPTIONS, SEPARABLE, beta_count, options_of
@@ -141,7 +142,7 @@ def for_backbone(request: Request, spec: ModelSpec, device: str) -> Request:
     """Set aside what a recipe brings for another kind of backbone, and refuse it if typed."""
     if spec.is_vit:
         return request.without("dropout", "our ViT has none; use --drop_path")
-    if device == "ipu":
+    if traits_of(device).needs_vit:
         raise UserError(
             f"the IPU pipelines only our own ViT, and this is {spec.backbone}. Use --device cuda "
             "or cpu; or a ViT, such as --finetune facebook/dinov2-small."

@@ -12,18 +12,10 @@ from .fields import fields_of, setting
 MAX_PIXELS = 1_000_000_000
 DEVICES = ("auto", "ipu", "cuda", "cpu")
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
-METRICS: Tuple[str, ...] = (
-    "acc1",
-    "acc5",
-    "balanced_acc",
-    "macro_f1",
-    "auroc",
-    "map",
-    "parent_acc",
-    "loss",
-    "ece",
+METRICS = (
+    *("acc1", "acc5", "balanced_acc", "macro_f1", "auroc", "map", "parent_acc", "loss", "ece"),
+    *("rmse", "mae", "r2", "spearman"),
 )
-METRICS += ("rmse", "mae", "r2", "spearman")
 
 SOURCES = "a folder, a table, Parquet, .npz, .zip, tar shards or a pack"
 PAGES = "take a TIFF's equal pages as the bands of one image"

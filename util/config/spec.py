@@ -111,6 +111,22 @@ class VitSpec:
         _check_heads("", self.embed_dim, self.num_heads)
 
     @property
+    def prefix_tokens(self) -> int:
+        """The class token and the registers, which come before the patches."""
+        return (not self.attention_pool) + self.registers
+
+    @property
+    def summary_parts(self) -> list[tuple[int, str]]:
+        """The block, counted from 1, and the statistic of each `embed_dim` values of a summary."""
+        shares = range(1, SUMMARY_BLOCKS + 1)
+        return [
+            (block, name)
+            for block in sorted({math.ceil(self.depth * n / SUMMARY_BLOCKS) for n in shares})
+            for name in ("whole", "mean", "std", "max", "min")
+            if name != "whole" or self.prefix_tokens or block == self.depth
+        ]
+
+    @property
     def as_decoder(self) -> VitSpec:
         """A decoder has plain blocks, whatever its encoder has."""
         ratio = VitSpec.mlp_ratio if self.gated_mlp else self.mlp_ratio
@@ -177,7 +193,7 @@ class ClassifierSpec:
 
 @dataclass(frozen=True)
 class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, CnnSpec, TimmSpec, VitSpec):
-    """Every part's fields side by side: what files store, and what `api.Model.spec` shows."""
+    """Every part's fields side by side, as files, flags and `api.Model.spec` have them."""
 
     #: Which head there is: "mae" or "classifier". The fields of absent parts mean nothing.
     kind: str = "classifier"
@@ -185,49 +201,6 @@ class FlatSpec(ClassifierSpec, DecoderSpec, Preprocessing, CnnSpec, TimmSpec, Vi
     @property
     def grid(self) -> tuple[int, int]:
         return self.input_size[0] // self.patch_size, self.input_size[1] // self.patch_size
-
-    @property
-    def patches(self) -> int:
-        return self.grid[0] * self.grid[1]
-
-    @property
-    def visible_patches(self) -> int:
-        return int(self.patches * (1 - self.mask_ratio))
-
-    @property
-    def prefix_tokens(self) -> int:
-        """The class token and the registers, which come before the patches."""
-        return (not self.attention_pool) + self.registers
-
-    @property
-    def summary_parts(self) -> list[tuple[int, str]]:
-        """The block, counted from 1, and the statistic of each `embed_dim` values of a summary."""
-        blocks = sorted(
-            {-(-self.depth * n // SUMMARY_BLOCKS) for n in range(1, SUMMARY_BLOCKS + 1)}
-        )
-        return [
-            (block, name)
-            for block in blocks
-            for name in ("whole", "mean", "std", "max", "min")
-            if name != "whole" or self.prefix_tokens or block == self.depth
-        ]
-
-    @property
-    def descriptor_columns(self) -> slice:
-        """The head's features that measure novelty: of a summary, the last token and mean patch."""
-        if self.pool != "summary":
-            return slice(None)
-        start = self.summary_parts.index((self.depth, "whole")) * self.embed_dim
-        return slice(start, start + 2 * self.embed_dim)
-
-    @property
-    def pooled_width(self) -> int:
-        parts = {"both": 2, "grid": GRID_SIDE**2, "summary": len(self.summary_parts)}
-        return self.embed_dim * parts.get(self.pool or "", 1)
-
-    @property
-    def patch_values(self) -> int:
-        return self.patch_size**2 * self.in_chans
 
     def to_dict(self) -> dict[str, Any]:
         unused = {x for x in OPTIONAL_FIELDS if getattr(self, x) == getattr(FlatSpec, x)}
@@ -245,6 +218,7 @@ class ModelSpec:
     backbone: VitSpec | TimmSpec | CnnSpec
     preprocessing: Preprocessing
     head: ClassifierSpec | DecoderSpec
+    #: Only for reading and writing files and flags. All other code asks the parts.
     flat: FlatSpec = dataclasses.field(compare=False, repr=False)
 
     @classmethod
@@ -261,7 +235,7 @@ class ModelSpec:
         if spec.has_decoder:
             _check_decoder(spec)
         spec.preprocessing.check_channels()
-        _check_head(flat)
+        _check_head(spec.classifier)
         return spec
 
     def changed(self, **fields: Any) -> ModelSpec:
@@ -281,9 +255,19 @@ class ModelSpec:
         return self.backbone
 
     @property
+    def timm(self) -> TimmSpec:
+        assert isinstance(self.backbone, TimmSpec), f"{self.backbone} is not timm's"
+        return self.backbone
+
+    @property
     def classifier(self) -> ClassifierSpec:
         """An MAE has one with no classes."""
         return self.head if isinstance(self.head, ClassifierSpec) else ClassifierSpec()
+
+    @property
+    def decoder(self) -> DecoderSpec:
+        assert isinstance(self.head, DecoderSpec), "this is no masked autoencoder"
+        return self.head
 
     @property
     def has_decoder(self) -> bool:
@@ -291,14 +275,14 @@ class ModelSpec:
 
     @property
     def has_summary(self) -> bool:
-        return self.flat.pool == "summary"
+        return self.classifier.pool == "summary"
 
     @property
     def plain(self) -> ModelSpec:
         """The spec with its plain head, which timm and transformers can express."""
         if not self.has_summary:
             return self
-        pool, least = "mean" if self.flat.attention_pool else None, self.flat.plain_thresholds
+        pool, least = "mean" if self.vit.attention_pool else None, self.classifier.plain_thresholds
         return self.changed(pool=pool, thresholds=least, plain_thresholds=None)
 
     @property
@@ -307,16 +291,48 @@ class ModelSpec:
 
     @property
     def multi_label(self) -> bool:
-        return self.flat.multi_label
+        return self.classifier.multi_label
 
     @property
     def regression(self) -> bool:
-        return self.flat.regression
+        return self.classifier.regression
 
     def in_label_units(self, outputs: Any) -> Any:
         """A regression's NumPy outputs as float64 values. Logits stay as they are."""
         mean, std = self.classifier.target_scale
         return outputs.astype("float64") * std + mean if self.regression else outputs
+
+    @property
+    def descriptor_columns(self) -> slice:
+        """The head's features that measure novelty: of a summary, the last token and mean patch."""
+        if not self.has_summary:
+            return slice(None)
+        start = self.vit.summary_parts.index((self.vit.depth, "whole")) * self.vit.embed_dim
+        return slice(start, start + 2 * self.vit.embed_dim)
+
+    # The rest are sizes of our own ViT.
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        height, width = self.preprocessing.input_size
+        return height // self.vit.patch_size, width // self.vit.patch_size
+
+    @property
+    def patches(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def visible_patches(self) -> int:
+        return int(self.patches * (1 - self.decoder.mask_ratio))
+
+    @property
+    def patch_values(self) -> int:
+        return self.vit.patch_size**2 * self.preprocessing.in_chans
+
+    @property
+    def pooled_width(self) -> int:
+        parts = {"both": 2, "grid": GRID_SIDE**2, "summary": len(self.vit.summary_parts)}
+        return self.vit.embed_dim * parts.get(self.classifier.pool or "", 1)
 
 
 _HEADS = {"mae": DecoderSpec, "classifier": ClassifierSpec}
@@ -329,21 +345,20 @@ def _check_decoder(model: ModelSpec) -> None:
             "as --model mae_vit_small_patch16 or --finetune facebook/dinov2-small; or keep this "
             "network, and pre-train it with --teacher."
         )
-    spec = model.flat
-    if spec.attention_pool:
+    if model.vit.attention_pool:
         raise UserError(
             "MAE needs a class token, and SigLIP has none. Fine-tune it as it is, or pre-train "
             "another ViT with it as --teacher."
         )
-    _check_heads("decoder_", spec.decoder_embed_dim, spec.decoder_num_heads)
-    if not 0 < spec.visible_patches < spec.patches:
+    _check_heads("decoder_", model.decoder.decoder_embed_dim, model.decoder.decoder_num_heads)
+    if not 0 < model.visible_patches < model.patches:
         raise UserError(
-            f"--mask_ratio {spec.mask_ratio} leaves {spec.visible_patches} of {spec.patches} "
-            "patches visible. At least one must be visible and one masked."
+            f"--mask_ratio {model.decoder.mask_ratio} leaves {model.visible_patches} of "
+            f"{model.patches} patches visible. At least one must be visible and one masked."
         )
 
 
-def _check_head(spec: FlatSpec) -> None:
+def _check_head(spec: ClassifierSpec) -> None:
     """These come from files, never from flags."""
     (mean, std), count = spec.target_scale, len(spec.classes)
     if not (math.isfinite(mean) and 0 < std < math.inf) or (spec.regression and count > 1):

@@ -21,6 +21,8 @@ class _Generated(Samples):
         self.shape, self.split = spec.preprocessing.image_shape, split
         if spec.regression:
             self.labels = np.sin(np.arange(count, dtype=np.float64))
+        elif spec.multi_label:
+            self.labels = np.eye(count, len(spec.classes), dtype=np.int8)
         elif spec.classes:
             self.labels = (np.arange(count) % len(spec.classes)).astype(np.int32)
 

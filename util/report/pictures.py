@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ..config.spec import FlatSpec
+from ..config.spec import ModelSpec
 from ..data.codecs.picture import Payload
 from ..data.images.reader import Box, Reader, Region
 
@@ -28,7 +28,7 @@ _HEAT_OPACITY = 0.65
 
 
 def rebuild(
-    spec: FlatSpec, images: np.ndarray, order: np.ndarray, predicted: np.ndarray
+    spec: ModelSpec, images: np.ndarray, order: np.ndarray, predicted: np.ndarray
 ) -> np.ndarray:
     """Float32 [N, H, W, C] on a scale of 0 to 1, not clipped: predictions among visible patches.
 
@@ -36,9 +36,10 @@ def rebuild(
     first, and `predicted` is the model's output for the rest, [N, masked, values].
     """
     patches = _cut(spec, images.astype(np.float32) / (255 if images.dtype == np.uint8 else 1))
-    mean, std = (np.tile(values, spec.patch_size**2) for values in (spec.mean, spec.std))
+    fed = spec.preprocessing
+    mean, std = (np.tile(values, spec.vit.patch_size**2) for values in (fed.mean, fed.std))
     masked = np.arange(len(images))[:, None], order[:, spec.visible_patches :]
-    if spec.norm_pix_loss:
+    if spec.decoder.norm_pix_loss:
         true = (patches[masked] - mean) / std
         variance = true.var(-1, ddof=min(1, spec.patch_values - 1), keepdims=True)
         predicted = predicted * np.sqrt(variance + _TARGET_EPS) + true.mean(-1, keepdims=True)
@@ -46,17 +47,19 @@ def rebuild(
     return _join(spec, patches)
 
 
-def masked_pixels(spec: FlatSpec, order: np.ndarray) -> np.ndarray:
+def masked_pixels(spec: ModelSpec, order: np.ndarray) -> np.ndarray:
     """bool [N, H, W]: what the model did not see."""
     hidden = np.zeros((len(order), spec.patches), bool)
     np.put_along_axis(hidden, order[:, spec.visible_patches :], True, axis=1)
-    return hidden.reshape(-1, *spec.grid).repeat(spec.patch_size, 1).repeat(spec.patch_size, 2)
+    side = spec.vit.patch_size
+    return hidden.reshape(-1, *spec.grid).repeat(side, 1).repeat(side, 2)
 
 
-def caption(spec: FlatSpec) -> str:
+def caption(spec: ModelSpec) -> str:
     """What in a reconstruction comes from the model, and what does not."""
     hidden = spec.patches - spec.visible_patches
-    return f"{hidden} of {spec.patches} patches were masked. {provenance(spec.norm_pix_loss)}"
+    source = provenance(spec.decoder.norm_pix_loss)
+    return f"{hidden} of {spec.patches} patches were masked. {source}"
 
 
 def provenance(norm_pix_loss: bool) -> str:
@@ -72,7 +75,7 @@ def provenance(norm_pix_loss: bool) -> str:
 
 
 def reconstruction_picture(
-    spec: FlatSpec, images: np.ndarray, order: np.ndarray, predicted: np.ndarray
+    spec: ModelSpec, images: np.ndarray, order: np.ndarray, predicted: np.ndarray
 ) -> Image.Image:
     """Masked, rebuilt and original side by side, with a caption. Arguments are `rebuild`'s."""
     hidden = masked_pixels(spec, order)
@@ -84,13 +87,13 @@ def reconstruction_picture(
         scale = 255 if image.dtype == np.uint8 else 1
         triplets.append((masked, _shown(rebuilt * scale, low, high), original))
 
-    notes = [caption(spec)]
-    if spec.in_chans not in (1, 3):
-        shown = "the first is" if spec.in_chans == 2 else "the first three are"
-        notes.append(f"Of {spec.in_chans} bands, {shown} shown.")
+    notes, fed = [caption(spec)], spec.preprocessing
+    if fed.in_chans not in (1, 3):
+        shown = "the first is" if fed.in_chans == 2 else "the first three are"
+        notes.append(f"Of {fed.in_chans} bands, {shown} shown.")
     if images.dtype != np.uint8:
         notes.append("Contrast is stretched for display, alike in an image's three views.")
-    return _sheet(triplets, spec.input_size, " ".join(notes))
+    return _sheet(triplets, fed.input_size, " ".join(notes))
 
 
 def heatmap_picture(pixels: np.ndarray, heat: np.ndarray) -> Image.Image:
@@ -131,15 +134,16 @@ def _under(shown: np.ndarray, heat: np.ndarray) -> np.ndarray:
     return np.rint(_HEAT_OPACITY * colour + (1 - _HEAT_OPACITY) * grey).astype(np.uint8)
 
 
-def _cut(spec: FlatSpec, images: np.ndarray) -> np.ndarray:
-    (down, across), side = spec.grid, spec.patch_size
-    cells = images.reshape(-1, down, side, across, side * spec.in_chans)
+def _cut(spec: ModelSpec, images: np.ndarray) -> np.ndarray:
+    (down, across), side = spec.grid, spec.vit.patch_size
+    cells = images.reshape(-1, down, side, across, side * spec.preprocessing.in_chans)
     return cells.swapaxes(2, 3).reshape(-1, spec.patches, spec.patch_values)
 
 
-def _join(spec: FlatSpec, patches: np.ndarray) -> np.ndarray:
-    cells = patches.reshape(-1, *spec.grid, spec.patch_size, spec.patch_size * spec.in_chans)
-    return cells.swapaxes(2, 3).reshape(-1, *spec.input_size, spec.in_chans)
+def _join(spec: ModelSpec, patches: np.ndarray) -> np.ndarray:
+    side, fed = spec.vit.patch_size, spec.preprocessing
+    cells = patches.reshape(-1, *spec.grid, side, side * fed.in_chans)
+    return cells.swapaxes(2, 3).reshape(-1, *fed.image_shape)
 
 
 def _three_bands(pixels: np.ndarray) -> np.ndarray:
@@ -191,7 +195,8 @@ def _sheet(
     top, full_width = margin + line + gap, margin + columns * across
 
     font = ImageFont.load_default(letter)
-    for letters in range(len(note), 0, -4):
+    fitting = int(len(note) * (full_width - 2 * margin) / font.getlength(note))
+    for letters in range(max(1, fitting), 0, -2):
         lines = textwrap.wrap(note, letters)
         if max(map(font.getlength, lines)) <= full_width - 2 * margin:
             break

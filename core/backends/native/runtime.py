@@ -136,7 +136,7 @@ def _precision(request: Request, device: torch.device) -> str:
 
 def zen_would_win(spec: ModelSpec, flops: int, precision: str) -> bool:
     """`flops` are those of one pass through the first block."""
-    is_large = spec.flat.embed_dim >= _LEAST_ZEN_WIDTH and flops >= _LEAST_ZEN_FLOPS
+    is_large = spec.is_vit and spec.vit.embed_dim >= _LEAST_ZEN_WIDTH and flops >= _LEAST_ZEN_FLOPS
     return is_large and zen.suits_processor(precision)
 
 

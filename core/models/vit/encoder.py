@@ -30,18 +30,15 @@ class Encoder(Backbone, Tunable):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        vit = spec.flat
-        self.width, self.head_width, self.prefix = (
-            vit.embed_dim,
-            vit.pooled_width,
-            vit.prefix_tokens,
-        )
+        vit = spec.vit
+        self.width, self.head_width = vit.embed_dim, spec.pooled_width
+        self.prefix = vit.prefix_tokens
         if self.prefix:
             self.cls_token = nn.Parameter(torch.zeros(1, 1, self.width))
         if vit.registers:
             self.reg_token = nn.Parameter(torch.zeros(1, vit.registers, self.width))
-        self.pos_embed = nn.Parameter(sincos_positions(vit.grid, self.width))
-        self.patch_embed = PatchEmbed(vit)
+        self.pos_embed = nn.Parameter(sincos_positions(spec.grid, self.width))
+        self.patch_embed = PatchEmbed(spec)
         self.blocks = nn.ModuleList(Block(self.width, vit.num_heads, vit) for _ in range(vit.depth))
         if vit.attention_pool:
             self.attn_pool = AttentionPool(vit)
@@ -68,15 +65,15 @@ class Encoder(Backbone, Tunable):
         return {"drop_path": DropPath(len(self.blocks), s.drop_path, s.seed)}
 
     def feature_segments(self, pool: str | None = None) -> list[Segment]:
-        vit, pools_first = self.spec.flat, self.final_norm == "fc_norm"
+        own, pools_first = self.spec.classifier.pool, self.final_norm == "fc_norm"
         if not pool and self.spec.has_summary:
-            return summary.segments(self.trunk(), self.token_segments()[-1], vit)
-        if not pool and vit.pool == "both":
+            return summary.segments(self.trunk(), self.token_segments()[-1], self.spec)
+        if not pool and own == "both":
             return ending_in(self.token_segments(), _whole_and_mean)
-        if not pool and vit.pool == "grid":
+        if not pool and own == "grid":
             return [*self.trunk(), Segment("head", self._regions, ["norm"])]
-        mean = (pool or vit.pool) == "mean" or (not pool and pools_first)
-        if vit.attention_pool and not mean:
+        mean = (pool or own) == "mean" or (not pool and pools_first)
+        if self.spec.vit.attention_pool and not mean:
             return ending_in(self.token_segments(), lambda x, _: x[:, 0])
         trunk = self.trunk(
             slice(self.prefix, None) if mean else slice(0, 1), pooled=mean and pools_first
@@ -96,7 +93,7 @@ class Encoder(Backbone, Tunable):
         return [*self.trunk(), Segment("head", tokens, owns)]
 
     def token_layout(self) -> tuple[tuple[int, int], int]:
-        return self.spec.flat.grid, self.width
+        return self.spec.grid, self.width
 
     def trunk(self, queries: slice | None = None, pooled: bool = False) -> list[Segment]:
         """The embedding and the blocks. `queries` and `pooled` go to the last block."""
@@ -128,7 +125,7 @@ class Encoder(Backbone, Tunable):
         return self.get_submodule(self.final_norm)(x).float().mean(1)
 
     def _regions(self, x: Tensor, _: Batch) -> Tensor:
-        patches, grid = self.get_submodule("norm")(x).float()[:, self.prefix :], self.spec.flat.grid
+        patches, grid = self.get_submodule("norm")(x).float()[:, self.prefix :], self.spec.grid
         return region_means(patches.transpose(1, 2).reshape(-1, self.width, *grid), grid, GRID_SIDE)
 
 

@@ -13,7 +13,7 @@ from typing import Sequence
 import torch
 from torch import Tensor, nn
 
-from ....util.config.spec import FlatSpec, ModelSpec
+from ....util.config.spec import ModelSpec
 from ....util.data.batches.batch_fields import Permutation
 from ..program import Batch, Program, Segment, ending_in
 from .encoder import Encoder
@@ -26,19 +26,19 @@ TARGET_EPS = 1e-6
 class MaskedAutoencoder(Encoder):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec)
-        mae = spec.flat
-        width = mae.decoder_embed_dim
+        vit, decoder = spec.vit, spec.decoder
+        width, heads = decoder.decoder_embed_dim, decoder.decoder_num_heads
         self.pos_embed.requires_grad_(False)
-        self.norm = nn.LayerNorm(self.width, eps=mae.norm_eps)
+        self.norm = nn.LayerNorm(self.width, eps=vit.norm_eps)
         self.decoder_embed = nn.Linear(self.width, width)
         self.mask_token = nn.Parameter(torch.zeros(1, 1, width))
-        self.decoder_pos_embed = nn.Parameter(sincos_positions(mae.grid, width), False)
+        self.decoder_pos_embed = nn.Parameter(sincos_positions(spec.grid, width), False)
         self.decoder_blocks = nn.ModuleList(
-            Block(width, mae.decoder_num_heads, mae.as_decoder) for _ in range(mae.decoder_depth)
+            Block(width, heads, vit.as_decoder) for _ in range(decoder.decoder_depth)
         )
-        self.decoder_norm = nn.LayerNorm(width, eps=mae.norm_eps)
-        self.decoder_pred = nn.Linear(width, mae.patch_values)
-        self.errors = PatchErrors(mae)
+        self.decoder_norm = nn.LayerNorm(width, eps=vit.norm_eps)
+        self.decoder_pred = nn.Linear(width, spec.patch_values)
+        self.errors = PatchErrors(spec)
 
     def head_parts(self) -> Sequence[str]:
         parts = ("embed", "pos_embed", "blocks", "norm", "pred")
@@ -54,7 +54,7 @@ class MaskedAutoencoder(Encoder):
             name = f"decoder_blocks.{index}"
             segments.append(Segment(name, partial(self._decoder_block, index), [name]))
         segments.append(Segment("head", self._predict, ("decoder_norm", "decoder_pred")))
-        return Program(self, segments, {"order": Permutation(self.spec.flat.patches)})
+        return Program(self, segments, {"order": Permutation(self.spec.patches)})
 
     def row_losses(self) -> Program:
         """Each image's loss, as [rows, 1]."""
@@ -63,24 +63,24 @@ class MaskedAutoencoder(Encoder):
         return Program(self, segments, program.fields)
 
     def _embed_visible(self, _: Tensor, batch: Batch) -> Tensor:
-        visible = batch["order"][:, : self.spec.flat.visible_patches]
+        visible = batch["order"][:, : self.spec.visible_patches]
         tokens = self.patch_embed(batch["images"], visible)
         return self.with_prefix(tokens + _positions(self.pos_embed, visible))
 
     def _bridge(self, x: Tensor, batch: Batch) -> Tensor:
         if self.prefix > 1:  # The decoder has no use for registers.
             x = torch.cat([x[:, :1], x[:, self.prefix :]], dim=1)
-        x, mae, table = self.decoder_embed(self.norm(x)), self.spec.flat, self.decoder_pos_embed
+        x, spec, table = self.decoder_embed(self.norm(x)), self.spec, self.decoder_pos_embed
         rows, spread = x.shape[0], self.kernels.spread_mask_tokens
-        copies = 1 if spread else mae.patches - mae.visible_patches
+        copies = 1 if spread else spec.patches - spec.visible_patches
         tokens = torch.cat([x.to(table.dtype), self.mask_token.expand(rows, copies, -1)], dim=1)
         if spread:
-            tokens = _last_repeated(tokens, 1 + mae.patches)
+            tokens = _last_repeated(tokens, 1 + spec.patches)
         places = [table[:, :1].expand(rows, -1, -1), _positions(table, batch["order"])]
         return tokens + torch.cat(places, dim=1)
 
     def _decoder_block(self, index: int, x: Tensor, batch: Batch) -> Tensor:
-        last, visible = index == len(self.decoder_blocks) - 1, self.spec.flat.visible_patches
+        last, visible = index == len(self.decoder_blocks) - 1, self.spec.visible_patches
         masked, ids = slice(1 + visible, None), None
         if index == 0 and self.kernels.shared_mask_tokens:
             # Until they have attended, mask tokens differ only by their position.
@@ -97,7 +97,7 @@ class PatchErrors(nn.Module):
 
     reads = ("images", "order")
 
-    def __init__(self, spec: FlatSpec) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.patches = Patches(spec)
 
@@ -106,7 +106,7 @@ class PatchErrors(nn.Module):
 
     def target(self, masked: int, batch: Batch) -> Tensor:
         target = self.patches(batch["images"], batch["order"][:, -masked:])
-        if not self.patches.spec.norm_pix_loss:
+        if not self.patches.spec.decoder.norm_pix_loss:
             return target
         centred = target - target.mean(-1, keepdim=True)
         variance = centred.square().sum(-1, keepdim=True) / max(1, target.shape[-1] - 1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ....util.config.spec import FlatSpec
+from ....util.config.spec import ModelSpec
 from ..kernels import Tunable
 
 
@@ -20,21 +20,21 @@ class Patches(Tunable):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, spec: FlatSpec) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, fed = spec, spec.preprocessing
         for name in ("mean", "std"):
-            values = torch.tensor(getattr(spec, name), dtype=torch.float32, device="cpu")
-            self.register_buffer(name, values.repeat(spec.patch_size**2), persistent=False)
+            values = torch.tensor(getattr(fed, name), dtype=torch.float32, device="cpu")
+            self.register_buffer(name, values.repeat(spec.vit.patch_size**2), persistent=False)
 
     def forward(self, images: Tensor, chosen: Tensor | None) -> Tensor:
         """`chosen` [rows, count] picks patches; None takes them all."""
         spec, scale = self.spec, 1.0 if images.is_floating_point() else 255.0
-        (down, across), side = spec.grid, spec.patch_size
+        (down, across), side = spec.grid, spec.vit.patch_size
         if not self.kernels.integer_lookup:
             images = images.float()
-        rows = images.shape[0]
-        cells = images.reshape(rows, down, side, across, side * spec.in_chans).transpose(2, 3)
+        rows, channels = images.shape[0], spec.preprocessing.in_chans
+        cells = images.reshape(rows, down, side, across, side * channels).transpose(2, 3)
         patches = cells.reshape(-1, spec.patch_values)
         if chosen is not None:  # A row-wise lookup is one gather on the IPU.
             starts = torch.arange(rows, device=images.device, dtype=chosen.dtype) * spec.patches
@@ -55,10 +55,11 @@ class Projection(nn.Conv2d):
 
 
 class PatchEmbed(nn.Module):
-    def __init__(self, spec: FlatSpec) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.patches = Patches(spec)
-        self.proj = Projection(spec.in_chans, spec.embed_dim, spec.patch_size, spec.patch_size)
+        side = spec.vit.patch_size
+        self.proj = Projection(spec.preprocessing.in_chans, spec.vit.embed_dim, side, side)
 
     def forward(self, images: Tensor, chosen: Tensor | None = None) -> Tensor:
         return self.proj(self.patches(images, chosen))

@@ -12,19 +12,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ....util.config.spec import FlatSpec
+from ....util.config.spec import ModelSpec
 from ..program import Batch, Segment
 
 _LEAST_VARIANCE = 1e-6
 
 
-def segments(trunk: Sequence[Segment], head: Segment, spec: FlatSpec) -> list[Segment]:
-    """To float32 [rows, pooled_width], in the order of `spec.summary_parts`.
+def segments(trunk: Sequence[Segment], head: Segment, spec: ModelSpec) -> list[Segment]:
+    """To float32 [rows, pooled_width], in the order of `VitSpec.summary_parts`.
 
     `head` turns the last block's output into the whole image's token and the patches'.
     """
-    count, prefix = spec.prefix_tokens + spec.patches, spec.prefix_tokens
-    read = {block for block, _ in spec.summary_parts} - {spec.depth}
+    vit = spec.vit
+    count, prefix = vit.prefix_tokens + spec.patches, vit.prefix_tokens
+    read = {block for block, _ in vit.summary_parts} - {vit.depth}
 
     def carrying(block: Segment, number: int) -> Segment:
         def run(x: Tensor, batch: Batch) -> Tensor:
@@ -32,8 +33,8 @@ def segments(trunk: Sequence[Segment], head: Segment, spec: FlatSpec) -> list[Se
             parts = [tokens, x[:, count:]] if number > min(read, default=number) else [tokens]
             if number in read:  # The final norm's parameters live on another IPU, and add nothing.
                 # torch 2.0's ONNX exporter needs a scale and a bias.
-                ones = torch.ones(spec.embed_dim, device=x.device)
-                normed = F.layer_norm(tokens.float(), ones.shape, ones, 0 * ones, spec.norm_eps)
+                ones = torch.ones(vit.embed_dim, device=x.device)
+                normed = F.layer_norm(tokens.float(), ones.shape, ones, 0 * ones, vit.norm_eps)
                 found = [normed[:, :1]] * bool(prefix) + _statistics(normed[:, prefix:])
                 parts += [part.to(tokens.dtype) for part in found]
             return torch.cat(parts, dim=1)

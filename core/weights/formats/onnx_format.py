@@ -97,7 +97,7 @@ class _Outputs(nn.Module):
 
     def _decided(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The probabilities, the labels, and the probability of each image's answer."""
-        spec = self.network.spec.flat
+        spec = self.network.spec.classifier
         if spec.multi_label:
             chances = logits.sigmoid()
             given = chances >= torch.tensor(spec.thresholds or 0.5)

@@ -25,10 +25,8 @@ from . import conversion
 log = logging.getLogger("ipumae")
 
 _TIMM_EPS = 1e-6
-_CLIP_WIDTHS, _PROJECTIONS = (
-    (512, 640, 768, 1024, 1152, 1280),
-    ("head.weight", "head.bias", "head.fc."),
-)
+_CLIP_WIDTHS = (512, 640, 768, 1024, 1152, 1280)
+_PROJECTIONS = ("head.weight", "head.bias", "head.fc.")
 _WRITE_THE_STREAM = (
     "cls_token",
     "reg_token",

@@ -95,10 +95,8 @@ def test_intervals_hold_the_true_score_and_widen_for_groups():
 @pytest.mark.parametrize("metric", [None, "auroc"])
 def test_models_are_compared_on_the_images_that_both_have(metric):
     good, labels = drawn(400, 3)
-    judge, noisy = (
-        judge_of(labels, 3, metric),
-        good + np.random.default_rng(1).normal(0, 3, good.shape),
-    )
+    judge = judge_of(labels, 3, metric)
+    noisy = good + np.random.default_rng(1).normal(0, 3, good.shape)
     noisy[200:] = np.nan
     good, noisy = judge.verdict(good), judge.verdict(noisy)
     (lead, images), gains = judge.lead(good, noisy), noisy.losses - good.losses[:200]
@@ -138,10 +136,8 @@ def test_a_recompressed_copy_is_a_near_duplicate_and_another_trouser_is_not(clot
 def test_mirroring_misleads_only_where_left_and_right_decide(clothes):
     images, labels = clothes[0][..., None].astype(np.float32), clothes[1]
     assert not mirroring_misleads(images, labels)
-    shoes, facing = (
-        images[np.isin(labels, (5, 7, 9))],
-        np.arange(np.isin(labels, (5, 7, 9)).sum()) % 2,
-    )
+    shoes = images[np.isin(labels, (5, 7, 9))]
+    facing = np.arange(np.isin(labels, (5, 7, 9)).sum()) % 2
     shoes[facing == 1] = shoes[facing == 1, :, ::-1]
     assert mirroring_misleads(shoes, facing)
 

@@ -36,11 +36,9 @@ def folder(tmp_path):
 
 def test_a_gpu_begins_the_next_batch_before_it_is_waited_for(folder, monkeypatch):
     (runner, tensors), samples, events = runner_and_tensors(Ranks()), open_images(folder), []
-    plain, start, plan = (
-        runner.gather(samples, tensors),
-        runner.evaluator.start,
-        runner.backend.plan,
-    )
+    plain = runner.gather(samples, tensors)
+    start = runner.evaluator.start
+    plan = runner.backend.plan
 
     def noted(batch):
         wait, first = start(batch), int(batch["sample"][0])

@@ -32,18 +32,14 @@ def test_left_out_values_are_those_of_ridge_without_the_group(width, intercept):
 def test_components_keep_the_products_of_standardised_features_and_lead_back(width):
     rng = np.random.default_rng(0)
     x = rng.normal(5, rng.uniform(1, 3, width), (30, width)).astype(np.float16)
-    projection, plain = (
-        Projection([[1, 1], [0, 1]]).fit(x),
-        StandardScaler().fit_transform(x.astype(float)),
-    )
+    projection = Projection([[1, 1], [0, 1]]).fit(x)
+    plain = StandardScaler().fit_transform(x.astype(float))
     z = projection.transform(x)
     for view, part in zip(np.split(z, projection.widths[:1], 1), (plain, plain[:, width // 2 :])):
         assert view @ view.T == pytest.approx(part @ part.T / part.shape[1], abs=1e-3)
-    weight, bias, new = (
-        rng.normal(size=(3, z.shape[1])),
-        rng.normal(size=3),
-        x[::-1] + np.float16(1),
-    )
+    weight = rng.normal(size=(3, z.shape[1]))
+    bias = rng.normal(size=3)
+    new = x[::-1] + np.float16(1)
     whole, offset = projection.on_features(weight, bias)
     assert new @ whole.T + offset == pytest.approx(
         projection.transform(new) @ weight.T + bias, abs=1e-3
@@ -64,10 +60,8 @@ def scores(shares, labelled, seed):
     rng, count = np.random.default_rng(seed), len(shares)
     pool, test = rng.choice(count, 600, p=np.divide(shares, sum(shares))), np.arange(600) % count
     x = clusters(rng, np.r_[labelled, pool], apart=0.25)
-    probe, rows = (
-        Probe(*np.split(x, [len(labelled)]), labelled, np.arange(len(labelled)), count),
-        np.arange(len(labelled)),
-    )
+    probe = Probe(*np.split(x, [len(labelled)]), labelled, np.arange(len(labelled)), count)
+    rows = np.arange(len(labelled))
     new = probe.components(clusters(rng, test, apart=0.25))
     said = (head(new).argmax(1) for head in (probe.alone(rows), probe.with_pool(rows)))
     return [100 * balanced_accuracy_score(test, x) for x in said]

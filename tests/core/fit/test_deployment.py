@@ -321,6 +321,7 @@ def test_the_student_is_shipped_with_its_own_score_and_status(
         )
 
 
+@pytest.mark.slow
 def test_the_notebook_runs(tmp_path):
     import nbformat
     from nbclient import NotebookClient

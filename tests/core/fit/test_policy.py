@@ -39,7 +39,7 @@ class Fake:
         spec = source.spec.flat
         kind, size = spec.depth if source.spec.is_vit else "cnn", spec.input_size[0]
         pace, ends = self.pace * (size / 32) ** 2, self.now + seconds
-        width = spec.pooled_width if source.spec.is_vit else 864
+        width = source.spec.pooled_width if source.spec.is_vit else 864
         result = Features.empty(len(digests), width)
         for row, (digest, label) in enumerate(zip(digests.tolist(), self.classes_of(samples))):
             if (kind, size, digest) not in self.stored:

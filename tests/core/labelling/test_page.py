@@ -108,6 +108,7 @@ def saved(page, count):
 
 
 @needs_browser
+@pytest.mark.slow
 def test_from_the_command_to_a_fit_by_keyboard(page, tmp_path, monkeypatch):
     write_pool(tmp_path / "photos")
     monkeypatch.chdir(tmp_path)
@@ -137,6 +138,7 @@ def test_from_the_command_to_a_fit_by_keyboard(page, tmp_path, monkeypatch):
     page.keyboard.type("1\n")
     expect(page.locator("#alert")).to_contain_text("The server is gone")
     assert [x["label"] == truth(x["path"]) for x in rows_of("labels.csv")] == [True] * 60
+    assert "--weights none" in shlex.join(fit)
     assert ipumae(*fit, "--epochs", 1) == 0
     assert "random picks" in summary(tmp_path / "runs/fit")["leaderboard"][0]["basis"]
 

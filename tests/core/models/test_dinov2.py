@@ -38,7 +38,7 @@ def assert_same_features(model, reference):
     with torch.no_grad():
         tokens = reference(pixel_values(images, model.network.spec)).last_hidden_state
         close(model.features(images, "cls"), tokens[:, 0])
-        close(model.features(images, "mean"), tokens[:, -model.spec.patches :].mean(1))
+        close(model.features(images, "mean"), tokens[:, -model.network.spec.patches :].mean(1))
 
 
 @pytest.mark.hub

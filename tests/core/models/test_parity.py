@@ -71,7 +71,7 @@ def compare_maes(weights, reference, kernels, rows):
     loss = network.row_losses()(batch).mean()
     loss.backward()
     close(loss, theirs.loss)
-    masked = batch["order"][:, spec.flat.visible_patches :, None]
+    masked = batch["order"][:, spec.visible_patches :, None]
     with torch.no_grad():
         close(network.predictions()(batch), theirs.logits.take_along_dim(masked, 1))
     expected = to_ours({n: g for n, g in gradients(reference).items() if "pos" not in n})
@@ -183,7 +183,7 @@ def test_the_start_is_the_papers():
         if name.endswith("_token"):
             assert tensor.std().item() == pytest.approx(0.02, rel=0.2), name
         elif name.endswith("pos_embed"):
-            assert torch.equal(tensor, sincos_positions(spec.flat.grid, 256))
+            assert torch.equal(tensor, sincos_positions(spec.grid, 256))
         elif tensor.ndim == 1:
             assert tensor.eq(name.endswith(".weight")).all(), name
         else:  # Xavier's uniform, with the patch projection taken as a matrix.

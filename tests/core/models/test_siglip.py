@@ -38,10 +38,8 @@ def assert_same_tower(weights, reference):
 @pytest.mark.hub
 def test_the_published_model_equals_transformers():
     name = "google/siglip-base-patch16-224"
-    reference, weights = (
-        transformers.SiglipVisionModel.from_pretrained(hub_folder(name)),
-        load_weights(name),
-    )
+    reference = transformers.SiglipVisionModel.from_pretrained(hub_folder(name))
+    weights = load_weights(name)
     assert (weights.spec.flat.mean, weights.spec.flat.crop_pct) == ((0.5,) * 3, 1)
     assert_same_tower(weights, reference)
 

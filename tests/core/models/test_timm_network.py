@@ -69,10 +69,8 @@ def assert_exports_agree(run, folder, formats=("timm", "onnx")):
 @pytest.mark.hub
 def test_the_published_resnet_equals_timm():
     hub_folder("timm/resnet18.a1_in1k")
-    model, reference = (
-        load("timm/resnet18.a1_in1k"),
-        timm.create_model("resnet18.a1_in1k", True).eval(),
-    )
+    model = load("timm/resnet18.a1_in1k")
+    reference = timm.create_model("resnet18.a1_in1k", True).eval()
     images = images_for(model.network.spec, 2)
     assert (model.spec.crop_pct, model.classes[0]) == (0.95, "tench, Tinca tinca")
     assert model.network.state_dict().keys() == reference.state_dict().keys()

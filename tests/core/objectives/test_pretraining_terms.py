@@ -117,11 +117,9 @@ def test_the_pool_is_stated_stored_and_kept(data, tmp_path, capsys):
 
 def test_each_side_of_the_game_gets_only_its_own_gradient():
     torch.manual_seed(0)
-    judge, true, rebuilt = (
-        Discriminator(6),
-        torch.randn(3, 5, 6),
-        torch.randn(3, 5, 6).requires_grad_(),
-    )
+    judge = Discriminator(6)
+    true = torch.randn(3, 5, 6)
+    rebuilt = torch.randn(3, 5, 6).requires_grad_()
     first, second, last = copy.deepcopy(judge.layers)
     plain = torch.nn.Sequential(
         first, torch.nn.LeakyReLU(0.2), second, torch.nn.LeakyReLU(0.2), last

@@ -39,10 +39,8 @@ def test_the_loss_adds_the_pools_cross_entropy_over_all_its_rows(skipping):
     objective = objective_for(plan.request)(network, plan, data)
     Kernels(skip_dropped=skipping).apply(objective)
     collater = TrainingCollater(data.train, objective.reader, plan.settings, objective.fields, 4)
-    batch, given = (
-        collater(Sampler(0, 40, 4, 10, range(4)).keys(1)),
-        torch.tensor([-1, 2, 0, -1, -1, 1, 1, 2]),
-    )
+    batch = collater(Sampler(0, 40, 4, 10, range(4)).keys(1))
+    given = torch.tensor([-1, 2, 0, -1, -1, 1, 1, 2])
     batch["more_target"] = (given[:, None] == torch.arange(3)).float().view(4, 2, 3)
     own, pool = (
         network.logits()({"images": x})

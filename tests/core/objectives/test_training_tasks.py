@@ -417,7 +417,7 @@ def test_many_bands_and_a_wide_input_through_all_three(tmp_path, capsys, batches
     chosen = pixels[..., [3, 2, 1]] / 65535
     for run in (mae, tmp_path / "run"):
         spec = load_weights(str(run)).spec
-        assert (spec.flat.grid, spec.flat.bands, spec.flat.file_bands) == ((4, 8), (3, 2, 1), 13)
+        assert (spec.grid, spec.flat.bands, spec.flat.file_bands) == ((4, 8), (3, 2, 1), 13)
         assert spec.flat.mean == pytest.approx(chosen.mean((0, 1, 2)), rel=1e-2)
         assert spec.flat.std == pytest.approx(chosen.std((0, 1, 2)), rel=5e-2)
     for batch in batches:
@@ -481,11 +481,9 @@ def test_the_quick_probe_is_a_ridge_regression():
     from sklearn.preprocessing import StandardScaler
 
     rng = np.random.default_rng(0)
-    known, unseen, labels = (
-        rng.normal(size=(50, 6)),
-        rng.normal(size=(9, 6)),
-        rng.integers(3, size=50),
-    )
+    known = rng.normal(size=(50, 6))
+    unseen = rng.normal(size=(9, 6))
+    labels = rng.integers(3, size=50)
     ridge = make_pipeline(StandardScaler(), Ridge(0.5)).fit(known, np.eye(3)[labels])
     np.testing.assert_allclose(
         ridge_logits(known, labels, unseen, 3), ridge.predict(unseen), atol=1e-5

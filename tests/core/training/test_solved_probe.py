@@ -40,10 +40,8 @@ def test_the_penalty_and_the_head_are_scikit_learns(classes):
     rng = np.random.default_rng(0)
     y = np.arange(90) % classes
     x = (rng.normal(size=(90, 30)) + 0.3 * rng.normal(size=(classes, 30))[y]) * np.arange(1, 31) + 9
-    found, folds = (
-        logistic.solve(x, y, None, classes, 3),
-        StratifiedKFold(5, shuffle=True, random_state=3),
-    )
+    found = logistic.solve(x, y, None, classes, 3)
+    folds = StratifiedKFold(5, shuffle=True, random_state=3)
     held_out = {
         c: cross_val_predict(theirs(c), x, y, cv=folds, method="predict_proba")
         for c in logistic.STRENGTHS

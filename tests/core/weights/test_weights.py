@@ -84,10 +84,8 @@ def test_files_with_a_regression_and_with_thresholds_still_open():
 @pytest.mark.parametrize("name", ["dinov2", "siglip"])
 def test_a_file_of_format_version_3_still_opens(name):
     folder = ROOT / "tests" / "fixtures" / "weights-v3"
-    weights, wanted = (
-        load_weights(folder / f"{name}.safetensors"),
-        (folder / "logits.json").read_text(),
-    )
+    weights = load_weights(folder / f"{name}.safetensors")
+    wanted = (folder / "logits.json").read_text()
     ramp = torch.arange(8 * 8 * 3, dtype=torch.uint8).view(1, 8, 8, 3)
     found = torch.cat([logits(x, ramp) for x in (weights, with_plain_head(weights))])
     close(found, json.loads(wanted)[name])
@@ -208,7 +206,7 @@ def test_positions_are_resized_from_the_stored_grid(size):
     result = adapted(source, input_size=size)
     for name in ("pos_embed", "decoder_pos_embed"):
         table = source.tensors[name]
-        expected = resample_abs_pos_embed(table, result.spec.flat.grid, (4, 8), antialias=False)
+        expected = resample_abs_pos_embed(table, result.spec.grid, (4, 8), antialias=False)
         close(result.tensors[name], expected, 1e-6)
 
 

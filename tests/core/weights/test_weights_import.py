@@ -113,7 +113,7 @@ def test_a_grid_that_is_not_square_must_be_stated(tmp_path):
     with pytest.raises(UserError, match="input size"):
         through_pth(tmp_path, tensors)
     loaded = through_pth(tmp_path, {"model": tensors, "args": {"input_size": (8, 12)}})
-    assert loaded.spec.flat.grid == (2, 3)
+    assert loaded.spec.grid == (2, 3)
 
 
 @pytest.mark.parametrize(

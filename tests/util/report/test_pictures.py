@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from ipumae.core.models.vit.mae import PatchErrors
-from ipumae.util.config.spec import FlatSpec
+from ipumae.util.config.spec import ModelSpec
 from ipumae.util.report.pictures import caption, rebuild, reconstruction_picture, thumbnail
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 def case(size=(32, 32), bands=3, normalised=True, deep=False, rows=3):
     """A model's description, images, masks, and the targets that a perfect decoder returns."""
     rng = np.random.default_rng(0)
-    spec = FlatSpec(
+    spec = ModelSpec.of(
         kind="mae",
         input_size=size,
         patch_size=8,
@@ -36,7 +36,7 @@ def case(size=(32, 32), bands=3, normalised=True, deep=False, rows=3):
     if deep:
         images = images.astype(np.float32) / 4096
     order = np.stack([rng.permutation(spec.patches) for _ in range(rows)])
-    pixels = (images / (1 if deep else 255) - spec.mean) / spec.std
+    pixels = (images / (1 if deep else 255) - spec.preprocessing.mean) / spec.preprocessing.std
     masked = order[:, spec.visible_patches :]
     targets = np.array([[patch(spec, x, i).ravel() for i in row] for x, row in zip(pixels, masked)])
     if normalised:
@@ -93,7 +93,9 @@ def test_visible_patches_are_pasted_back_and_masked_ones_are_the_models():
     rebuilt = rebuild(spec, images, order, np.zeros_like(targets))
     for place, index in enumerate(order[1]):
         visible = place < spec.visible_patches
-        expected = patch(spec, images[1], index) / 255 if visible else np.array(spec.mean)
+        expected = (
+            patch(spec, images[1], index) / 255 if visible else np.array(spec.preprocessing.mean)
+        )
         assert abs(patch(spec, rebuilt[1], index) - expected).max() < 1e-6
 
 

@@ -144,10 +144,8 @@ def test_a_run_with_no_files_says_so(tmp_path):
 
 
 def test_values_of_the_wrong_kind_never_stop_the_page(tmp_path):
-    run, other = (
-        make_run(tmp_path / "run", steps=20),
-        make_run(tmp_path / "b", "pretrain", steps=20),
-    )
+    run = make_run(tmp_path / "run", steps=20)
+    other = make_run(tmp_path / "b", "pretrain", steps=20)
     place_on_ipus(run)
     rng = random.Random(0)
     odd = [None, "text", -1, 0, 1e308, float("nan"), True, [], [[1]], {}, {"a": None}]

@@ -122,16 +122,14 @@ def test_what_is_named_must_be_there(no_sdk, flags):
 @pytest.mark.parametrize(("device", "code"), [("auto", 1), ("cuda", 1), ("cpu", 0)])
 def test_a_gpu_that_torch_cannot_use_is_explained(no_sdk, monkeypatch, device, code):
     monkeypatch.setattr(doctor, "unusable_gpu", lambda: "its driver is too old.")
-    monkeypatch.setattr(doctor, "_run", lambda *_: None)
-    assert ipumae("doctor", "--device", device) == code
+    assert ipumae("doctor", "--device", device, "--checks", "variants") == code
     assert "its driver is too old" in written() and "no GPU found" not in written()
 
 
 def test_an_enabled_sdk_that_does_not_import_fails(no_sdk, monkeypatch):
     monkeypatch.setattr(doctor, "has_poptorch", lambda: True)
     monkeypatch.setitem(sys.modules, "poptorch", None)
-    monkeypatch.setattr(doctor, "_run", lambda *_: None)
-    assert ipumae("doctor") == 1
+    assert ipumae("doctor", "--checks", "variants") == 1
     assert re.search("PopTorch +FAILED", written())
 
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 from scipy.special import expit, logit
@@ -217,12 +218,13 @@ def test_int8_is_checked_and_refused_where_it_goes_wrong(
     labels = api.load(weights).predict(files).labels
     assert np.mean([x[1] == y for x, y in zip(example(tmp_path / "int8", files), labels)]) >= 0.97
 
-    def spoilt(model, _):
-        head = next(x for x in model.graph.initializer if "head.weight" in x.name)
-        head.raw_data = bytes(len(head.raw_data))
-        return model
+    def spoiling(model, *rest, save=onnx.save_model, **options):
+        if not model.metadata_props:  # It is quantised.
+            head = next(x for x in model.graph.initializer if "head.weight" in x.name)
+            head.raw_data = bytes(len(head.raw_data))
+        save(model, *rest, **options)
 
-    monkeypatch.setattr(onnx_int8, "_rounded", spoilt)
+    monkeypatch.setattr(onnx, "save_model", spoiling)
     assert "the label changes" in refusal(capsys, *command, tmp_path / "bad")
     assert not (tmp_path / "bad").exists()
 

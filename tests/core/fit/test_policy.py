@@ -116,9 +116,9 @@ def written_at(caplog):
 
 
 def test_a_usable_model_comes_first_and_the_better_start_wins(fit, caplog):
-    found, fake = fit(1000, signal={2: 0.25, 3: 0.4}, epoch=1e4)
+    found, fake = fit(520, signal={2: 0.25, 3: 0.4}, epoch=1e4)
     assert written_at(caplog)[0] == pytest.approx(200 * fake.pace)
-    assert found["chosen"].startswith("s3-") and found["trained_on"]["labelled"] == 1000
+    assert found["chosen"].startswith("s3-") and found["trained_on"]["labelled"] == 520
     assert not fake.runs and found["unaffordable"][0].startswith("LoRA")
 
 

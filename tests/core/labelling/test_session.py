@@ -10,6 +10,7 @@ from support.fits import HEADS_ONLY, fit, write_rows
 from support.labelling import CLASSES, answer, opened, rows_of, truth, write_pool
 from support.small_runs import refusal
 
+from ipumae.core.fit import starts
 from ipumae.core.labelling import table as tables
 from ipumae.core.labelling.job import open_session
 from ipumae.util.config.labelling import LabelSettings
@@ -184,7 +185,8 @@ def test_fit_scores_only_the_labels_that_were_picked_at_random(pool, table, tmp_
     assert best["images"] <= 80 and found["trained_on"]["labelled"] > 80
 
 
-def test_review_needs_no_labels_and_its_table_goes_round(pool, tmp_path, capsys):
+def test_review_needs_no_labels_and_its_table_goes_round(pool, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(starts, "load_weights", lambda name: pytest.fail(f"it fetches {name}"))
     first, second = tmp_path / "first", tmp_path / "second"
     flags = ["--unlabelled", pool, "--weights", "none", "--count", 20]
     assert ipumae("review", *flags, "--output", first) == 0

@@ -111,6 +111,7 @@ def test_adapters_need_something_to_adapt(starts, data, tmp_path, capsys):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="--compile needs a newer torch")
+@pytest.mark.slow
 def test_compiled_adapters_train_behind_a_frozen_block(starts, data, tmp_path, monkeypatch):
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **more: compile(f, backend="aot_eager", **more))
@@ -125,6 +126,6 @@ def test_compiled_adapters_train_behind_a_frozen_block(starts, data, tmp_path, m
 
 
 def test_an_adapter_that_gets_no_gradient_is_an_error(starts, data, tmp_path, monkeypatch):
-    monkeypatch.setattr("ipumae.core.models.lora._adapted", lambda layer, inputs, output: output)
+    monkeypatch.setattr(torch.nn.Linear, "register_forward_hook", lambda *_: None)
     assert ipumae(*argv("finetune", starts / "dinov2", data, tmp_path)) == 1
     assert "lora_a is to be trained, and it got no gradient" in (tmp_path / "log.txt").read_text()

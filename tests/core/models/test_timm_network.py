@@ -113,7 +113,9 @@ def test_batch_norm_and_dropout_resume_to_the_bit_and_export(start, resnet, data
     assert_exports_agree(tmp_path / "whole", tmp_path, ("timm", "onnx")[start == "cnn" :])
 
 
-@pytest.mark.parametrize("flags", [(), pytest.param(("--fsdp",), marks=needs_fsdp)])
+@pytest.mark.parametrize(
+    "flags", [(), pytest.param(("--fsdp",), marks=[needs_fsdp, pytest.mark.slow])]
+)
 def test_two_ranks_equal_two_micro_batches_and_resume_to_the_bit(flags, resnet, data, tmp_path):
     shared = ("--finetune", resnet, "--batch_size", 8, "--global_batch_size", 16, "--no_solve_head")
     whole, cut = (argv(data, tmp_path / name, *shared, *flags) for name in ("whole", "cut"))

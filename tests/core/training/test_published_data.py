@@ -12,7 +12,7 @@ from support.small_runs import config_of, refusal, small, small_argv, without_re
 from support.source_files import make_table, make_tree, pixels_of
 
 from ipumae.api import load
-from ipumae.core.training import splits
+from ipumae.util.data.migrations import EDITION, RULES
 from ipumae.util.data.opening import open_images
 
 SHORT = "--batch_size 4 --epochs 1 --num_workers 0"
@@ -68,8 +68,8 @@ def test_class_columns_train_as_multi_label_with_no_flag(tmp_path):
 def test_a_run_of_the_first_release_keeps_its_files_and_its_order(tmp_path):
     root = make_tree(tmp_path / "data", *(f"{c}/{n}.png" for c in (2, 10) for n in range(6)))
     Image.fromarray(pixels_of("new")).save(tmp_path / "data/2/new.ppm")
-    flags, choices = f"{SHORT} --epochs 2 --val_split 0.25", splits._choices
-    with mock.patch.object(splits, "_choices", lambda s, _: choices(s, True)):
+    flags = f"{SHORT} --epochs 2 --val_split 0.25"
+    with mock.patch.dict(RULES, {EDITION: RULES[1]}):
         run = small("finetune", root, tmp_path / "run", f"{flags} --max_steps 1")
     small("finetune", root, run, flags)
     assert (

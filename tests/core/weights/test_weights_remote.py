@@ -114,7 +114,9 @@ def test_only_a_404_or_the_record_of_one_means_that_a_file_is_absent(tmp_path, m
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(remote, "_hub_problem", lambda *_: "no answer")
+    monkeypatch.setattr(
+        huggingface_hub, "get_hf_file_metadata", mock.Mock(side_effect=OSError("no answer"))
+    )
     with pytest.raises(UserError, match=r"cannot get preprocessor_config\.json.*no answer"):
         load_weights("nobody/vit")
 

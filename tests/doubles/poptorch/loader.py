@@ -112,10 +112,13 @@ class _Fetcher:
         except Exception:
             traceback.print_exc()
             self._failed = True
+            # A fetcher's workers end with it. Left to the collector, that takes five seconds.
+            getattr(self._chunks, "_shutdown_workers", lambda: None)()
 
     def _fill(self):
         loader, slot, filled = self._loader, 0, 0
-        for chunk in loader:
+        self._chunks = iter(loader)
+        for chunk in self._chunks:
             tensors = self._columns(chunk)
             if not loader._rebatch:
                 for ring, tensor in zip(self._ring, tensors):

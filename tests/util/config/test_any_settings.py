@@ -9,6 +9,8 @@ import pytest
 from ipumae.core.planning.plan import make_plan
 from ipumae.util.config import rules
 from ipumae.util.config.fields import fields_of
+from ipumae.util.config.fitting import FitSettings
+from ipumae.util.config.labelling import LabelSettings, ReviewSettings
 from ipumae.util.config.request import read_request
 from ipumae.util.config.settings import Settings
 from ipumae.util.errors import UserError, did_you_mean
@@ -99,3 +101,9 @@ def test_only_a_close_name_is_suggested(typed, meant):
         "export",
     ]
     assert did_you_mean(typed, known) == (f" Did you mean {meant}?" if meant else "")
+
+
+@pytest.mark.parametrize("settings", [Settings, FitSettings, LabelSettings, ReviewSettings])
+def test_none_stays_a_word_wherever_the_help_says_so(settings):
+    fields = [x for x in fields_of(settings).values() if "The word none" in x.rule.help]
+    assert fields and all(x.read("none", x.name) in ("none", ("none",)) for x in fields)

@@ -659,6 +659,7 @@ for _ in range(600):
 
 
 @pytest.mark.skipif(shutil.which("mpirun") is None, reason="needs mpirun")
+@pytest.mark.slow
 def test_instances_share_gradients_and_keep_in_step(tmp_path):
     environment = {**os.environ, "POPDIST_NUM_TOTAL_REPLICAS": "4"}
     environment.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")

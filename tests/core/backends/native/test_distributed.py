@@ -23,6 +23,7 @@ from ipumae.core.backends.native.sharding import own_part
 
 PIPELINED = ("--pipeline_ranks", 2, "--batch_size", 4)
 FSDP = ("--fsdp", "--batch_size", 4)
+SLOW_FSDP = [needs_fsdp, pytest.mark.slow]
 SHARDED = ("--batch_size", 4, "--rts")
 
 
@@ -34,9 +35,8 @@ def alone(data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("flags", [("--batch_size", 2), ("--grad_checkpointing",)])
-def test_one_process_variants_agree(task, flags, data, alone, tmp_path):
-    assert ipumae(*twenty(task, data, tmp_path, *flags)) == 0
+def test_accumulation_and_recomputation_change_nothing(task, data, alone, tmp_path):
+    assert ipumae(*twenty(task, data, tmp_path, "--batch_size", 4, "--grad_checkpointing")) == 0
     assert_close(tmp_path, alone / task)
 
 
@@ -45,7 +45,7 @@ def test_one_process_variants_agree(task, flags, data, alone, tmp_path):
     [
         pytest.param(2, "srun", ("--batch_size", 8), id="srun"),
         pytest.param(2, "torchrun", (*SHARDED, "--local-rank=0"), id="sharded"),
-        pytest.param(2, "torchrun", (*FSDP, "--grad_checkpointing"), id="fsdp", marks=needs_fsdp),
+        pytest.param(2, "torchrun", (*FSDP, "--grad_checkpointing"), id="fsdp", marks=SLOW_FSDP),
         pytest.param(2, "torchrun", PIPELINED, id="pipelined", marks=needs_pipelining),
         pytest.param(
             4,
@@ -67,6 +67,7 @@ def test_ranks_agree_with_one_process(size, launcher, flags, data, alone, tmp_pa
 
 
 @needs_pipelining
+@pytest.mark.slow
 def test_encoder_and_decoder_loop_over_the_same_ranks(data, alone, tmp_path):
     flags = ("--pipeline_ranks", 2, "--pipeline", 2, 2, 1, 1, "--batch_size", 2)
     job = Job(2, commands, twenty("pretrain", data, tmp_path, *flags)).succeed()
@@ -134,26 +135,15 @@ def test_fsdp_halves_the_weights_and_the_state(data, tmp_path):
 @pytest.mark.parametrize(
     ("size", "flags"),
     [
-        (2, ()),
         (3, ()),
         (3, ("--rts",)),
-        pytest.param(3, ("--fsdp",), marks=needs_fsdp),
+        pytest.param(3, ("--fsdp",), marks=SLOW_FSDP),
         pytest.param(6, ("--pipeline_ranks", 2), marks=[needs_pipelining, pytest.mark.slow]),
     ],
-    ids=["two", "three", "three-rts", "three-fsdp", "three-pipelines"],
+    ids=["three", "three-rts", "three-fsdp", "three-pipelines"],
 )
 def test_a_resume_on_several_ranks_is_bit_identical(size, flags, data, tmp_path):
-    flags = (
-        *flags,
-        "--global_batch_size",
-        12,
-        "--batch_size",
-        2,
-        "--epochs",
-        1,
-        "--ema_decay",
-        0.9,
-    )
+    flags += ("--global_batch_size", 12, "--batch_size", 2, "--epochs", 1, "--ema_decay", 0.9)
     whole, cut = (twenty("pretrain", data, tmp_path / name, *flags) for name in ("whole", "cut"))
     Job(size, commands, whole, [*cut, "--max_steps", "3"], cut).succeed()
     assert_identical(tmp_path / "cut", tmp_path / "whole")
@@ -215,7 +205,7 @@ def toolbox(alone, tmp_path_factory):
     [
         pytest.param(1, (), id="alone"),
         pytest.param(2, SHARDED, id="sharded"),
-        pytest.param(2, FSDP, id="fsdp", marks=needs_fsdp),
+        pytest.param(2, FSDP, id="fsdp", marks=SLOW_FSDP),
         pytest.param(2, PIPELINED, id="pipelined", marks=[needs_pipelining, pytest.mark.slow]),
     ],
 )

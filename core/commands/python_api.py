@@ -15,6 +15,7 @@ from ...util.config.request import request_from
 from ...util.config.settings import Settings
 from ...util.process import clock
 from ...util.tracking.log import console, quietly
+from ..backends.native.allocator import return_freed_memory
 from ..fit import job
 from ..inference.model import Model
 from ..training import preflight
@@ -59,3 +60,5 @@ def _as_a_guest() -> Iterator[None]:
         if stop.code == _CTRL_C:
             raise KeyboardInterrupt from None
         raise
+    finally:
+        return_freed_memory()

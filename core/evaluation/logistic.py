@@ -89,13 +89,17 @@ def _solve_ridge(features: np.ndarray, labels: np.ndarray, parts: Folds, rescale
 def _ridges(
     features: np.ndarray, y: np.ndarray, strengths: Sequence[float], rescale: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A weight vector and a bias for each strength. One decomposition serves them all."""
-    from sklearn.linear_model import Ridge
+    """A weight vector and a bias for each strength, from one decomposition of the smaller side.
 
-    scaler, ridge = _scaler(features, rescale), Ridge(1 / np.array(strengths), solver="svd")
-    ridge.fit(scaler.transform(features), np.tile(y[:, None], len(strengths)))
-    weights = ridge.coef_.reshape(len(strengths), -1) / scaler.scale_
-    return weights, ridge.intercept_ - weights @ scaler.mean_
+    scikit-learn's Ridge would need an SVD for that, which takes several times as long.
+    """
+    scaler = _scaler(features, rescale)
+    x, centred, is_wide = scaler.transform(features), y - y.mean(), len(y) < features.shape[1]
+    values, vectors = np.linalg.eigh(x @ x.T if is_wide else x.T @ x)
+    along = (centred if is_wide else centred @ x) @ vectors
+    solved = along / (values + 1 / np.array(strengths)[:, None]) @ vectors.T
+    weights = (solved @ x if is_wide else solved) / scaler.scale_
+    return weights, y.mean() - weights @ scaler.mean_
 
 
 class _Fit:

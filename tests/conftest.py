@@ -7,6 +7,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import gc
 import logging
 import signal
+import sys
 
 import pytest
 
@@ -34,6 +35,13 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """No test's random weights may depend on the tests that ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _no_console_left_behind():
     yield
     logging.getLogger("ipumae").handlers.clear()
@@ -42,7 +50,7 @@ def _no_console_left_behind():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("hub"):
+        if item.get_closest_marker("hub") or "browser" in item.fixturenames:
             item.add_marker("slow")
     gc.freeze()  # Else each full collection walks all that torch and transformers have imported.
 

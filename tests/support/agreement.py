@@ -26,10 +26,9 @@ needs_zen = pytest.mark.skipif(not CAN_RUN_ZEN, reason="the Zen kernels need AVX
 def twenty(task, data, output, *flags):
     """Twenty updates at a global batch of 16, with mixup where the task has it."""
     sparing = ("--eval_freq", 5, "--saveckp_freq", 0, "--num_workers", 0)
-    mixed = MIXED if task == "finetune" else ()
-    return tiny(
-        task, data, output, "--epochs", 5, "--global_batch_size", 16, *sparing, *mixed, *flags
-    )
+    own = MIXED if task == "finetune" else ()
+    sizes = ("--depth", 2, "--epochs", 5, "--global_batch_size", 16)
+    return tiny(task, data, output, *sizes, *sparing, *own, *flags)
 
 
 def outputs(path):

@@ -108,7 +108,6 @@ def saved(page, count):
 
 
 @needs_browser
-@pytest.mark.slow
 def test_from_the_command_to_a_fit_by_keyboard(page, tmp_path, monkeypatch):
     write_pool(tmp_path / "photos")
     monkeypatch.chdir(tmp_path)

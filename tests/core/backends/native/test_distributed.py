@@ -69,7 +69,7 @@ def test_ranks_agree_with_one_process(size, launcher, flags, data, alone, tmp_pa
 @needs_pipelining
 @pytest.mark.slow
 def test_encoder_and_decoder_loop_over_the_same_ranks(data, alone, tmp_path):
-    flags = ("--pipeline_ranks", 2, "--pipeline", 2, 2, 1, 1, "--batch_size", 2)
+    flags = ("--pipeline_ranks", 2, "--pipeline", 1, 1, 1, 1, "--batch_size", 2)
     job = Job(2, commands, twenty("pretrain", data, tmp_path, *flags)).succeed()
     assert "Stage 2 on rank 0" in job.text
     assert_close(tmp_path, alone / "pretrain")
@@ -113,7 +113,9 @@ def _watching(argv):
 
 
 def _watched(data, folder, *flags):
-    argv = twenty("finetune", data, folder, "--batch_size", 2, "--max_steps", 3, *flags)
+    argv = twenty(
+        "finetune", data, folder, "--batch_size", 2, "--max_steps", 3, "--depth", 4, *flags
+    )
     found = re.findall(r"RANK (\d+) (\d+) \.(\S*)", Job(2, _watching, argv).succeed().text)
     whole = summary(folder)["trainable_parameters"]
     assert len(found) == 2
@@ -178,7 +180,7 @@ def _toolbox(teacher):
         "ema": ("--ema_decay", 0.9, "--loss_weight", "sqrt", "--teacher", teacher),
         "probe": ("--linear_probe", "--finetune", teacher, "--opt", "lars", "--lr", 1),
         "lamb": ("--opt", "lamb", "--clip_grad", 0.5, "--layer_decay", 0.7, "--drop_path", 0.3),
-        "frozen": ("--freeze_blocks", 3, "--opt", "sgd", "--nesterov", "--ema_decay", 0.5),
+        "frozen": ("--freeze_blocks", 1, "--opt", "sgd", "--nesterov", "--ema_decay", 0.5),
     }
 
 

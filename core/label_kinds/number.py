@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
 
 from ...util.data.batches.batch_fields import are_numbers
 from .kind import LabelKind, Link
@@ -74,6 +73,8 @@ class Number(LabelKind):
 
     def scores(self, batches: Batches, task: Task, gather: Gather) -> Scores:
         """The errors are in the labels' own units."""
+        from scipy.stats import spearmanr  # It would add a second to every command's start.
+
         parts = [{"row": rows, "value": x[:, 0]} for rows, x in labelled_blocks(batches, task)]
         rows = (found := joined(parts, gather))["row"]
         predicted, labels = (x.astype(np.float64) for x in (found["value"], task.labels[rows]))
@@ -88,9 +89,7 @@ class Number(LabelKind):
                 unexplained = (rmse / spread) * (rmse / spread)
                 summary.update(loss=unexplained, r2=1 - unexplained)
             if np.ptp(labels) and np.ptp(predicted):
-                summary["spearman"] = float(
-                    np.corrcoef(rankdata(predicted), rankdata(labels))[0, 1]
-                )
+                summary["spearman"] = float(spearmanr(predicted, labels)[0])
         worst = finite[np.argsort(-errors[finite], kind="stable")[:MOST_MISTAKES]]
         mistakes = [
             {"index": int(rows[i]), "label": float(labels[i]), "predicted": float(predicted[i])}

@@ -62,8 +62,9 @@ def assert_exports_agree(run, folder, formats=("timm", "onnx")):
         else:
             session = onnxruntime.InferenceSession(str(folder / "onnx" / "model.onnx"))
             theirs = session.run(["logits"], {"pixel_values": values.numpy()})[0]
-        close(ours := logits(weights, images), theirs, 1e-4 * max(1, ours.abs().max() / 10))
-        close(logits(load_weights(str(folder / format)), images), theirs)
+        tolerance = max(1e-4, 1e-5 * abs(theirs).max().item())  # A solved head's logits are large.
+        close(logits(weights, images), theirs, tolerance)
+        close(logits(load_weights(str(folder / format)), images), theirs, tolerance)
 
 
 @pytest.mark.hub

@@ -12,7 +12,7 @@ from support.report_runs import edit, make_run, place_on_ipus
 
 from ipumae.util.report import write_report
 
-pytestmark = needs_browser
+pytestmark = [needs_browser, pytest.mark.slow]
 
 HOSTILE = "\"'><img class=planted src=x onerror=f()><script class=planted>{{ 7*7 }}&amp;<!--"
 LONG = "unbroken" * 25

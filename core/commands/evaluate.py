@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ...util.config.fields import fields_of, setting
 from ...util.config.flags import typed_flags
 from ...util.config.request import request_from
-from ...util.config.settings import SOURCES, Settings
+from ...util.config.settings import SOURCES, WEIGHTS, Settings
 from ..training import preflight
 
 _OF_TRAINING = ("eval", "resume", "config", "dry_run", "generated_data", "model", "nb_classes")
@@ -18,9 +18,7 @@ _FEEDING = ("input_size", "crop_pct", "bands", "nodata", "pages_as_bands")
 class EvaluateSettings:
     """Evaluate."""
 
-    weights: str = setting(
-        None, "our file or run folder, a hub name or folder, a URL, or a .pth", required=True
-    )
+    weights: str = setting(None, WEIGHTS, required=True)
     data_path: str = setting(
         None,
         f"its validation split is scored, else its test split, else all: {SOURCES}",

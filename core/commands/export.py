@@ -9,6 +9,7 @@ from typing import Optional
 
 from ...util.config import flags
 from ...util.config.fields import setting
+from ...util.config.settings import WEIGHTS
 from ...util.errors import UserError
 
 log = logging.getLogger("ipumae")
@@ -18,9 +19,7 @@ log = logging.getLogger("ipumae")
 class ExportSettings:
     """Export."""
 
-    weights: str = setting(
-        None, "our file or run folder, a hub name or folder, a URL, or a .pth", required=True
-    )
+    weights: str = setting(None, WEIGHTS, required=True)
     format: str = setting(
         None,
         "the tool to write for; of an MAE, timm and onnx take the encoder",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Iterator, Sequence
 
 from ...util.config.fields import setting
 from ...util.config.inference import Running
-from ...util.config.settings import PROBABILITY, SOURCES
+from ...util.config.settings import PROBABILITY, SOURCES, WEIGHTS
 from ...util.config.spec import Preprocessing
 from ...util.errors import UserError
 from ...util.io.provenance import refuse_to_replace, remember
@@ -28,9 +28,7 @@ log = logging.getLogger("ipumae")
 class Job(Running):
     """Files."""
 
-    weights: str = setting(
-        None, "our file or run folder, a hub name or folder, a URL, or a .pth", required=True
-    )
+    weights: str = setting(None, WEIGHTS, required=True)
     data_path: str = setting(None, f"an image, {SOURCES}", required=True)
     output: str = setting(None, "the file to write", required=True)
     overwrite: bool = setting(False, "replace it even if you have edited it, or it is not ours")

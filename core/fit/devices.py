@@ -27,9 +27,9 @@ from ..features.store import Features
 from ..planning.costs import training_flops
 from ..planning.explain import layout
 from ..training import preflight
-from ..training.assembly import planned_from_start
+from ..training.assembly import planned_from_start, starting_tensors
 from ..training.timing import measure
-from ..weights import Weights, adapt
+from ..weights import Weights
 
 Flags = Dict[str, Any]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -138,7 +138,7 @@ class Devices:
         plan, splits, start = planned_from_start(request, self.ranks)
         if traits_of(s.device).drives_replicas:
             log.info(f"Training: {layout(plan)}", extra=ALOUD)
-        tensors = adapt(start, plan.spec, s.seed) if start else None
+        tensors = starting_tensors(plan, start)
         opening = clock.now() - began
         pace = measure(plan, splits, tensors, self.ranks, _TRIAL_S)
         found = {"epoch": pace.epoch(plan), "image": pace.image, "fixed": 1 + opening + pace.setup}

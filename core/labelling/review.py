@@ -111,6 +111,8 @@ def _next_fit(
             flags[f"{role}_column"] = named or asked
     if table and s.path_column:
         flags["path_column"] = table.path_column
+    if reference and reference.lower() == "none":
+        flags["weights"] = "none"
     is_fit = read_document(fit / "summary.json").get("task") == "fit"
     is_table = table and not Path(s.data_path or "").expanduser().is_dir()
     flags["unlabelled"] = pool or (str(folder / "label_next_all.csv") if is_table else s.data_path)
@@ -143,7 +145,7 @@ def _unbiased(reference: str, weights: Weights) -> Weights | None:
                     start = load_weights(stored["finetune"])
                 return start if start.published or not start.spec.classes else None
             except UserError as error:
-                log.info(f"The run's starting weights are not to be had: {error}")
+                log.info(f"The run's starting weights cannot be loaded: {error}")
     return None
 
 

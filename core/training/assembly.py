@@ -29,7 +29,7 @@ from ..models.freezing import freeze
 from ..objectives import objective_for
 from ..objectives.objective import Objective
 from ..planning.plan import Plan, make_plan
-from ..weights import Weights, load_weights
+from ..weights import Weights, adapt, load_weights
 from ..weights.teachers import planned_teacher
 from ..weights.weights_file import with_plain_head
 from .checkpoint import Checkpoint, Tally
@@ -106,6 +106,12 @@ def _starting_weights(request: Request, ranks: Ranks) -> Weights | None:
     loaded: list[Weights] = []
     ranks.on_rank_0(lambda: loaded.append(load_weights(reference)))  # One download, not many.
     return with_plain_head(loaded[0] if loaded else load_weights(reference))
+
+
+def starting_tensors(plan: Plan, start: Weights | None) -> Tensors | None:
+    """The starting weights, fitted to the plan's model. None stands for a random start."""
+    s = plan.settings
+    return adapt(start, plan.spec, s.seed) if start and not s.reinitialise else None
 
 
 def with_trained_on(plan: Plan, splits: Splits, start: Weights | None, ranks: Ranks) -> Plan:

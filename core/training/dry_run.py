@@ -101,7 +101,7 @@ def _timed(plan: Plan, splits: Splits, source: Weights | None, began: float) -> 
     import torch
 
     from ...util.process.ranks import Ranks
-    from ..weights import adapt
+    from .assembly import starting_tensors
     from .timing import forecast, measure, trial_seconds
 
     s, data = plan.settings, splits.data
@@ -113,7 +113,7 @@ def _timed(plan: Plan, splits: Splits, source: Weights | None, began: float) -> 
     for reason in (reason for reason, holds in obstacles.items() if holds):
         log.info(f"The speed is not measured: {reason}. The real run states its expected duration.")
         return plan
-    tensors = adapt(source, plan.spec, s.seed) if source and not s.reinitialise else None
+    tensors = starting_tensors(plan, source)
     limit = seconds_in(s.time_limit) if s.time_limit else 0
     pace = measure(plan, splits, tensors, Ranks(), trial_seconds(limit))
     if not needs_of(s).makes_updates:

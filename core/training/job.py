@@ -18,9 +18,8 @@ from ...util.tracking.recorder import Recorder, recording
 from ..backends.choice import choose_device
 from ..backends.protocol import Backend, Tensors
 from ..planning.explain import explain, plan_record
-from ..weights import adapt
 from . import resume
-from .assembly import assemble, backend_for, planned_from_start, with_trained_on
+from .assembly import assemble, backend_for, planned_from_start, starting_tensors, with_trained_on
 from .checkpoint import Checkpoint
 from .compile_only import compile_only
 from .evaluate import score_only
@@ -98,7 +97,7 @@ def _begin(
         solved_probe(plan, splits, source, ranks)
         return None
     backend = backend_for(plan, ranks)
-    tensors = adapt(source, plan.spec, s.seed) if source and not s.reinitialise else None
+    tensors = starting_tensors(plan, source)
     ranks.on_rank_0(lambda: resume.clear_false_start(request))
     data, limit = splits.data, seconds_in(s.time_limit) if s.time_limit else 0
     pace = None

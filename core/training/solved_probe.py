@@ -19,7 +19,8 @@ from ..evaluation.scorer import Scored
 from ..features.solved_head import SolvedHead, with_head
 from ..models import outline
 from ..planning.plan import Plan
-from ..weights import Weights, adapt, save_weights
+from ..weights import Weights, save_weights
+from .assembly import starting_tensors
 from .splits import Splits
 
 _TITLES = {"cross_validation": "Cross-validation", "eval": "Validation", "test": "Test"}
@@ -50,7 +51,7 @@ def solved_probe(plan: Plan, splits: Splits, source: Weights | None, ranks: Rank
     if ranks.on_rank_0(lambda: _is_solved(plan, splits)):
         log.info(f"The run in {folder} has already finished. Nothing to do.")
         return
-    start = adapt(source, plan.spec, s.seed) if source and not s.reinitialise else None
+    start = starting_tensors(plan, source)
     head = SolvedHead(plan, ranks, start)
     with head.backend.in_use():
         head.solve(data.train)

@@ -18,6 +18,7 @@ METRICS = (
 )
 
 SOURCES = "a folder, a table, Parquet, .npz, .zip, tar shards or a pack"
+WEIGHTS = "our file or run folder, a hub name or folder, a URL, or a .pth"
 PAGES = "take a TIFF's equal pages as the bands of one image"
 
 POSITIVE = "(0, inf)"

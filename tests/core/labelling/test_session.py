@@ -190,6 +190,7 @@ def test_review_needs_no_labels_and_its_table_goes_round(pool, tmp_path, capsys,
     first, second = tmp_path / "first", tmp_path / "second"
     flags = ["--unlabelled", pool, "--weights", "none", "--count", 20]
     assert ipumae("review", *flags, "--output", first) == 0
+    assert "--weights none" in capsys.readouterr().out
     rows = rows_of(first / "label_next.csv")
     assert list(rows[0]) == ["path", "label", "picked", "suggested"]
     assert [x["picked"] for x in rows] == ["random"] * 6 + ["model"] * 14

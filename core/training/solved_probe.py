@@ -47,7 +47,7 @@ def solve_head(
 
 
 def solved_probe(plan: Plan, splits: Splits, source: Weights | None, ranks: Ranks) -> None:
-    s, began, data, folder = plan.settings, time.monotonic(), splits.data, plan.request.output
+    began, data, folder = time.monotonic(), splits.data, plan.request.output
     if ranks.on_rank_0(lambda: _is_solved(plan, splits)):
         log.info(f"The run in {folder} has already finished. Nothing to do.")
         return

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import time
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ..config.durations import in_words
-from ..io.files import check_version, write_text
+from ..io.files import check_version
 from ..io.run_folder import read_document
 from . import formats
 from .classes import class_views
-from .page import templates
+from .page import write_page
 
 SUMMARY_VERSION = 1
 BASELINES = ("majority", "pixels")
@@ -31,36 +30,31 @@ def write_fit_report(folder: Path, output: Path) -> None:
     details = read_document(folder / "scores.json")
     if chosen and chosen["scored_in"] and not details:  # As a version 1 fit keeps them.
         details = read_document(folder / chosen["scored_in"] / "scores.json")
-    points = summary["curve"].get("points", [])
-    text = (
-        templates()
-        .get_template("fit.html")
-        .render(
-            name=folder.resolve().name,
-            summary=summary,
-            chosen=chosen,
-            title=formats.score_title(metric),
-            shown=lambda value: formats.score(metric, value),
-            within=lambda entry: score_within(metric, entry["score"], entry["interval"]),
-            others=[
-                (formats.score_title(key), formats.score(key, held_out[key]))
-                for key in _OTHER_SCORES
-                if key != metric and held_out.get(key) is not None
-            ],
-            comparison=comparison(summary) if chosen else "",
-            advice=advice(summary),
-            training=training(summary) if chosen else "",
-            taken_alone=taken_alone(summary),
-            baselines=BASELINES,
-            board=_placed(board),
-            curve=_curve(points),
-            classes=class_views(details),
-            has_links=output.parent.resolve() == folder.resolve(),
-            written=time.strftime("%Y-%m-%d %H:%M %Z"),
-            running=summary["status"] == "running",
-        )
+    write_page(
+        output,
+        "fit.html",
+        name=folder.resolve().name,
+        summary=summary,
+        chosen=chosen,
+        title=formats.score_title(metric),
+        shown=lambda value: formats.score(metric, value),
+        within=lambda entry: score_within(metric, entry["score"], entry["interval"]),
+        others=[
+            (formats.score_title(key), formats.score(key, held_out[key]))
+            for key in _OTHER_SCORES
+            if key != metric and held_out.get(key) is not None
+        ],
+        comparison=comparison(summary) if chosen else "",
+        advice=advice(summary),
+        training=training(summary) if chosen else "",
+        taken_alone=taken_alone(summary),
+        baselines=BASELINES,
+        board=_placed(board),
+        curve=_curve(summary["curve"].get("points", [])),
+        classes=class_views(details),
+        has_links=output.parent.resolve() == folder.resolve(),
+        running=summary["status"] == "running",
     )
-    write_text(output, text)
 
 
 def score_within(metric: str, score: float | None, interval: Sequence[float] | None) -> str:

@@ -30,15 +30,18 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     template, views = (
         ("run.html", _one(found[0])) if len(found) == 1 else ("runs.html", _many(found))
     )
-    page = templates().get_template(template)
-    written = time.strftime("%Y-%m-%d %H:%M %Z")
     running = any(run.summary.get("status") in (None, "running") for run in found)
-    text = page.render(charts=charts_of(found), written=written, running=running, **views)
-    write_text(Path(output), text)
+    write_page(Path(output), template, charts=charts_of(found), running=running, **views)
+
+
+def write_page(output: Path, template: str, **values: Any) -> None:
+    """Render one of this folder's templates, with the time of writing in its footer."""
+    page = _templates().get_template(template)
+    write_text(output, page.render(written=time.strftime("%Y-%m-%d %H:%M %Z"), **values))
 
 
 @functools.lru_cache(maxsize=None)
-def templates() -> jinja2.Environment:
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import io
 import itertools
 import logging
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
@@ -21,11 +21,11 @@ from ..data.images.reader import Reader
 from ..data.listing import SourceTable
 from ..data.samples import Samples
 from ..data.tables.cells import path_cell
-from ..io.files import atomic, write_text
+from ..io.files import atomic
 from ..io.provenance import refuse_to_replace, remember
 from ..io.result_files import write_table
 from .next_table import extended, label_cell, made_from, path_of, with_picks
-from .page import templates
+from .page import write_page
 from .pictures import preview
 
 _FILES = ("label_next_all.csv", "label_next.csv", "suspect_labels.csv", "review.html")
@@ -98,27 +98,23 @@ class Review:
             if x.score >= least and self._text(x.suggested) != self._label(x)
         ]
         command = can_join and command_line("fit", {"data_path": str(folder / _ALL), **self.flags})
-        page = (
-            templates()
-            .get_template("review.html")
-            .render(
-                reviewed=len(self.suspects),
-                doubted=len(doubted),
-                is_number=self.data.train.has_numbers,
-                suspects=[
-                    {**self._shown(x), "label": self._label(x, brief=True)} for x in doubted[:count]
-                ],
-                to_label=[self._shown(x) for x in self.to_label],
-                duplicates=[
-                    [{"split": split, **self._image(part, index)} for split, part, index in pair]
-                    for pair in self.duplicates[:_MOST_PAIRS]
-                ],
-                notes=self.notes,
-                command=command,
-                written=time.strftime("%Y-%m-%d %H:%M %Z"),
-            )
+        write_page(
+            folder / _PAGE,
+            "review.html",
+            reviewed=len(self.suspects),
+            doubted=len(doubted),
+            is_number=self.data.train.has_numbers,
+            suspects=[
+                {**self._shown(x), "label": self._label(x, brief=True)} for x in doubted[:count]
+            ],
+            to_label=[self._shown(x) for x in self.to_label],
+            duplicates=[
+                [{"split": split, **self._image(part, index)} for split, part, index in pair]
+                for pair in self.duplicates[:_MOST_PAIRS]
+            ],
+            notes=self.notes,
+            command=command,
         )
-        write_text(folder / _PAGE, page)
         remember(folder / _PAGE)
         ranking = folder / _SUSPECTS
         if rows:
@@ -183,8 +179,6 @@ def _as_file(case: Case, folder: Path) -> str:
 
 
 def _as_tiff(pixels: np.ndarray) -> bytes:
-    import io
-
     import tifffile
 
     file = io.BytesIO()

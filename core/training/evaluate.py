@@ -117,7 +117,6 @@ def _pixel_type(samples: Samples | None, spec: ModelSpec, s: Settings) -> str:
     seen = survey(
         samples,
         bands=spec.preprocessing.bands,
-        nodata=spec.preprocessing.nodata,
         max_pixels=s.max_pixels,
         pages_as_bands=spec.preprocessing.pages_as_bands,
     )

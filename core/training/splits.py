@@ -149,9 +149,7 @@ def facts_of(s: Settings, data: DataSet, source: ModelSpec | None) -> DataFacts:
     pages = s.pages_as_bands
     if pages is None:
         pages = bool(source and source.preprocessing.pages_as_bands)
-    seen = survey(
-        data.train, bands=s.bands, nodata=s.nodata, max_pixels=s.max_pixels, pages_as_bands=pages
-    )
+    seen = survey(data.train, bands=s.bands, max_pixels=s.max_pixels, pages_as_bands=pages)
     return DataFacts(
         images=len(data.train),
         classes=data.classes,

@@ -160,7 +160,7 @@ def _files(listing: Listing, mask: np.ndarray) -> str:
     return f"{first} and {others:,} more" if others else first
 
 
-def _has_label(listing: Listing, multi_label: bool, has_pool: bool = False) -> np.ndarray:
+def _has_label(listing: Listing, multi_label: bool, has_pool: bool) -> np.ndarray:
     layout = listing.layout
     if layout.label_problem or "label" not in layout.columns:
         raise UserError(layout.label_problem or f"{listing.path} has no labels.")

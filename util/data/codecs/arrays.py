@@ -10,14 +10,14 @@ import numpy as np
 from .picture import BadImage, Encoded, Header, Picture, as_file, mode_of, pixel_dtype
 
 
-def open_array(pixels: np.ndarray, format: str = "ARRAY") -> Picture:
+def open_array(pixels: np.ndarray) -> Picture:
     """`pixels` is [H, W, bands] or [H, W]."""
     if pixels.ndim == 2:
         pixels = pixels[:, :, None]
     if pixels.ndim != 3:
         raise BadImage(f"an array of shape {pixels.shape} is not one image")
     height, width, bands = pixels.shape
-    header = Header(height, width, bands, pixel_dtype(pixels.dtype), format, mode_of(bands))
+    header = Header(height, width, bands, pixel_dtype(pixels.dtype), "ARRAY", mode_of(bands))
     return Picture(header, lambda shrink, rows: pixels)
 
 

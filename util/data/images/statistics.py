@@ -7,7 +7,7 @@ import math
 import random
 from collections import Counter
 from dataclasses import dataclass
-from typing import Callable, Iterator, Protocol, Sequence, TypeVar
+from typing import Callable, Iterator, Sequence, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ...config.settings import MAX_PIXELS
 from ...errors import UserError
 from ..codecs.decoding import OpenImage
 from ..codecs.picture import UINT8, BadImage, Payload
+from ..samples import Samples
 from .pixels import keeps_alpha, match_bands, no_data, select, to_channels, to_float, usual_nodata
 
 log = logging.getLogger("ipumae")
@@ -27,14 +28,6 @@ _VALUES, _LEAST_FILES = 2**29, 8
 T = TypeVar("T")
 
 
-class Files(Protocol):
-    def __len__(self) -> int: ...
-
-    def name(self, index: int) -> str: ...
-
-    def read(self, index: int) -> Payload: ...
-
-
 @dataclass(frozen=True)
 class Survey:
     size: tuple[int, int]  # The median height and width.
@@ -45,14 +38,13 @@ class Survey:
 
 
 def survey(
-    samples: Files,
+    samples: Samples,
     *,
     bands: Sequence[int] | None = None,
-    nodata: float | None = None,
     max_pixels: int = MAX_PIXELS,
     pages_as_bands: bool = False,
 ) -> Survey:
-    """Summarise a sample's headers. `nodata` is unused, as it changes no size, count or depth."""
+    """Summarise the headers of a sample of the files."""
     headers = list(_sample(samples, lambda it: OpenImage(it, max_pixels, pages_as_bands).header))
     counts = Counter(header.bands + (header.alpha and bands is not None) for header in headers)
     channels = file_bands = max(counts, key=lambda count: (counts[count], count))
@@ -73,7 +65,7 @@ def survey(
 
 
 def band_statistics(
-    samples: Files,
+    samples: Samples,
     *,
     in_chans: int,
     bands: Sequence[int] | None = None,
@@ -129,7 +121,7 @@ def _moments(pixels: np.ndarray) -> np.ndarray:
     return np.stack([count, mean, np.nansum((values - mean[:, None]) ** 2, axis=1)])
 
 
-def _sample(samples: Files, read: Callable[[Payload], T]) -> Iterator[T]:
+def _sample(samples: Samples, read: Callable[[Payload], T]) -> Iterator[T]:
     """`read` of each usable file of the sample, in an order that spreads over the whole set."""
     if not len(samples):
         raise UserError("There are no images to read. Check --data_path.")

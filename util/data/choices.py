@@ -88,6 +88,11 @@ def flag(name: str, *values: object) -> str:
     return shlex.join(flag_words(name, *values))
 
 
+def either_flag(name: str, values: Iterable[object]) -> str:
+    """The flag with each of these values in turn, as in "--path_column a or --path_column b"."""
+    return " or ".join(flag(name, value) for value in values)
+
+
 def pack_command(path: str, choices: Choices) -> str:
     return f"`ipumae pack {flag('data_path', path)}{choices.typed()} --output data.pack`"
 

@@ -85,6 +85,13 @@ def split_named(path: str) -> int | None:
     return None
 
 
+def splits_named(paths: Sequence[str]) -> np.ndarray:
+    """int8 [N]: `split_named` of each path, or -1 where it names none."""
+    distinct = Column.of(paths)
+    codes = [-1 if code is None else code for code in map(split_named, distinct.values)]
+    return np.array(codes, np.int8)[distinct.codes]
+
+
 def splits_of_files(path: str, files: Sequence[str]) -> tuple[np.ndarray | None, str]:
     """The split of each of several shards, if their names give any; and what is wrong."""
 

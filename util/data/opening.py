@@ -259,8 +259,7 @@ def _list_folder(path: str, choices: Choices) -> Listing:
         held = []  # A stray file that cannot be opened is one more that is ignored.
     if held and not found.images:
         ignored = found.ignored - Counter(map(ending, held))
-        listing = _list_containers(path, path, held, choices)
-        return dataclasses.replace(listing, ignored=ignored + Counter(listing.ignored))
+        return _list_containers(path, path, held, ignored, choices)
     if held:
         kind = ending(held[0])
         both = f"{path} holds both images and {kind[1:]} files ({some(held, 2)})."
@@ -308,13 +307,18 @@ def _containers(root: str, files: list[str]) -> list[str]:
     return []
 
 
-def _list_containers(path: str, root: str, names: list[str], choices: Choices) -> Listing:
+def _list_containers(
+    path: str, root: str, names: list[str], ignored: Counter[str], choices: Choices
+) -> Listing:
+    """`ignored` counts the files beside them. Those inside them are added to it."""
     if names[0].lower().endswith(".parquet"):
-        return list_parquet(path, root, names, choices)
-    if names[0].lower().endswith(".npz"):
-        return list_npz(path, root, names, choices)
-    choices.refuse(TABLE_FLAGS, f"{path} is no table. For one inside an archive, unpack that")
-    return list_shards(path, root, names, choices)
+        listing = list_parquet(path, root, names, choices)
+    elif names[0].lower().endswith(".npz"):
+        listing = list_npz(path, root, names, choices)
+    else:
+        choices.refuse(TABLE_FLAGS, f"{path} is no table. For one inside an archive, unpack that")
+        listing = list_shards(path, root, names, choices)
+    return dataclasses.replace(listing, ignored=ignored + Counter(listing.ignored))
 
 
 def _list_files(path: str, files: list[str], choices: Choices) -> Listing:
@@ -333,8 +337,7 @@ def _list_files(path: str, files: list[str], choices: Choices) -> Listing:
     root, names = under_one_folder(chosen)
     ignored = Counter(map(ending, set(files).difference(chosen)))
     if held:
-        listing = _list_containers(path, root, names, choices)
-        return dataclasses.replace(listing, ignored=ignored + Counter(listing.ignored))
+        return _list_containers(path, root, names, ignored, choices)
     if not images:
         return list_tables(path, tables, choices)
     choices.refuse(TABLE_FLAGS, f"{path} is no table")

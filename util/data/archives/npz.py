@@ -12,7 +12,7 @@ from typing import IO, NamedTuple, Sequence
 import numpy as np
 
 from ...errors import UserError
-from ..choices import Choices, flag
+from ..choices import Choices, either_flag, flag
 from ..codecs.arrays import image_layout, read_npy_header
 from ..codecs.picture import Payload
 from ..dataset import SPLITS
@@ -190,7 +190,7 @@ def _label_array(path: str, arrays: list[_Array], choices: Choices) -> tuple[_Ar
     if not found and (choices.shared or not choices.label_column):
         found = [array for array in arrays if array.role in _USUAL_LABELS] or arrays
     if len(found) > 1:
-        options = " or ".join(flag("label_column", array.role) for array in found)
+        options = either_flag("label_column", [array.role for array in found])
         return None, f"{path} has several arrays that could be the labels. Choose with {options}."
     return (found[0] if found else None), ""
 

@@ -14,7 +14,7 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 
 from ...errors import UserError
-from ..choices import Choices, flag, library, pack_command
+from ..choices import Choices, either_flag, flag, library, pack_command
 from ..codecs.picture import Payload
 from ..folders.storage import ContainedSamples
 from ..listing import TRAIN, Listing, splits_of_files
@@ -217,7 +217,7 @@ def _sizes(path: str, column: str) -> list[list[list[int]]]:
 def _image_column(path: str, columns: list[str], choices: Choices) -> str:
     if choices.path_column in columns:
         return str(choices.path_column)
-    options = " or ".join(flag("path_column", name) for name in columns)
+    options = either_flag("path_column", columns)
     choices.refuse(["path_column"], f"{path} has no such column of images. Pass {options}")
     usual = [name for name in columns if name.lower() in ("image", "img")] or columns
     if len(usual) > 1:

@@ -12,7 +12,7 @@ from typing import Sequence
 import numpy as np
 
 from ...errors import UserError
-from ..choices import TABLE_FLAGS, Choices, flag
+from ..choices import TABLE_FLAGS, Choices, either_flag, flag
 from ..listing import OUTSIDE, SPLIT_NAMES, TRAIN, Layout, split_named
 from ..strings import Column, some
 from ..tables.delimited import HEADINGS
@@ -90,7 +90,7 @@ def with_tables(path: str, found: FolderFiles, layout: Layout, choices: Choices)
     homes = {os.path.dirname(name) for name in tables}
     by_split = None not in splits and len(set(splits)) == len(splits)
     if len(tables) > 1 and not by_split and len(homes) < len(tables):
-        options = " or ".join(flag("data_path", file) for file in files)
+        options = either_flag("data_path", files)
         problem = f"several tables list the images of {path}. Choose with {options}."
         if asked:
             raise UserError(problem)

@@ -11,8 +11,8 @@ from typing import Sequence
 import numpy as np
 
 from ...errors import UserError
-from ..choices import Choices, flag
-from ..listing import SPLIT_NAMES, TRAIN, Layout, SourceTable, split_named
+from ..choices import Choices, either_flag, flag
+from ..listing import SPLIT_NAMES, TRAIN, Layout, SourceTable, split_named, splits_named
 from ..strings import Column, some
 from .cells import is_number, separated
 from .class_columns import class_columns, is_marks, multi_hot_to_indices, parse_mark
@@ -56,7 +56,7 @@ def table_layout(
     for role in [role for role, names in roles.items() if not names and role not in declined]:
         roles[role] = [name for name in grid.headed(HEADINGS[role]) if name not in asked]
         if len(roles[role]) > 1:
-            options = " or ".join(flag(f"{role}_column", name) for name in roles[role])
+            options = either_flag(f"{role}_column", roles[role])
             remedy = "Keep one" if role == "exclude" else f"Choose with {options}"
             problem = f"{grid.path} has several columns that could be the {role}. {remedy}."
             if role != "label":
@@ -164,9 +164,7 @@ def _parents(paths: Sequence[str]) -> Column:
 
 
 def _folder_splits(paths: Sequence[str]) -> np.ndarray:
-    folders = Column.of([os.path.dirname(path) for path in paths])
-    codes = [-1 if code is None else code for code in map(split_named, folders.values)]
-    return np.array(codes, np.int8)[folders.codes]
+    return splits_named([os.path.dirname(path) for path in paths])
 
 
 def _is_split(grid: Grid, name: str) -> bool:

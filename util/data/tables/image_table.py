@@ -12,9 +12,9 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from ...errors import UserError
-from ..choices import Choices, flag
+from ..choices import Choices, either_flag
 from ..folders.storage import FileSamples
-from ..listing import TRAIN, Layout, Listing, split_named
+from ..listing import TRAIN, Layout, Listing, split_named, splits_named
 from ..samples import MISSING
 from ..strings import Column, Names, some, under_one_folder
 from .cells import ROWS
@@ -119,10 +119,8 @@ def _path_column(grid: Grid, finder: Finder, choices: Choices) -> tuple[str | No
     ]
     fitting = [name for name in fitting if name not in grid.unnamed] or fitting
     if len(fitting) > 1:
-        raise UserError(
-            f"{grid.path} has several columns that name files. Choose with "
-            f"{' or '.join(flag('path_column', name) for name in fitting)}."
-        )
+        options = either_flag("path_column", fitting)
+        raise UserError(f"{grid.path} has several columns that name files. Choose with {options}.")
     return fitting[0], True
 
 
@@ -201,10 +199,8 @@ def _find_files(
             raise UserError(f"{grid.where(row)}: the path {fault} or delete the row.")
     split = split_named(os.path.basename(grid.path)) if split is None else split
     splits = np.full(len(cells), -1 if split is None else split, np.int8)
-    for name in (grid.named(choices, "split_column") or grid.headed(HEADINGS["split"]))[:1]:
-        words = Column.of(grid.columns[name])
-        codes = [-1 if code is None else code for code in map(split_named, words.values)]
-        splits = np.array(codes, np.int8)[words.codes]
+    if headings := grid.named(choices, "split_column") or grid.headed(HEADINGS["split"]):
+        splits = splits_named(grid.columns[headings[0]])
     names, sizes, sought = table.finder.locate(cells, splits)
     if sought or table.column not in grid.headed(HEADINGS["path"]):
         row = int((sizes != MISSING).argmax())

@@ -36,12 +36,16 @@ log = logging.getLogger("ipumae")
 _REDUNDANT_ZEROS_AND_DOT = re.compile(r"(?<=\d)\.0+$|\.$|^0+(?=\d+(\.0+)?$)")
 
 
+def _label_cells(layout: Layout) -> list[str]:
+    """The label column's texts, with those of an image's joined rows taken apart again."""
+    return [cell for value in layout.columns["label"].values for cell in value.split(ROWS)]
+
+
 def looks_multi_label(layout: Layout) -> str | None:
     """A cell that seems to hold several labels, if there is one."""
-    if layout.whole_labels or "label" not in layout.columns:
+    if not layout.has_label_cells:
         return None
-    cells = [cell for value in layout.columns["label"].values for cell in value.split(ROWS)]
-    cells = [cell for cell in cells if cell not in layout.classes]
+    cells = [cell for cell in _label_cells(layout) if cell not in layout.classes]
     parts = [split_cell(cell) for cell in cells]
     alone = {labels[0] for labels in parts if len(labels) == 1}
     for cell, labels in zip(cells, parts):
@@ -53,15 +57,15 @@ def looks_multi_label(layout: Layout) -> str | None:
 
 def is_multi_label(layout: Layout) -> bool:
     """Whether the labels are stored as lists, and some list has no label or several."""
-    if layout.whole_labels or "label" not in layout.columns:
+    if not layout.has_label_cells:
         return False
-    lists = (listed(cell) for value in layout.columns["label"].values for cell in value.split(ROWS))
+    lists = map(listed, _label_cells(layout))
     return "unknown" in layout.columns or any(x is not None and len(x) != 1 for x in lists)
 
 
 def combines_labels(layout: Layout) -> bool:
     """Whether a cell such as a;b holds only labels that other cells have too."""
-    if layout.whole_labels or "label" not in layout.columns:
+    if not layout.has_label_cells:
         return False
     cells = set(layout.columns["label"].values).difference(layout.classes)
     parts = {x: set(re.split(r"\s*[;|]\s*", x)) for x in cells if listed(x) is None}
@@ -71,9 +75,9 @@ def combines_labels(layout: Layout) -> bool:
 
 def conflicts(layout: Layout) -> dict[int, list[str]]:
     """The images that several rows give different labels, with those labels."""
-    column = layout.columns.get("label")
-    if column is None or layout.whole_labels:
+    if not layout.has_label_cells:
         return {}
+    column = layout.columns["label"]
     rows = {n: value.split(ROWS) for n, value in enumerate(column.values) if ROWS in value}
     codes = [
         n for n, cells in rows.items() if len({appearance(_single_label(c)) for c in cells}) > 1
@@ -218,7 +222,7 @@ def splitter(
         return separated if multi_label and not layout.whole_labels else lambda cell: [cell]
     if not multi_label:
         return lambda cell: [_single_label(cell.partition(ROWS)[0])]
-    cells = [cell for value in layout.columns["label"].values for cell in value.split(ROWS)]
+    cells = _label_cells(layout)
     declared = set(layout.classes)
     spaced = set(spaced_cells(cell for cell in cells if cell not in declared))
     if spaced:
@@ -271,24 +275,30 @@ def _labels(
     classes = (*(c for c in fixed if c not in ignored), *order(rest))
     if not classes:
         raise UserError("--ignore_labels leaves no class to learn. Ignore fewer labels.")
-    position = {name: index for index, name in enumerate(classes)}
     if not multi_label:
         suspect = looks_multi_label(layout)
         if suspect:
             log.warning("%r is read as one label. If it is several, pass --multi_label.", suspect)
+        position = {name: index for index, name in enumerate(classes)}
         return classes, np.array([position.get(c[0], -1) for c in cells], np.int32)[column.codes]
-    table = np.zeros((len(cells), len(classes)), np.int8)
+    table = _multi_hot(cells, classes).astype(np.int8)
     for row, cell in zip(table, cells):
-        row[[position[name] for name in cell if name in position]] = 1
-        if cell and not row.any():
+        if cell and not row.any():  # All of its labels are ignored.
             row[:] = -1
     labels = table[column.codes]
     if unknown := layout.columns.get("unknown"):
-        unsure = np.zeros((len(unknown.values), len(classes)), bool)
-        for row, value in zip(unsure, unknown.values):
-            row[[position[n] for n in map(composed, split_cell(value)) if n in position]] = True
+        unsure = _multi_hot([list(map(composed, split_cell(x))) for x in unknown.values], classes)
         labels[unsure[unknown.codes] & (labels == 0)] = -1
     return classes, labels
+
+
+def _multi_hot(cells: Sequence[Sequence[str]], classes: Sequence[str]) -> np.ndarray:
+    """bool [cells, classes]: which classes each cell names. Other names are skipped."""
+    position = {name: index for index, name in enumerate(classes)}
+    table = np.zeros((len(cells), len(classes)), bool)
+    for row, names in zip(table, cells):
+        row[[position[name] for name in names if name in position]] = True
+    return table
 
 
 def _numbers(column: Column) -> np.ndarray:
@@ -301,16 +311,11 @@ def _numbers(column: Column) -> np.ndarray:
 def _exclusions(
     samples: Samples, column: Column, classes: tuple[str, ...], ignored: list[str]
 ) -> np.ndarray | None:
-    position = {name: index for index, name in enumerate(classes)}
-    table = np.zeros((len(column.values), len(classes)), bool)
-    unknown: set[str] = set()
-    for row, cell in zip(table, map(composed, column.values)):
-        names = [cell] if cell in position else split_cell(cell)
-        row[[position[name] for name in names if name in position]] = True
-        unknown.update(name for name in names if name not in position and name not in ignored)
-    if unknown:
+    known = set(classes)
+    cells = [[cell] if cell in known else split_cell(cell) for cell in map(composed, column.values)]
+    if unknown := {name for cell in cells for name in cell}.difference(known, ignored):
         log.warning("The exclude column names no class with: %s.", some(map(repr, sorted(unknown))))
-    excluded, labels = table[column.codes], samples.labels
+    excluded, labels = _multi_hot(cells, classes)[column.codes], samples.labels
     assert labels is not None
     if labels.ndim == 1:
         clash = excluded[np.arange(len(labels)), labels] & (labels >= 0)
@@ -398,7 +403,7 @@ def listing_of(dataset: DataSet) -> Listing:
         if all(array is not None for array in arrays):
             values, codes = np.unique(np.concatenate(arrays), axis=0, return_inverse=True)
             texts = map(str, values) if name == "group" else map(cell, values)
-            columns[name] = Column(codes.reshape(-1), ()).with_values(list(texts))
+            columns[name] = Column.from_codes(codes.reshape(-1), list(texts))
     if all(part.labels is not None and part.labels.ndim == 2 for part in parts.values()):
         unsure = np.concatenate([np.asarray(part.labels) < 0 for part in parts.values()])
         unsure[unsure.all(axis=1)] = False

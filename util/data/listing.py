@@ -53,6 +53,11 @@ class Layout:
     label_name: str = ""  # The heading of the labels, where they have one.
     table: SourceTable | None = None
 
+    @property
+    def has_label_cells(self) -> bool:
+        """Whether the labels are text to parse, such as "cat;dog", and not whole class names."""
+        return "label" in self.columns and not self.whole_labels
+
     def with_column(self, role: str, column: Column) -> Layout:
         return dataclasses.replace(self, columns={**self.columns, role: column})
 

@@ -176,7 +176,7 @@ def _with_separator(listing: Listing, choices: Choices) -> Listing:
     layout, mark = listing.layout, choices.label_separator
     if not mark or not choices.labelled or layout.label_problem:
         return listing
-    if layout.whole_labels or "label" not in layout.columns:
+    if not layout.has_label_cells:
         choices.refuse(["label_separator"], f"each image of {listing.path} has one whole label")
         return listing
 

@@ -45,8 +45,9 @@ def open_pool(
 
 
 def _named(samples: Samples, parts: Sequence[Samples]) -> np.ndarray:
-    names = {part.names[index] for part in parts for index in range(len(part))}
-    return np.array([samples.names[index] in names for index in range(len(samples))])
+    """bool [N]: which of `samples` have the name of an image in one of `parts`."""
+    names = {name for part in parts for name in part.names}
+    return np.array([name in names for name in samples.names])
 
 
 def _in_groups_of(listing: Listing, members: np.ndarray) -> np.ndarray:

@@ -58,6 +58,12 @@ class Column:
         codes = np.fromiter((seen.setdefault(c, len(seen)) for c in cells), np.int32, len(cells))
         return cls(codes, tuple(seen))
 
+    @classmethod
+    def from_codes(cls, codes: np.ndarray, texts: Sequence[str]) -> Column:
+        """The column whose cells are `texts[code]`. Equal texts come to share one code."""
+        distinct = cls.of(texts)
+        return cls(distinct.codes[codes], distinct.values)
+
     def take(self, rows: np.ndarray) -> Column:
         """The given rows, without the texts that none of them holds."""
         used, codes = np.unique(self.codes[rows], return_inverse=True)
@@ -65,8 +71,7 @@ class Column:
 
     def with_values(self, texts: Sequence[str]) -> Column:
         """A copy in which each of `values` is replaced by the matching one of `texts`."""
-        new = Column.of(texts)
-        return Column(new.codes[self.codes], new.values)
+        return Column.from_codes(self.codes, texts)
 
     def cells(self) -> list[str]:
         return [self.values[code] for code in self.codes.tolist()]

@@ -91,7 +91,7 @@ def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -
         layout = Layout(layout.splits, columns, split_problem=layout.split_problem)
     elif inner and classes and (layout.label_problem or len(layout.columns["label"].values) == 1):
         log.info("Each archive of %s is taken as one class: %s.", path, some(sorted(set(classes))))
-        columns = {"label": Column(table[:, 0], ()).with_values(classes)}
+        columns = {"label": Column.from_codes(table[:, 0], classes)}
         layout = Layout(layout.splits, columns, (), True, split_problem=layout.split_problem)
     elif layout.label_problem:
         remedy = "Put the images in class folders, or name each archive after its class."

@@ -135,11 +135,10 @@ def _joined_to(
     root, folder = os.path.abspath(root), os.path.abspath(path)
     row_of = {os.path.normpath(os.path.join(root, names[r])): n for n, r in enumerate(rows)}
     places = np.array([row_of.get(os.path.join(folder, name), -1) for name in images])
-    columns = {
-        role: Column.of([column.values[code] if code >= 0 else "" for code in codes.tolist()])
-        for role, column in theirs.columns.items()
-        for codes in [np.append(column.codes, -1)[places]]
-    }
+    columns = {}
+    for role, column in theirs.columns.items():
+        cells = [*column.cells(), ""]  # The last is for the place -1: an image in no table.
+        columns[role] = Column.of([cells[place] for place in places.tolist()])
     codes = layout.splits
     if (theirs.splits != TRAIN).any():
         codes = np.where(places >= 0, theirs.splits[places], codes).astype(np.int8)

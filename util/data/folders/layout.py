@@ -29,10 +29,10 @@ def folder_layout(root: str, names: Sequence[str], with_splits: bool = True) -> 
         if by_name:
             splits = [by_name.get(path[0], OUTSIDE) if path else OUTSIDE for path in paths]
             paths = [path[1:] if split != OUTSIDE else () for path, split in zip(paths, splits)]
-    labels = Column.of([path[0] if path else "" for path in paths])
+    labels = [path[0] if path else "" for path in paths]
     return Layout(
         np.array(splits, np.int8)[folders.codes],
-        {"label": Column(labels.codes[folders.codes], labels.values)},
+        {"label": Column.from_codes(folders.codes, labels)},
         whole_labels=True,
         label_problem=doubt or _label_problem(root, paths),
         split_problem=split_problem,

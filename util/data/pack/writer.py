@@ -329,10 +329,9 @@ def _write(folder: Path, listing: Listing, packer: _Packer, workers: int | None)
 
 
 def _index(listing: Listing, rows: np.ndarray, **per_image: np.ndarray) -> bytes:
-    layout, names = listing.layout, listing.samples.names.take(rows)
-    columns = {name: column.take(rows) for name, column in layout.columns.items()}
+    layout, names = listing.layout.take(rows), listing.samples.names.take(rows)
     texts = {
-        "columns": {name: column.values for name, column in columns.items()},
+        "columns": {name: column.values for name, column in layout.columns.items()},
         "classes": layout.classes,
         "whole_labels": layout.whole_labels,
         "label_problem": layout.label_problem,
@@ -341,10 +340,10 @@ def _index(listing: Listing, rows: np.ndarray, **per_image: np.ndarray) -> bytes
     arrays: dict[str, Any] = {
         "names": np.frombuffer(names.blob, np.uint8),
         "bounds": names.bounds,
-        "splits": layout.splits[rows],
+        "splits": layout.splits,
         "texts": np.frombuffer(json.dumps(texts).encode(), np.uint8),
         **{name: array[rows] for name, array in per_image.items()},
-        **{name: column.codes for name, column in columns.items()},
+        **{name: column.codes for name, column in layout.columns.items()},
     }
     buffer = io.BytesIO()
     np.savez(buffer, **arrays)

@@ -65,16 +65,16 @@ def class_columns(
 def columns_of_marks(marks: np.ndarray, classes: Sequence[str]) -> dict[str, Column]:
     """`label` and `unknown` columns from int8 [N, classes], where 1 is yes and -1 unknown."""
     rows, codes = np.unique(marks, axis=0, return_inverse=True)
-    whole = Column(codes.reshape(-1).astype(np.int32), ())
+    codes = codes.reshape(-1)
 
     def having(mark: int, row: np.ndarray) -> str:
         return as_list(itertools.compress(classes, row == mark))
 
-    found = {
-        "label": whole.with_values(["" if (r == _BLANK).all() else having(1, r) for r in rows])
-    }
+    labels = ["" if (row == _BLANK).all() else having(1, row) for row in rows]
+    found = {"label": Column.from_codes(codes, labels)}
     if (rows == -1).any():
-        found["unknown"] = whole.with_values([having(-1, r) if -1 in r else "" for r in rows])
+        unknown = [having(-1, row) if -1 in row else "" for row in rows]
+        found["unknown"] = Column.from_codes(codes, unknown)
     return found
 
 

@@ -42,28 +42,38 @@ def mask_patterns(path: str, samples: Samples) -> list[str]:
     files = [os.path.splitext(name) for name in names]
     stems = Counter(stem for stem, _ in files)
     folders = {stem.rpartition("/")[0] for stem in stems}
-    apart = {f: part for f in folders for part in f.split("/") if _MASK_FOLDER.fullmatch(part)}
-    bases = {s.rpartition("/")[2] for s in stems if apart and s.rpartition("/")[0] not in apart}
+    mask_folders = {
+        f: part for f in folders for part in f.split("/") if _MASK_FOLDER.fullmatch(part)
+    }
+    image_stems = {
+        s.rpartition("/")[2]
+        for s in stems
+        if mask_folders and s.rpartition("/")[0] not in mask_folders
+    }
     named: dict[str, list[int]] = {}
-    beside: set[str] = set()  # The patterns that no class of photos would match.
+    certain: set[str] = set()  # The patterns that no class of photos would match.
     has_images_folder = any(_IMAGES_FOLDER.search(folder) for folder in folders)
-    twins: Counter[str] = Counter()
+    same_stem: Counter[str] = Counter()
     for row, (stem, suffix) in enumerate(files):
         folder, slash, base = stem.rpartition("/")
         end, start = _MASK_END.search(base[-24:]), _MASK_START.match(base)
-        if end and ((own := stem[: -len(end[0])]) in stems or own.rpartition("/")[2] in bases):
+        if end and (
+            (own := stem[: -len(end[0])]) in stems or own.rpartition("/")[2] in image_stems
+        ):
             pattern = f"*{end[0][: len(end[1]) + 1]}{'*' * bool(end[2])}{suffix}"
             named.setdefault(pattern, []).append(row)
-            beside.update([pattern] * (own in stems))
+            if own in stems:
+                certain.add(pattern)
         elif start and folder + slash + base[start.end() :] in stems:
             named.setdefault(f"{start[0]}*.*", []).append(row)
-        elif folder in apart and base in bases:
-            named.setdefault(f"{apart[folder]}/", []).append(row)
-            beside.update([f"{apart[folder]}/"] * has_images_folder)
+        elif folder in mask_folders and base in image_stems:
+            named.setdefault(f"{mask_folders[folder]}/", []).append(row)
+            if has_images_folder:
+                certain.add(f"{mask_folders[folder]}/")
         elif stems[stem] > 1:
-            twins[suffix] += 1
+            same_stem[suffix] += 1
     masks = {
-        x: len(rows) for x, rows in named.items() if x in beside or _look_like_masks(samples, rows)
+        x: len(rows) for x, rows in named.items() if x in certain or _look_like_masks(samples, rows)
     }
     if 5 * sum(masks.values()) >= len(files):
         log.warning(
@@ -71,12 +81,12 @@ def mask_patterns(path: str, samples: Samples) -> list[str]:
             f"{', '.join(sorted(masks))}. To read them too, pass --ignore_files none."
         )
         return sorted(masks)
-    if len(twins) > 1 and 2 * sum(twins.values()) > len(files):
-        suffix = max(twins, key=lambda suffix: (suffix.lower() == ".png", twins[suffix]))
+    if len(same_stem) > 1 and 2 * sum(same_stem.values()) > len(files):
+        suffix = max(same_stem, key=lambda suffix: (suffix.lower() == ".png", same_stem[suffix]))
         log.warning(
             "%s of the images in %s differ from another only in their ending, as masks or copies "
             "do, and all are read. To leave out one kind, pass %s or the like.",
-            *(f"{twins[suffix]:,}", path, flag("ignore_files", f"*{suffix}")),
+            *(f"{same_stem[suffix]:,}", path, flag("ignore_files", f"*{suffix}")),
         )
     return []
 

@@ -66,9 +66,9 @@ class Samples(abc.ABC):
 
     def without_retry(self: S) -> S:
         """A copy whose reads fail at once, for previews and error messages."""
-        hasty = copy.copy(self)
-        hasty.retry_seconds = 0
-        return hasty
+        clone = copy.copy(self)
+        clone.retry_seconds = 0
+        return clone
 
     def verify(self, index: int) -> None:  # noqa: B027
         """Raise OSError if a sample differs from its checksum, where one is kept."""

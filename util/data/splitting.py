@@ -56,7 +56,7 @@ def label_order(samples: Samples, seed: int) -> np.ndarray:
 
 
 def lots_of(names: Iterable[str]) -> np.ndarray:
-    """A pseudo-random number for each image, which depends only on its name."""
+    """A hash of each name. Sorting by it shuffles images alike in every run and data set."""
     return np.array([zlib.crc32(ascii(name).encode()) for name in names], np.int64)
 
 
@@ -134,5 +134,6 @@ def _hold_groups(
             for stratum, count in members[group]:
                 taken[stratum] += count
     if order and not chosen:  # Every group is larger than the share.
-        chosen = [group for group in [min(order, key=cost)] if cost(group) < np.inf]
+        cheapest = min(order, key=cost)
+        chosen = [cheapest] if cost(cheapest) < np.inf else []
     return np.isin(groups, chosen)

@@ -38,8 +38,10 @@ def _refuse_others_files(folder: Path) -> None:
     with contextlib.suppress(OSError), (folder / "config.yml").open("rb") as file:
         if file.read(15) == b"format_version:":
             return
-    for path in (folder / name for name in _REPLACED if (folder / name).exists()):
-        raise UserError(f"{path} is not a run's, and would be replaced. Choose another --output.")
+    if taken := [folder / name for name in _REPLACED if (folder / name).exists()]:
+        raise UserError(
+            f"{taken[0]} is not a run's, and would be replaced. Choose another --output."
+        )
 
 
 def _sweep(folder: Path) -> None:

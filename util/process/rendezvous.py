@@ -40,38 +40,39 @@ def warning_if_slow(launch: Launch) -> Iterator[None]:
 def fresh_store(folder: Path, launch: Launch, timeout_s: float) -> Path:
     """A path for a file store that all ranks agree on, and that no killed job has used.
 
-    Each rank posts a new token. The first lists the tokens that it sees after its own, and a rank
-    that finds itself on the list signs with the first's token. So no leftover can mislead anyone.
+    Each rank writes a new random token to a file of its own. Rank 0 lists the tokens that it sees
+    after its own, and a rank that finds itself in that list confirms by adding rank 0's token to
+    its file. The store is named after that token, so files from an earlier job cannot mislead.
     """
     job = hashlib.sha256(str([os.environ.get(name) for name in _JOB_VARIABLES]).encode())
-    cards = [folder / f"{RENDEZVOUS_PREFIX}{job.hexdigest()[:12]}-{n}" for n in range(launch.size)]
+    files = [folder / f"{RENDEZVOUS_PREFIX}{job.hexdigest()[:12]}-{n}" for n in range(launch.size)]
     token = uuid.uuid4().hex
 
-    def all_have_signed() -> str | None:
-        others = [_words(card) for card in cards[1:]]
+    def all_have_confirmed() -> str | None:
+        others = [_words(file) for file in files[1:]]
         listing = [token, *(words[0] for words in others if words)]
-        if _words(cards[0]) != listing:
-            write_text(cards[0], " ".join(listing))
+        if _words(files[0]) != listing:
+            write_text(files[0], " ".join(listing))
         return token if all(words[1:] == [token] for words in others) else None
 
     def is_listed() -> str | None:
-        listing = _words(cards[0])
+        listing = _words(files[0])
         return listing[0] if token in listing else None
 
     if launch.rank == 0:
-        name = _wait(all_have_signed, folder, launch, timeout_s)
-        for card in cards:
-            card.unlink(missing_ok=True)
+        name = _wait(all_have_confirmed, folder, launch, timeout_s)
+        for file in files:
+            file.unlink(missing_ok=True)
     else:
-        write_text(cards[launch.rank], token)
+        write_text(files[launch.rank], token)
         name = _wait(is_listed, folder, launch, timeout_s)
-        write_text(cards[launch.rank], f"{token} {name}")
+        write_text(files[launch.rank], f"{token} {name}")
     return folder / f"{RENDEZVOUS_PREFIX}{name}"
 
 
-def _words(card: Path) -> list[str]:
+def _words(file: Path) -> list[str]:
     with contextlib.suppress(OSError):
-        return card.read_text().split()
+        return file.read_text().split()
     return []
 
 

@@ -1,4 +1,4 @@
-"""What a set of scores should not be read without. The log and the page say the same."""
+"""Warnings that go with a set of scores. The log and the page show the same ones."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ def majority_name(scores: Mapping[str, Any]) -> str:
 
 
 def doubts(scores: Mapping[str, Any]) -> list[str]:
+    """Reasons not to trust these scores. Failing to beat the majority comes first."""
     found, count = [], formats.count(scores.get("n"))
     if scores.get("beats_majority") in (False,):
         majority = scores.get("majority_acc1")

@@ -90,7 +90,7 @@ def training(summary: Summary) -> str:
 
 
 def taken_alone(summary: Summary) -> str:
-    """What share of the images the model can take with no one to check it."""
+    """What share of the images the model can label accurately enough to need no checking."""
     found = summary.get("taken_alone")
     if not found:
         return ""
@@ -103,10 +103,12 @@ def taken_alone(summary: Summary) -> str:
             f"`predict` calls an answer `ok` from a probability of {least:.2f}. Of such held-out "
             f"answers, {score_within('acc1', found['accuracy'], found['interval'])} were right."
         )
-    return text + found["too_few"] * (
-        f" The labels are too few to tell for sure: it takes {found['needed']:,} held-out answers "
-        f"with no mistake to show {target}."
-    )
+    if found["too_few"]:
+        text += (
+            f" The labels are too few to tell for sure: it takes {found['needed']:,} held-out "
+            f"answers with no mistake to show {target}."
+        )
+    return text
 
 
 def conclusion(summary: Summary, folder: Path) -> str:

@@ -64,7 +64,7 @@ def with_picks(table: list[list[str]], picks: Sequence[Sequence[str]]) -> list[l
 
 
 def made_from(data: DataSet, new: Sequence[str]) -> list[list[str]]:
-    """The same for data that has no table, and so no unknown labels or exclusions."""
+    """As `extended`, for data that has no table, and so no unknown labels or exclusions."""
     rows = [["path", "label", "split"]]
     for split, part in data.splits.items():
         labels = np.asarray(part.labels)

@@ -11,6 +11,8 @@ from .runs import RunRecord, items, mapping, number
 _LOWER_IS_BETTER = ("loss", "ece", "rmse", "mae")
 _SPLIT_TITLES = {"test": "Test", "all": "Whole-set"}
 _MOST_CLASSES = 30
+#: The sets of scores that may head the page, in order of preference.
+_HEADLINES = ("test", "best", "eval", "cross_validation")
 _RECORD_TITLES = {
     "eval": "Latest validation",
     "best": "Best validation",
@@ -63,12 +65,13 @@ def records(run: RunRecord) -> dict[str, dict[str, Any]]:
 
 
 def notices(run: RunRecord) -> list[tuple[str, str]]:
-    """The tone and the text of what the headline scores should not be read without."""
+    """The CSS class and the text of each warning that goes above the headline scores."""
     scores, found = records(run), []
-    name = next((x for x in ("test", "best", "eval", "cross_validation") if x in scores), None)
-    for index, doubt in enumerate(doubts(scores[name]) if name else ()):
-        is_idle = index == 0 and scores[name or ""].get("beats_majority") in (False,)
-        found.append(("bad" * is_idle, f"{_titles(run)[name or '']}: {doubt}"))
+    if name := next((x for x in _HEADLINES if x in scores), None):
+        has_not_learnt = scores[name].get("beats_majority") in (False,)
+        for index, doubt in enumerate(doubts(scores[name])):
+            tone = "bad" if has_not_learnt and index == 0 else ""
+            found.append((tone, f"{_titles(run)[name]}: {doubt}"))
     if isinstance(reason := scores.get("best", {}).get("not_chosen"), str):
         found.append(
             ("", f"The validation set did not choose the weights: {reason}. The latest are kept.")
@@ -103,7 +106,7 @@ def tiles(run: RunRecord) -> list[Tile]:
     label = formats.score_title(metric) or metric
     found = []
     titles = {**_titles(run), "cross_validation": "Cross-validated"}
-    for name in ("test", "best", "eval", "cross_validation"):
+    for name in _HEADLINES:
         if name in scores and not (name == "eval" and "best" in scores):
             record = scores[name]
             note = _range(record, metric) and f"{_range(record, metric)} (95% interval)"

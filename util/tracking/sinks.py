@@ -111,7 +111,7 @@ class TensorboardSink:
         self.writer.flush()
 
 
-class _Courier(threading.Thread):
+class _SinkThread(threading.Thread):
     """Runs one sink, so that neither its errors nor its hanging reach the loop."""
 
     def __init__(self, name: str, make: Callable[[], Sink]) -> None:
@@ -159,20 +159,21 @@ class Sinks:
 
     def __init__(self, folder: Path, s: Settings, config: Mapping[str, Any], step: int) -> None:
         kinds = {"W&B": s.wandb and WandbSink, "TensorBoard": s.tensorboard and TensorboardSink}
-        self.couriers = [
-            _Courier(name, partial(kind, folder, s, config, step))
+        self.threads = [
+            _SinkThread(name, partial(kind, folder, s, config, step))
             for name, kind in kinds.items()
             if kind
         ]
 
     def each(self, action: Callable[[Sink], None]) -> None:
-        for courier in self.couriers:
-            courier.post(action)
+        for thread in self.threads:
+            thread.post(action)
 
     def close(self, exit_code: int) -> None:
-        for courier in self.couriers:
-            courier.close(exit_code)
+        for thread in self.threads:
+            thread.close(exit_code)
 
 
 def any_is_stuck() -> bool:
-    return any(isinstance(thread, _Courier) for thread in threading.enumerate())
+    """Whether a sink's thread is still running. Once all are closed, that means it hangs."""
+    return any(isinstance(thread, _SinkThread) for thread in threading.enumerate())

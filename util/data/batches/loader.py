@@ -75,6 +75,8 @@ def _interruptible(batches: Iterator[Tensors]) -> Iterator[Tensors]:
 
 
 def _one_ahead(batches: Iterator[Tensors], thread: ThreadPoolExecutor) -> Iterator[Tensors]:
+    """Fetch each batch on `thread` while the caller works on the one before."""
+
     def fetch() -> Tensors | None:
         return next(batches, None)
 

@@ -68,6 +68,6 @@ class ForEachView(Field):
         for view in range(self.shape[0]):
             for row, key in zip(rows, keys):
                 self.field.draw(row[view], generator(self.seed, Stream.MORE_FIELDS, *key[:2], view))
-            # No batch has rows of such numbers, so these keys draw afresh.
+            # Row numbers from the top of uint32 occur in no batch, so these draws are new ones.
             others = [key._replace(row=2**32 - 1 - key.row * self.shape[0] - view) for key in keys]
             self.field.fill(rows[:, view], others, samples)

@@ -75,7 +75,9 @@ class _Packer:
         is_stored = isinstance(samples, StoredSamples)
         where = os.path.realpath(samples.root) if is_stored else os.urandom(8).hex()
         options = [getattr(self, field.name) for field in dataclasses.fields(self)[1:]]
-        return [where, *options[: None if self.white_level else -1]]
+        if not self.white_level:  # It is the last field, and is in a key only where it is set.
+            options.pop()
+        return [where, *options]
 
     def source(self, index: int) -> list[int]:
         if file := self.samples.file_of(index):

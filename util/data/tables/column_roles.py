@@ -79,7 +79,7 @@ def table_layout(
         others = [name for name in spare if name not in aside]
         guess = _guess_numbers if choices.regression else _guess_labels
         roles["label"], label_problem = guess(grid, others)
-        rivals = [] if choices.regression else others  # To be the only numbers is a reason.
+        rivals = [] if choices.regression else others  # A lone column of numbers has none.
         if choices.rules.doubts_leftover_column and _is_only_leftover(grid, roles["label"], rivals):
             offer, roles["label"] = _suggestion(grid, roles["label"][0]), []
             label_problem = f"no heading of {grid.path} names a label. If this is it, add:{offer}"
@@ -206,13 +206,14 @@ def _likely_group(grid: Grid, spare: Sequence[str], labels: Sequence[str]) -> li
         is_a_class = label and len(set(zip(label, cells))) == len(set(label)) < len(cells)
         if 1 < len(set(cells)) < len(cells) and not is_a_class:
             found.append((len(set(cells)) < _FEW_GROUPS, len(set(cells)), name))
-    for _, count, name in sorted(found)[:1]:
-        log.info(
-            f"The column {name!r} of {grid.path} gives {count:,} groups, and each stays in one "
-            "split or fold. --group_column names another, or none."
-        )
-        return [name]
-    return []
+    if not found:
+        return []
+    _, count, name = min(found)
+    log.info(
+        f"The column {name!r} of {grid.path} gives {count:,} groups, and each stays in one "
+        "split or fold. --group_column names another, or none."
+    )
+    return [name]
 
 
 def _is_only_leftover(grid: Grid, guessed: Sequence[str], spare: Sequence[str]) -> bool:

@@ -49,7 +49,7 @@ class Grid:
             if not matches or (not self._called(word) and len(matches) <= word.count(",")):
                 hint = did_you_mean(word, names)
                 reason = f"{self.path} has no column {word!r}, only {some(map(repr, names), 30)}"
-                choices.refuse([setting], reason + (f".{hint[:-1]}?" if hint else "").rstrip("?"))
+                choices.refuse([setting], f"{reason}.{hint.rstrip('?')}" if hint else reason)
                 return []
             found += matches
         if len(found) > 1 and setting != "label_column":

@@ -53,6 +53,11 @@ class Layout:
     label_name: str = ""  # The heading of the labels, where they have one.
     table: SourceTable | None = None
 
+    @property
+    def has_label_cells(self) -> bool:
+        """Whether the labels are text to parse, such as "cat;dog", and not whole class names."""
+        return "label" in self.columns and not self.whole_labels
+
     def with_column(self, role: str, column: Column) -> Layout:
         return dataclasses.replace(self, columns={**self.columns, role: column})
 
@@ -83,6 +88,13 @@ def split_named(path: str) -> int | None:
         if len(named) == 1:
             return named.pop()
     return None
+
+
+def splits_named(paths: Sequence[str]) -> np.ndarray:
+    """int8 [N]: `split_named` of each path, or -1 where it names none."""
+    distinct = Column.of(paths)
+    codes = [-1 if code is None else code for code in map(split_named, distinct.values)]
+    return np.array(codes, np.int8)[distinct.codes]
 
 
 def splits_of_files(path: str, files: Sequence[str]) -> tuple[np.ndarray | None, str]:

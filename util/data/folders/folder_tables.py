@@ -12,7 +12,7 @@ from typing import Sequence
 import numpy as np
 
 from ...errors import UserError
-from ..choices import TABLE_FLAGS, Choices, flag
+from ..choices import TABLE_FLAGS, Choices, either_flag, flag
 from ..listing import OUTSIDE, SPLIT_NAMES, TRAIN, Layout, split_named
 from ..strings import Column, some
 from ..tables.delimited import HEADINGS
@@ -90,7 +90,7 @@ def with_tables(path: str, found: FolderFiles, layout: Layout, choices: Choices)
     homes = {os.path.dirname(name) for name in tables}
     by_split = None not in splits and len(set(splits)) == len(splits)
     if len(tables) > 1 and not by_split and len(homes) < len(tables):
-        options = " or ".join(flag("data_path", file) for file in files)
+        options = either_flag("data_path", files)
         problem = f"several tables list the images of {path}. Choose with {options}."
         if asked:
             raise UserError(problem)
@@ -135,11 +135,10 @@ def _joined_to(
     root, folder = os.path.abspath(root), os.path.abspath(path)
     row_of = {os.path.normpath(os.path.join(root, names[r])): n for n, r in enumerate(rows)}
     places = np.array([row_of.get(os.path.join(folder, name), -1) for name in images])
-    columns = {
-        role: Column.of([column.values[code] if code >= 0 else "" for code in codes.tolist()])
-        for role, column in theirs.columns.items()
-        for codes in [np.append(column.codes, -1)[places]]
-    }
+    columns = {}
+    for role, column in theirs.columns.items():
+        cells = [*column.cells(), ""]  # The last is for the place -1: an image in no table.
+        columns[role] = Column.of([cells[place] for place in places.tolist()])
     codes = layout.splits
     if (theirs.splits != TRAIN).any():
         codes = np.where(places >= 0, theirs.splits[places], codes).astype(np.int8)

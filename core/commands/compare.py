@@ -71,7 +71,7 @@ def main(argv: list[str]) -> int:
     s = parse(CompareSettings, own, "compare", _DESCRIPTION)
     shared.append(f"--data_path={s.data_path}")
     typed = read_request("finetune", shared).typed
-    for name in sorted(typed & {*_OURS_TO_SET, *_NO_RESULT}):
+    if name := min(typed & {*_OURS_TO_SET, *_NO_RESULT}, default=None):
         remedy = f"use {_OURS_TO_SET[name]}" if name in _OURS_TO_SET else "it would leave no result"
         raise UserError(f"compare does not take --{name}: {remedy}.")
     shared += _WHOLE_RUNS

@@ -158,7 +158,7 @@ def _cpu(report: BugReport) -> "Target":
     best = Runtime.of(Request("pretrain", Settings(device="cpu")), 0).precision
     report.fact("CPU", f"{usable_cores()} cores; computes in {best} by default")
     flags = "--device cpu --batch_size 7 --num_workers 1 --precision fp32"
-    return Target("cpu", flags, f"--precision {best}" * (best != "fp32"))
+    return Target("cpu", flags, f"--precision {best}" if best != "fp32" else "")
 
 
 def _gpus(report: BugReport, asked: str) -> List["Target"]:

@@ -76,9 +76,9 @@ def started(job: Job, suffixes: Sequence[str]) -> Iterator[tuple[Engine, Samples
         check_nodata(samples, engine.fed.nodata)
         if ranks.size > 1:
             seen = ranks.gathered((samples.fingerprint(), *engine.identity().values()))
-            for rank in (rank for rank, theirs in enumerate(seen) if theirs != seen[0]):
+            if odd := [rank for rank, theirs in enumerate(seen) if theirs != seen[0]]:
                 raise UserError(
-                    f"rank {rank} sees other images or weights than rank 0. Give every host the "
+                    f"rank {odd[0]} sees other images or weights than rank 0. Give every host the "
                     "same --data_path and --weights, on shared storage or as equal copies."
                 ).shared()
         warn_of_unread_pages(job, engine.fed, samples)

@@ -84,8 +84,10 @@ class Acceptance:
             return _agrees(reference, reference.train([*self._flags(target), *flags.split()]), bits)
 
         ways: list[tuple[str, str | None, int]] = [("fp32", "", 32)]
-        ways += [("16 bits", target.half, 16)] * bool(target.half)
-        ways += [("a textbook loop", None, 32)] * (target.device == "cpu" and self.ranks.size == 1)
+        if target.half:
+            ways.append(("16 bits", target.half, 16))
+        if target.device == "cpu" and self.ranks.size == 1:
+            ways.append(("a textbook loop", None, 32))
         for task in ("pretrain", "finetune"):
             for name, flags, bits in ways:
                 self._check(target, f"{task}, {name}", partial(compare, task, flags, bits))
@@ -179,7 +181,7 @@ class Acceptance:
         self._check(target, "speed", measure)
 
     def _flags(self, target: Target) -> list[str]:
-        cache = ["--cache_dir", str(self.folder / "cache")] * target.compiles_programs
+        cache = ["--cache_dir", str(self.folder / "cache")] if target.compiles_programs else []
         return [*target.flags.split(), *cache]
 
     def _reference(self, task: str, target: Target, more: str = "") -> Reference:

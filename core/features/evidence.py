@@ -161,8 +161,8 @@ class Evidence:
             else (
                 f"The {count:,} labelled images form {after:,} groups, by "
                 + " and by ".join(
-                    ["the data's group column"] * (before < count)
-                    + ["copies and variants"] * self.has_copies
+                    (["the data's group column"] if before < count else [])
+                    + (["copies and variants"] if self.has_copies else [])
                 )
                 + ". Each group stays in one fold."
             )
@@ -269,7 +269,7 @@ class Folds:
         basis = f"{done} of {len(parts)} folds"
         if done == len(parts):
             basis = "held-out training images" if done == 1 else f"{done}-fold cross-validation"
-        return basis + " of the random picks" * (self.judge.is_random is not None)
+        return basis + (" of the random picks" if self.judge.is_random is not None else "")
 
 
 def _first_groups(rows: np.ndarray, groups: np.ndarray, enough: int) -> np.ndarray:

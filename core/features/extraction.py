@@ -112,9 +112,9 @@ class Extractor:
                     rows = Rows.joined(self.backend.ranks.gathered(mine))
                     runner.report(rows.unreadable)
                     self.unreadable += rows.unreadable
-                    for index in rows.indices[~np.isfinite(rows.outputs).all(1)]:
+                    if len(bad := rows.indices[~np.isfinite(rows.outputs).all(1)]):
                         raise UserError(
-                            f"the features of {samples.name(index)} are not finite, or too large. "
+                            f"the features of {samples.name(bad[0])} are not finite, or too large. "
                             "Check its values, and pass --nodata if one marks missing data."
                         ).shared()
                     advance(len(rows.indices) + len(rows.unreadable))

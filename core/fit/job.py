@@ -291,7 +291,8 @@ def _each_warning_once() -> Iterator[None]:
     def is_new(record: logging.LogRecord) -> bool:
         text, is_warning = record.getMessage(), record.levelno == logging.WARNING
         is_repeat = is_warning and text in given
-        given.update([text] * is_warning)
+        if is_warning:
+            given.add(text)
         return not is_repeat
 
     log.addFilter(is_new)

@@ -78,8 +78,7 @@ class Leaderboard:
             log.info(
                 f"{each.title}: {formats.score_title(self.judge.metric)} {shown} and loss "
                 f"{each.verdict.loss:.3g}, from {each.basis}."
-                + " The best so far."
-                * (each is self.best)
+                + (" The best so far." if each is self.best else "")
             )
         if self.best is not before:
             self.on_new_best()

@@ -222,8 +222,8 @@ def _train_own_network(search: Search, teacher: Probing | None) -> None:
     name, flags = recipes.own_model(s)[0], recipes.from_nothing(s, search.facts, bool(teacher))
     if name == "vit" and _pretrain(search, teacher):
         return
-    title = f"A small {'CNN' if name == 'cnn' else 'ViT'}" + ", self-trained" * bool(teacher)
-    route = Route(name + "-self" * bool(teacher), title, flags, 100, 6000, 30, True, teacher)
+    title = f"A small {'CNN' if name == 'cnn' else 'ViT'}" + (", self-trained" if teacher else "")
+    route = Route(name + ("-self" if teacher else ""), title, flags, 100, 6000, 30, True, teacher)
     Training(search, route).run(search.clock.left)
     if name == "cnn" and not _is_solved(search):
         _pretrain(search, teacher)

@@ -155,7 +155,9 @@ class Probing:
             solve = table.probe.with_pool if uses_pool else table.probe.alone
             if verdict := table.verdict(solve, self.barred):
                 name = f"{self.name}-{'pool' if uses_pool else 'probe'}"
-                title = f"A head on {self.title}" + ", with the unlabelled images" * uses_pool
+                title = f"A head on {self.title}" + (
+                    ", with the unlabelled images" if uses_pool else ""
+                )
                 seconds, model = search.clock.spent - self.began, _Head(self, table, uses_pool)
                 found = Candidate(name, title, verdict, table.basis, seconds, model)
                 self.heads.append(dataclasses.replace(found, is_stopgap=self.is_stopgap))

@@ -26,7 +26,7 @@ class PredictionTable:
             if s.top_k != 1 or s.all_classes:
                 flag = "--all_classes" if s.all_classes else "--top_k"
                 raise UserError(f"{flag} is refused: these weights predict a number.")
-            self.header = ["path", "value"] + ["status"] * has_status
+            self.header = ["path", "value"] + (["status"] if has_status else [])
             return
         if spec.multi_label and s.top_k != 1:
             raise UserError(
@@ -39,13 +39,13 @@ class PredictionTable:
         self.header += [f"{x}_{rank}" for rank in range(2, self.top_k + 1) for x in self.header[1:]]
         if self.all_classes:
             named = [f"probability_{name}" for name in spec.classes]
-            for twice in sorted(set(self.header).intersection(named)):
+            if twice := min(set(self.header).intersection(named), default=None):
                 raise UserError(
                     f"--top_k and --all_classes would both write a column {twice}, as the classes "
                     "are numbers. Leave one of them out."
                 )
             self.header += named
-        self.header += ["status"] * has_status
+        self.header += ["status"] if has_status else []
         _say_thresholds(spec, s.threshold)
 
     def rows(self, batch: Predictions | Values) -> list[Row]:

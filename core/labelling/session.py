@@ -174,7 +174,8 @@ class Session:
         """Returns its spelling, which is that of a class that looks the same."""
         with self.lock:
             name = self._spelling(name)
-            self._classes += [name] * (name not in self.classes)
+            if name not in self.classes:
+                self._classes.append(name)
             return name
 
     def rename(self, old: str, new: str) -> str:

@@ -35,9 +35,9 @@ def on_one_device(request: Request, command: str) -> Request:
 
 def first_start(reference: str | None, facts: DataFacts) -> Weights | None:
     """The weights that are named, or `fit`'s first. None stands for random features."""
-    for start in starts_for([reference] if reference else [], facts, "cpu")[:1]:
+    if starts := starts_for([reference] if reference else [], facts, "cpu"):
         try:
-            return start.load()
+            return starts[0].load()
         except UserError as error:
             if reference:
                 raise

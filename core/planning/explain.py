@@ -46,7 +46,8 @@ def explain(plan: Plan) -> None:
     what = "MAE" if spec.has_decoder else "ViT" if spec.is_vit else str(spec.backbone)
     if spec.classes:
         what += " for regression" if spec.regression else f" for {len(spec.classes):,} classes"
-    what += f", {parameters / 1e6:.2f}M parameters, {spec.backbone}" * spec.is_vit
+    if spec.is_vit:
+        what += f", {parameters / 1e6:.2f}M parameters, {spec.backbone}"
     log.info(f"Model: {what}, input {size}")
     log.info(
         f"Global batch: {batch.total} = micro-batch {batch.micro} x accumulation "

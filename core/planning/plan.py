@@ -29,7 +29,7 @@ from ...util.errors import UserError
 from ...util.io.files import cache_folder
 from . import pod
 from .costs import segment_costs
-from .stages import Costs, Stage, balanced, depths, devices_spanned, stages_of
+from .stages import Costs, Stage, balanced, devices_spanned, stages_of
 
 GENERATED_BATCHES = 10
 
@@ -89,8 +89,8 @@ def make_plan(
     s = request.settings
     if s.lora_rank and not source and not s.finetune:
         raise UserError("--lora_rank would freeze a random backbone. Add --finetune WEIGHTS.")
-    for depth in depths(segment_costs(spec))[:1]:
-        check_block_counts(s, depth)
+    if spec.is_vit:
+        check_block_counts(s, spec.vit.depth)
 
     if teacher and traits_of(device).needs_vit and not teacher.is_vit:
         raise UserError(

@@ -92,7 +92,9 @@ def planned_from_start(request: Request, ranks: Ranks) -> tuple[Plan, Splits, We
 def backend_for(plan: Plan, ranks: Ranks) -> Backend:
     """The backend for this plan, with the precision settled in its own copy of the plan."""
     backend = make_backend(plan, ranks)
-    log.info(f"Device: {backend.describe()}" + (f", {ranks.size} processes" * (ranks.size > 1)))
+    log.info(
+        f"Device: {backend.describe()}" + (f", {ranks.size} processes" if ranks.size > 1 else "")
+    )
     backend.plan = dataclasses.replace(
         plan, request=plan.request.changed(precision=backend.precision)
     )

@@ -110,7 +110,7 @@ def _timed(plan: Plan, splits: Splits, source: Weights | None, began: float) -> 
         "this host has no GPU": s.device == "cuda" and not torch.cuda.is_available(),
         "a dry run joins no other ranks": plan.batch.loaders * s.pipeline_ranks > 1,
     }
-    for reason in (reason for reason, holds in obstacles.items() if holds):
+    if reason := next((reason for reason, holds in obstacles.items() if holds), None):
         log.info(f"The speed is not measured: {reason}. The real run states its expected duration.")
         return plan
     tensors = starting_tensors(plan, source)

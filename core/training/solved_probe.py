@@ -113,7 +113,8 @@ def _write(
             recorder.record(name, 0, scores.summary)
             log.info(f"{_TITLES[name]}: {scores}")
         save_weights(folder / "model.safetensors", weights, {"step": 0})
-        for name, scores in [*scored.items()][-1:]:
+        if scored:
+            name, scores = list(scored.items())[-1]
             scores.warn_of_doubts(_TITLES[name])
             details = scores.details("val" if name == "eval" else name, 0, weights.tensors)
             recorder.document("scores.json", details)

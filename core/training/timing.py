@@ -112,8 +112,8 @@ def measure(
         setup = clock.now() - began
         update = _time_updates(run, seconds) * plan.batch.total / backend.plan.batch.total
         image, turn = update / plan.batch.total / 3, 0.0
-        for runner in run.validation.runners[-1:]:
-            image, turn = _time_evaluation(run, runner, splits.data, seconds / 4)
+        if runners := run.validation.runners:
+            image, turn = _time_evaluation(run, runners[-1], splits.data, seconds / 4)
     maps = (
         HEAT_MAP_PASSES * image * bool(plan.spec.classes and (splits.data.val or splits.data.test))
     )
@@ -235,7 +235,7 @@ def forecast(plan: Plan, data: DataSet, pace: Pace, spent: float) -> Plan:
 def _announce(plan: Plan, seconds: float) -> None:
     limit = plan.settings.time_limit
     hint = "" if limit else " --time_limit chooses a length to fit your time."
-    hint += " Compiling is not counted." * bool(limit and clock.compilations)
+    hint += " Compiling is not counted." if limit and clock.compilations else ""
     log.info(f"Expected duration: about {in_words(seconds)}.{hint}")
     if limit and plan.schedule.total_steps == 1 and seconds > seconds_in(limit):
         log.warning(f"--time_limit {limit} is too short: even a single update will exceed it.")

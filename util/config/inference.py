@@ -141,6 +141,6 @@ class Reconstructing:
 def check(cls: type, **values: Any) -> Any:
     """An instance of `cls` from Python's keywords, held to the rules of its flags."""
     fields = fields_of(cls)
-    for name in values.keys() - fields.keys():
+    if name := min(values.keys() - fields.keys(), default=None):
         raise UserError(f"unknown setting {name!r}. The settings: {', '.join(fields)}.")
     return cls(**{name: fields[name].read(value, name) for name, value in values.items()})

@@ -39,7 +39,9 @@ class IpuBackend(Backend):
 
     def describe(self) -> str:
         s = self.plan.settings
-        kind = "the IPU Model simulator, " if s.ipu_model else "offline, " * s.compile_only
+        kind = (
+            "the IPU Model simulator, " if s.ipu_model else ("offline, " if s.compile_only else "")
+        )
         return f"ipu ({kind}PopTorch {poptorch_module().__version__}), {self.precision}"
 
     def loader(self, collater: Collater, sampler: Sampler) -> ContextManager[Iterator[Batch]]:

@@ -58,7 +58,7 @@ def _reason(facts: dict[str, Any], others: Sequence[dict[str, Any]]) -> str:
 
 def _facts(model: Staged, plan: Plan, inputs: Sequence[Tensor]) -> dict[str, Any]:
     """What shapes a program, the most telling first, and as JSON reads it back."""
-    names, spec = tagged("graph", *["training_graph"] * model.training), plan.spec.flat
+    names, spec = tagged("graph", *(["training_graph"] if model.training else [])), plan.spec.flat
     facts = {
         "format_version": NOTES_VERSION,
         "program": "training" if model.training else "inference",

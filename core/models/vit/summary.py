@@ -35,7 +35,7 @@ def segments(trunk: Sequence[Segment], head: Segment, spec: ModelSpec) -> list[S
                 # torch 2.0's ONNX exporter needs a scale and a bias.
                 ones = torch.ones(vit.embed_dim, device=x.device)
                 normed = F.layer_norm(tokens.float(), ones.shape, ones, 0 * ones, vit.norm_eps)
-                found = [normed[:, :1]] * bool(prefix) + _statistics(normed[:, prefix:])
+                found = ([normed[:, :1]] if prefix else []) + _statistics(normed[:, prefix:])
                 parts += [part.to(tokens.dtype) for part in found]
             return torch.cat(parts, dim=1)
 

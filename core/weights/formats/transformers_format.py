@@ -203,7 +203,7 @@ def _as_siglip(spec: FlatSpec, config: dict[str, Any]) -> dict[str, Any]:
         "images that are not square": spec.grid[0] != spec.grid[1],
         "a head that is not on --pool mean": spec.classes and spec.pool != "mean",
     }
-    for feature in (feature for feature, present in lacking.items() if present):
+    if feature := next((feature for feature, present in lacking.items() if present), None):
         raise conversion.inexpressible("transformers' SigLIP", feature, "--format timm or onnx")
     vision = {**config, "model_type": "siglip_vision_model"}
     if not spec.classes:
@@ -222,7 +222,7 @@ def _as_dinov2(spec: FlatSpec, tensors: dict[str, Tensor]) -> dict[str, Any]:
         "a head on --pool grid": spec.pool == "grid",
         f"an MLP of {inner} at width {width}": not ratios,
     }
-    for feature in (feature for feature, present in lacking.items() if present):
+    if feature := next((feature for feature, present in lacking.items() if present), None):
         raise conversion.inexpressible("transformers' DINOv2", feature, "--format timm or onnx")
     if spec.classes and spec.pool != "both":  # Its head reads the class token and the mean.
         tensors["head.weight"] = F.pad(

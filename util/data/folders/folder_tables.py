@@ -79,7 +79,9 @@ def with_tables(path: str, found: FolderFiles, layout: Layout, choices: Choices)
     if not asked and has_classes and all(name.split("/")[-2:][0] in classes for name in tables):
         return layout  # Each describes one class.
     if not asked and (has_classes or not choices.labelled):
-        read = f"Its {len(classes):,} folders are taken as the classes. " * choices.labelled
+        read = (
+            f"Its {len(classes):,} folders are taken as the classes. " if choices.labelled else ""
+        )
         log.warning(
             "%s lists images of %s, and is not read. %sTo read the table: `ipumae check %s`.",
             *(some(files), path, read),

@@ -306,5 +306,6 @@ def _guess_labels(grid: Grid, spare: list[str]) -> tuple[list[str], str]:
     has_numbers = any(not _ID.search(_words(n)) and mostly_numbers(values[n]) for n in spare)
     return [], (
         f"{grid.path} has no label column, only {some(map(repr, grid.columns), 10)}. Add one, or "
-        "name it with --label_column." + " To predict a number, pass --regression." * has_numbers
+        "name it with --label_column."
+        + (" To predict a number, pass --regression." if has_numbers else "")
     )

@@ -23,6 +23,8 @@ from unittest import mock
 
 import numpy as np
 
+from ipumae.core.labelling.pool import Pool
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import few_labels, few_labels_expert
@@ -152,8 +154,9 @@ def next_batches(images: int, folder: Path) -> None:
     rng, width, classes = np.random.default_rng(0), spec.pooled_width, tuple("abcdefgh")
     truths = rng.integers(8, size=images)
     centres = 0.1 * rng.standard_normal((8, width), np.float32)
-    table = LabelTable(folder / f"{images}.csv", Choices(), None, False)
-    session = Session(ArraySamples(np.zeros((images, 1, 1))), table, classes, 0.0)
+    pool = Pool(ArraySamples(np.zeros((images, 1, 1))), np.zeros(images, bool))
+    table = LabelTable(folder / f"{images}.csv", pool, Choices(), None, False)
+    session = Session(pool.samples, table, classes, 0.0)
     embedder = Embedder(images, part_weights(spec))
     for part in np.array_split(truths, images // 1000):
         features = centres[part] + rng.standard_normal((len(part), width), np.float32)

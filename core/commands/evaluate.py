@@ -10,7 +10,10 @@ from ...util.config.request import request_from
 from ...util.config.settings import SOURCES, WEIGHTS, Settings
 from ..training import preflight
 
-_OF_TRAINING = ("eval", "resume", "config", "dry_run", "generated_data", "model", "nb_classes")
+_OF_TRAINING = (
+    *("eval", "resume", "config", "dry_run", "generated_data"),
+    *("model", "nb_classes", "cls_token"),
+)
 _FEEDING = ("input_size", "crop_pct", "bands", "nodata", "pages_as_bands")
 
 

@@ -18,11 +18,11 @@ from ...util.config.request import Request
 from ...util.data.choices import TABLE_FLAGS, Choices
 from ...util.data.dataset import DataSet
 from ...util.data.folders.storage import FileSamples
-from ...util.data.opening import open_images
 from ...util.errors import UserError
 from ...util.io.result_files import check_writable
 from ...util.tracking.log import ALOUD, quietly
 from ..training.splits import facts_of
+from .pool import Pool
 from .server import Server
 from .session import Session
 from .source import Source, display_reader, first_start, on_one_device
@@ -35,10 +35,7 @@ def label(own: LabelSettings, request: Request, flags: Mapping[str, Any], began:
     """Serves until it is stopped. `flags` are those that `fit` takes too."""
     request = on_one_device(request, "label")
     session, facts = open_session(own, request, began)
-    fit = {"data_path": own.output, "unlabelled": own.data_path, **flags}
-    fit.update({"multi_label": True} if session.table.multi_label else {})
-    fit.update({"weights": own.weights} if own.weights else {})
-    command = command_line("fit", {**fit, "output": "runs/fit"})
+    command = next_fit(own, flags, session.table)
     # A mistake in --weights should end the command before anyone starts to label.
     named = first_start(own.weights, facts) if own.weights else None
     server = Server(session, display_reader(request, facts), command, own.port)
@@ -56,6 +53,22 @@ def label(own: LabelSettings, request: Request, flags: Mapping[str, Any], began:
                 log.info(f"\n{own.output} has {count:,} labels. Next, run:\n{command}", extra=ALOUD)
 
 
+def next_fit(own: LabelSettings, flags: Mapping[str, Any], table: LabelTable) -> str:
+    """The command that fits a model to these labels. Its column flags must suit their table."""
+    fit = {"data_path": own.output, "unlabelled": own.data_path, **flags}
+    for role in ("path", "split", "group"):
+        asked = fit.pop(f"{role}_column", None)
+        if role in table.headings and (asked or role == "group"):
+            fit[f"{role}_column"] = table.headings[role]
+        elif asked and (asked.lower() == "none" or asked in table.header):
+            fit[f"{role}_column"] = asked
+    if table.multi_label:
+        fit["multi_label"] = True
+    if own.weights:
+        fit["weights"] = own.weights
+    return command_line("fit", {**fit, "output": "runs/fit"})
+
+
 def open_session(
     own: LabelSettings, request: Request, began: float | None = None
 ) -> tuple[Session, DataFacts]:
@@ -64,16 +77,17 @@ def open_session(
     choices = Choices.of(s, shared=True)
     is_folder = os.path.isdir(os.path.expanduser(own.data_path))
     of_images = choices.but(**dict.fromkeys(TABLE_FLAGS)) if is_folder else choices
-    pool = open_images(own.data_path, s.nodata, of_images)
-    if not isinstance(pool, FileSamples):
+    pool = Pool.open(own.data_path, s.nodata, of_images)
+    if not isinstance(pool.samples, FileSamples):
         raise UserError(
             f"a label table names files, and the images of {own.data_path} are not files. Unpack "
             "them, or let `ipumae review` choose some and write them out."
         )
     with quietly():
-        table = LabelTable(output, choices, s.multi_label, own.bom)
-    session = Session(pool, table, own.classes, time.monotonic() if began is None else began)
-    return session, facts_of(s, DataSet(pool, None, None, ()), None)
+        table = LabelTable(output, pool, choices, s.multi_label, own.bom)
+    images = pool.to_label({row.file for row in table.rows})
+    session = Session(images, table, own.classes, time.monotonic() if began is None else began)
+    return session, facts_of(s, DataSet(images, None, None, ()), None)
 
 
 def _has_screen() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from ...util.config.request import Request, merged
 from ...util.data.choices import Choices
 from ...util.data.dataset import DataSet
 from ...util.data.listing import SourceTable
-from ...util.data.opening import list_source, open_images
+from ...util.data.opening import list_source
 from ...util.data.samples import Samples
 from ...util.data.splitting import lots_of
 from ...util.data.strings import some
@@ -32,6 +33,7 @@ from ..weights import Weights, load_weights
 from .choice import choose
 from .embedding import Embedder
 from .learner import Learner
+from .pool import Pool, file_key
 from .source import Source, first_start, on_one_device
 
 #: Of a larger pool or split, a seeded sample of this size is looked at.
@@ -51,7 +53,8 @@ def review(own: ReviewSettings, request: Request) -> None:
 
 def _without_labels(own: ReviewSettings, request: Request, folder: Path) -> Review:
     s, notes = request.settings, Notes()
-    pool = open_images(own.unlabelled or "", s.nodata, Choices.of(s))
+    whole = Pool.open(own.unlabelled or "", s.nodata, Choices.of(s))
+    pool = whole.to_label()
     facts = facts_of(s, DataSet(pool, None, None, ()), None)
     source, images = Source(first_start(own.weights, facts), request, facts), _drawn(pool, notes)
     with source.devices.leading():
@@ -62,9 +65,10 @@ def _without_labels(own: ReviewSettings, request: Request, folder: Path) -> Revi
         raise UserError(f"no image of {own.unlabelled} can be read. `ipumae check` says why.")
     picks = choose(embedding, lots, own.count, free[:0], free, seed=s.seed)
     cases = [Case(images.samples, x.row, 0.0, None, x.is_random) for x in picks]
-    flags = _next_fit(request, None, own.weights, own.unlabelled, folder)
+    flags = _next_fit(request, None, own, folder)
     data = DataSet(pool.subset([]), None, None, ())
-    return Review(data, [], cases, [], source.reader, notes.warnings, None, flags)
+    found = Review(data, [], cases, [], source.reader, notes.warnings, None, flags)
+    return _with_groups(found, whole)
 
 
 def _with_labels(own: ReviewSettings, request: Request, folder: Path) -> Review:
@@ -73,7 +77,8 @@ def _with_labels(own: ReviewSettings, request: Request, folder: Path) -> Review:
         choices = Choices.of(request.settings, shared=True, keeps_table=True)
         choices = choices.but(regression=reviewer.data.train.has_numbers)
         table = list_source(request.settings.data_path or "", choices).layout.table
-    return Review(
+        pool = own.unlabelled and Pool.open(own.unlabelled, request.settings.nodata, choices)
+    found = Review(
         reviewer.data,
         reviewer.suspects(),
         reviewer.to_label(own.count),
@@ -81,8 +86,20 @@ def _with_labels(own: ReviewSettings, request: Request, folder: Path) -> Review:
         reviewer.source.reader,
         reviewer.notes.warnings,
         table,
-        _next_fit(reviewer.request, table, own.weights, own.unlabelled, folder),
+        _next_fit(reviewer.request, table, own, folder),
     )
+    return _with_groups(found, pool) if pool else found
+
+
+def _with_groups(review: Review, pool: Pool) -> Review:
+    """The new rows keep their groups, in the labels' own column of groups if there is one."""
+    if not pool.groups:
+        return review
+    own = review.table.roles["group"] if review.table else ()
+    heading = own[0] if own else pool.headings["group"]
+    groups = [pool.groups.get(file_key(x.samples.name(x.place)), "") for x in review.to_label]
+    flags = {**review.flags, "group_column": heading}
+    return dataclasses.replace(review, more_columns={heading: groups}, flags=flags)
 
 
 def _drawn(pool: Samples, notes: Notes) -> Images:
@@ -92,15 +109,10 @@ def _drawn(pool: Samples, notes: Notes) -> Images:
 
 
 def _next_fit(
-    request: Request,
-    table: SourceTable | None,
-    reference: str | None,
-    pool: str | None,
-    folder: Path,
+    request: Request, table: SourceTable | None, own: ReviewSettings, folder: Path
 ) -> dict[str, Any]:
     """The flags that read the filled-in table as these labels were read."""
-    s, flags = request.settings, {}
-    fit = Path(reference or folder).expanduser()
+    s, pool, flags = request.settings, own.unlabelled, {}
     for name in (x for x in DATA_FLAGS if x in request.typed or x in ("regression", "multi_label")):
         is_of_the_source = name in ("image_root", "path_column", "label_column", "split_column")
         if not is_of_the_source and getattr(s, name) is not None:
@@ -111,12 +123,20 @@ def _next_fit(
             flags[f"{role}_column"] = named or asked
     if table and s.path_column:
         flags["path_column"] = table.path_column
-    if reference and reference.lower() == "none":
-        flags["weights"] = "none"
-    is_fit = read_document(fit / "summary.json").get("task") == "fit"
+    if pool and s.image_root:  # The pool may be a table that needs it.
+        flags["image_root"] = s.image_root
+    if own.weights and not _has_classes(own.weights):
+        flags["weights"] = own.weights
     is_table = table and not Path(s.data_path or "").expanduser().is_dir()
     flags["unlabelled"] = pool or (str(folder / "label_next_all.csv") if is_table else s.data_path)
-    return {**flags, "output": str(fit if is_fit else folder / "fit")}
+    return {**flags, "output": str(folder / "fit")}
+
+
+def _has_classes(reference: str) -> bool:
+    """Such weights have learnt the labels so far, so they are no start for the next fit."""
+    with quietly():
+        weights = None if reference.lower() == "none" else load_weights(reference)
+    return bool(weights and weights.spec.classes and not weights.published)
 
 
 def _unbiased(reference: str, weights: Weights) -> Weights | None:

@@ -21,8 +21,9 @@ from ..evaluation.held_out import LEAST_RANDOM
 from .choice import Pick, choose
 from .embedding import Embedder, Embedding
 from .learner import Learner
+from .pool import file_key
 from .source import Source
-from .table import Change, Label, LabelTable, Row, file_key
+from .table import Change, Label, LabelTable, Row
 
 BATCH = 20
 #: The first batch waits for this many images' features, but only until so long after the start.

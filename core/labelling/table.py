@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import contextlib
 import fcntl
-import functools
 import os
 import re
 import time
@@ -24,6 +23,7 @@ from ...util.data.tables.image_table import read_whole_table
 from ...util.errors import UserError
 from ...util.io.result_files import write_table
 from ...util.io.text import read_text
+from .pool import Pool, file_key
 
 #: An image's classes, or None if it has not been labelled.
 Label = Optional[Tuple[str, ...]]
@@ -48,21 +48,21 @@ class Row:
     is_training: bool = True
 
 
-def file_key(path: str) -> str:
-    """One name for a file, by whichever links its folder is reached."""
-    folder, name = os.path.split(os.path.abspath(path))
-    return os.path.join(_real_folder(folder), name)
-
-
-_real_folder = functools.lru_cache(maxsize=1 << 16)(os.path.realpath)
-
-
 class LabelTable:
-    def __init__(self, path: Path, choices: Choices, multi_label: bool | None, bom: bool) -> None:
+    def __init__(
+        self, path: Path, pool: Pool, choices: Choices, multi_label: bool | None, bom: bool
+    ) -> None:
         self.path, self.choices = Path(os.path.realpath(path)), choices.but(keeps_table=True)
-        self.multi_label, self.bom = multi_label, bom
-        self.header = ["path", "label", "picked"]
-        self.headings = {name: name for name in self.header}
+        self.pool, self.multi_label, self.bom = pool, multi_label, bom
+        # A new table has the columns that the flags name, so that they read it and the pool alike.
+        self.headings = {"path": "path", "label": "label", "picked": "picked"}
+        if choices.label_column:
+            self.headings["label"] = choices.label_column[0]
+        for role, heading in pool.headings.items():
+            is_in_paths = role != "path" and heading == pool.headings.get("path")
+            if (role == "group" or getattr(choices, f"{role}_column")) and not is_in_paths:
+                self.headings[role] = heading
+        self.header = list(dict.fromkeys(self.headings.values()))
         self.rows: list[Row] = []
         #: Rises with every change, whoever made it.
         self.version, self.restored = 0, 0
@@ -133,9 +133,14 @@ class LabelTable:
         return replace(row, cells=cells, label=names)
 
     def _write(self, rows: list[Row]) -> None:
-        cells = ([row.cells.get(name, "") for name in self.header] for row in rows)
-        write_table(self.path, self.header, cells, self.bom)
+        write_table(self.path, self.header, map(self._cells, rows), self.bom)
         self.rows, self._stamp, self.version = rows, self._stamp_now(), self.version + 1
+
+    def _cells(self, row: Row) -> list[str]:
+        cells = dict(row.cells)
+        if heading := self.headings.get("group"):
+            cells[heading] = cells.get(heading) or self.pool.groups.get(row.file, "")
+        return [cells.get(name, "") for name in self.header]
 
     def _stamp_now(self) -> object:
         with contextlib.suppress(FileNotFoundError):
@@ -214,6 +219,8 @@ class LabelTable:
         self.headings = {x: (roles[x] or [x])[0] for x in ("path", "label", "picked")}
         if roles["split"] and any(table.columns[roles["split"][0]]):
             self.headings["split"] = roles["split"][0]
+        if group := roles["group"][0] if roles["group"] else self.pool.headings.get("group"):
+            self.headings["group"] = group
         self.header = list(dict.fromkeys([*table.columns, *self.headings.values()]))
         split = splitter(layout, bool(self.multi_label))
 

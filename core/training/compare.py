@@ -262,7 +262,8 @@ def add_gains(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         if row["baseline"]:
             pairs = zip(row["values"], by_key[row["baseline"], row["labels"]]["values"])
-            row["gain"], row["gain_interval"] = mean_interval(a - b for a, b in pairs)
+            sign = -1 if row["metric"] in LOWER_IS_BETTER else 1
+            row["gain"], row["gain_interval"] = mean_interval(sign * (a - b) for a, b in pairs)
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:

@@ -72,10 +72,12 @@ def comparison(summary: Summary) -> str:
 
     if summary["unbeaten"]:
         rivals = named(summary["unbeaten"])
+        if summary["chosen"] == "student":
+            return f"The student may be no better than {rivals}."
         if "majority" in summary["unbeaten"]:
             return f"Nothing beats a baseline: no model is clearly better than {rivals}."
         return f"No model beats the baseline clearly: it may be no better than {rivals}."
-    return f"It is clearly better than either baseline: {named(list(baselines))}."
+    return f"By its loss, it is clearly better than either baseline: {named(list(baselines))}."
 
 
 def training(summary: Summary) -> str:
@@ -170,8 +172,9 @@ def advice(summary: Summary) -> list[str]:
         title = formats.score_title(summary["metric"])
         size = f"{gain:.1f} points" if is_percent else f"{gain:.2g} in {title}"
         if gain > (high - low) / 10:
+            chooser = "review" if "rmse" in summary["held_out"] else "label"
             found.append(
-                f"Label more images: each doubling has lately gained {size}. `ipumae label` "
+                f"Label more images: each doubling has lately gained {size}. `ipumae {chooser}` "
                 "chooses which."
             )
         elif not found:

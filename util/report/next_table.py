@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
@@ -50,16 +50,15 @@ def extended(table: SourceTable, data: DataSet, new: Sequence[str]) -> list[list
     return [list(columns), *kept, *last]
 
 
-def with_picks(table: list[list[str]], picks: Sequence[Sequence[str]]) -> list[list[str]]:
-    """The last rows get these `picked` and `suggested` cells."""
+def with_cells(table: list[list[str]], columns: Mapping[str, Sequence[str]]) -> list[list[str]]:
+    """The last rows get these cells, under these headings."""
     header, *rows = table
     found = [dict(zip(header, row)) for row in rows]
-    names = [
-        next((x for x in header if plain(x) == name), name) for name in ("picked", "suggested")
-    ]
-    for row, cells in zip(found[len(found) - len(picks) :], picks):
-        row.update(zip(names, cells))
-    header = list(dict.fromkeys([*header, *names]))
+    for name, cells in columns.items():
+        heading = next((x for x in header if name in (x, plain(x))), name)
+        header = list(dict.fromkeys([*header, heading]))
+        for row, cell in zip(found[len(found) - len(cells) :], cells):
+            row[heading] = cell
     return [header, *([row.get(name, "") for name in header] for row in found)]
 
 

@@ -8,7 +8,7 @@ import io
 import itertools
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -24,7 +24,7 @@ from ..data.tables.cells import path_cell
 from ..io.files import atomic
 from ..io.provenance import refuse_to_replace, remember
 from ..io.result_files import write_table
-from .next_table import extended, label_cell, made_from, path_of, with_picks
+from .next_table import extended, label_cell, made_from, path_of, with_cells
 from .page import write_page
 from .pictures import preview
 
@@ -63,6 +63,8 @@ class Review:
     table: SourceTable | None
     #: Those of the `fit` that reads the filled-in table.
     flags: Mapping[str, Any]
+    #: By heading, a cell for each of `to_label`.
+    more_columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def write(self, folder: Path, count: int, bom: bool) -> None:
         refuse_to_lose_labels(folder)  # They may have been edited while the review ran.
@@ -77,16 +79,18 @@ class Review:
         ]
         tables = {_SUSPECTS: [["path", "label", "suggested", "score"], *rows]}
         paths = [_as_file(x, folder / "images") for x in self.to_label]
-        more = [
-            ["random" if x.is_random else "model", self._text(x.suggested)] for x in self.to_label
-        ]
+        more = {
+            "picked": ["random" if x.is_random else "model" for x in self.to_label],
+            "suggested": [self._text(x.suggested) for x in self.to_label],
+            **self.more_columns,
+        }
         blank = [["path", "label"], *([path_cell(path), ""] for path in paths)]
-        tables[_NEXT] = with_picks(blank, more)
+        tables[_NEXT] = with_cells(blank, more)
         train = self.data.train
         can_join = bool(paths) and (not len(train) or os.path.isfile(train.name(0)))
         if can_join:
             own = self.table and extended(self.table, self.data, paths)
-            tables[_ALL] = with_picks(own or made_from(self.data, paths), more)
+            tables[_ALL] = with_cells(own or made_from(self.data, paths), more)
         for name, (header, *body) in tables.items():
             write_table(folder / name, header, body, bom)
             remember(folder / name)

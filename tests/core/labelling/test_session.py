@@ -1,18 +1,20 @@
 """Labelling without the page: the table is the truth, and `fit` scores it honestly."""
 
 import os
+import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ipumae
+from support import ipumae, summary
 from support.fits import HEADS_ONLY, fit, write_rows
 from support.labelling import CLASSES, answer, opened, rows_of, truth, write_pool
 from support.small_runs import refusal
 
 from ipumae.core.fit import starts
 from ipumae.core.labelling import table as tables
-from ipumae.core.labelling.job import open_session
+from ipumae.core.labelling.job import next_fit, open_session
 from ipumae.util.config.labelling import LabelSettings
 from ipumae.util.config.request import request_from
 from ipumae.util.data.opening import open_data
@@ -258,3 +260,46 @@ def test_a_stray_word_in_picked_counts_as_random(pool, table):
         ],
     )
     assert open_data(str(table), labelled=True).train.chosen.sum() == 30
+
+
+@pytest.fixture
+def listed(tmp_path, monkeypatch):
+    """A table that only its flags can read, with 12 patients and a test split."""
+    monkeypatch.chdir(tmp_path)
+    names = sorted(x.name for x in write_pool(tmp_path / "photos").iterdir())
+    rows = [(x, f"p{n % 12}", "test" if n % 12 > 8 else "train") for n, x in enumerate(names)]
+    (tmp_path / "lists").mkdir()
+    write_rows(tmp_path / "lists/all.csv", [("file", "who", "part"), *rows])
+    flags = {"path_column": "file", "group_column": "who", "split_column": "part"}
+    return {x[0]: x[1:] for x in rows}, {**flags, "image_root": "photos"}
+
+
+def assert_groups_reach_the_fit(command, table, heading, source):
+    rows = rows_of(table)
+    assert [(x["who"], "train") for x in rows] == [source[Path(x[heading]).name] for x in rows]
+    words = shlex.split(command)
+    assert ipumae(*words[1:], *HEADS_ONLY) == 0
+    found = summary(Path(words[words.index("--output") + 1]))
+    assert f"form {len({x['who'] for x in rows})} groups" in found["grouping"]
+
+
+def test_labels_from_a_table_keep_its_groups_and_leave_its_test_split(listed):
+    source, flags = listed
+    for _ in range(2):  # A second start goes on with the table.
+        session, _ = opened("lists/all.csv", "labels.csv", **flags)
+        answer(session)
+    assert session.state()["images"] == 90 and len(rows_of("labels.csv")) == 40
+    command = next_fit(LabelSettings("lists/all.csv", weights="none"), flags, session.table)
+    assert_groups_reach_the_fit(command, "labels.csv", "file", source)
+
+
+def test_reviews_rows_keep_the_pools_groups_and_leave_its_test_split(listed, capsys):
+    source, flags = listed
+    words = [f"--{name}={x}" for name, x in flags.items()]
+    words += ["--unlabelled", "lists/all.csv", "--weights", "none", "--count", 30]
+    assert ipumae("review", *words) == 0
+    command = capsys.readouterr().out.partition("and run: ")[2].splitlines()[0]
+    table = "runs/review/label_next_all.csv"
+    filled = [{**x, "label": truth(x["path"])} for x in rows_of(table)]
+    write_rows(table, [filled[0], *(x.values() for x in filled)])
+    assert_groups_reach_the_fit(command, table, "path", source)

@@ -15,6 +15,7 @@ from support.weights import small
 
 from ipumae.core.backends.native.trainer import NativeTrainer
 from ipumae.core.training.checkpoint import Checkpoint
+from ipumae.core.training.compare import add_gains
 from ipumae.core.weights import load_weights, save_weights
 
 SMALL = ("--embed_dim", 16, "--depth", 1, "--num_heads", 2, "--patch_size", 16)
@@ -159,3 +160,12 @@ def test_a_signal_during_a_runs_last_save_stops_the_comparison(
     with pytest.raises(SystemExit, match="143"):
         compare(weights, data, tmp_path, "--seeds", 0, "--rates", 1e-3, "--labels", 8)
     assert len(list(tmp_path.glob("*/*/summary.json"))) == 1
+
+
+@pytest.mark.parametrize(("metric", "gain"), [("acc1", 2), ("rmse", -2)])
+def test_a_gain_is_positive_where_the_start_did_better(metric, gain):
+    shared = {"labels": 10, "metric": metric}
+    rows = [{**shared, "start": "random", "baseline": None, "values": [5, 6]}]
+    rows += [{**shared, "start": "mae", "baseline": "random", "values": [6, 9]}]
+    add_gains(rows)
+    assert rows[1]["gain"] == gain

@@ -138,8 +138,8 @@ class LabelTable:
 
     def _cells(self, row: Row) -> list[str]:
         cells = dict(row.cells)
-        if heading := self.headings.get("group"):
-            cells[heading] = cells.get(heading) or self.pool.groups.get(row.file, "")
+        if (heading := self.headings.get("group")) and not cells.get(heading):
+            cells[heading] = self.pool.groups.get(row.file, "")
         return [cells.get(name, "") for name in self.header]
 
     def _stamp_now(self) -> object:
@@ -219,8 +219,10 @@ class LabelTable:
         self.headings = {x: (roles[x] or [x])[0] for x in ("path", "label", "picked")}
         if roles["split"] and any(table.columns[roles["split"][0]]):
             self.headings["split"] = roles["split"][0]
-        if group := roles["group"][0] if roles["group"] else self.pool.headings.get("group"):
-            self.headings["group"] = group
+        if roles["group"]:
+            self.headings["group"] = roles["group"][0]
+        elif self.pool.groups:
+            self.headings["group"] = self.pool.headings["group"]
         self.header = list(dict.fromkeys([*table.columns, *self.headings.values()]))
         split = splitter(layout, bool(self.multi_label))
 

@@ -24,13 +24,19 @@ _CURVE_SHARES, _LEAST_CURVE_LABELS = (1 / 4, 1 / 2, 3 / 4, 1), 10
 
 
 class Learner:
-    """`labels` are those of the embedding's `rows`."""
+    """`labels` are those of the embedding's `rows`, and `declared` their groups in the data."""
 
     def __init__(
-        self, pool: Embedding, rows: np.ndarray, labels: np.ndarray, classes: Sequence[str]
+        self,
+        pool: Embedding,
+        rows: np.ndarray,
+        labels: np.ndarray,
+        classes: Sequence[str],
+        declared: np.ndarray | None = None,
     ) -> None:
         self.pool, self.rows, self.labels, self.classes = pool, rows, labels, tuple(classes)
         self.kind = kind_of(labels)
+        self.declared = copies.joined(rows if declared is None else declared)
         others = np.setdiff1d(np.flatnonzero(pool.is_readable), rows)[:_POOL_IMAGES]
         self.x = pool.x[np.r_[rows, others]]
         self.graph = neighbour_graph(self.x, pool.widths, len(self.x))
@@ -70,9 +76,9 @@ class Learner:
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
-        """Near copies stay in one fold, unless that leaves nothing to score."""
-        groups = copies.joined(self.pool.are_copies(self.rows, self.rows).argmax(1))
-        return groups if self.kind.can_be_judged(self.labels, groups) else np.arange(len(groups))
+        """A declared group stays in one fold. So do near copies, if that leaves any to score."""
+        groups = copies.joined(self.declared, self.pool.are_copies(self.rows, self.rows).argmax(1))
+        return groups if self.kind.can_be_judged(self.labels, groups) else self.declared
 
     def progress(self, is_random: np.ndarray) -> dict[str, Any] | None:
         """The score on the labels that were picked at random, as the labels grew."""

@@ -254,7 +254,9 @@ class Session:
         classes = sorted({name for row in rows for name in row.label or ()})
         marks = np.array([[name in (row.label or ()) for name in classes] for row in rows], np.int8)
         labels = marks if self.table.multi_label else marks.argmax(1)
-        return Learner(pool, np.array([self.ids[x.file] for x in rows]), labels, classes), rows
+        places = np.array([self.ids[x.file] for x in rows])
+        groups = np.array([self.table.group_of(x) or x.file for x in rows])
+        return Learner(pool, places, labels, classes, groups), rows
 
     def _spelling(self, name: str) -> str:
         name = composed(" ".join(name.split()))

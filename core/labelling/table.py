@@ -83,6 +83,12 @@ class LabelTable:
             found[row.file] = row
         return found
 
+    def group_of(self, row: Row) -> str:
+        """By the table, or else by the pool. Empty if it has none."""
+        if "group" in self.headings and row.cells.get(self.headings["group"]):
+            return row.cells[self.headings["group"]]
+        return self.pool.groups.get(row.file, "")
+
     def refresh(self) -> None:
         with self._locked():
             self._refresh()
@@ -138,8 +144,8 @@ class LabelTable:
 
     def _cells(self, row: Row) -> list[str]:
         cells = dict(row.cells)
-        if (heading := self.headings.get("group")) and not cells.get(heading):
-            cells[heading] = self.pool.groups.get(row.file, "")
+        if "group" in self.headings:
+            cells[self.headings["group"]] = self.group_of(row)
         return [cells.get(name, "") for name in self.header]
 
     def _stamp_now(self) -> object:

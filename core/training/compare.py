@@ -54,14 +54,14 @@ def starts_for(
     scratch_rates: tuple[float, ...],
 ) -> list[Start]:
     """Each of the weights, and a random start for each model that they and `request` give."""
-    random: dict[object, Start] = {}
+    random: dict[str, Start] = {}
     trained = []
     for reference in dict.fromkeys(references):
         with quietly():
             source = load_weights(reference)
         model = choose_spec(request, source.spec, None)
         spec = model.flat
-        shape = (model.backbone, model.preprocessing, spec.global_pool, spec.pool)
+        shape = repr((model.backbone, model.preprocessing, spec.global_pool, spec.pool))
         if shape not in random:
             name, folder = RANDOM, "random"
             if random:

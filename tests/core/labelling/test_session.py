@@ -1,5 +1,6 @@
 """Labelling without the page: the table is the truth, and `fit` scores it honestly."""
 
+import itertools
 import os
 import shlex
 import shutil
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import ipumae, summary
-from support.fits import HEADS_ONLY, fit, write_rows
+from support.fits import HEADS_ONLY, fit, save, write_rows
 from support.labelling import CLASSES, answer, opened, rows_of, truth, write_pool
 from support.small_runs import refusal
 
@@ -303,3 +304,19 @@ def test_reviews_rows_keep_the_pools_groups_and_leave_its_test_split(listed, cap
     filled = [{**x, "label": truth(x["path"])} for x in rows_of(table)]
     write_rows(table, [filled[0], *(x.values() for x in filled)])
     assert_groups_reach_the_fit(command, table, "path", source)
+
+
+def test_the_pages_score_keeps_each_group_in_one_fold(tmp_path):
+    """Each patient has a colour of its own, and a label that no other patient's predicts."""
+    rng, rows = np.random.default_rng(0), []
+    for patient, corner in enumerate(itertools.product((0, 1), repeat=3)):
+        for n in range(10):
+            pixels = rng.normal(80 + 100 * np.array(corner), 40, (16, 16, 3))
+            file = save(tmp_path / f"photos/{patient}_{n}.png", pixels)
+            rows.append((file, CLASSES[sum(corner) % 2], patient))
+    table = write_rows(tmp_path / "labels.csv", [("path", "label", "patient_id"), *rows])
+
+    def score(**flags):
+        return opened(tmp_path / "photos", table, **flags)[0].progress()["curve"][-1]["score"]
+
+    assert score() < 70 and score(group_column="none") > 90

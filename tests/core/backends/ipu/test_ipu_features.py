@@ -111,3 +111,11 @@ def test_fit_hands_one_ipu_from_run_to_run(dinov2, tmp_path, compiled, monkeypat
     fit(data, tmp_path / "fit", *flags, "--precision", "auto", "--cache_dir", tmp_path / "programs")
     runs = [summary(path.parent) for path in tmp_path.glob("fit/stages/*/summary.json")]
     assert {run["device"] for run in runs} == {"ipu"} and any((tmp_path / "programs").iterdir())
+
+
+def test_several_labels_compile_with_no_data(compiled, tmp_path):
+    flags = (
+        "--config tiny_finetune --device ipu --ipus 2 --accum_iter 4 --multi_label --nb_classes 3"
+    )
+    assert ipumae("finetune", *flags.split(), "--compile_only", "--output", tmp_path / "run") == 0
+    assert len(compiled) == 2  # Training and validation.

@@ -1,21 +1,26 @@
-"""The data sets of `few_labels.py`, and its draws. docs/benchmarks.md credits their makers."""
+"""The data sets of the few-label benchmarks, and their draws. docs/benchmarks.md credits them."""
 
 from __future__ import annotations
 
 import csv
 import importlib.util
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Callable, Dict
 
 import numpy as np
-from sklearn.model_selection import train_test_split
+from sklearn.model_selection import StratifiedGroupKFold, train_test_split
 
 IMAGES, TEST_IMAGES = 1200, 400
 #: In an uneven pool, the largest class has this many times the images of the smallest.
 IMBALANCE = 10
 REGRESSIONS = ("severity",)
+#: The sets that the methods were designed on, and those that shaped nothing.
+DESIGN_SETS = ("blood", "coffee", "elpv", "rsscn7", "trashnet", "cracks", "camera")
+FRESH_SETS = ("steel", "ultrasound")
+_CAMERA_CLASSES, _FRAMES_A_BURST = 10, 5
 
 Listing = Dict[Path, object]
 
@@ -24,9 +29,12 @@ Listing = Dict[Path, object]
 class Split:
     files: list[Path]
     labels: np.ndarray
+    #: The burst of each camera-trap frame. Other sets have no groups.
+    groups: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray) -> Split:
-        return Split([self.files[row] for row in rows], self.labels[rows])
+        groups = None if self.groups is None else self.groups[rows]
+        return Split([self.files[row] for row in rows], self.labels[rows], groups)
 
 
 def load(name: str, root: Path) -> tuple[Split, Split]:
@@ -35,9 +43,14 @@ def load(name: str, root: Path) -> tuple[Split, Split]:
     if not listing:
         raise SystemExit(f"There are no images of {name} under {root}: see docs/benchmarks.md.")
     files = sorted(listing)
-    whole = Split(files, np.array([listing[file] for file in files]))
+    bursts = np.array([_burst(file) for file in files]) if name == "camera" else None
+    whole = Split(files, np.array([listing[file] for file in files]), bursts)
     whole = whole[np.random.default_rng(0).permutation(len(files))[:IMAGES]]
     rows = np.arange(len(whole.files))
+    if whole.groups is not None:
+        thirds = StratifiedGroupKFold(IMAGES // TEST_IMAGES, shuffle=True, random_state=1)
+        train, test = next(thirds.split(rows, whole.labels, whole.groups))
+        return whole[train], whole[test]
     strata = whole.labels > 0.5 if name in REGRESSIONS else whole.labels
     train, test = train_test_split(
         rows, test_size=len(rows) * TEST_IMAGES // IMAGES, stratify=strata, random_state=1
@@ -75,6 +88,34 @@ def _coffee(root: Path) -> Listing:
     return {folder / "leaf" / f"{x['id']}.jpg": f"stress {x['predominant_stress']}" for x in rows}
 
 
+def _cracks(root: Path) -> Listing:
+    """A part is cracked if its label file marks anything."""
+    folder = root.resolve() / "KolektorSDD_Yolov8_Datasets/Datasets"
+    marks = [x for x in folder.glob("labels/*/*.txt") if x.stat().st_size]
+    cracked = {(x.parent.name, x.stem) for x in marks}
+    images = folder.glob("images/*/*.jpg")
+    return {x: "defect" if (x.parent.name, x.stem) in cracked else "good" for x in images}
+
+
+def _camera(root: Path) -> Listing:
+    """The frames of its largest classes."""
+    folder = root.resolve() / "MLWIC_examples"
+    if not folder.is_dir():
+        return {}
+    rows = list(csv.reader((folder / "image_labels.csv").read_text().splitlines()))
+    largest = dict(Counter(number for _, number in rows).most_common(_CAMERA_CLASSES))
+    return {folder / "images" / name: f"class {n}" for name, n in rows if n in largest}
+
+
+def _burst(frame: Path) -> int:
+    return int(frame.stem.rpartition("_")[2]) // _FRAMES_A_BURST
+
+
+def _steel(root: Path) -> Listing:
+    images = root.resolve().glob("NEU-DET-Steel-Surface-Defect-Detection/IMAGES/*.jpg")
+    return {x: x.stem.rpartition("_")[0] for x in images}
+
+
 def solar_cells() -> dict[Path, float]:
     """Each image's probability of a defect."""
     package = importlib.util.find_spec("elpv_dataset")
@@ -92,5 +133,9 @@ SETS: dict[str, Callable[[Path], Listing]] = {
     "elpv": lambda _: {x: "defect" if p > 0.5 else "clear" for x, p in solar_cells().items()},
     "rsscn7": partial(_class_folders, "RSSCN7"),
     "trashnet": partial(_class_folders, "Trash-Classification-/dataset-resized"),
+    "cracks": _cracks,
+    "camera": _camera,
+    "steel": _steel,
+    "ultrasound": partial(_class_folders, "BMI702_project/Dataset_BUSI_with_GT"),
     "severity": lambda _: dict(solar_cells()),
 }

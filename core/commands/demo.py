@@ -83,7 +83,7 @@ def main(argv: list[str]) -> int:
     }
     write_json(folder / "summary.json", {"format_version": DEMO_VERSION, **scores})
     titles = (
-        "Logistic regression on the pixels",
+        "Ridge regression on the pixels",
         "A ViT from a random start",
         "The same ViT, pre-trained as an MAE",
         f"What fit chose: {best['leaderboard'][0]['title']}",

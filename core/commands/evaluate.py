@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Optional, Tuple
 
 from ...util.config.fields import fields_of, setting
 from ...util.config.flags import typed_flags
+from ...util.config.operating_point import THRESHOLD_HELP, read_thresholds
 from ...util.config.request import request_from
 from ...util.config.settings import SOURCES, WEIGHTS, Settings
 from ..training import preflight
@@ -28,6 +30,7 @@ class EvaluateSettings:
         required=True,
     )
     output: str = setting("runs/eval", "the folder for the scores and the report")
+    threshold: Optional[Tuple[str, ...]] = setting(None, THRESHOLD_HELP, repeats=True)
 
 
 def main(argv: list[str]) -> int:
@@ -37,10 +40,11 @@ def main(argv: list[str]) -> int:
     given = typed_flags(
         fields, argv, "evaluate", "Score weights on labelled images, with a report."
     )
+    threshold = read_thresholds(given.pop("threshold", None))
     given = {
         "output": EvaluateSettings.output,
         "eval": True,
         "resume": given.pop("weights"),
         **given,
     }
-    return preflight.run(request_from("finetune", given))
+    return preflight.run(request_from("finetune", given), threshold=threshold)

@@ -7,18 +7,16 @@ import time
 from ...util.config.fields import fields_of
 from ...util.config.fitting import DATA_FLAGS, DEVICE_FLAGS
 from ...util.config.flags import typed_flags
-from ...util.config.labelling import LabelSettings
+from ...util.config.labelling import NOT_FOR_LABELLING, LabelSettings
 from ...util.config.paths import check_exists
 from ...util.config.request import request_from
 from ...util.config.rules import consistent
 from ...util.config.settings import Settings
 
-_NOT_FOR_LABELLING = ("seed", "regression", "ignore_labels", "label_separator")
-
 
 def main(argv: list[str]) -> int:
     began, own = time.monotonic(), fields_of(LabelSettings)
-    names = (x for x in (*DATA_FLAGS, *DEVICE_FLAGS) if x not in _NOT_FOR_LABELLING)
+    names = (x for x in (*DATA_FLAGS, *DEVICE_FLAGS) if x not in NOT_FOR_LABELLING)
     fields = [*own.values(), *(fields_of(Settings)[name] for name in names)]
     description = "Label the images that teach a model most, in the browser."
     given = typed_flags(fields, argv, "label", description)

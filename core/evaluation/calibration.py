@@ -5,15 +5,23 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize_scalar
+from scipy.optimize import minimize
+from scipy.special import expit, logit
 
+from ...util.config.spec import Thresholds
 from ..label_kinds import kind_of
 from ..label_kinds.scoring import probabilities
+from .intervals import lower_bound
 
 _LOG_TEMPERATURES = (-2.1, 2.8)
-_THRESHOLDS = np.linspace(0.02, 0.98, 97)
+#: The precisions of the priors: of the log temperature, and of the bias between two classes.
+_TEMPERATURE_PENALTY, _BIAS_PENALTY = 4.0, 0.25
+_RARE = np.array([0.001, 0.002, 0.005, 0.01])
+_THRESHOLDS = np.r_[_RARE, np.linspace(0.02, 0.98, 97), 1 - _RARE[::-1]]
 #: A threshold leaves one half only for more than this gain.
 _NEGLIGIBLE = 0.002
+#: Nearer to 0 or 1, a float32 probability is mostly rounding.
+_LEAST_CHANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -21,33 +29,42 @@ class Calibration:
     temperature: float = 1.0
     #: Added to each class's logit, after the division.
     offsets: np.ndarray | float = 0.0
-    thresholds: tuple[float, ...] | None = None
+    thresholds: Thresholds = None
 
     def __call__(self, outputs: np.ndarray) -> np.ndarray:
         return outputs / self.temperature + self.offsets
 
 
-def temperature(
-    logits: np.ndarray, labels: np.ndarray, offsets: np.ndarray | float, weights: np.ndarray
-) -> float:
-    """The divisor of the logits with the least log loss.
+def calibrate(logits: np.ndarray, labels: np.ndarray, offsets: np.ndarray | float) -> Calibration:
+    """The temperature, and each class's bias beyond `offsets`, with the least log loss.
 
-    As in Platt scaling the labels are doubted a little, so that a few images that are all right
-    do not make the model certain.
+    Held-out outputs of a rare class shrink towards the common ones, which no temperature can mend.
+    The more classes there are, the more their biases would only follow noise. As in Platt scaling
+    the labels are doubted a little, so that a few images that are all right give no certainty.
     """
-    kind = kind_of(labels)
+    kind, (count, classes) = kind_of(labels), logits.shape
     if not kind.has_probabilities:
-        return 1.0
+        return Calibration()
+    doubt = 1 / (count + 2)
+    if kind.is_exclusive:
+        targets = (1 - doubt) * kind.targets(labels, classes) + doubt / classes
+        is_known, choices = np.ones((count, 1), bool), np.ones(count)
+        bias_penalty = _BIAS_PENALTY * classes**2 / 2
+    else:
+        targets, is_known = np.clip(labels, doubt, 1 - doubt), labels >= 0
+        choices, bias_penalty = is_known.sum(1), _BIAS_PENALTY
+    penalties = np.r_[_TEMPERATURE_PENALTY, np.full(classes, bias_penalty)]
 
-    def loss(power: float) -> float:
-        return weights @ kind.losses(
-            logits / np.exp(power) + offsets, labels, 1 / (len(labels) + 2)
-        )
+    def loss_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled = logits / np.exp(values[0])
+        outputs = scaled + offsets + values[1:]
+        errors = (kind.beliefs(outputs) - targets) * is_known
+        loss = choices @ kind.losses(outputs, labels, doubt) + penalties @ np.square(values) / 2
+        return loss, np.r_[-(errors * scaled).sum(), errors.sum(0)] + penalties * values
 
-    found = minimize_scalar(
-        loss, bounds=_LOG_TEMPERATURES, method="bounded", options={"xatol": 0.01}
-    )
-    return float(np.exp(found.x))
+    bounds = [_LOG_TEMPERATURES, *[(None, None)] * classes]
+    found = minimize(loss_and_gradient, np.zeros(1 + classes), jac=True, bounds=bounds).x
+    return Calibration(float(np.exp(found[0])), found[1:])
 
 
 def likely_shares(counts: np.ndarray) -> np.ndarray:
@@ -58,7 +75,7 @@ def likely_shares(counts: np.ndarray) -> np.ndarray:
     return (even + kept * (counts - even)) / counts.sum()
 
 
-def thresholds(logits: np.ndarray, several: bool, metric: str | None) -> tuple[float, ...] | None:
+def metric_thresholds(logits: np.ndarray, several: bool, metric: str | None) -> Thresholds:
     """A threshold for each of several labels, or for the second of two classes.
 
     Each maximises the score that the calibrated probabilities expect, which is far steadier than
@@ -83,12 +100,16 @@ def _threshold(p: np.ndarray, several: bool, metric: str | None) -> float:
         if not several:
             expected = (expected + 2 * rejections / ((~given).sum(1) + negatives)) / 2
     good = _THRESHOLDS[expected >= expected.max() - _NEGLIGIBLE]
-    return round(float(good[np.abs(good - 0.5).argmin()]), 2)
+    return round(float(good[np.abs(good - 0.5).argmin()]), 3)
 
 
-def decided(logits: np.ndarray, least: tuple[float, ...] | None, several: bool) -> np.ndarray:
-    """The logits, shifted so that the usual decision is the one at these thresholds."""
-    if least is None:
-        return logits
-    shifts = np.log(least) - np.log1p(-np.array(least))
-    return logits - (shifts if several else np.append(0.0, shifts))
+def catching(chances: np.ndarray, is_member: np.ndarray, share: float, usual: float) -> float:
+    """The threshold that `share` of a class's new images reach, from held-out probabilities.
+
+    Above the `usual` one, it is only as high as it takes to spare a false alarm.
+    """
+    odds = logit(chances.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE))
+    bound = lower_bound(odds[is_member], share)
+    spared = odds[~is_member & (odds < bound)]
+    needed = max(logit(usual), np.nextafter(spared.max(initial=-np.inf), np.inf))
+    return float(np.clip(expit(min(bound, needed)), _LEAST_CHANCE, 1 - _LEAST_CHANCE))

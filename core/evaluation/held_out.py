@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any, Sequence
+from dataclasses import dataclass, field
+from typing import Mapping, Sequence
 
 import numpy as np
 
+from ...util.config.operating_point import thresholds_with
+from ...util.config.spec import Thresholds
 from ...util.data.batches.batch_fields import are_known
 from ...util.errors import UserError
 from ..label_kinds import kind_of
 from ..label_kinds.kind import LabelKind
 from ..label_kinds.scoring import Scores, wilson
-from . import calibration
-from .calibration import Calibration
+from .calibration import Calibration, calibrate, catching, likely_shares, metric_thresholds
+from .intervals import share_interval
 from .scores import LOWER_IS_BETTER, score
 
 _RESAMPLES, _LEAST_RESAMPLES, _VALUES_TO_RESAMPLE = 200, 20, 1 << 24
@@ -33,13 +35,17 @@ class Verdict:
     interval: tuple[float, float] | None
     calibration: Calibration
     scores: Scores
-    #: The scored images, and their outputs, shifted so that the usual decision is the model's.
+    #: The scored images.
     rows: np.ndarray
-    decided: np.ndarray
-    #: The images that models are compared on, which include those that a model picked; and their
-    #: log losses or squared errors, weighted as the metric weighs their classes.
+    #: The images that models are compared on, which include those that a model picked; their
+    #: calibrated outputs; and their log losses or squared errors, weighted as the metric weighs
+    #: their classes.
     compared: np.ndarray
+    outputs: np.ndarray
     losses: np.ndarray
+
+    def outputs_of(self, rows: np.ndarray) -> np.ndarray:
+        return self.outputs[np.searchsorted(self.compared, rows)]
 
     @property
     def loss(self) -> float:
@@ -75,6 +81,8 @@ class Judge:
     is_random: np.ndarray | None = None
     #: Each class's count among those, where `counts` is no fair sample.
     random_counts: np.ndarray | None = None
+    #: By class, the percentage of its images that must get that answer.
+    catch: Mapping[int, float] = field(default_factory=dict)
 
     @property
     def metric(self) -> str:
@@ -94,45 +102,81 @@ class Judge:
 
         `is_balanced` says that the outputs take the classes to be equally common.
         """
-        rows = np.flatnonzero(are_known(self.labels) & np.isfinite(outputs).all(1))
-        if not len(rows):
+        compared = np.flatnonzero(are_known(self.labels) & np.isfinite(outputs).all(1))
+        if not len(compared):
             return None
-        several, evenness = self.kind.multi_label, _EVENNESS.get(self.asked or "", _HALF_WAY)
+        outputs, labels, weights = outputs[compared], self.labels[compared], np.ones(len(compared))
+        fitted = given or self.calibration(outputs, labels, is_balanced)
+        outputs = fitted(outputs)
+        if self.kind.is_exclusive:
+            weights = np.bincount(labels)[labels] ** -self._evenness
+            weights /= weights.mean()
+        weighed = outputs + self.rare_offsets - self._evenness * self._log_shares
+        losses = weights * self.kind.losses(weighed, labels)
 
-        def calibrated(rows: np.ndarray) -> tuple[Calibration, np.ndarray]:
-            labels, weights = self.labels[rows], np.ones(len(rows))
-            if self.kind.is_exclusive:
-                weights = np.bincount(labels)[labels] ** -evenness
-                weights /= weights.mean()
-            offsets = self._offsets(is_balanced, evenness)
-            fitted = given or Calibration(
-                calibration.temperature(outputs[rows], labels, offsets, weights), offsets
-            )
-            return fitted, weights * self.kind.losses(fitted(outputs[rows]), labels)
+        is_scored = np.ones(len(compared), bool)
+        if self.is_random is not None and self.is_random[compared].any():
+            is_scored = self.is_random[compared]
+        if not given and self.kind.has_probabilities and np.ptp(outputs, axis=0).any():
+            least = self._thresholds(outputs, labels, is_scored)
+            fitted = dataclasses.replace(fitted, thresholds=least)
+        rows = compared[is_scored]
+        scores = self.scores(outputs[is_scored], rows, fitted.thresholds)
+        found = Verdict(
+            scores.summary[self.metric], None, fitted, scores, rows, compared, outputs, losses
+        )
+        return dataclasses.replace(found, interval=self._interval(found))
 
-        compared, (fitted, losses) = rows, calibrated(rows)
-        if self.is_random is not None and self.is_random[rows].any():
-            rows = rows[self.is_random[rows]]
-            fitted = calibrated(rows)[0]
-        outputs = outputs[rows]
-        if not given and (several or len(self.classes) == 2):  # Here a threshold serves the metric.
-            fitted = dataclasses.replace(fitted, offsets=self._offsets(is_balanced, 0))
-            if np.ptp(outputs, axis=0).any():
-                least = calibration.thresholds(fitted(outputs), several, self.asked)
-                fitted = dataclasses.replace(fitted, thresholds=least)
-        decided = calibration.decided(fitted(outputs), fitted.thresholds, several)
-        scores = self._scores(fitted(outputs), rows, fitted.thresholds)
-        value = scores.summary[self.metric]
-        interval = None if value is None else self._interval(decided, rows, value)
-        return Verdict(value, interval, fitted, scores, rows, decided, compared, losses)
+    @property
+    def _evenness(self) -> float:
+        return _EVENNESS.get(self.asked or "", _HALF_WAY)
 
-    def _offsets(self, is_balanced: bool, evenness: float) -> np.ndarray | float:
+    @property
+    def _log_shares(self) -> np.ndarray | float:
+        """How much commoner than the average each class is."""
         if not self.kind.is_exclusive:
             return 0.0
+        return _log_shares(self.counts if self.random_counts is None else self.random_counts)
+
+    @property
+    def _has_thresholds(self) -> bool:
+        """If so, those serve the metric, and the probabilities stay true to the classes' shares."""
+        return self.kind.multi_label or len(self.classes) == 2
+
+    @property
+    def rare_offsets(self) -> np.ndarray | float:
+        """Added to calibrated outputs, they undo the favour that the metric does rare classes."""
+        return 0.0 if self._has_thresholds else self._evenness * self._log_shares
+
+    def calibration(
+        self, outputs: np.ndarray, labels: np.ndarray, is_balanced: bool
+    ) -> Calibration:
+        if not self.kind.is_exclusive:
+            return calibrate(outputs, labels, 0.0)
         counts = self.counts + 0.5
         learnt = 0.0 if is_balanced else np.log(counts / counts.mean())
-        fair = counts if self.random_counts is None else self.random_counts + 0.5
-        return (1 - evenness) * np.log(len(fair) * calibration.likely_shares(fair)) - learnt
+        here = self._log_shares
+        if self.is_random is None:  # A validation split may have shares of its own.
+            here = _log_shares(np.bincount(labels, minlength=len(counts)))
+        found = calibrate(outputs, labels, here - learnt)
+        offsets = found.offsets + self._log_shares - self.rare_offsets - learnt
+        return dataclasses.replace(found, offsets=offsets)
+
+    def _thresholds(
+        self, outputs: np.ndarray, labels: np.ndarray, is_scored: np.ndarray
+    ) -> Thresholds:
+        several, count = self.kind.multi_label, len(self.classes)
+        usual = metric_thresholds(outputs[is_scored], several, self.asked)
+        chances, truth = self.kind.beliefs(outputs), self.kind.targets(labels, count) == 1
+        by_class = usual if several else (1 - usual[0], usual[0]) if usual else None  # type: ignore[operator]
+        caught = {
+            n: catching(
+                chances[:, n], truth[:, n], percent / 100, (by_class and by_class[n]) or 1 / count
+            )
+            for n, percent in self.catch.items()
+            if truth[:, n].sum() > 1
+        }
+        return thresholds_with(usual, caught, count, several)
 
     def lead(self, first: Verdict, second: Verdict) -> tuple[float, int]:
         """By how many standard errors `first` has the lower loss, and on how many shared images."""
@@ -152,19 +196,18 @@ class Judge:
         (Tsamardinos et al., 2018).
         """
         rows = winner.rows
-        field = [winner, *(x for x in rivals if np.isin(winner.compared, x.compared).all())]
-        if len(field) == 1 or winner.score is None or winner.interval is None:
+        entrants = [winner, *(x for x in rivals if np.isin(winner.compared, x.compared).all())]
+        if len(entrants) == 1 or winner.score is None or winner.interval is None:
             return winner
-        places = [np.searchsorted(x.rows, rows) for x in field]
-        losses = np.stack([x.losses[np.searchsorted(x.compared, rows)] for x in field])
-        others = np.array([_loss_beside(x, winner) for x in field])
+        losses = np.stack([x.losses[np.searchsorted(x.compared, rows)] for x in entrants])
+        others = np.array([_loss_beside(x, winner) for x in entrants])
         changes = []
-        for draw in self._resamples(rows, winner.decided.size):
+        for draw in self._resamples(rows, len(rows) * len(self.classes)):
             pick = (losses[:, draw].sum(1) + others).argmin()
             rest = np.setdiff1d(range(len(rows)), draw)
             if pick and len(rest):
-                theirs = self._value(field[pick].decided[places[pick][rest]], rows[rest])
-                changes.append(theirs - self._value(winner.decided[rest], rows[rest]))
+                theirs, ours = (self._value(x, rows[rest]) for x in (entrants[pick], winner))
+                changes.append(theirs - ours)
             else:
                 changes.append(0.0)
         change = float(np.nanmean([0.0, *changes]))
@@ -175,7 +218,7 @@ class Judge:
             interval = (low + change, high)
         return dataclasses.replace(winner, score=winner.score + change, interval=interval)
 
-    def _scores(self, outputs: np.ndarray, rows: np.ndarray, thresholds: Any = None) -> Scores:
+    def scores(self, outputs: np.ndarray, rows: np.ndarray, thresholds: Thresholds) -> Scores:
         excluded = None if self.excluded is None else self.excluded[rows]
         return score(
             outputs, self.labels[rows], self.classes, excluded=excluded, thresholds=thresholds
@@ -189,24 +232,45 @@ class Judge:
         times = np.random.default_rng(0).multinomial(len(names), chances, count)
         return [np.repeat(np.arange(len(rows)), each[member]) for each in times]
 
-    def _value(self, decided: np.ndarray, rows: np.ndarray) -> float:
-        """The metric, or NaN. The two usual ones take a short cut."""
-        labels = self.labels[rows]
+    def _value(self, verdict: Verdict, rows: np.ndarray) -> float:
+        """The metric on some of its images, or NaN. The two usual ones take a short cut."""
+        labels, outputs = self.labels[rows], verdict.outputs_of(rows)
+        thresholds = verdict.calibration.thresholds
         is_plain = self.kind.is_exclusive and self.excluded is None
         if is_plain and self.metric in ("acc1", "balanced_acc"):
             weights = None if self.metric == "acc1" else 1 / np.bincount(labels)[labels]
-            return 100 * float(np.average(decided.argmax(1) == labels, weights=weights))
-        value = self._scores(decided, rows).summary[self.metric]
+            is_right = self.kind.answers(outputs, thresholds) == labels
+            return 100 * float(np.average(is_right, weights=weights))
+        value = self.scores(outputs, rows, thresholds).summary[self.metric]
         return np.nan if value is None else value
 
-    def _interval(
-        self, decided: np.ndarray, rows: np.ndarray, value: float
-    ) -> tuple[float, float] | None:
-        values = [self._value(decided[x], rows[x]) for x in self._resamples(rows, decided.size)]
+    def _interval(self, verdict: Verdict) -> tuple[float, float] | None:
+        rows, value = verdict.rows, verdict.score
+        if value is None:
+            return None
+        draws = self._resamples(rows, len(rows) * len(self.classes))
+        values = [self._value(verdict, rows[x]) for x in draws]
         if not np.isfinite(values).any():
             return None
         ends = [value, *np.nanpercentile(values, (2.5, 97.5))]
         if self.kind.has_probabilities:  # With no mistake, the bootstrap sees no doubt.
             count = len(set(self.groups[rows]))
             ends += wilson(value / 100 * count, count)
+        if self.kind.is_exclusive and self.metric in ("balanced_acc", "macro_f1"):
+            return self._over_classes(rows, value, ends)
         return float(min(ends)), float(max(ends))
+
+    def _over_classes(
+        self, rows: np.ndarray, value: float, ends: list[float]
+    ) -> tuple[float, float]:
+        """A mean over classes is as unsure as its smallest, and one with no image is unknown."""
+        pairs = np.unique(np.c_[self.labels[rows], self.groups[rows]], axis=0)
+        sizes: np.ndarray = np.unique(pairs[:, 0], return_counts=True)[1]
+        worth = len(sizes) ** 2 / (1 / sizes).sum()
+        ends = [*ends, *share_interval(value / 100 * worth, worth)]
+        scored = len(sizes) / max(len(sizes), np.count_nonzero(self.counts))
+        return float(scored * min(ends)), float(scored * max(ends) + 100 * (1 - scored))
+
+
+def _log_shares(counts: np.ndarray) -> np.ndarray:
+    return np.log(len(counts) * likely_shares(counts + 0.5))

@@ -14,6 +14,7 @@ from ...util.data.splitting import hold_out, take_labels
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ..backends.protocol import Tensors
+from .ridge import Ridge
 from .runner import Runner
 from .scores import score
 
@@ -46,11 +47,10 @@ class RidgeProbe:
 def ridge_logits(
     known: np.ndarray, labels: np.ndarray, unseen: np.ndarray, classes: int
 ) -> np.ndarray:
-    from sklearn.linear_model import Ridge
-
     mean, std = known.mean(0), known.std(0) + 1e-6
-    ridge = Ridge(_PENALTY * len(known)).fit((known - mean) / std, np.eye(classes)[labels])
-    return ridge.predict((unseen - mean) / std).astype(np.float32)
+    ridge = Ridge((known - mean) / std, np.ones(len(known)), intercept=True)
+    head = ridge.solve(np.eye(classes)[labels], _PENALTY * len(known))
+    return head((unseen - mean) / std).astype(np.float32)
 
 
 def _probe_data(path: str, choices: Choices, seed: int) -> DataSet:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...util.config.settings import Settings
-from ...util.config.spec import ModelSpec
+from ...util.config.spec import ModelSpec, Thresholds
 from ...util.data.codecs.picture import BadImage
 from ...util.data.images.reader import Reader
 from ...util.data.samples import Samples
@@ -35,8 +35,12 @@ log = logging.getLogger("ipumae")
 
 
 class Scorer:
-    def __init__(self, runner: Runner, classes: tuple[str, ...], s: Settings) -> None:
+    def __init__(
+        self, runner: Runner, classes: tuple[str, ...], s: Settings, thresholds: Thresholds = None
+    ) -> None:
+        """`thresholds` stand in for the network's own."""
         self.runner, self.classes, self.spec = runner, classes, runner.program.network.spec
+        self.thresholds = thresholds or self.spec.classifier.thresholds
         self.metric, self.top_k = s.best_metric, tuple(sorted({1, 5, *s.top_k}))
         too_many = [k for k in s.top_k if k >= len(self.classes) and k not in (1, 5)]
         if too_many:
@@ -76,7 +80,7 @@ class Scorer:
         return Scored(self, samples, rows.indices, scores, rows.unreadable)
 
     def _task(self, samples: Samples) -> Task:
-        labels, thresholds = np.asarray(samples.labels), self.spec.classifier.thresholds
+        labels, thresholds = np.asarray(samples.labels), self.thresholds
         return Task(labels, self.classes, self.top_k, self.parents, samples.excluded, thresholds)
 
 
@@ -104,6 +108,7 @@ class Scored:
         scorer = self.scorer
         reader, device = scorer.runner.reader, scorer.runner.backend.torch_device
         shown = details(self.scores, self.split, reader, scorer.spec, weights, device)
+        shown["classes"] = scorer.classes
         return {"split": split, "step": step, **shown, "unreadable": self.unreadable}
 
     def warn_of_doubts(self, title: str) -> None:
@@ -148,7 +153,8 @@ def details(
         shown[-1]["picture"] = thumbnail(image)
         if weights and number < min(maps, _MOST_HEATMAPS):
             named = mistake["label" if mistake["predicted"] is None else "predicted"]
-            mapped.append((shown[-1], image, 0 if spec.regression else named))
+            if spec.regression or named < len(spec.classes):
+                mapped.append((shown[-1], image, 0 if spec.regression else named))
     if mapped:
         entries, images, outputs = zip(*mapped)
         heats = heatmaps(build(spec, weights).to(device), np.stack(images), outputs)

@@ -9,6 +9,7 @@ from typing import Iterable, Mapping, Sequence
 import numpy as np
 from scipy.special import stdtrit
 
+from ...util.config.spec import Thresholds
 from ..label_kinds import kind_of
 from ..label_kinds.ranking import Gather
 from ..label_kinds.scoring import Batches, Scores, Task, slices
@@ -24,7 +25,7 @@ def score(
     top_k: Sequence[int] = (1, 5),
     parents: Mapping[str, str] | None = None,
     excluded: np.ndarray | None = None,
-    thresholds: Sequence[float] | None = None,
+    thresholds: Thresholds = None,
 ) -> Scores:
     """Score logits [N, C] against class indices [N], or against 0/1 labels [N, C].
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Callable, Sequence
+from typing import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ...util.config.spec import Preprocessing
 from ...util.data.batches.batch_fields import are_known
 from ...util.data.dataset import DataSet
-from ...util.data.digests import digests
+from ...util.data.digests import UNREADABLE, digests
 from ...util.data.labels import class_counts
 from ...util.data.samples import Samples
 from ...util.data.splitting import label_order, strata_of
@@ -21,8 +22,8 @@ from ..evaluation import copies
 from ..evaluation.held_out import LEAST_RANDOM, Judge
 from ..label_kinds import kind_of
 from ..label_kinds.one_class import groups_of_each_class
-from .probe import deal_folds
-from .thumbnails import thumbnails
+from .folds import Fold, folds_of
+from .thumbnails import stored_pixel_digests, thumbnails
 
 #: A smaller validation split tells less than cross-validation of the training images does.
 LEAST_OWN_VAL = 100
@@ -62,6 +63,16 @@ class Images:
     def labels(self) -> np.ndarray:
         return np.asarray(self.samples.labels)
 
+    @functools.cached_property
+    def pixel_digests(self) -> np.ndarray:
+        return stored_pixel_digests(self.samples, self.digests)
+
+    def are_among(self, known: np.ndarray, by_pixels: bool = True) -> np.ndarray:
+        """bool: those that have one of these digests, of the file or of its pixels."""
+        known = known[known != UNREADABLE]
+        is_among = np.isin(self.digests, known)
+        return is_among | np.isin(self.pixel_digests, known) if by_pixels else is_among
+
     def new_beside(self, others: Sequence[Images]) -> Images:
         """Each image once, and none that the others have."""
         is_first = np.isin(np.arange(len(self)), np.unique(self.digests, return_index=True)[1])
@@ -81,9 +92,11 @@ class Evidence:
         seed: int = 0,
         seconds: float = math.inf,
         least: int = 0,
+        catch: Mapping[int, float] | None = None,
     ) -> None:
         """Looking at the training images ends after `seconds`, and `least` of them."""
         self.data, self.note, self.metric, self.seed = data, note, metric, seed
+        self.catch = catch or {}
         self.splits, self.pixels, self.unreadable = dict(splits), {}, []
         for name, images in splits.items():
             small = thumbnails(images.samples, images.digests, fed, seconds, max(least, self.least))
@@ -136,23 +149,21 @@ class Evidence:
         return train.places[is_conflict]
 
     def _find_groups(self) -> dict[str, np.ndarray]:
-        parts, count = list(self.splits.values()), len(self.train)
-        labels = np.concatenate([x.labels for x in parts])
-        declared = np.arange(len(labels))
-        if self.train.samples.groups is not None:
-            declared = np.concatenate([np.asarray(x.samples.groups) for x in parts])
-        names = copies.by_name([name for x in parts for name in x.samples.names])
-        certain = copies.joined(declared, names, np.concatenate([x.digests for x in parts]))
-        alike = copies.near_copies(np.concatenate(list(self.pixels.values())), labels)
-        groups = copies.joined(certain, alike)
-        if not kind_of(labels).can_be_judged(labels[:count], groups[:count]):
+        """The training images' groups come from those alone. Any other image joins one of them, or
+        has a group that none of them has.
+        """
+        train, labels, count = self.train, self.train.labels, len(self.train)
+        declared, certain = _certain_groups([train])
+        groups = copies.joined(certain, copies.near_copies(self.pixels["train"], labels))
+        joins_alike = kind_of(labels).can_be_judged(labels, groups)
+        if not joins_alike:
             groups = certain
-            if kind_of(labels).can_be_judged(labels[:count], groups[:count]):
+            if kind_of(labels).can_be_judged(labels, groups):
                 self.note(
                     "The images of a class are all near copies of each other. So the score holds "
                     "only for new images that are as much alike."
                 )
-        before, after = (len(np.unique(x[:count])) for x in (declared, groups))
+        before, after = (len(np.unique(x)) for x in (declared, groups))
         self.has_copies = after < before
         #: What the page says of the groups, if there are any.
         self.grouping = (
@@ -167,7 +178,19 @@ class Evidence:
                 + ". Each group stays in one fold."
             )
         )
-        return dict(zip(self.splits, np.split(groups, np.cumsum([len(x) for x in parts]))))
+        others = (name for name in self.splits if name != "train")
+        return {"train": groups, **{x: self._beside(groups, x, joins_alike) for x in others}}
+
+    def _beside(self, train_groups: np.ndarray, name: str, joins_alike: bool) -> np.ndarray:
+        parts, count = [self.train, self.splits[name]], len(self.train)
+        together = _certain_groups(parts)[1]
+        if joins_alike:
+            pixels = np.concatenate([self.pixels["train"], self.pixels[name]])
+            alike = copies.near_copies(pixels, np.concatenate([x.labels for x in parts]))
+            together = copies.joined(together, alike)
+        numbers = count + np.arange(len(together))
+        numbers[together[:count]] = train_groups
+        return numbers[together[count:]]
 
     def _leave_out_leaks(self, name: str) -> None:
         groups, images = self.groups[name], self.splits[name]
@@ -199,6 +222,7 @@ class Evidence:
             if chosen is not None and LEAST_RANDOM <= (~chosen).sum() < len(chosen)
             else None,
             self.shares,
+            self.catch,
         )
 
     def small_classes(self) -> np.ndarray:
@@ -243,24 +267,20 @@ class Folds:
                 "with `ipumae label`."
             )
 
-    def parts(self, usable: np.ndarray, most: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    def parts(self, usable: np.ndarray, most: int) -> list[Fold]:
         """The folds, as pairs of `usable` training rows and of the judge's rows to score.
 
         Many labels need few folds, since only some of them are scored.
         """
         if self.split == "val":
-            return [(np.flatnonzero(usable), np.arange(len(self.rows)))]
-        groups, scored = self.evidence.groups["train"], np.flatnonzero(usable[self.rows])
-        own = self.judge.groups[scored]
-        share = (np.isin(groups, own) & usable).sum() / usable.sum()
+            return [Fold(np.flatnonzero(usable), np.arange(len(self.rows)))]
+        groups, scored = self.evidence.groups["train"], self.rows[usable[self.rows]]
+        share = (np.isin(groups, groups[scored]) & usable).sum() / usable.sum()
         count = most if share > 0.9 else min(most, math.ceil(share / _HELD_OUT - 0.05))
-        strata = strata_of(self.scored.samples.subset(scored))
-        folds = deal_folds(strata, own, max(1, count), self.evidence.seed)
-        found = (
-            (np.flatnonzero(usable & ~np.isin(groups, own[folds == n])), scored[folds == n])
-            for n in np.unique(folds)
-        )
-        return [(rows, scored) for rows, scored in found if len(rows)]
+        strata = np.zeros(len(groups), int)
+        strata[scored] = strata_of(self.evidence.train.samples.subset(scored))
+        folds = folds_of(strata, groups, max(1, count), self.evidence.seed, scored, usable)
+        return [Fold(x.learnt, np.searchsorted(self.rows, x.scored)) for x in folds]
 
     def basis(self, done: int, parts: Sequence[object]) -> str:
         """What a score rests on."""
@@ -270,6 +290,15 @@ class Folds:
         if done == len(parts):
             basis = "held-out training images" if done == 1 else f"{done}-fold cross-validation"
         return basis + (" of the random picks" if self.judge.is_random is not None else "")
+
+
+def _certain_groups(parts: Sequence[Images]) -> tuple[np.ndarray, np.ndarray]:
+    """The groups that the data declares; and those joined by identical files and by variants."""
+    declared = np.arange(sum(map(len, parts)))
+    if parts[0].samples.groups is not None:
+        declared = np.concatenate([np.asarray(x.samples.groups) for x in parts])
+    names = copies.by_name([name for x in parts for name in x.samples.names])
+    return declared, copies.joined(declared, names, np.concatenate([x.digests for x in parts]))
 
 
 def _first_groups(rows: np.ndarray, groups: np.ndarray, enough: int) -> np.ndarray:

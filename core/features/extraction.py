@@ -13,7 +13,7 @@ from typing import Generator
 import numpy as np
 
 from ...util.config.spec import ModelSpec
-from ...util.data.digests import digests
+from ...util.data.digests import Unchanged, digests
 from ...util.data.images.reader import Reader
 from ...util.data.samples import Samples
 from ...util.errors import UserError
@@ -72,7 +72,9 @@ class Extractor:
             unsaved.clear()
 
         try:
-            with contextlib.closing(self._computed(samples.subset(missing))) as batches:
+            with contextlib.closing(
+                self._computed(Unchanged(samples, keys).subset(missing))
+            ) as batches:
                 for rows, pace in batches:
                     done += len(rows.indices) + len(rows.unreadable)
                     if ranks.is_first:

@@ -58,10 +58,12 @@ class FrozenModel:
         """For a regression, values in the labels' units."""
         return self.weights.spec.in_label_units(self._outputs(self.network().logits(), samples))
 
-    def descriptors(self, samples: Samples) -> np.ndarray:
+    def described(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+        """As `logits`, and each image's descriptor."""
         network = self.network().describing()
         outputs = self._outputs(network.logits_and(network.descriptor), samples)
-        return outputs[:, len(network.spec.classes) :]
+        logits, descriptors = np.split(outputs, [len(network.spec.classes)], axis=1)
+        return network.spec.in_label_units(logits), descriptors
 
     def _outputs(self, program: Program, samples: Samples) -> np.ndarray:
         """On every rank, a row for every image: of NaN if the image could not be read."""

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import dataclass
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 import numpy as np
-from sklearn.linear_model import Ridge
 
+from ..evaluation.ridge import MOST_ROWS, Linear, Ridge
 from ..label_kinds import kind_of
 from ..label_kinds.kind import Link
 from .propagation import smoothed
@@ -16,22 +14,11 @@ from .propagation import smoothed
 PENALTIES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 #: The most targets, as images times classes, that are held at once.
 MOST_TARGETS = 1 << 24
-#: Left-out values that are enough to choose a penalty by.
-_ENOUGH_LEFT_OUT, _LEAST_ROWS, _MOST_ROWS = 1 << 17, 100, 1000
 #: Of a label's evidence, the share that counts in weighing the views. Less would ignore the data,
 #: and more would follow its noise.
 _TRUST = 0.25
-
-
-@dataclass(frozen=True)
-class Linear:
-    """[outputs, width] and [outputs]."""
-
-    weight: np.ndarray
-    bias: np.ndarray
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        return x @ self.weight.T + self.bias
+#: Small, so that the last solution gives each image of the pool its left-out values.
+_COPYING_PENALTY = 0.01
 
 
 class RidgeHead:
@@ -52,9 +39,9 @@ class RidgeHead:
         weights = kind.balancing(self.targets, np.ones(len(x), np.float32))
 
         def best(mix: np.ndarray) -> tuple[float, float, Link]:
-            scaled, tried = x * self._factors(mix), []
+            ridge, tried = Ridge(x * self._factors(mix), weights, self.intercept), []
             targets = self.targets - self._level
-            for penalty, rows, values in left_out(scaled, targets, weights, groups, self.intercept):
+            for penalty, rows, values in ridge.groups_left_out(targets, groups, PENALTIES):
                 loss, link = kind.link(values, labels[rows], weights[rows])
                 tried.append((loss, penalty, link))
             return min(tried, key=lambda each: each[0])
@@ -62,7 +49,8 @@ class RidgeHead:
         def solve(intercept: bool) -> None:
             self.intercept = intercept
             _, self.penalty, self.link = best(self.mix)
-            self.linear = self._solved(x.copy(), self.targets, weights, self.penalty, self.link)
+            solved = self._ridge(x.copy(), weights).solve(self.targets - self._level, self.penalty)
+            self.linear = self._linked(solved, self.link)
 
         has_origin = kind.is_exclusive and len(pool) >= len(x)
         count, self.intercept = len(self.widths), not has_origin
@@ -70,13 +58,13 @@ class RidgeHead:
         if count > 1:
             mixes = np.vstack([np.eye(count), self.mix])
             losses = np.array([best(mix)[0] for mix in mixes])
-            odds = np.exp(-_TRUST * min(len(x), _MOST_ROWS) * (losses - losses.min()))
+            odds = np.exp(-_TRUST * min(len(x), MOST_ROWS) * (losses - losses.min()))
             self.mix = odds @ mixes / odds.sum()
         solve(intercept=True)
         # The mean of a large pool is a far steadier origin than an intercept from a few labels,
         # unless it lies inside one class.
         if has_origin:
-            said = np.r_[labels, self.linear(pool[:_MOST_ROWS]).argmax(1)]
+            said = np.r_[labels, self.linear(pool[:MOST_ROWS]).argmax(1)]
             if 2 * np.bincount(said).max() < len(said):
                 solve(intercept=False)
         return self
@@ -95,60 +83,36 @@ class RidgeHead:
         return self.kind.sharpened(smoothed(graph, self.targets, beliefs))
 
     def taught(self, pool: np.ndarray, soft: np.ndarray, worth: np.ndarray) -> Linear:
-        """Solved again, on the labels and on the pool's soft targets."""
+        """Solved again, on the labels and on the pool's soft targets.
+
+        With more features than images, that regression learns its own guesses by heart, and is
+        sure of its mistakes. So a last one copies what it gives each image of the pool when that
+        image is left out. The pool is then answered as new images are.
+        """
         targets = np.concatenate([self.targets, soft.astype(self.targets.dtype)])
         weights = self.kind.balancing(targets, np.r_[np.ones(len(self.x)), worth])
         penalty, link = self.kind.with_pool(self.penalty, self.link)
-        return self._solved(np.concatenate([self.x, pool]), targets, weights, penalty, link)
+        # An origin that held-out images had helped to make would tie their outputs to the others'.
+        x = np.concatenate([self.x, pool])
+        x -= (origin := x.mean(0))
+        ridge = self._ridge(x, weights)
+        values, left_out = ridge.fitted_and_left_out(targets - self._level, penalty)
+        left_out += (values - left_out).mean(0)  # The origin stays where it is for new images too.
+        values[len(self.x) :] = left_out[len(self.x) :]
+        head = self._linked(ridge.solve(values, min(penalty, _COPYING_PENALTY)), link)
+        return Linear(head.weight, head.bias - head.weight @ origin)
 
     def _factors(self, mix: np.ndarray) -> np.ndarray:
         return np.sqrt(mix).repeat(self.widths).astype(np.float32)
 
-    def _solved(
-        self, x: np.ndarray, targets: np.ndarray, weights: np.ndarray, penalty: float, link: Link
-    ) -> Linear:
-        """This overwrites `x`, which may take a gigabyte."""
-        factors = self._factors(self.mix)
-        x *= factors
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of float32's condition, which the penalty bounds.
-            ridge = Ridge(penalty, fit_intercept=self.intercept, copy_X=False)
-            ridge.fit(x, targets - self._level, weights)
-        weight = ridge.coef_.reshape(targets.shape[1], -1) * factors * np.float32(link.scale)
-        return Linear(weight, link(ridge.intercept_ + np.zeros(len(weight))))
+    def _ridge(self, x: np.ndarray, weights: np.ndarray) -> Ridge:
+        """This overwrites `x`."""
+        x *= self._factors(self.mix)
+        return Ridge(x, weights, self.intercept)
 
-
-def left_out(
-    x: np.ndarray, targets: np.ndarray, weights: np.ndarray, groups: np.ndarray, intercept: bool
-) -> Iterator[tuple[float, np.ndarray, np.ndarray]]:
-    """For each penalty, some rows and what a ridge regression without their group gives for them.
-
-    It is exact, from one decomposition. scikit-learn's RidgeCV leaves out only single images, whose
-    copies would then vouch for them.
-    """
-    root = np.sqrt(weights.astype(np.float64))[:, None]
-    centred = (root * (x - intercept * np.average(x, 0, weights))).astype(np.float32)
-    is_wide = len(x) <= x.shape[1]
-    gram = centred @ centred.T if is_wide else centred.T @ centred
-    values, vectors = np.linalg.eigh(gram.astype(np.float64))
-    real = values > 1e-6 * max(values[-1], 1e-6)
-    values, vectors = values[real], vectors[:, real]
-    basis = vectors if is_wide else centred @ (vectors / np.sqrt(values))
-    basis = np.hstack([basis, intercept * root / np.linalg.norm(root)])  # It is not penalised.
-
-    most = np.clip(_ENOUGH_LEFT_OUT // targets.shape[1], _LEAST_ROWS, _MOST_ROWS)
-    rows = np.flatnonzero(np.isin(groups, groups[:: -(-len(x) // most)]))
-    names, counts = np.unique(groups[rows], return_counts=True)
-    blocks = [np.flatnonzero(groups[rows] == name) for name in names[counts > 1]]
-    along, basis = basis.T @ (root * targets), basis[rows]
-    for penalty in PENALTIES:
-        shrunk = basis * np.append(values / (values + penalty), 1)
-        residuals = root[rows] * targets[rows] - shrunk @ along
-        errors = residuals / np.maximum(1 - (shrunk * basis).sum(1, keepdims=True), 1e-9)
-        for block in blocks:
-            rest = (1 + 1e-9) * np.eye(len(block)) - shrunk[block] @ basis[block].T
-            errors[block] = np.linalg.solve(rest, residuals[block])
-        yield penalty, rows, targets[rows] - errors / root[rows]
+    def _linked(self, solved: Linear, link: Link) -> Linear:
+        weight = solved.weight * self._factors(self.mix) * np.float32(link.scale)
+        return Linear(weight, link(solved.bias))
 
 
 def class_means(x: np.ndarray, labels: np.ndarray, classes: int) -> Linear:

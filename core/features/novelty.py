@@ -6,22 +6,21 @@ import numpy as np
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
-from .probe import deal_folds
+from .folds import deal_folds
 
 _MOST_DIRECTIONS, _IMAGES_A_DIRECTION, _FOLDS = 64, 4, 4
-#: The share of the fit's own images that would be called unfamiliar.
-_FALSE_ALARMS = 0.02
 #: The farthest of a few images is nearer than that of many, so n of them get this / n more room.
 _ROOM = 10
 _ROUNDING = 1e-7
 
 
 def familiar_region(
-    descriptors: np.ndarray, groups: np.ndarray
+    descriptors: np.ndarray, groups: np.ndarray, false_alarms: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """A `Limits`' centre, directions and most distance.
 
     The distance is that of images, and groups, which the other two were not made from.
+    The share `false_alarms` of those lie beyond it.
     """
     unit = normalize(descriptors.astype(np.float32))
     count = min(_MOST_DIRECTIONS, min(unit.shape) // _IMAGES_A_DIRECTION)
@@ -32,7 +31,7 @@ def familiar_region(
             centre, directions = _gaussian(unit[~own], count)
             apart = unit[own] - centre
             distances[own] = np.square(apart).sum(1) - np.square(apart @ directions.T).sum(1)
-    farthest = np.quantile(distances, 1 - _FALSE_ALARMS, method="higher")
+    farthest = np.quantile(distances, 1 - false_alarms, method="higher")
     return (*_gaussian(unit, count), float(farthest * (1 + _ROOM / len(unit)) + _ROUNDING))
 
 

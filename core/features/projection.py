@@ -24,6 +24,8 @@ class Projection:
         self, part_weights: Sequence[Sequence[float]], rescale: bool = True, most: int | None = None
     ) -> None:
         self.part_weights, self.rescale, self.most = part_weights, rescale, most or MOST_COMPONENTS
+        #: The components of each view.
+        self.widths = [1]
 
     def fit(self, *sets: np.ndarray) -> Projection:
         step = -(-sum(map(len, sets)) // _MOST_SAMPLED)

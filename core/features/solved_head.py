@@ -14,25 +14,33 @@ from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ..backends.protocol import Tensors
-from ..evaluation.logistic import solve
+from ..evaluation.ridge import Linear
 from ..evaluation.scorer import Scored, Scorer
 from ..evaluation.scores import linear_batches
 from ..models import build, outline
 from ..planning.plan import Plan
 from ..weights import Weights
 from .frozen_model import FrozenModel
+from .linear_probe import solve
 
 log = logging.getLogger("ipumae")
 
 
-def with_head(spec: ModelSpec, tensors: Tensors, weight: np.ndarray, bias: np.ndarray) -> Tensors:
-    """The head is given in the labels' units."""
-    tensors = dict(tensors)
-    layer = outline(spec).head_name
-    mean, std = spec.classifier.target_scale
-    for name, values in ((f"{layer}.weight", weight / std), (f"{layer}.bias", (bias - mean) / std)):
-        tensors[name] = torch.from_numpy(values).float().reshape(tensors[name].shape)
+def with_head(spec: ModelSpec, tensors: Tensors, head: Linear, layer: str = "") -> Tensors:
+    """The head is given in the labels' units. `layer` names another than the network's own."""
+    network, (mean, std) = outline(spec), spec.classifier.target_scale
+    tensors, layer = dict(tensors), layer or network.head_name
+    for name, values in (("weight", head.weight / std), ("bias", (head.bias - mean) / std)):
+        shape = network.get_parameter(f"{layer}.{name}").shape
+        tensors[f"{layer}.{name}"] = torch.from_numpy(values).float().reshape(shape)
     return tensors
+
+
+def head_of(weights: Weights, in_label_units: bool = True) -> Linear:
+    layer = outline(weights.spec).head_name
+    weight, bias = (weights.tensors[f"{layer}.{name}"].double() for name in ("weight", "bias"))
+    mean, std = weights.spec.classifier.target_scale if in_label_units else (0.0, 1.0)
+    return Linear(std * weight.flatten(1).numpy(), std * bias.numpy() + mean)
 
 
 class SolvedHead:
@@ -63,10 +71,10 @@ class SolvedHead:
         read = samples.subset(rows.indices)
         labels = np.asarray(read.labels)
         self.solution = found = self.backend.ranks.on_rank_0(
-            lambda: solve(rows.outputs, labels, read.groups, len(spec.classes), s.seed)
+            lambda: solve(rows.outputs, labels, read.groups, spec.classes, s.seed)
         )
         #: The starting tensors, with the new head.
-        self.tensors = with_head(spec, self.model.weights.tensors, found.weight, found.bias)
+        self.tensors = with_head(spec, self.model.weights.tensors, found.head)
 
         #: The training images' scores, each from the fold that left it out.
         self.cross_validated: Scored | None = None
@@ -75,10 +83,10 @@ class SolvedHead:
             held_out = dataclasses.replace(rows, outputs=found.held_out)
             self.cross_validated = self.scorer.of_logits(samples, held_out)
             note = f"cross-validated: {self.cross_validated}"
-        log.info(f"Solved the head on {len(read):,} images, with C = {found.strength:g}; {note}")
+        log.info(f"Solved the head on {len(read):,} images; {note}")
 
     def score(self, samples: Samples) -> Scored:
         rows = self.features(samples)
-        found = self.solution
-        batches = linear_batches(rows.outputs, found.weight, found.bias, rows.indices)
+        head = self.solution.head
+        batches = linear_batches(rows.outputs, head.weight, head.bias, rows.indices)
         return self.scorer.of_logits(samples, rows, batches)

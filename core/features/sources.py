@@ -19,9 +19,16 @@ _STRIDE = 8
 
 
 def as_source(
-    start: Weights | None, request: Request, facts: DataFacts, scale: float = 1
+    start: Weights | None,
+    request: Request,
+    facts: DataFacts,
+    scale: float = 1,
+    stretch: bool = False,
 ) -> Weights:
-    """`start` as a feature extractor, or else a random --model. `scale` shrinks the input."""
+    """`start` as a feature extractor, or else a random --model. `scale` shrinks the input.
+
+    DINOv2 takes the images in their own proportions, and with `stretch` any published start does.
+    """
     s, start = request.settings, start and with_plain_head(start)
     asked = request.changed(crop_pct=1.0)
     if start:
@@ -29,7 +36,8 @@ def as_source(
         if facts.channels != fed.in_chans and not {facts.channels, fed.in_chans} <= {1, 3}:
             asked = asked.changed(in_chans=facts.channels)
         if start.published and not s.input_size:
-            asked = asked.changed(input_size=_size(start.spec, facts.size, scale))
+            stretch = stretch or (start.spec.is_vit and bool(start.spec.vit.layer_scale))
+            asked = asked.changed(input_size=_size(start.spec, facts.size, scale, stretch))
     spec = choose_spec(asked, start.spec if start else None, with_rounded_statistics(facts))
     # Some of timm's networks lose a hidden layer with their last class.
     spec = spec.changed(classes=() if spec.is_vit else ("0", "1"), regression=False)
@@ -56,12 +64,14 @@ def with_rounded_statistics(facts: DataFacts) -> DataFacts:
     return dataclasses.replace(facts, measure=measure)
 
 
-def _size(made_for: ModelSpec, images: tuple[int, int], scale: float) -> tuple[int, int]:
-    """As many pixels as the weights were made for. DINOv2 takes them in the images' proportions."""
+def _size(
+    made_for: ModelSpec, images: tuple[int, int], scale: float, stretch: bool
+) -> tuple[int, int]:
+    """As many pixels as the weights were made for."""
     sides = [scale * side for side in made_for.preprocessing.input_size]
-    if made_for.is_vit and made_for.vit.layer_scale:
-        stretch = math.sqrt(min(_MOST_ASPECT, max(1 / _MOST_ASPECT, images[1] / images[0])))
-        sides = [math.sqrt(math.prod(sides)) * factor for factor in (1 / stretch, stretch)]
+    if stretch and (made_for.is_vit or images[0] != images[1]):
+        widening = math.sqrt(min(_MOST_ASPECT, max(1 / _MOST_ASPECT, images[1] / images[0])))
+        sides = [math.sqrt(math.prod(sides)) * factor for factor in (1 / widening, widening)]
     elif scale == 1:
         return made_for.preprocessing.input_size
     unit = made_for.vit.patch_size if made_for.is_vit else _STRIDE

@@ -1,4 +1,4 @@
-"""Small copies of images, through the store: for finding copies, and for the pixel baseline."""
+"""What is kept of each labelled image's pixels: a small copy, and a digest. Both use the store."""
 
 from __future__ import annotations
 
@@ -9,11 +9,15 @@ import time
 import numpy as np
 
 from ...util.config.spec import Preprocessing
+from ...util.data.batches.collate import EvaluationCollater
+from ...util.data.digests import UNREADABLE, Unchanged, pixel_digests
+from ...util.data.images.reader import Reader
 from ...util.data.samples import Samples
-from ..evaluation.baselines import pixels_by_image
 from .store import Features, Store
 
 _SIDE, _IMAGES_AT_A_TIME, _IMAGES_A_FILE = 32, 64, 4096
+#: A training run knows more images than this by their files alone: decoding all would delay it.
+MOST_DECODED = 5000
 
 
 def thumbnails(
@@ -27,16 +31,40 @@ def thumbnails(
     side, ends = min(_SIDE, *fed.input_size), time.monotonic() + seconds
     fed = dataclasses.replace(fed, input_size=(side, side))
     store = Store(f"thumbnails {fed}", math.prod(fed.image_shape))
-    result, count = store.read(keys), len(keys)
+    result, count, samples = store.read(keys), len(keys), Unchanged(samples, keys)
     missing = np.flatnonzero(~result.found)
     for start in range(0, len(missing), _IMAGES_AT_A_TIME):
         rows = missing[start : start + _IMAGES_AT_A_TIME]
         if rows[0] >= least and time.monotonic() > ends:
             count = rows[0]
             break
-        pixels = pixels_by_image(samples.subset(rows), fed).clip(-6e4, 6e4)
-        result.values[rows], result.found[rows] = np.nan_to_num(pixels), ~np.isnan(pixels).any(1)
+        pixels, result.found[rows] = pixel_features(samples.subset(rows), fed)
+        result.values[rows] = pixels.clip(-6e4, 6e4)
     new = missing[result.found[missing]]
     for rows in np.split(new, range(_IMAGES_A_FILE, len(new), _IMAGES_A_FILE)):
         store.write(keys[rows], result.values[rows], math.inf)
     return Features(result.values[:count], result.found[:count])
+
+
+def pixel_features(samples: Samples, fed: Preprocessing) -> tuple[np.ndarray, np.ndarray]:
+    """The images, at most 32 pixels a side and flattened, and a mask of those that can be read.
+
+    The unit is four standard deviations, which makes photos span about 0 to 1. The pixels share
+    that scale, and standardising each would magnify the empty corners.
+    """
+    size = (min(_SIDE, fed.input_size[0]), min(_SIDE, fed.input_size[1]))
+    small = dataclasses.replace(fed, input_size=size, crop_pct=1.0, interpolation="bicubic")
+    batch = EvaluationCollater(samples, Reader(small, "float32"), {})(range(len(samples)))
+    pixels = batch["images"].numpy() / np.float32(4) / np.array(fed.std, np.float32)
+    return pixels.reshape(len(samples), math.prod(small.image_shape)), batch["sample"].numpy() >= 0
+
+
+def stored_pixel_digests(samples: Samples, keys: np.ndarray) -> np.ndarray:
+    """`pixel_digests`, with each file decoded only once. `keys` are the files' digests."""
+    store = Store("pixel digests", 4)  # Four float16 have room for the 64 bits.
+    stored = store.read(keys)
+    found, missing = stored.values.view(np.uint64)[:, 0], np.flatnonzero(~stored.found)
+    found[missing] = pixel_digests(Unchanged(samples, keys).subset(missing))
+    new = missing[found[missing] != UNREADABLE]
+    store.write(keys[new], stored.values[new], math.inf)
+    return found

@@ -118,8 +118,8 @@ class Devices:
         return self._trained(weights).logits(samples)
 
     @_on_all_ranks
-    def descriptors(self, weights: Weights, samples: Samples) -> np.ndarray:
-        return self._trained(weights).descriptors(samples)
+    def described(self, weights: Weights, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+        return self._trained(weights).described(samples)
 
     def _trained(self, weights: Weights) -> FrozenModel:
         self._release()

@@ -13,10 +13,13 @@ from ...util.errors import UserError
 from ...util.io.files import atomic, check_version, write_json, writing
 from ...util.io.run_folder import read_document
 from ...util.io.tensorfile import read_tensors
+from ...util.report.fit_page import SUMMARY_VERSION
 
 VERSION = 2
 STATE, MODEL, SUMMARY, REPORT = "fit.json", "model.safetensors", "summary.json", "report.html"
 TEACHER = "teacher.safetensors"
+#: The model that a refit replaced, if that was the better one.
+REPLACED = "replaced.safetensors"
 #: Where a fit of version 1 is kept, whole.
 EARLIER = "earlier"
 _SEARCH = ("stages", "held_out")
@@ -43,6 +46,7 @@ class Folder:
         return (
             (self.stored.get("identity"), self.stored.get("finished")) == (identity, True)
             and (summary.get("status"), summary.get("time_limit")) == ("finished", limit)
+            and summary.get("format_version") == SUMMARY_VERSION
             and not summary.get("unavailable")
             and (self.path / REPORT).exists()
             and self.has_finished_model()

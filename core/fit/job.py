@@ -17,6 +17,7 @@ from ...util.config.devices import traits_of
 from ...util.config.durations import in_words, seconds_in
 from ...util.config.fields import fields_of
 from ...util.config.fitting import FitSettings
+from ...util.config.operating_point import read_catch
 from ...util.config.request import Request, request_from
 from ...util.config.settings import Settings
 from ...util.data.audit.findings import likely_nodata
@@ -28,17 +29,17 @@ from ...util.errors import UserError
 from ...util.io.files import write_json, writing
 from ...util.io.run_folder import claimed, read_document
 from ...util.process.ranks import joined
-from ...util.report.fit_page import conclusion
+from ...util.report.fit_words import conclusion
 from ...util.tracking.log import logging_to, quietly
 from ..backends.choice import choose_device
 from ..evaluation.held_out import metric_for
 from ..features.evidence import Evidence, Folds, Images
-from ..features.sources import thumbnail_preprocessing
+from ..features.sources import as_source, thumbnail_preprocessing
 from ..training.splits import open_splits, open_whole, with_multi_label
 from . import policy
 from .clock import Clock
 from .devices import Devices, Flags
-from .folder import SUMMARY, TEACHER, Folder
+from .folder import SUMMARY, Folder
 from .leaderboard import Leaderboard
 from .migrations import earlier_candidate
 from .probing import baselines
@@ -56,6 +57,7 @@ _MOST_LABELS, _MOST_POOL, _LEAST_POOL, _POOL_A_LABEL = 20_000, 100_000, 10_000, 
 _BYTES_A_SECOND, _IMAGES_A_SECOND = 30e6, 500
 #: The most of the time limit that looking for copies may take.
 _LOOKING_SHARE = 0.15
+_LEAST_TO_CATCH = 3
 
 log = logging.getLogger("ipumae")
 
@@ -109,6 +111,7 @@ def _compile(own: FitSettings, flags: Flags, devices: Devices, limit: float) -> 
 def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock: Clock) -> None:
     request, whole, data, facts = _opened(own, flags, devices.request)
     s, notes = request.settings, Notes()
+    catch = read_catch(own.catch or (), data.classes, bool(s.multi_label))
     starts = starts_for(own.weights, facts, s.device)
     if not starts and not own.weights:
         log.info(f"No published model suits {facts.channels} bands, so none is tried.")
@@ -125,14 +128,18 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
         log.info(conclusion(folder.summary, folder.path))
         return
 
+    for start in starts if own.weights else ():
+        with quietly():
+            as_source(start.weights, request, facts)  # This refuses weights that cannot serve.
     looked_at = folder.lengths_for(identity).get("labels")
     splits["train"] = splits["train"][:looked_at]
     fed, seconds = thumbnail_preprocessing(request, facts), _LOOKING_SHARE * clock.limit
     evidence = Evidence(
-        data, splits, fed, notes.warn, own.best_metric, s.seed, seconds, looked_at or 0
+        data, splits, fed, notes.warn, own.best_metric, s.seed, seconds, looked_at or 0, catch
     )
     _check_unreadable(evidence, s, notes)
     folds = Folds(evidence)
+    _check_scorable(folds, starts if own.weights else ())
     if student:
         student.check(folds)
     folder.begin(identity)
@@ -147,20 +154,7 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
         log.info(evidence.grouping)
     devices.take_pixels_as("float32" if facts.deep else "uint8")
     board = Leaderboard(folds.judge)
-    search = Search(
-        flags,
-        request,
-        facts,
-        folds,
-        pool,
-        board,
-        devices,
-        clock,
-        folder,
-        notes,
-        own.epochs,
-        own.target_accuracy,
-    )
+    search = Search(flags, request, facts, folds, pool, board, devices, clock, folder, notes, own)
     summary = _searched(
         search, starts, student, [part.fingerprint() for part in whole.splits.values()]
     )
@@ -181,9 +175,7 @@ def _searched(
             search.board.enter(earlier)
         probed = policy.probe_starts(search, starts)
         stopgap = policy.random_features(search, probed)
-        publisher.release()
         policy.train(search, probed, stopgap)
-        (folder.path / TEACHER).unlink(missing_ok=True)
         if student:
             student.learn(search, policy.best_head(search, [*probed.values(), stopgap]))
         summary = publisher.finish()
@@ -254,6 +246,8 @@ def _identity(
     """Of all that the result depends on, by content. A bad local start is refused here."""
     fixed = {name: x for name, x in flags.items() if not fields_of(Settings)[name].rule.movable}
     asked = (own.input_size, own.best_metric, own.epochs, own.target_accuracy, bool(own.student))
+    if (own.catch, own.false_alarms) != (FitSettings.catch, FitSettings.false_alarms):
+        fixed.update(catch=own.catch, false_alarms=own.false_alarms)
     parts = [x.fingerprint() for x in (*data.splits.values(), data.pool) if x]
     digest = hashlib.sha256(ascii((sorted(fixed.items()), asked, data.classes, parts)).encode())
     for images in sets:
@@ -264,9 +258,25 @@ def _identity(
         if start.is_remote:
             digest.update(start.reference.encode())
         else:
-            for _, tensor in sorted(start.load().tensors.items()):
+            for _, tensor in sorted(start.weights.tensors.items()):
                 digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()[:32]
+
+
+def _check_scorable(folds: Folds, named: Sequence[Start]) -> None:
+    if named and all(start.learnt(folds).all() for start in named):
+        raise UserError(
+            f"--weights {named[0].reference} has learnt all of these labels, or may have, so none "
+            "could score it. Name the weights that it started from, or leave --weights out."
+        )
+    judge = folds.judge
+    for index in judge.catch:
+        count = int((judge.kind.targets(judge.labels, len(judge.classes))[:, index] == 1).sum())
+        if count < _LEAST_TO_CATCH:
+            raise UserError(
+                f"--catch needs {_LEAST_TO_CATCH} images of {judge.classes[index]!r} to score, and "
+                f"there are {count}. Label more of that class."
+            )
 
 
 def _check_unreadable(evidence: Evidence, s: Settings, notes: Notes) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
-from typing import Callable, Protocol
+from typing import Callable, NamedTuple, Protocol
 
 import numpy as np
 
 from ...util.report import formats
-from ...util.report.fit_page import score_within
 from ..evaluation.held_out import Judge, Verdict
+from ..evaluation.scores import LOWER_IS_BETTER
 from ..features.evidence import Images
 from ..weights import Weights
 
@@ -19,8 +19,20 @@ CLEARLY = 2.0
 #: A model replaces another on this many shared images, or on all that the other has. On fewer,
 #: down to the least, it takes an overwhelming lead.
 ENOUGH_TO_REPLACE, _LEAST_TO_REPLACE, _OVERWHELMING = 80, 20, 3.0
+#: The share of its teacher's lead that a student may lose.
+_FAR = 0.5
 
 log = logging.getLogger("ipumae")
+
+
+class Seen(NamedTuple):
+    """What a model makes of a fair sample of the fit's images."""
+
+    #: Novelty features, and their images' groups.
+    descriptors: np.ndarray
+    groups: np.ndarray
+    #: Uncalibrated outputs for unlabelled images.
+    pool: np.ndarray
 
 
 class Model(Protocol):
@@ -37,8 +49,7 @@ class Model(Protocol):
     def outputs(self, images: Images, seconds: float) -> np.ndarray:
         """Logits or values, with NaN for the images that the time did not reach."""
 
-    def descriptors(self) -> tuple[np.ndarray, np.ndarray]:
-        """Novelty features of a sample of the fit's images, and those images' groups."""
+    def seen(self) -> Seen: ...
 
 
 @dataclass(frozen=True)
@@ -55,7 +66,7 @@ class Candidate:
     runs: tuple[str, str] | None = None
     #: A head on random features is there only so that there is a model.
     is_stopgap: bool = False
-    #: A student is shipped although its teacher is better.
+    #: A student is shipped although its teacher is better, unless it is far behind.
     is_student: bool = False
 
 
@@ -64,6 +75,8 @@ class Leaderboard:
         self.judge, self.on_new_best = judge, on_new_best
         self.candidates: dict[str, Candidate] = {}
         self.best: Candidate | None = None
+        #: The best that is no student.
+        self.teacher: Candidate | None = None
 
     def enter(self, *candidates: Candidate) -> None:
         """A name that is there already gives up its place."""
@@ -73,8 +86,11 @@ class Leaderboard:
         for each in self.candidates.values():
             if each.model and (self.best is None or self.replaces(each, self.best)):
                 self.best = each
+                self.teacher = self.teacher if each.is_student else each
         for each in candidates:
-            shown = score_within(self.judge.metric, each.verdict.score, each.verdict.interval)
+            shown = formats.score_within(
+                self.judge.metric, each.verdict.score, each.verdict.interval
+            )
             log.info(
                 f"{each.title}: {formats.score_title(self.judge.metric)} {shown} and loss "
                 f"{each.verdict.loss:.3g}, from {each.basis}."
@@ -88,13 +104,20 @@ class Leaderboard:
 
     def replaces(self, new: Candidate, old: Candidate) -> bool:
         if new.is_student or old.is_student:
-            return new.is_student
+            return new.is_student and not self.is_far_behind(new, old)
         lead, shared = self.judge.lead(new.verdict, old.verdict)
         if shared < min(ENOUGH_TO_REPLACE, len(old.verdict.compared)):
             return shared >= _LEAST_TO_REPLACE and lead > _OVERWHELMING
         if new.runs and old.is_stopgap:  # A check is shorter than the training that follows it.
             return lead > -1
         return lead > (1 if new.runs or old.runs else 0)
+
+    def is_far_behind(self, student: Candidate, teacher: Candidate) -> bool:
+        """Whether it has lost most of the teacher's lead over the constant answer."""
+        verdicts = [x.verdict for x in (student, teacher, self.candidates["majority"])]
+        rows = np.intersect1d(student.verdict.compared, teacher.verdict.compared)
+        own, taught, constant = (x.losses[np.isin(x.compared, rows)].sum() for x in verdicts)
+        return self.lead(student, teacher) < -1 and own - taught > _FAR * (constant - taught)
 
     def claim(self) -> Verdict:
         """The best model's verdict, less the luck of having been picked."""
@@ -107,7 +130,18 @@ class Leaderboard:
     def unbeaten(self) -> list[str]:
         """The baselines that the best model does not clearly lead."""
         baselines = (x for x in self.candidates.values() if not x.model)
-        return [x.name for x in baselines if not self.best or self.lead(self.best, x) <= CLEARLY]
+        return [x.name for x in baselines if not (self.best and self._beats(self.best, x))]
+
+    def _beats(self, model: Candidate, baseline: Candidate) -> bool:
+        """By its loss, or by a score whose whole interval is better."""
+        interval, theirs = model.verdict.interval, baseline.verdict.score
+        if self.lead(model, baseline) > CLEARLY:
+            return True
+        if interval is None or theirs is None:
+            return False
+        return (
+            interval[1] < theirs if self.judge.metric in LOWER_IS_BETTER else interval[0] > theirs
+        )
 
     def explained(self, candidate: Candidate | None) -> float:
         """The share of the constant answer's loss that a model removes."""

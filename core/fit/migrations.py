@@ -29,7 +29,8 @@ def earlier_candidate(search: Search, fingerprints: list[str]) -> Candidate | No
         return None
     entry, split = summary["leaderboard"][0], search.evidence.data.splits[folds.split]
     is_from_val = entry["basis"] == "the validation split"
-    if (tuple(summary["classes"]), is_from_val) != (folds.judge.classes, folds.split == "val"):
+    names = tuple(summary["classes"])
+    if (names, is_from_val) != (folds.judge.classes, folds.split == "val"):
         return None
     with contextlib.suppress(OSError, ValueError, EOFError, UserError):
         outputs = np.load(folder / "held_out" / f"{entry['scored_in'].rpartition('/')[2]}.npy")

@@ -10,8 +10,8 @@ from ...util.config.devices import traits_of
 from ...util.errors import UserError
 from ...util.tracking.log import quietly
 from ..features.sources import as_source
-from ..weights import Weights
 from . import recipes
+from .earlier_model import refuse_to_replace
 from .leaderboard import CLEARLY
 from .probing import Probing
 from .routes import Route, Training, pretraining_flags, run
@@ -47,6 +47,7 @@ def probe_starts(search: Search, starts: Sequence[Start]) -> dict[Start, Probing
         probing = _opened(search, start, first)
         if probing and _probe(search, probing, first, is_last=start is starts[-1]):
             probed[start] = probing
+    refuse_to_replace(search.folder, search.notes.unavailable, bool(probed))
     return probed
 
 
@@ -54,7 +55,7 @@ def _opened(search: Search, start: Start, first: Probing | None) -> Probing | No
     """At the largest size that the time allows."""
     clock, evidence = search.clock, search.evidence
     # A further start is of use only with all the labels that the first has.
-    needed = first.table.probe.count if first and first.table else 0
+    needed = first.table.space.count if first and first.table else 0
     if first and not search.length(
         f"time for {start.name}",
         lambda: clock.left - clock.for_compiling > _LOADING_S + needed * first.seconds_an_image,
@@ -62,12 +63,12 @@ def _opened(search: Search, start: Start, first: Probing | None) -> Probing | No
         search.notes.unaffordable.append(f"A head on {start.reference}")
         return None
     try:
-        weights = start.load()
-        probing = _probing(search, start, weights, 1.0)
+        probing = _probing(search, start, 1.0)
     except UserError as error:
-        if not start.is_remote:
+        if search.asked.weights:
             raise
         search.notes.unavailable.append(start.name)
+        refuse_to_replace(search.folder, search.notes.unavailable, has_a_start=True)
         search.notes.warn(f"Going on without {start.reference}: {error}")
         return None
     if probing.barred.any():
@@ -92,22 +93,24 @@ def _opened(search: Search, start: Start, first: Probing | None) -> Probing | No
             return 0.0
         # On an IPU each size is a program to compile.
         is_free = (
-            weights.published and not s.input_size and not traits_of(s.device).compiles_programs
+            start.weights.published
+            and not s.input_size
+            and not traits_of(s.device).compiles_programs
         )
         return 1.0 if not is_free else 0.5 if share >= 1 / 4 else 0.25
 
     factor = search.length(f"size of {start.name}", scale)
     if factor < 1:
         search.notes.unaffordable.append(f"A head on {probing.title}")
-    return probing if factor == 1 else _probing(search, start, weights, factor) if factor else None
+    return probing if factor == 1 else _probing(search, start, factor) if factor else None
 
 
-def _probing(search: Search, start: Start, weights: Weights, scale: float) -> Probing:
+def _probing(search: Search, start: Start, scale: float) -> Probing:
     with quietly():
-        source = as_source(weights, search.request, search.facts, scale)
+        source = as_source(start.weights, search.request, search.facts, scale)
     size = " x ".join(map(str, dict.fromkeys(source.spec.preprocessing.input_size)))
     probing = Probing(search, start.name, f"{start.reference} at {size} pixels", source)
-    probing.barred = start.learnt(weights, search.folds)
+    probing.barred = start.learnt(search.folds)
     return probing
 
 
@@ -240,7 +243,7 @@ def _pretrain(search: Search, teacher: Probing | None) -> bool:
         if clock.left < max(clock.limit / 5, 3 * clock.for_compiling):  # It leads to two more.
             return 0
         pace = search.devices.timing("pretrain", flags)
-        most = min(_MOST_MAE_EPOCHS, search.most_epochs or _MOST_MAE_EPOCHS)
+        most = min(_MOST_MAE_EPOCHS, search.asked.epochs or _MOST_MAE_EPOCHS)
         count = min(most, int((clock.left / 2 - pace["fixed"]) / pace["epoch"]))
         return count if count >= min(most, _LEAST_MAE_EPOCHS) else 0
 
@@ -249,7 +252,7 @@ def _pretrain(search: Search, teacher: Probing | None) -> bool:
         search.notes.unaffordable.append(title)
         return False
     start = Start("mae", str(search.folder.stages / "mae"))
-    probing = _probing(search, start, start.load(), 1.0)
+    probing = _probing(search, start, 1.0)
     probing.title = "an MAE of the unlabelled images"
     if _probe(search, probing, None, is_last=False):
         Training(search, _adapting(search, start, probing, teacher)).run(clock.left)

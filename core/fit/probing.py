@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
-import torch
 
 from ..evaluation.held_out import Verdict
+from ..evaluation.ridge import Linear
 from ..features.evidence import Images
-from ..features.heads import Linear
-from ..features.probe import Probe
+from ..features.folds import Fold
+from ..features.solved_head import with_head
 from ..features.sources import part_weights, plain_columns
 from ..features.store import Features
-from ..models import outline
+from ..features.workspace import Head, Workspace
 from ..weights import Weights
-from .leaderboard import Candidate
+from .leaderboard import Candidate, Seen
 from .publishing import calibrated
 from .search import Search
 
 #: With few labels, a head that lacks a fifth of them would be clearly worse than the one shipped.
 _FOLDS, _FOLDS_OF_MANY, _MANY = 10, 5, 500
 _CURVE_SHARES, _LEAST_CURVE_LABELS = (1 / 8, 1 / 4, 1 / 2, 1), 8
-_MOST_SEEN = 2000
-
-Solve = Callable[[np.ndarray], Linear]
+_MOST_SEEN, _MOST_OUTPUTS = 2000, 1 << 22
 
 
 class FeatureTable:
@@ -49,8 +48,8 @@ class FeatureTable:
         self.search, self.found, self.val, self.plain = search, found, val, plain
         self.kept = values[:, plain].copy(), pool[:, plain].copy()
         labels, groups = search.evidence.train.labels[found], search.evidence.groups["train"][found]
-        self.probe = Probe(values, pool, labels, groups, len(search.facts.classes), **more)
-        #: Each training image's row in the probe.
+        self.space = Workspace.of(values, pool, labels, groups, len(search.facts.classes), **more)
+        #: Each training image's row in the workspace.
         self.row = np.cumsum(found) - 1
         self.parts = search.folds.parts(found, _FOLDS if found.sum() <= _MANY else _FOLDS_OF_MANY)
 
@@ -58,20 +57,20 @@ class FeatureTable:
         val = self.val and dataclasses.replace(self.val, values=self.val.values[:, self.plain])
         return FeatureTable(self.search, self.found, *self.kept, val)
 
-    def verdict(self, solve: Solve, barred: np.ndarray | None = None) -> Verdict | None:
+    def verdict(self, head: Head, barred: np.ndarray | None = None) -> Verdict | None:
         """Cross-validates a head. The judge's images that are `barred` get no score."""
-        folds, probe = self.search.folds, self.probe
+        folds, space = self.search.folds, self.space
         outputs = folds.judge.blank()
-        for rows, scored in self.parts:
-            if self.val:
-                scored = scored[self.val.found]
-                x = probe.components(self.val.values[scored])
-            else:
-                x = probe.x[self.row[folds.rows[scored]]]
-            outputs[scored] = probe.outputs(solve(self.row[rows]), x)
+        if self.val:
+            x = space.components(self.val.values[self.val.found])
+            outputs[self.val.found] = space.outputs(head(space.every_row), x)
+        else:
+            own = [Fold(self.row[x.learnt], self.row[folds.rows[x.scored]]) for x in self.parts]
+            is_found = self.found[folds.rows]
+            outputs[is_found] = space.held_out(head, own)[self.row[folds.rows[is_found]]]
         if barred is not None:
             outputs[barred] = np.nan
-        return folds.judge.verdict(outputs, probe.kind.is_exclusive)
+        return folds.judge.verdict(outputs, space.kind.is_exclusive)
 
     @property
     def basis(self) -> str:
@@ -94,7 +93,7 @@ def baselines(search: Search) -> list[Candidate]:
     pixels = evidence.pixels["train"][found]
     table = FeatureTable(search, found, pixels, pixels[:0], val, rescale=False)
     result = [Candidate("majority", title, verdict, table.basis)]
-    if verdict := table.verdict(table.probe.alone):
+    if verdict := table.verdict(table.space.alone):
         seconds = search.clock.spent - began
         result.append(
             Candidate("pixels", "A linear model of the pixels", verdict, table.basis, seconds)
@@ -150,9 +149,9 @@ class Probing:
 
     def _solve(self, table: FeatureTable) -> None:
         search, self.table = self.search, table
-        self.pool, self.heads = self.pool[: len(table.probe.pool)], []
+        self.pool, self.heads = self.pool[: len(table.space.pool)], []
         for uses_pool in (False, True)[: 1 + bool(len(self.pool))]:
-            solve = table.probe.with_pool if uses_pool else table.probe.alone
+            solve = table.space.with_pool if uses_pool else table.space.alone
             if verdict := table.verdict(solve, self.barred):
                 name = f"{self.name}-{'pool' if uses_pool else 'probe'}"
                 title = f"A head on {self.title}" + (
@@ -165,46 +164,37 @@ class Probing:
         search.checkpoint()
 
     def soft_targets(self, rows: np.ndarray) -> np.ndarray:
-        """Soft targets for `pool`, from a head that learns from only these training rows."""
+        """What a head that learns from only these training rows believes of `pool`."""
         assert self.table
-        rows = rows[self.table.found[rows]]
-        return self.table.probe.soft_targets(self.table.row[rows])[0]
+        space = self.table.space
+        head = space.with_pool(self.table.row[rows[self.table.found[rows]]])
+        return space.kind.beliefs(head(space.pool))
 
-    def outputs_for_pool(self, rows: np.ndarray) -> np.ndarray:
-        """The pool's logits, from the semi-supervised head of only these training rows."""
-        assert self.table
-        probe = self.table.probe
-        head = probe.with_pool(self.table.row[rows[self.table.found[rows]]])
-        return head(probe.x[probe.count :])
-
-    def plain_head(self, rows: np.ndarray) -> np.ndarray:
+    def plain_head(self, rows: np.ndarray) -> Linear:
         """A head on the network's usual pooled features, from only these training rows."""
         assert self.table
         table = self.table.of_plain_columns() if self.source.spec.has_summary else self.table
-        probe, rows = table.probe, table.row[rows[table.found[rows]]]
-        return head_matrix(probe, probe.with_pool(rows) if len(probe.pool) else probe.alone(rows))
+        return table.space.on_features(table.space.with_pool(table.row[rows[table.found[rows]]]))
 
     def curve(self) -> dict[str, Any]:
         """The score of the head on the labels alone, against their number."""
         assert self.table
-        table, points = self.table, []
+        table, points, verdicts = self.table, [], []
         labels = np.mean([len(rows) for rows, _ in table.parts])
         least = max(_LEAST_CURVE_LABELS, len(self.search.facts.classes))
         for share in (x for x in _CURVE_SHARES if x == 1 or x * labels >= least):
 
             def solve(rows: np.ndarray, share: float = share) -> Linear:
-                return table.probe.alone(rows[: math.ceil(share * len(rows))])
+                return table.space.alone(rows[: math.ceil(share * len(rows))])
 
             if verdict := table.verdict(solve, self.barred):
                 found = {"score": verdict.score, "interval": verdict.interval}
                 points.append({"labels": round(share * labels), **found})
-        return {"name": self.heads[0].name, "title": self.heads[0].title, "points": points}
-
-
-def head_matrix(probe: Probe, head: Linear) -> np.ndarray:
-    """A head's weights with its bias as the last column, as a `Selection` stores it."""
-    head, (mean, std) = probe.on_features(head), probe.scale
-    return np.c_[std * head.weight.astype(float), std * head.bias.astype(float) + mean]
+                verdicts.append(verdict)
+        # In standard errors: what the last two doublings have gained.
+        lead = self.search.folds.judge.lead(verdicts[-1], verdicts[-3:][0])[0]
+        first = self.heads[0]
+        return {"name": first.name, "title": first.title, "points": points, "lead": lead}
 
 
 def _padded(features: Features, count: int) -> Features:
@@ -219,60 +209,53 @@ class _Head:
 
     def __init__(self, probing: Probing, table: FeatureTable, uses_pool: bool) -> None:
         self.probing, self.table, self.uses_pool = probing, table, uses_pool
-        probe, tensors = table.probe, probing.source.tensors.values()
-        count = sum(x.numel() for x in tensors) + len(probe.projection.mean) * probe.width
+        space, tensors = table.space, probing.source.tensors.values()
+        count = sum(x.numel() for x in tensors) + len(space.projection.mean) * space.width
         self.megabytes, self.seconds_an_image = 4e-6 * count, probing.seconds_an_image
-        self.learnt_from = (probe.count, len(probe.pool) * uses_pool)
-        self.linear: Linear | None = None
+        self.learnt_from = (space.count, len(space.pool) * uses_pool)
 
-    def _solve(self, probe: Probe) -> Solve:
-        teacher = None if probe is self.table.probe else self.table.probe
-        return (lambda rows: probe.with_pool(rows, teacher)) if self.uses_pool else probe.alone
+    def _head(self, space: Workspace) -> Head:
+        teacher = None if space is self.table.space else self.table.space
+        return (lambda rows: space.with_pool(rows, teacher)) if self.uses_pool else space.alone
 
-    def _on_all_labels(self, probe: Probe) -> Linear:
-        return probe.on_features(self._solve(probe)(np.arange(probe.count)))
-
-    def _own(self) -> Linear:
-        self.linear = self.linear or self._on_all_labels(self.table.probe)
-        return self.linear
+    @functools.cached_property
+    def _on_all_labels(self) -> Linear:
+        return self._head(self.table.space)(self.table.space.every_row)
 
     def outputs(self, images: Images, seconds: float) -> np.ndarray:
         features = self.probing.features(images, seconds, self.probing.search.evidence.least)
-        outputs = self.table.probe.outputs(self._own(), features.values)
+        outputs = self.table.space.on_features(self._on_all_labels)(features.values)
         outputs[~features.found] = np.nan
         return outputs
 
-    def descriptors(self) -> tuple[np.ndarray, np.ndarray]:
+    def seen(self) -> Seen:
         probing, search, spec = self.probing, self.probing.search, self.probing.source.spec
+        space = self.table.space
+        pool = space.outputs(self._on_all_labels, space.pool[: _MOST_OUTPUTS // space.width])
         if spec.is_timm:  # Its descriptor is more than the stored features.
-            return search.descriptors(probing.source, self.seconds_an_image)
+            return search.seen_by(probing.source, self.seconds_an_image)._replace(pool=pool)
         train = search.evidence.train[self.table.found]
         *sets, groups = search.some_seen(train, probing.pool, _MOST_SEEN)
         features = np.concatenate([probing.features(x, math.inf).values for x in sets if len(x)])
-        return features[:, spec.descriptor_columns], groups
+        return Seen(features[:, spec.descriptor_columns], groups, pool)
 
     def weights(self) -> tuple[Weights, Verdict | None]:
         source, search, verdict = self.probing.source, self.probing.search, None
-        s, facts = search.request.settings, search.facts
+        s, space = search.request.settings, self.table.space
         spec = source.spec.changed(
-            classes=facts.classes,
+            classes=search.facts.classes,
             multi_label=bool(s.multi_label),
             regression=bool(s.regression),
-            target_scale=self.table.probe.scale,
+            target_scale=space.scale,
         )
-        network, tensors = outline(spec), dict(source.tensors)
-
-        def put(layer: str, head: Linear) -> None:
-            for name, values in vars(head).items():
-                shape = network.get_parameter(f"{layer}.{name}").shape
-                tensors[f"{layer}.{name}"] = torch.from_numpy(values).float().reshape(shape)
-
-        put(network.head_name, self._own())
+        tensors = with_head(spec, source.tensors, space.on_features(self._on_all_labels))
         if spec.has_summary:
             plain = self.table.of_plain_columns()
-            verdict = plain.verdict(self._solve(plain.probe), self.probing.barred)
+            solve = self._head(plain.space)
+            verdict = plain.verdict(solve, self.probing.barred)
             assert verdict
-            put("plain_head", self._on_all_labels(plain.probe))
+            head = plain.space.on_features(solve(plain.space.every_row))
+            tensors = with_head(spec, tensors, head, "plain_head")
             tensors = calibrated(tensors, "plain_head", verdict.calibration)
             spec = spec.changed(plain_thresholds=verdict.calibration.thresholds)
         learnt = search.evidence.train.digests[self.table.found]

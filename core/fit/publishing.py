@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import shutil
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...util.config.devices import traits_of
 from ...util.data.images.reader import Reader
 from ...util.data.strings import some
-from ...util.io.files import write_json
+from ...util.io.files import atomic, write_json
 from ...util.report.fit_page import SUMMARY_VERSION, write_fit_report
 from ..backends.protocol import Tensors
 from ..evaluation.calibration import Calibration
-from ..evaluation.held_out import Verdict
+from ..evaluation.claims import Claims
+from ..evaluation.deciding import Pool, decide
+from ..evaluation.held_out import Judge, Verdict
 from ..evaluation.scorer import details
+from ..features.evidence import Images
+from ..features.novelty import familiar_region
 from ..models import outline
 from ..weights import Weights, save_weights
-from .folder import MODEL, REPORT, SUMMARY
+from ..weights.limits import Limits
+from . import earlier_model, next_commands
+from .folder import MODEL, REPLACED, REPORT, SUMMARY, TEACHER
 from .leaderboard import Candidate
 from .search import Search
-from .status import limits_of
 
 #: What one heat map costs, in forward passes.
 _HEAT_MAP_PASSES = 10
@@ -37,71 +45,148 @@ def calibrated(tensors: Tensors, layer: str, calibration: Calibration) -> Tensor
     return {**tensors, f"{layer}.weight": weight, f"{layer}.bias": bias}
 
 
+@dataclass(frozen=True)
+class Shipped:
+    """A candidate as the user gets it: calibrated, with its limits and what is claimed of it."""
+
+    candidate: Candidate
+    weights: Weights
+    claims: Claims
+    #: The verdict on its plain head, if it has one.
+    plain: Verdict | None
+
+
+def shipped(search: Search, candidate: Candidate) -> Shipped:
+    assert candidate.model
+    (weights, plain), seen = candidate.model.weights(), candidate.model.seen()
+    judge, verdict, asked = search.board.judge, candidate.verdict, search.asked
+    fitted = verdict.calibration
+    pool = Pool(
+        fitted(seen.pool), is_learnt=bool(candidate.runs and candidate.model.learnt_from[1])
+    )
+    decision = decide(judge, verdict, pool, asked.target_accuracy / 100)
+    limits = Limits(
+        decision.least_probability,
+        *familiar_region(seen.descriptors, seen.groups, asked.false_alarms / 100),
+        offsets=decision.offsets,
+        least_margins=decision.least_margins,
+        error=decision.error,
+    )
+    learnt, train = weights.trained_on, search.evidence.train
+    if learnt is not None:
+        learnt = np.union1d(learnt, train.pixel_digests[np.isin(train.digests, learnt)])
+    weights = dataclasses.replace(
+        weights,
+        limits=limits,
+        trained_on=learnt,
+        spec=weights.spec.changed(thresholds=fitted.thresholds),
+        tensors=calibrated(weights.tensors, outline(weights.spec).head_name, fitted),
+    )
+    return Shipped(candidate, weights, Claims(judge, verdict, pool, decision), plain)
+
+
 class Publisher:
     def __init__(self, search: Search) -> None:
         self.search, self.path = search, search.folder.path
-        #: An earlier fit's model is better than this one's first, so it stays for now.
-        self.holds_back = search.folder.has_finished_model()
-        self.published: tuple[Candidate, Weights] | None = None
+        #: An earlier fit's model stays until this fit is complete.
+        self.is_refit = search.folder.has_finished_model()
+        self.published: Shipped | None = None
+        #: What the model's file says of it, and what summary.json says besides.
+        self.claimed: dict[str, Any] = {}
         self.more: dict[str, Any] = {}
-        self.megabytes = 0.0
 
     def update(self) -> None:
         """Write the best model so far, and what is known of it."""
-        best = self.search.board.best
-        if self.holds_back or not best or not best.model:
-            return
-        if not self.published or self.published[0] is not best:
-            weights, plain = best.model.weights()
-            fitted = best.verdict.calibration
-            judge, target = self.search.board.judge, self.search.target_accuracy
-            limits, taken = limits_of(best.verdict, judge, best.model.descriptors(), target)
-            weights = dataclasses.replace(
-                weights,
-                limits=limits,
-                spec=weights.spec.changed(thresholds=fitted.thresholds),
-                tensors=calibrated(weights.tensors, outline(weights.spec).head_name, fitted),
-            )
-            save_weights(self.path / MODEL, weights)
-            self.megabytes = 1e-6 * (self.path / MODEL).stat().st_size
-            self.published, self.more = (best, weights), {"plain_head": plain and _scored(plain)}
-            self.more["taken_alone"] = taken
-            (self.path / "scores.json").unlink(missing_ok=True)
-            log.info(f"Wrote {self.path / MODEL}, after {self.search.clock.spent:.1f} s.")
-        self.record("running")
-
-    def release(self) -> None:
-        self.holds_back = False
-        self.update()
+        if not self.is_refit and self.search.board.best:
+            self._write(self._best())
+            self.record("running")
 
     def finish(self) -> dict[str, Any]:
-        """Scores the chosen model on the test split, and writes the final report."""
-        self.release()
-        search, clock = self.search, self.search.clock
-        assert self.published
-        (best, weights), evidence = self.published, search.evidence
-        assert best.model
-        clock.reserved = 0
+        """Scores the chosen model on the test split, and writes the final model and report."""
+        search, best = self.search, self._best()
+        search.clock.reserved = 0
+        tests = [(search.folds.judge, search.folds.scored, best.candidate.verdict)]
         for name, title in (("test", "test"), ("val", "validation")):
-            if name != search.folds.split and len(images := evidence.splits.get(name, ())):
-                outputs = best.model.outputs(images, clock.left + 0.01 * clock.limit)  # type: ignore[arg-type]
-                if found := evidence.judge_of(name).verdict(
-                    outputs, given=best.verdict.calibration
-                ):
-                    self.more[title] = {**found.scores.summary, **_scored(found)}
+            if name != search.folds.split and (test := self._tested(best.candidate, name)):
+                self.more[title] = {**test[2].scores.summary, **_scored(test[2])}
+                tests.append(test)
+        if self.is_refit:
+            self.more["earlier"] = earlier_model.compared(search, tests)
+        teacher = search.board.teacher if best.candidate.is_student else None
+        taught_by = teacher and self._with_claims(shipped(search, teacher), teacher.verdict)
+        shown = self._details(best)
 
-        s, scored = search.devices.request.settings, search.folds.scored[best.verdict.rows]
+        if self.is_refit and self.more["earlier"]["finding"] == "worse":
+            with atomic(self.path / REPLACED) as scratch:
+                shutil.copyfile(self.path / MODEL, scratch)
+        if taught_by:
+            save_weights(self.path / TEACHER, taught_by)
+        self._write(best)
+        if not taught_by:
+            (self.path / TEACHER).unlink(missing_ok=True)
+        write_json(self.path / "scores.json", shown)
+        return self.record("finished")
+
+    def _best(self) -> Shipped:
+        best = self.search.board.best
+        assert best
+        is_published = self.published and self.published.candidate is best
+        return self.published if self.published and is_published else shipped(self.search, best)
+
+    def _with_claims(self, model: Shipped, verdict: Verdict) -> Weights:
+        claims, asked, limits = model.claims, self.search.asked, model.weights.limits
+        assert limits
+        claimed = {
+            "metric": claims.judge.metric,
+            **_scored(claims.score(verdict)),
+            "classes": claims.classes(),
+            "taken_alone": claims.taken_alone(asked.target_accuracy),
+            "pile": claims.expected_counts(asked.false_alarms),
+        }
+        return dataclasses.replace(
+            model.weights, limits=dataclasses.replace(limits, claims=claimed)
+        )
+
+    def _write(self, model: Shipped) -> None:
+        """A further rival changes the luck of the choice, and so the claim in the file."""
+        weights = self._with_claims(model, self.search.board.claim())
+        assert weights.limits and weights.limits.claims
+        if model is self.published and weights.limits.claims == self.claimed:
+            return
+        save_weights(self.path / MODEL, weights)
+        (self.path / "scores.json").unlink(missing_ok=True)
+        if model is not self.published:
+            log.info(f"Wrote {self.path / MODEL}, after {self.search.clock.spent:.1f} s.")
+        self.published, self.claimed = model, dict(weights.limits.claims)
+
+    def _tested(self, best: Candidate, split: str) -> tuple[Judge, Images, Verdict] | None:
+        evidence, clock = self.search.evidence, self.search.clock
+        images = evidence.splits.get(split)
+        if not images:
+            return None
+        assert best.model
+        judge, outputs = (
+            evidence.judge_of(split),
+            best.model.outputs(images, clock.left + 0.01 * clock.limit),
+        )
+        verdict = judge.verdict(outputs, given=best.verdict.calibration)
+        return (judge, images, verdict) if verdict else None
+
+    def _details(self, model: Shipped) -> dict[str, Any]:
+        """The content of scores.json. Confusions and mistakes are those of all the labels."""
+        search, weights, verdict = self.search, model.weights, model.candidate.verdict
+        assert model.candidate.model
+        s, rows = search.devices.request.settings, verdict.compared
+        scores = search.folds.judge.scores(verdict.outputs, rows, verdict.calibration.thresholds)
         reader = Reader.of(weights.spec.preprocessing, s)
-        device, pace = s.device, best.model.seconds_an_image
+        device, pace = s.device, model.candidate.model.seconds_an_image
         if traits_of(device).compiles_programs:  # The host draws them, at a speed not yet measured.
             device, pace = "cpu", 0.5
-        maps = int(max(0, clock.left) / (_HEAT_MAP_PASSES * pace + 1e-9))
-        shown = details(
-            best.verdict.scores, scored.samples, reader, weights.spec, weights.tensors, device, maps
-        )
+        maps = int(max(0, search.clock.left) / (_HEAT_MAP_PASSES * pace + 1e-9))
+        samples = search.folds.scored[rows].samples
+        shown = details(scores, samples, reader, weights.spec, weights.tensors, device, maps)
         split = "val" if search.folds.split == "val" else "cross_validation"
-        write_json(self.path / "scores.json", {"format_version": 1, "split": split, **shown})
-        return self.record("finished")
+        return {"format_version": 1, "split": split, **shown}
 
     def record(self, status: str) -> dict[str, Any]:
         summary = self._summary(status)
@@ -114,12 +199,16 @@ class Publisher:
 
     def _summary(self, status: str) -> dict[str, Any]:
         assert self.published
-        search, best = self.search, self.published[0]
+        search, best, plain = self.search, self.published.candidate, self.published.plain
+        claims, flags = self.published.claims, next_commands.flags_of(search.asked, search.flags)
         board, evidence, notes = search.board, search.evidence, search.notes
         assert best.model
         others = sorted(board.candidates.values(), key=lambda x: x.verdict.loss)
         small = evidence.small_classes() if search.folds.split == "train" else ()
         fitted = best.verdict.calibration
+        is_from_label = evidence.data.train.chosen is not None and search.asked.data_path.endswith(
+            (".csv", ".tsv")
+        )
         return {
             "format_version": SUMMARY_VERSION,
             "task": "fit",
@@ -130,14 +219,19 @@ class Publisher:
             "leaderboard": [
                 {
                     **_entry(best),
-                    **_scored(board.claim()),
+                    **{key: self.claimed[key] for key in ("score", "interval", "images")},
                     "folder": ".",
-                    "megabytes": self.megabytes,
+                    "megabytes": 1e-6 * (self.path / MODEL).stat().st_size,
                 },
                 *(_entry(x) for x in others if x.name != best.name),
             ],
             "unbeaten": board.unbeaten(),
-            "classes": evidence.data.classes,
+            "classes": self.claimed["classes"],
+            "taken_alone": self.claimed["taken_alone"],
+            "trade_off": claims.trade_off(),
+            "catch": {board.judge.classes[n]: x for n, x in board.judge.catch.items()},
+            "error": claims.decision.error,
+            "plain_head": plain and _scored(plain),
             "small_classes": some(evidence.data.classes[n] for n in small),
             "labels": len(evidence.data.train),
             "trained_on": dict(zip(("labelled", "unlabelled"), best.model.learnt_from)),
@@ -153,6 +247,8 @@ class Publisher:
             "temperature": fitted.temperature,
             "thresholds": fitted.thresholds,
             "held_out": best.verdict.scores.summary,
+            "flags": flags,
+            "commands": next_commands.commands(flags, is_from_label),
             **self.more,
         }
 

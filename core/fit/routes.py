@@ -24,13 +24,15 @@ from ...util.errors import UserError
 from ...util.io.run_folder import checkpoints_in
 from ...util.tracking.log import quietly
 from ..evaluation.held_out import Verdict
+from ..evaluation.ridge import Linear
 from ..features.evidence import Images
-from ..models import outline
+from ..features.folds import Fold
+from ..features.solved_head import head_of
 from ..training.checkpoint import Checkpoint
 from ..weights import Weights, load_weights
 from .devices import Flags
 from .folder import MODEL
-from .leaderboard import CLEARLY, ENOUGH_TO_REPLACE, Candidate
+from .leaderboard import CLEARLY, ENOUGH_TO_REPLACE, Candidate, Seen
 from .search import Search
 
 _FOLDS = 5
@@ -56,8 +58,8 @@ class Beginning(Protocol):
     #: The judge's images whose labels it has learnt already.
     barred: np.ndarray
 
-    def plain_head(self, rows: np.ndarray) -> np.ndarray:
-        """A first head from only these training rows, as a `Selection` stores it."""
+    def plain_head(self, rows: np.ndarray) -> Linear:
+        """A first head from only these training rows."""
 
 
 @dataclass(frozen=True)
@@ -78,16 +80,14 @@ class Route:
     start: Beginning | None = None
     #: The least that an update can take, where that is known without a trial.
     seconds_an_update: float = 0.0
-    #: A student is trained whatever the time, and shipped whatever its score.
+    #: A student is trained whatever the time, and only once: what is shipped is what was scored.
     is_student: bool = False
 
 
 class Training:
     """Checks a route on held-out images. If it wins, it is trained on all the labels."""
 
-    def __init__(
-        self, search: Search, route: Route, parts: Sequence[tuple[np.ndarray, np.ndarray]] = ()
-    ) -> None:
+    def __init__(self, search: Search, route: Route, parts: Sequence[Fold] = ()) -> None:
         """`parts` stand in for the usual folds."""
         self.search, self.route = search, route
         self.parts = parts or search.folds.parts(np.ones(len(search.evidence.train), bool), _FOLDS)
@@ -134,8 +134,12 @@ class Training:
                 break
         assert checked
         board.enter(checked)
-        if board.best is checked and search.folds.split == "train":
+        if board.best is checked and self._has_last_run:
             self._on_all_labels(checked, plan)
+
+    @property
+    def _has_last_run(self) -> bool:
+        return self.search.folds.split == "train" and not self.route.is_student
 
     @property
     def _pool_size(self) -> int:
@@ -143,11 +147,10 @@ class Training:
 
     def _plan(self, seconds: float) -> dict[str, Any] | None:
         """The checks and their epochs, if enough of both fit."""
-        search, route, folds = self.search, self.route, self.search.folds
+        search, route = self.search, self.route
         ends = search.clock.spent + seconds
-        last = (folds.split == "train") * (_GOING_ON if route.keeps_gaining else _ANEW)
-        least: float = 1 if search.most_epochs else route.least
-        last = 1.0 if last and route.is_student else last
+        last = self._has_last_run * (_GOING_ON if route.keeps_gaining else _ANEW)
+        least: float = 1 if search.asked.epochs else route.least
         needed = (self.checks + last) * least * route.seconds_an_update + search.clock.for_compiling
         if seconds < max(search.clock.limit / 20, needed) and not route.is_student:
             return None
@@ -161,7 +164,7 @@ class Training:
             return None
         most = math.ceil(route.enough / pace["updates"])
         most = most if route.is_student else max(route.epochs, min(40 * route.epochs, most))
-        most = min(most, search.most_epochs or most)
+        most = min(most, search.asked.epochs or most)
         fixed, seconds = pace["fixed"] + len(scored) * pace["scoring"], ends - search.clock.spent
 
         def epochs(checks: int) -> int:
@@ -211,8 +214,6 @@ class Training:
                 epoch *= min(1.5, max(0.7, taken / plan["epoch"]))
             left = min(search.clock.left, plan["ends"] - search.clock.spent) - plan["fixed"]
             count = min(plan["epochs"], int(left / epoch))
-            if route.is_student:  # As many updates as its check had.
-                return max(1, min(count, round(plan["epochs"] * len(self.parts[0][0]) / labels)))
             return count if route.keeps_gaining or count >= _NEARLY_DONE * plan["epochs"] else 0
 
         flags["epochs"] = search.length(f"{route.name} on all the labels", epochs)
@@ -220,7 +221,8 @@ class Training:
             flags["finetune"] = str(search.folder.stages / checked.runs[0] / MODEL)
         if flags.get("solve_head"):  # It goes on from the head that it has.
             selection, weights = Path(flags["selection"]), _weights_of(search, checked.runs[0])
-            dataclasses.replace(Selection.load(selection), head=_head_of(weights)).save(selection)
+            head = head_of(weights).as_matrix()
+            dataclasses.replace(Selection.load(selection), head=head).save(selection)
         if flags["epochs"] < 1 or not self._run(route.name, flags):
             search.notes.warn(
                 f"{route.title} had no time for all the labels, so its last fold stands."
@@ -260,7 +262,7 @@ class Training:
                 selection = dataclasses.replace(selection, pool=pool, targets=targets)
             goes_on = self.route.keeps_gaining and name == self.route.name
             if (start := self.route.start) and start.source.published and not goes_on:
-                selection = dataclasses.replace(selection, head=start.plain_head(rows))
+                selection = dataclasses.replace(selection, head=start.plain_head(rows).as_matrix())
             selection.save(path)
         pool_flag = {"unlabelled": search.request.settings.unlabelled} if teacher else {}
         return {**search.flags, **pool_flag, **self.route.flags, "selection": str(path)}
@@ -301,12 +303,6 @@ def _can_resume(folder: Path) -> bool:
         return False
 
 
-def _head_of(weights: Weights) -> np.ndarray:
-    layer, (mean, std) = outline(weights.spec).head_name, weights.spec.classifier.target_scale
-    weight, bias = (weights.tensors[f"{layer}.{x}"].double() for x in ("weight", "bias"))
-    return np.c_[std * weight.flatten(1).numpy(), std * bias.numpy() + mean]
-
-
 def _weights_of(search: Search, name: str) -> Any:
     """A run's last weights; None if they are missing or damaged."""
     try:
@@ -330,8 +326,8 @@ class Network:
     def weights(self) -> tuple[Weights, Verdict | None]:
         return load_weights(str(self.path)), None
 
-    def descriptors(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.search.descriptors(self.weights()[0], self.scoring_pace)
+    def seen(self) -> Seen:
+        return self.search.seen_by(self.weights()[0], self.scoring_pace)
 
     def outputs(self, images: Images, seconds: float) -> np.ndarray:
         count = max(self.search.evidence.least, int(seconds / self.scoring_pace))

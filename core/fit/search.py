@@ -10,13 +10,14 @@ from typing import Any, Callable, TypeVar
 import numpy as np
 
 from ...util.config.architecture import DataFacts
+from ...util.config.fitting import FitSettings
 from ...util.config.request import Request
 from ..features.evidence import Evidence, Folds, Images
 from ..weights import Weights
 from .clock import Clock
 from .devices import Devices, Flags
 from .folder import Folder
-from .leaderboard import Leaderboard
+from .leaderboard import Leaderboard, Seen
 
 T = TypeVar("T")
 #: The images that show what is familiar to a network, and the most of the time limit for them.
@@ -53,8 +54,7 @@ class Search:
     clock: Clock
     folder: Folder
     notes: Notes
-    most_epochs: int | None = None
-    target_accuracy: float = 95.0
+    asked: FitSettings
 
     @property
     def evidence(self) -> Evidence:
@@ -69,15 +69,15 @@ class Search:
         groups = self.evidence.groups["train"][np.isin(self.evidence.train.places, train.places)]
         return train, pool, np.r_[groups, -1 - np.arange(len(pool))]
 
-    def descriptors(self, weights: Weights, pace: float) -> tuple[np.ndarray, np.ndarray]:
-        """Novelty features of some seen images, and their groups. An image takes `pace` seconds."""
+    def seen_by(self, weights: Weights, pace: float) -> Seen:
+        """From a pass of the network, in which an image takes `pace` seconds."""
         most = int(np.clip(_DESCRIBING_SHARE * self.clock.limit / max(pace, 1e-9), *_DESCRIBED))
-        *sets, groups = self.some_seen(self.evidence.train, self.pool, most)
-        found = np.concatenate(
-            [self.devices.descriptors(weights, x.samples) for x in sets if len(x)]
-        )
-        is_read = np.isfinite(found).all(1)
-        return found[is_read], groups[is_read]
+        train, pool, groups = self.some_seen(self.evidence.train, self.pool, most)
+        parts = [self.devices.described(weights, x.samples) for x in (train, pool) if len(x)]
+        outputs, descriptors = map(np.concatenate, zip(*parts))
+        is_read = np.isfinite(descriptors).all(1) & np.isfinite(outputs).all(1)
+        is_pool = np.arange(len(outputs)) >= len(train)
+        return Seen(descriptors[is_read], groups[is_read], outputs[is_read & is_pool])
 
     def length(self, name: str, choose: Callable[[], T]) -> T:
         """A choice that the clock makes is made once, so that a resume finds the same work."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,16 +32,17 @@ class Start:
     def is_remote(self) -> bool:
         return is_hub_name(self.reference) or is_address(self.reference)
 
-    def load(self) -> Weights:
+    @functools.cached_property
+    def weights(self) -> Weights:
         with quietly():
             return load_weights(self.reference)
 
-    def learnt(self, weights: Weights, folds: Folds) -> np.ndarray:
+    def learnt(self, folds: Folds) -> np.ndarray:
         """bool: the judge's images whose labels, or whose groups' labels, it may have learnt."""
-        evidence = folds.evidence
+        evidence, weights = folds.evidence, self.weights
         images, groups = evidence.splits[folds.split], evidence.groups[folds.split]
         if weights.trained_on is not None:
-            seen = np.isin(images.digests, weights.trained_on)
+            seen = images.are_among(weights.trained_on)
         elif not weights.may_have_learnt(evidence.data.classes):
             seen = np.zeros(len(images), bool)
         else:  # With no record, only what its run held out is certain to be new to it.

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import shutil
-
 import numpy as np
 
 from ...util.config.architecture import DataFacts
@@ -12,15 +9,14 @@ from ...util.config.devices import traits_of
 from ...util.config.request import Request
 from ...util.data.splitting import strata_of
 from ...util.errors import UserError
-from ...util.io.files import atomic
 from ...util.tracking.log import quietly
+from ..evaluation.ridge import Linear
 from ..features.evidence import Folds
-from ..features.probe import Probe, deal_folds
+from ..features.folds import Fold, deal_folds
 from ..features.sources import as_source, plain_columns
-from ..weights import Weights
+from ..features.workspace import Workspace
 from . import recipes
-from .folder import MODEL, TEACHER
-from .probing import Probing, head_matrix
+from .probing import Probing
 from .routes import Route, Training
 from .search import Search
 from .starts import Start
@@ -30,9 +26,9 @@ SMALL = "timm/mobilenetv3_small_100.lamb_in1k"
 TIME_SHARE = 0.5
 #: Of the student's time, for the part of the pool that the teacher has not seen.
 _POOL_SHARE = 0.3
-#: Each of the two runs goes through the images so often, within these numbers of updates.
-_PASSES, _UPDATES = 8, (100, 5000)
-_MOST_HELD_OUT, _MOST_SOLVED = 300, 4000
+#: Its run goes through the images so often, within these numbers of updates.
+_PASSES, _UPDATES = 16, (200, 10_000)
+_HELD_OUT, _MOST_HELD_OUT, _MOST_SOLVED = 1 / 3, 300, 4000
 
 
 class Student:
@@ -40,33 +36,33 @@ class Student:
 
     def __init__(self, asked: str, request: Request, facts: DataFacts) -> None:
         self.start = Start("student", SMALL if asked == "small" else asked)
-        self.weights: Weights = self.start.load()
-        if traits_of(request.settings.device).needs_vit and not self.weights.spec.is_vit:
+        if traits_of(request.settings.device).needs_vit and not self.start.weights.spec.is_vit:
             raise UserError(
                 f"--student {asked} is refused: the IPU trains only ViTs. Name one, or pass "
                 "--device cpu or cuda."
             )
         scale = 0.5 if max(facts.size) <= recipes.SMALL_SIDE else 1.0
         with quietly():
-            self.source = as_source(self.weights, request, facts, scale)
+            try:
+                self.source = as_source(self.start.weights, request, facts, scale, stretch=True)
+            except UserError:  # It takes only squares.
+                self.source = as_source(self.start.weights, request, facts, scale)
 
     def check(self, folds: Folds) -> None:
-        if self.start.learnt(self.weights, folds).all():
+        if self.start.learnt(folds).all():
             raise UserError(
                 f"--student {self.start.reference} has learnt all of these labels, so none could "
                 "score it. Name the weights that it started from."
             )
 
     def learn(self, search: Search, best_head: Probing) -> None:
-        """Trains the student without some labels, scores it on those, then trains on them all."""
+        """Trains the student without some labels, and scores it on those."""
         search.clock.for_student = 0.0
         if len(best_head.pool) < len(search.pool):  # The pool is all that a student can learn from.
             best_head.read_pool(_POOL_SHARE * search.clock.left)
         s, lessons = search.request.settings, _Lessons(search, self, best_head)
         if lessons.barred.all():
             raise UserError("the student and its teacher's start have learnt all of these labels.")
-        with atomic(search.folder.path / TEACHER) as scratch:
-            shutil.copyfile(search.folder.path / MODEL, scratch)
         if not len(lessons.pool):
             cause = "no --unlabelled image was read" if s.unlabelled else "pass --unlabelled"
             cause = "numbers are not taught" if s.regression else cause
@@ -79,27 +75,30 @@ class Student:
             "student", title, flags, 1, updates, 1, True, teacher, lessons, is_student=True
         )
         Training(search, route, [_held_out(search.folds, lessons.barred)]).run(search.clock.left)
-        if not (search.board.best and search.board.best.is_student):
-            raise UserError(
-                f"the student could not be trained, so {search.folder.path} holds its teacher. The "
-                "warning above says why."
+        trained = search.board.candidates.get("student")
+        if trained is None:
+            raise UserError("the student could not be trained. The warning above says why.")
+        if trained is not search.board.best:
+            search.notes.warn(
+                "The student is far behind its teacher, so the teacher is shipped in its place. A "
+                "student needs more time, or more unlabelled images."
             )
 
 
-def _held_out(folds: Folds, barred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The training images to learn from, and the judge's to score: up to half, or those picked at
-    random.
+def _held_out(folds: Folds, barred: np.ndarray) -> Fold:
+    """The training images to learn from, and the judge's to score: up to a third, or those picked
+    at random.
     """
     groups, judge = folds.evidence.groups["train"], folds.judge
     if folds.split == "val":
-        return np.arange(len(groups)), np.arange(len(folds.rows))
+        return Fold(np.arange(len(groups)), np.arange(len(folds.rows)))
     rows = np.flatnonzero(~barred)
     if judge.is_random is not None and judge.is_random[rows].any():
         rows = rows[judge.is_random[rows]]
-    parts = math.ceil(len(rows) / min(_MOST_HELD_OUT, len(groups) / 2))
+    parts = max(1, round(len(rows) / min(_MOST_HELD_OUT, _HELD_OUT * len(groups))))
     strata = strata_of(folds.scored.samples.subset(rows))
     scored = rows[deal_folds(strata, judge.groups[rows], parts, folds.evidence.seed) == 0]
-    return np.flatnonzero(~np.isin(groups, judge.groups[scored])), scored
+    return Fold(np.flatnonzero(~np.isin(groups, judge.groups[scored])), scored)
 
 
 class _Lessons:
@@ -109,21 +108,22 @@ class _Lessons:
         assert search.board.best
         self.search, self.source, self.best_head = search, student.source, best_head
         self.teacher = search.board.best
-        self.barred = student.start.learnt(student.weights, search.folds) | best_head.barred
+        self.barred = student.start.learnt(search.folds) | best_head.barred
         self.pool = best_head.pool[: 0 if search.request.settings.regression else None]
         self._targets: dict[int, np.ndarray] = {}
 
     def soft_targets(self, rows: np.ndarray) -> np.ndarray:
         """The best model knows every label, so where some are held out the best head teaches."""
         if len(rows) not in self._targets:
-            outputs, teacher = self.best_head.outputs_for_pool(rows), self.teacher
+            beliefs, teacher = self.best_head.soft_targets(rows), self.teacher
             if teacher.model and teacher.runs and len(rows) == len(self.search.evidence.train):
                 own = teacher.model.outputs(self.pool, self.search.clock.left / 5)
-                outputs = np.where(np.isnan(own), outputs, own)
-            self._targets[len(rows)] = self.search.folds.judge.kind.beliefs(outputs)
+                own = self.search.folds.judge.kind.beliefs(teacher.verdict.calibration(own))
+                beliefs = np.where(np.isnan(own), beliefs, own)
+            self._targets[len(rows)] = beliefs
         return self._targets[len(rows)]
 
-    def plain_head(self, rows: np.ndarray) -> np.ndarray:
+    def plain_head(self, rows: np.ndarray) -> Linear:
         """Solved on its frozen features, so that training does not begin by wrecking them."""
         search, spec, evidence = self.search, self.source.spec, self.search.evidence
         columns = plain_columns(spec) if spec.has_summary else slice(None)
@@ -136,8 +136,8 @@ class _Lessons:
         known, outputs = rows[train.found], len(search.facts.classes)
         ours, theirs = (x.values[x.found, columns] for x in (train, pool))
         labels, groups = evidence.train.labels[known], evidence.groups["train"][known]
-        probe = Probe(ours, theirs, labels, groups, outputs)
-        if not len(probe.pool):
-            return head_matrix(probe, probe.alone(np.arange(probe.count)))
-        soft = self.soft_targets(rows)[np.flatnonzero(pool.found)[: len(probe.pool)]]
-        return head_matrix(probe, probe.taught(soft))
+        space = Workspace.of(ours, theirs, labels, groups, outputs)
+        if not len(space.pool):
+            return space.on_features(space.alone(space.every_row))
+        soft = self.soft_targets(rows)[np.flatnonzero(pool.found)[: len(space.pool)]]
+        return space.on_features(space.taught(soft))

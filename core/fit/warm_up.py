@@ -69,7 +69,7 @@ def warm_up(
     elif not starts:
         devices.compile_run("finetune", {**shared, **recipes.from_nothing(s, facts, taught)})
     for start in starts:
-        source = features_of(start.load())
+        source = features_of(start.weights)
         own = recipes.adapting(start.reference, source, s, facts, taught)
         devices.compile_run("finetune", {**shared, **own})
     if student:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import hashlib
 import itertools
@@ -17,6 +16,8 @@ import torch
 from torch import nn
 
 from ...util.config.inference import IPU_ONLY, Embedding, Running, check
+from ...util.config.operating_point import Asked, with_thresholds
+from ...util.config.settings import MAX_PIXELS
 from ...util.config.spec import ModelSpec
 from ...util.data.choices import Choices
 from ...util.data.images.reader import IMPLAUSIBLE, Reader
@@ -25,6 +26,7 @@ from ...util.data.samples import Samples
 from ...util.errors import UserError, did_you_mean
 from ...util.process.launch import Launch
 from ...util.process.ranks import Ranks
+from ...util.tracking.log import quietly
 from ..backends.choice import choose_device
 from ..backends.protocol import Tensors
 from ..evaluation.heatmaps import heatmaps
@@ -34,8 +36,10 @@ from ..models import build, outline
 from ..models.backbone import Backbone
 from ..models.program import Batch, Program
 from ..weights import Weights, adapt, load_weights
+from ..weights.decision import decided
 from ..weights.limits import STATUSES
 from .predictions import Embeddings, Heatmaps, Predictions, Result, Values
+from .stored_outputs import StoredOutputs
 
 R = TypeVar("R")
 Arrays = Dict[str, np.ndarray]
@@ -76,10 +80,10 @@ class Engine:
         #: The images of a job that is run in parts, so that each part gets the same kernels.
         self.job_size = 0
 
-    def predicting(self, threshold: float | None = None) -> Task[Predictions | Values]:
-        finish = functools.partial(self._predicted, self.thresholds(threshold))
+    def predicting(self, threshold: Asked = None) -> Task[Predictions | Values]:
+        finish = functools.partial(self._predicted, self.deciding_spec(threshold))
         program = self._deciding()
-        return lambda source: (finish(x, y) for x, y, _ in self.run(source, program))
+        return lambda source: (finish(x, y) for x, y in self._outputs(source, program))
 
     def embedding(self, pool: str) -> Task[Embeddings]:
         program = self.network_view().features(check(Embedding, pool=pool).pool)
@@ -87,9 +91,9 @@ class Engine:
             Embeddings(**vars(x), features=y) for x, y, _ in self.run(source, program)
         )
 
-    def mapping(self, threshold: float | None = None, label: str | None = None) -> Task[Heatmaps]:
+    def mapping(self, threshold: Asked = None, label: str | None = None) -> Task[Heatmaps]:
         """The evidence for `label`, or else for what is predicted."""
-        thresholds, program = self.thresholds(threshold), self._deciding()
+        spec, program = self.deciding_spec(threshold), self._deciding()
         classes = self.spec.classes
         if label is not None and label not in classes:
             raise UserError(f"there is no class {label!r}.{did_you_mean(str(label), classes)}")
@@ -99,7 +103,7 @@ class Engine:
 
         def batches(source: Source) -> Generator[Heatmaps, None, None]:
             for result, outputs, inputs in self.run(source, program, keep=True):
-                predicted = self._predicted(thresholds, result, outputs)
+                predicted = self._predicted(spec, result, outputs)
                 pixels, maps = inputs["images"], np.zeros(inputs["images"].shape[:3], np.float32)
                 rows, chosen = np.nonzero(_explained(predicted, label))
                 network.to("cuda" if on_gpu else "cpu")
@@ -112,25 +116,44 @@ class Engine:
 
         return batches
 
+    def _outputs(
+        self, source: Source, program: Program
+    ) -> Generator[tuple[Result, np.ndarray], None, None]:
+        """Of the deciding program: from the store, as far as that has the features."""
+        stored = self._stored(source) if isinstance(source, Samples) else None
+        rest = stored.samples.subset(stored.missing) if stored else source
+        with contextlib.closing(self.run(rest, program)) as batches:
+            computed = ((result, outputs) for result, outputs, _ in batches)
+            if stored:
+                log.info(f"The features of {len(stored.indices):,} images are stored.")
+                yield from stored.merged(computed if len(stored.missing) else ())
+            else:
+                yield from computed
+
+    def _stored(self, samples: Samples) -> StoredOutputs | None:
+        """Only a fit stores features. They hold the descriptors, unless the network is timm's."""
+        s = self.settings
+        if not self.limits or self.spec.is_timm or self.ranks.size > 1 or s.max_pixels < MAX_PIXELS:
+            return None
+        with quietly():
+            model = FrozenModel(self.request, self.ranks, self._weights())
+        model.reader = Reader(self.fed, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
+        return StoredOutputs.find(model.extractor.store, model.weights, samples)
+
+    def _weights(self) -> Weights:
+        """As they are now: the API's user may have changed the network."""
+        tensors = {name: values.cpu() for name, values in self.network.state_dict().items()}
+        return Weights(self.network.spec, tensors)
+
     def _deciding(self) -> Program:
         network = self.classifier(self.network_view())
         return (
             network.describing().logits_and(network.descriptor) if self.limits else network.logits()
         )
 
-    def thresholds(self, asked: float | None) -> tuple[float, ...] | None:
-        """The decision thresholds: the caller's, or else the weights' own."""
-        spec, count = self.spec, len(self.classifier(self.network).spec.classes)
-        if asked is None:
-            return spec.classifier.thresholds
-        if spec.regression:
-            raise UserError("--threshold is refused: these weights predict a number.")
-        if count != 2 and not spec.multi_label:
-            raise UserError(
-                f"--threshold is refused: these weights give one label an image, of {count} "
-                "classes. It applies to two classes, and to multi-label weights."
-            )
-        return (asked,) * (count if spec.multi_label else 1)
+    def deciding_spec(self, threshold: Asked) -> ModelSpec:
+        """With the caller's thresholds in place of the weights' own."""
+        return with_thresholds(self.classifier(self.network).spec, threshold)
 
     def classifier(self, network: Backbone) -> Backbone:
         if not network.spec.classes:
@@ -182,8 +205,7 @@ class Engine:
         keep: bool = False,
     ) -> Generator[tuple[Result, np.ndarray, Arrays], None, None]:
         """This rank's batches: the usable images, their outputs and, with `keep`, their inputs."""
-        weights = {name: values.cpu() for name, values in self.network.state_dict().items()}
-        model = FrozenModel(self.request, self.ranks, Weights(self.network.spec, weights))
+        model = FrozenModel(self.request, self.ranks, self._weights())
         model.reader, doubted = reader or self.reader(), False
         images = max(self.job_size, len(source) if isinstance(source, Samples) else 0)
 
@@ -192,7 +214,7 @@ class Engine:
             doubted = doubted or self._doubt(samples, batch)
             return {x: batch[x].numpy().copy() for x in ("sample", *program.inputs) if keep}
 
-        with model.running(program, images, seed) as runner, runner.holding(weights):
+        with model.running(program, images, seed) as runner, runner.holding(model.weights.tensors):
             for start, samples in self._chunks(source, runner.evaluator.rows):
                 batches = runner.run(samples, functools.partial(look, samples))
                 with contextlib.closing(batches):
@@ -221,27 +243,26 @@ class Engine:
             raise UserError("there are no images: the iterator is empty.")
 
     def _predicted(
-        self, thresholds: tuple[float, ...] | None, result: Result, outputs: np.ndarray
+        self, spec: ModelSpec, result: Result, outputs: np.ndarray
     ) -> Predictions | Values:
-        spec, sure = self.network.spec, None
         outputs, descriptors = np.split(outputs, [len(spec.classes)], axis=1)
-        found: Predictions | Values
+        outputs = spec.in_label_units(outputs)
+        tensors = decided(spec, self.limits, *map(torch.from_numpy, (outputs, descriptors)))
+        found = {name: x.numpy() for name, x in tensors.items()}
+        status = [STATUSES[n] for n in found["status"]] if self.limits else None
         if spec.regression:
-            found = Values(**vars(result), values=spec.in_label_units(outputs)[:, 0])
-        else:
-            logits = torch.from_numpy(outputs)
-            found = Predictions(
-                **vars(result),
-                classes=spec.classes,
-                probabilities=(logits.sigmoid() if spec.multi_label else logits.softmax(1)).numpy(),
-                thresholds=thresholds,
-                multi_label=spec.multi_label,
-            )
-            sure = torch.from_numpy(found.confidence)
-        if not self.limits:
-            return found
-        status = self.limits.status(torch.from_numpy(descriptors), sure).tolist()
-        return dataclasses.replace(found, status=[STATUSES[n] for n in status])
+            low, high = (found.get(f"value_{end}") for end in ("low", "high"))
+            if low is not None and high is not None:
+                low, high = low[:, 0], high[:, 0]
+            return Values(**vars(result), values=outputs[:, 0], status=status, low=low, high=high)
+        return Predictions(
+            **vars(result),
+            classes=spec.classes,
+            probabilities=found["probabilities"],
+            thresholds=spec.classifier.thresholds,
+            multi_label=spec.multi_label,
+            status=status,
+        )
 
     def _doubt(self, samples: Samples, batch: Batch) -> bool:
         """Warn of the first image that has a few values far beyond what the weights expect."""

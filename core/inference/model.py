@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from typing import Any, Generator, Iterable, Sequence, TypeVar
+from typing import Any, Generator, Iterable, Mapping, Sequence, TypeVar, Union
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...util.config.inference import Embedding, Predicting, Reconstructing, Running, check
+from ...util.config.inference import Deciding, Embedding, Reconstructing, Running, check
+from ...util.config.operating_point import read_thresholds
 from ...util.config.spec import FlatSpec
 from ...util.data.codecs.picture import BadImage
 from ...util.data.python_inputs import Images
@@ -28,6 +29,7 @@ from .engine import Engine, Source, Task
 from .predictions import Embeddings, Heatmaps, Predictions, Reconstructions, Result, Values
 
 R = TypeVar("R", bound=Result)
+Threshold = Union[None, float, str, Mapping[str, float]]
 log = logging.getLogger("ipumae")
 
 
@@ -59,19 +61,20 @@ class Model:
         """Empty for an MAE or a bare encoder. For regression, the name of the one output."""
         return self.spec.classes
 
-    def predict(self, images: Images, threshold: float | None = None) -> Predictions | Values:
+    def predict(self, images: Images, threshold: Threshold = None) -> Predictions | Values:
         """Each image's probability of each class, or for regression weights its value.
 
-        `threshold` replaces the weights' own, for two classes or several labels.
+        `threshold` replaces the weights' own. It is by class, as in {"defect": 0.1}; or one number,
+        for the second of two classes or for each of several labels.
         """
         return _joined(list(self.predict_batches(images, threshold)))
 
     def predict_batches(
-        self, images: Images, threshold: float | None = None
+        self, images: Images, threshold: Threshold = None
     ) -> Generator[Predictions | Values, None, None]:
         """`predict`, a batch at a time."""
-        asked = check(Predicting, threshold=threshold)
-        return self._batches(self._engine.predicting(asked.threshold), images)
+        asked = read_thresholds(check(Deciding, threshold=threshold).threshold)
+        return self._batches(self._engine.predicting(asked), images)
 
     def embed(self, images: Images, pool: str = "mean") -> Embeddings:
         """Features of the whole, unmasked image: the patches' "mean", or the "cls" token."""

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL.Image import Image
 
+from ...util.config.spec import Thresholds
 from ...util.report.pictures import heatmap_picture
+from ..label_kinds.scoring import at_thresholds
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,19 +31,20 @@ class Predictions(Result):
     #: float32 [N, classes]: a softmax, or for multi-label weights a sigmoid for each class.
     probabilities: np.ndarray
 
-    #: The least probability at which a label is given: each class's for multi-label weights, and
-    #: the second class's alone for two classes.
-    thresholds: tuple[float, ...] | None = None
+    #: The least probability at which a class is given: the second's alone of two classes, and else
+    #: each class's.
+    thresholds: Thresholds = None
     multi_label: bool = False
     #: With a fit's weights, "ok", "unsure" or "unfamiliar" for each image.
     status: list[str] | None = None
 
     @property
     def label_indices(self) -> np.ndarray:
-        """Each image's place in `classes`: the likeliest, or of two classes the threshold's."""
-        if self.thresholds and not self.multi_label:
-            return (self.probabilities[:, 1] >= self.thresholds[0]).astype(np.int64)
-        return self.probabilities.argmax(1)
+        """Each image's place in `classes`: the likeliest, unless a threshold gives another."""
+        return self.probabilities.argmax(1) if self.multi_label else self._answers()
+
+    def _answers(self) -> np.ndarray:
+        return at_thresholds(self.probabilities, self.thresholds, self.multi_label)
 
     @property
     def labels(self) -> list[str]:
@@ -59,9 +62,11 @@ class Predictions(Result):
         """bool [N, classes]: `above`, as a mask."""
         if threshold is not None:
             return self.probabilities >= threshold
-        if self.thresholds and not self.multi_label:
-            return self.label_indices[:, None] == np.arange(2)
-        return self.probabilities >= np.array(self.thresholds or 0.5)
+        if self.multi_label:
+            return self._answers() > 0
+        if self.thresholds:
+            return self.label_indices[:, None] == np.arange(len(self.classes))
+        return self.probabilities >= 0.5
 
     def top(self, k: int = 5) -> list[list[tuple[str, float]]]:
         """Each image's `k` likeliest classes, with their probabilities."""
@@ -85,6 +90,9 @@ class Values(Result):
     values: np.ndarray
     #: With a fit's weights, "ok" or "unfamiliar" for each image.
     status: list[str] | None = None
+    #: With a fit's weights, the ends of a range that holds 95% of the true values.
+    low: np.ndarray | None = None
+    high: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)

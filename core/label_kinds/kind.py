@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...util.config.spec import Thresholds
 from .ranking import Gather
 from .scoring import Batches, Scores, Task
 
@@ -40,7 +41,7 @@ class LabelKind(abc.ABC):
     #: Those that may choose only among a run's epochs.
     further_metrics: tuple[str, ...] = ("loss",)
     #: The titles of the constant answer, and of a linear model of the pixels.
-    baselines = ("majority class", "logistic regression on pixels")
+    baselines = ("majority class", "ridge regression on pixels")
     #: Whether its outputs are logits, and whether each of those is a choice of its own.
     has_probabilities, multi_label = True, False
     #: Whether an image has exactly one class. A head then takes them to be equally common.
@@ -70,8 +71,8 @@ class LabelKind(abc.ABC):
         """Probabilities, or the number itself."""
 
     @abc.abstractmethod
-    def answers(self, outputs: np.ndarray) -> np.ndarray:
-        """The likeliest labels, as a data set holds them."""
+    def answers(self, outputs: np.ndarray, thresholds: Thresholds = None) -> np.ndarray:
+        """Labels as a data set holds them: the likeliest, or those that the thresholds give."""
 
     @abc.abstractmethod
     def losses(self, outputs: np.ndarray, labels: np.ndarray, noise: float = 0.0) -> np.ndarray:
@@ -131,6 +132,10 @@ class ClassKind(LabelKind):
     @abc.abstractmethod
     def counts(self, labels: np.ndarray, outputs: int) -> np.ndarray:
         """The images of each class."""
+
+    @abc.abstractmethod
+    def by_own_standard(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Calibrated logits, less what the labels' classes lose by being rare."""
 
     @abc.abstractmethod
     def confidence(self, chances: np.ndarray, answers: np.ndarray) -> np.ndarray:

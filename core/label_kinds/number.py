@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...util.config.spec import Thresholds
 from ...util.data.batches.batch_fields import are_numbers
 from .kind import LabelKind, Link
 from .ranking import Gather
@@ -37,7 +38,7 @@ class Number(LabelKind):
     def beliefs(self, outputs: np.ndarray) -> np.ndarray:
         return outputs
 
-    def answers(self, outputs: np.ndarray) -> np.ndarray:
+    def answers(self, outputs: np.ndarray, thresholds: Thresholds = None) -> np.ndarray:
         return outputs[:, 0]
 
     def losses(self, outputs: np.ndarray, labels: np.ndarray, noise: float = 0.0) -> np.ndarray:

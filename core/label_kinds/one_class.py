@@ -6,6 +6,7 @@ from typing import Any, Iterator
 
 import numpy as np
 
+from ...util.config.spec import Thresholds
 from .kind import LEAST_CHANCE, LINK_SCALES, ClassKind, Link
 from .ranking import Gather, rank_scores
 from .scoring import (
@@ -13,6 +14,7 @@ from .scoring import (
     Columns,
     Scores,
     Task,
+    at_thresholds,
     bar_excluded,
     class_scores,
     finite_mean,
@@ -50,7 +52,9 @@ class OneClass(ClassKind):
     def choices(self, logits: np.ndarray) -> np.ndarray:
         return probabilities(logits)
 
-    def answers(self, outputs: np.ndarray) -> np.ndarray:
+    def answers(self, outputs: np.ndarray, thresholds: Thresholds = None) -> np.ndarray:
+        if thresholds:
+            return at_thresholds(self.beliefs(outputs), thresholds, multi_label=False)
         return outputs.argmax(1)
 
     def counts(self, labels: np.ndarray, outputs: int) -> np.ndarray:
@@ -64,6 +68,10 @@ class OneClass(ClassKind):
     def constant_outputs(self, labels: np.ndarray, outputs: int) -> np.ndarray:
         counts = self.counts(labels, outputs) + 0.5
         return np.log(counts / counts.sum())
+
+    def by_own_standard(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        shares = self.constant_outputs(labels, logits.shape[1])
+        return logits - np.maximum(shares - shares[labels, None], 0)
 
     def confidence(self, chances: np.ndarray, answers: np.ndarray) -> np.ndarray:
         return chances[np.arange(len(answers)), answers]
@@ -183,13 +191,12 @@ def _columns(rows: np.ndarray, logits: np.ndarray, task: Task) -> Columns:
     log_chances, broken = _log_chances(rows, logits, task)
     labels, each, count = task.labels[rows], np.arange(len(rows)), len(task.classes)
     own, mark = np.where(broken, -np.inf, log_chances[each, labels]), logits[each, labels, None]
-    if task.thresholds and count == 2:
-        predicted = (np.exp(log_chances[:, 1]) >= task.thresholds[0]).astype(np.int64)
-        place = (predicted != labels).astype(np.int64)
-    else:
-        predicted = logits.argmax(1)
-        earlier = np.arange(count) < labels[:, None]  # A tie goes to the first, as in argmax.
-        place = np.count_nonzero((logits > mark) | ((logits == mark) & earlier), axis=1)
+    earlier = np.arange(count) < labels[:, None]  # A tie goes to the first, as in argmax.
+    is_above = (logits > mark) | ((logits == mark) & earlier)
+    predicted, place = logits.argmax(1), np.count_nonzero(is_above, axis=1)
+    if task.thresholds:  # The answer comes first, and the others follow by their probabilities.
+        predicted = at_thresholds(np.exp(log_chances), task.thresholds, multi_label=False)
+        place = np.where(predicted == labels, 0, place + ~is_above[each, predicted])
     place[np.isneginf(own)] = count
     said = log_chances[each, predicted]
     found = {"predicted": predicted, "place": place, "own": own, "said": said}

@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Sequence, Tuple
 
 import numpy as np
+import torch
 
+from ...util.config.spec import Thresholds
 from ...util.data.batches.batch_fields import are_known
+from .answers import answers
 from .ranking import Gather
 
 MOST_MISTAKES = 24
@@ -48,7 +51,7 @@ class Task:
     top_k: Sequence[int] = (1, 5)
     parents: Mapping[str, str] | None = None
     excluded: np.ndarray | None = None
-    thresholds: Sequence[float] | None = None
+    thresholds: Thresholds = None
 
 
 def probabilities(logits: np.ndarray, multi_label: bool = False) -> np.ndarray:
@@ -58,6 +61,10 @@ def probabilities(logits: np.ndarray, multi_label: bool = False) -> np.ndarray:
             return np.exp(-np.logaddexp(0, -logits))
         weights = np.exp(logits - logits.max(-1, keepdims=True))
         return weights / weights.sum(-1, keepdims=True)
+
+
+def at_thresholds(chances: np.ndarray, thresholds: Thresholds, multi_label: bool) -> np.ndarray:
+    return answers(torch.from_numpy(chances), thresholds, multi_label).numpy()
 
 
 def bar_excluded(rows: np.ndarray, logits: np.ndarray, task: Task) -> np.ndarray:

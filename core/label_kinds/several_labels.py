@@ -7,12 +7,14 @@ from typing import Any, Iterator
 
 import numpy as np
 
+from ...util.config.spec import Thresholds
 from .kind import LEAST_CHANCE, LINK_SCALES, ClassKind, Link
 from .ranking import Gather, rank_scores
 from .scoring import (
     Batches,
     Scores,
     Task,
+    at_thresholds,
     bar_excluded,
     class_scores,
     finite_mean,
@@ -46,7 +48,9 @@ class SeveralLabels(ClassKind):
         chances = self.beliefs(logits)
         return np.stack([1 - chances, chances], axis=-1)
 
-    def answers(self, outputs: np.ndarray) -> np.ndarray:
+    def answers(self, outputs: np.ndarray, thresholds: Thresholds = None) -> np.ndarray:
+        if thresholds:
+            return at_thresholds(self.beliefs(outputs), thresholds, True).astype(np.int8)
         return (outputs > 0).astype(np.int8)
 
     def agree(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -61,6 +65,10 @@ class SeveralLabels(ClassKind):
 
     def constant_outputs(self, labels: np.ndarray, outputs: int) -> np.ndarray:
         return np.log(_shares(labels)) - np.log1p(-_shares(labels))
+
+    def by_own_standard(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        odds = self.constant_outputs(labels, logits.shape[1])
+        return logits - np.where((odds < 0) == (labels > 0), odds, 0)
 
     def confidence(self, chances: np.ndarray, answers: np.ndarray) -> np.ndarray:
         return np.where(answers > 0, chances, 1 - chances).prod(1)
@@ -96,9 +104,6 @@ class SeveralLabels(ClassKind):
     def scores(self, batches: Batches, task: Task, gather: Gather) -> Scores:
         count, parts, positives = len(task.classes), [], []
         tallies = np.zeros((4, count), np.int64)
-        with np.errstate(divide="ignore"):
-            least = np.array(task.thresholds or 0.5, np.float64)
-            cut = np.log(least) - np.log1p(-least)
 
         def blocks() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]]:
             for rows, logits in labelled_blocks(batches, task):
@@ -108,7 +113,7 @@ class SeveralLabels(ClassKind):
 
         for rows, logits, labels, broken in blocks():
             known, truth, each = labels >= 0, labels == 1, np.arange(len(rows))
-            given = (logits >= cut if task.thresholds else logits > 0) & known
+            given = (self.answers(logits, task.thresholds) > 0) & known
             against, wrong = np.where(truth, -logits, logits).astype(np.float64), given != truth
             worst = np.where(wrong, against, -np.inf).argmax(1)
             tallies += np.stack([x.sum(0) for x in (truth, given, given & truth, known)])

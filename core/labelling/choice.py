@@ -75,8 +75,8 @@ def choose(
 
 
 def _distinct(pool: Embedding, rows: np.ndarray, taken: np.ndarray) -> np.ndarray:
-    rows = rows[~pool.are_copies(rows, taken).any(1)]
-    return rows[~np.tril(pool.are_copies(rows, rows), -1).any(1)]
+    rows = rows[~pool.are_redundant(rows, taken).any(1)]
+    return rows[~np.tril(pool.are_redundant(rows, rows), -1).any(1)]
 
 
 def _varied(

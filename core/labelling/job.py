@@ -21,6 +21,7 @@ from ...util.data.folders.storage import FileSamples
 from ...util.errors import UserError
 from ...util.io.result_files import check_writable
 from ...util.tracking.log import ALOUD, quietly
+from ..fit.next_commands import absolute, stored_flags, wishes
 from ..training.splits import facts_of
 from .pool import Pool
 from .server import Server
@@ -65,8 +66,14 @@ def next_fit(own: LabelSettings, flags: Mapping[str, Any], table: LabelTable) ->
     if table.multi_label:
         fit["multi_label"] = True
     if own.weights:
-        fit["weights"] = own.weights
-    return command_line("fit", {**fit, "output": "runs/fit"})
+        fit["weights"] = absolute(own.weights)
+    for name in fit.keys() & {"data_path", "unlabelled", "image_root"}:
+        fit[name] = os.path.abspath(os.path.expanduser(fit[name]))
+    output = os.path.abspath(own.fit)
+    earlier = stored_flags(output)
+    if earlier.get("data_path") == fit["data_path"]:
+        fit.update(wishes(earlier))
+    return command_line("fit", {**fit, "output": output})
 
 
 def open_session(

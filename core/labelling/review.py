@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,14 @@ from ...util.data.splitting import lots_of
 from ...util.data.strings import some
 from ...util.errors import UserError
 from ...util.io.run_folder import read_document
+from ...util.report.next_table import path_of
 from ...util.report.review_files import Case, Review, refuse_to_lose_labels
 from ...util.tracking.log import quietly
 from ..features.evidence import Evidence, Folds, Images
-from ..features.probe import Probe
+from ..features.folds import Fold
+from ..features.workspace import Workspace
+from ..fit.next_commands import absolute, stored_flags, wishes
 from ..fit.search import Notes
-from ..label_kinds import kind_of
 from ..training.splits import facts_of, open_splits, open_whole, with_multi_label
 from ..weights import Weights, load_weights
 from .choice import choose
@@ -35,6 +38,7 @@ from .embedding import Embedder
 from .learner import Learner
 from .pool import Pool, file_key
 from .source import Source, first_start, on_one_device
+from .suspects import suspicions
 
 #: Of a larger pool or split, a seeded sample of this size is looked at.
 _MOST_IMAGES = 10_000
@@ -88,7 +92,20 @@ def _with_labels(own: ReviewSettings, request: Request, folder: Path) -> Review:
         table,
         _next_fit(reviewer.request, table, own, folder),
     )
-    return _with_groups(found, pool) if pool else found
+    return _with_old_pool(_with_groups(found, pool), own, pool, choices) if pool else found
+
+
+def _with_old_pool(review: Review, own: ReviewSettings, pool: Pool, choices: Choices) -> Review:
+    """The next fit also learns from the unlabelled images that the last one had."""
+    old = stored_flags(own.weights).get("unlabelled") if own.weights else None
+    if not old or old == review.flags["unlabelled"] or not os.path.exists(old):
+        return review
+    with quietly():
+        pools = [x.to_label() for x in (pool, Pool.open(old, review.reader.spec.nodata, choices))]
+    files = dict.fromkeys(path_of(x, index) for x in pools for index in range(len(x)))
+    if len(files) == len(pools[0]) or not all(os.path.isfile(path_of(x, 0)) for x in pools):
+        return review
+    return dataclasses.replace(review, pool=list(files))
 
 
 def _with_groups(review: Review, pool: Pool) -> Review:
@@ -112,7 +129,8 @@ def _next_fit(
     request: Request, table: SourceTable | None, own: ReviewSettings, folder: Path
 ) -> dict[str, Any]:
     """The flags that read the filled-in table as these labels were read."""
-    s, pool, flags = request.settings, own.unlabelled, {}
+    earlier = stored_flags(own.weights) if own.weights else {}
+    s, pool, flags = request.settings, own.unlabelled, wishes(earlier)
     for name in (x for x in DATA_FLAGS if x in request.typed or x in ("regression", "multi_label")):
         is_of_the_source = name in ("image_root", "path_column", "label_column", "split_column")
         if not is_of_the_source and getattr(s, name) is not None:
@@ -124,12 +142,15 @@ def _next_fit(
     if table and s.path_column:
         flags["path_column"] = table.path_column
     if pool and s.image_root:  # The pool may be a table that needs it.
-        flags["image_root"] = s.image_root
+        flags["image_root"] = os.path.abspath(s.image_root)
     if own.weights and not _has_classes(own.weights):
-        flags["weights"] = own.weights
+        flags["weights"] = absolute(own.weights)
     is_table = table and not Path(s.data_path or "").expanduser().is_dir()
-    flags["unlabelled"] = pool or (str(folder / "label_next_all.csv") if is_table else s.data_path)
-    return {**flags, "output": str(folder / "fit")}
+    own_rows = str(folder / "label_next_all.csv") if is_table else s.data_path
+    old_pool = earlier.get("unlabelled")
+    pool = pool or (old_pool if old_pool != earlier.get("data_path") else None) or own_rows or ""
+    flags["unlabelled"] = os.path.abspath(os.path.expanduser(pool))
+    return {**flags, "output": os.path.abspath(folder / "fit")}
 
 
 def _has_classes(reference: str) -> bool:
@@ -155,7 +176,7 @@ def _unbiased(reference: str, weights: Weights) -> Weights | None:
             return weights
         folder = folder / run
         summary = read_document(folder / "summary.json")
-    if "logistic_c" in summary:  # A solved probe.
+    if "solved_for" in summary:  # A solved probe.
         return weights
     if summary.get("task") == "finetune" and (folder / "config.yml").is_file():
         stored = merged(list(layers_of(str(folder), "finetune").values()))
@@ -207,41 +228,31 @@ class _Reviewer:
             }
         values = {name: self.looks[name][0] for name in evidence.splits}
         found, (pool, _, is_read) = self.looks["train"][2], self.looks["pool"]
-        probe = self._probe(values, found, pool[is_read], part_weights=source.part_weights)
-        outputs = self._held_out(probe, values, found)
+        outputs = self._held_out(values, found, pool[is_read], part_weights=source.part_weights)
         if is_biased:
             self.notes.warn(
                 "These weights may have learnt the wrong labels too, so their predictions are "
                 "averaged with those from the pixels. Weights that saw no labels find more."
             )
             pixels = evidence.pixels
-            more = self._held_out(
-                self._probe(pixels, found, pixels["train"][:0], rescale=False), pixels, found
-            )
+            more = self._held_out(pixels, found, pixels["train"][:0], rescale=False)
             outputs = {name: (x + more[name]) / 2 for name, x in outputs.items()}
-        verdict = self.folds.judge.verdict(
-            outputs["train"][self.folds.rows], probe.kind.is_exclusive
-        )
-        assert verdict
         self.outputs = {
-            name: np.where(self.looks[name][2][:, None], verdict.calibration(x), np.nan)
-            for name, x in outputs.items()
+            name: np.where(self.looks[name][2][:, None], x, np.nan) for name, x in outputs.items()
         }
 
-    def _probe(self, values: dict, found: np.ndarray, pool: np.ndarray, **more: object) -> Probe:
-        evidence = self.evidence
-        features = values["train"][found]
-        labels, groups = evidence.train.labels[found], evidence.groups["train"][found]
-        return Probe(features, pool, labels, groups, len(self.data.classes), **more)  # type: ignore[arg-type]
-
-    def _held_out(self, probe: Probe, values: dict, found: np.ndarray) -> dict[str, np.ndarray]:
+    def _held_out(
+        self, values: dict[str, np.ndarray], found: np.ndarray, pool: np.ndarray, **more: Any
+    ) -> dict[str, np.ndarray]:
         """The pool's soft targets would echo a wrong label, so these heads do without."""
-        head, row = probe.alone(np.arange(probe.count)), np.cumsum(found) - 1
-        outputs = {name: probe.outputs(head, probe.components(x)) for name, x in values.items()}
-        outputs["train"][:] = np.nan
-        for rows, scored in self.folds.parts(found, _FOLDS):
-            places = self.folds.rows[scored]
-            outputs["train"][places] = probe.outputs(probe.alone(row[rows]), probe.x[row[places]])
+        evidence, folds, row = self.evidence, self.folds, np.cumsum(found) - 1
+        labels, groups = evidence.train.labels[found], evidence.groups["train"][found]
+        count = len(self.data.classes)
+        space = Workspace.of(values["train"][found], pool, labels, groups, count, **more)
+        head = space.alone(space.every_row)
+        outputs = {name: space.outputs(head, space.components(x)) for name, x in values.items()}
+        parts = [Fold(row[x.learnt], row[folds.rows[x.scored]]) for x in folds.parts(found, _FOLDS)]
+        outputs["train"][found] = space.held_out(space.alone, parts)
         return outputs
 
     def suspects(self) -> list[Case]:
@@ -253,12 +264,12 @@ class _Reviewer:
         outputs = np.concatenate([self.outputs[name] for name in parts])
         labels = np.concatenate([x.labels for x in parts.values()])
         places = [(x.samples, index) for x in parts.values() for index in range(len(x))]
-        rows = np.flatnonzero(np.isfinite(outputs).all(1))
-        kind = kind_of(labels)
-        scores, suggested = kind.suspicion(outputs[rows], labels[rows]), kind.answers(outputs[rows])
+        groups = np.concatenate([self.evidence.groups[name] for name in parts])
+        scores, suggested = suspicions(outputs, labels, self.data.classes, groups)
         return [
-            Case(places[rows[n]][0], places[rows[n]][1], float(scores[n]), suggested[n])
+            Case(places[n][0], places[n][1], float(scores[n]), suggested[n])
             for n in np.argsort(-scores, kind="stable")
+            if np.isfinite(scores[n])
         ]
 
     def to_label(self, count: int) -> list[Case]:
@@ -269,12 +280,21 @@ class _Reviewer:
         known, free = readable[readable < first], readable[readable >= first]
         if not len(free):
             return []
-        learner = Learner(embedding, known, train.labels[known], self.data.classes)
+        groups = self.evidence.groups["train"][known]
+        learner = Learner(embedding, known, train.labels[known], self.data.classes, groups)
         said, doubt = learner.suggestions()
         lots = np.r_[np.zeros(first, int), lots_of(self.pool.samples.names)]
         picks = choose(embedding, lots, count, known, free, doubt, self.seed)
+        # A suggestion would sway the label, and the score would then measure agreement.
         return [
-            Case(self.pool.samples, x.row - first, 0.0, said[x.row], x.is_random) for x in picks
+            Case(
+                self.pool.samples,
+                x.row - first,
+                0.0,
+                None if x.is_random else said[x.row],
+                x.is_random,
+            )
+            for x in picks
         ]
 
     def duplicates(self) -> list[list[tuple[str, Samples, int]]]:

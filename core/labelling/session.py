@@ -129,7 +129,10 @@ class Session:
             picks = choose(pool, self.lots, BATCH, known, free, doubt, copies=self.takes_copies)
 
             def suggested(pick: Pick) -> Label:
-                return _named(learner, said[pick.row]) if learner and said is not None else None
+                # A suggestion would sway a random pick, whose score would then measure agreement.
+                if learner is None or said is None or pick.is_random:
+                    return None
+                return _named(learner, said[pick.row])
 
             tiles = [self._tile(x.row, None, suggested(x), x.is_random) for x in picks]
             places = {name: n for n, name in enumerate(self.classes)}
@@ -212,14 +215,11 @@ class Session:
         learner, rows = self._learner(pool, labelled)
         if not learner:
             return []
-        # The pool's soft targets would echo a wrong label.
-        outputs = learner.held_out(np.arange(len(rows)), len(rows), with_pool=False)
-        scores = learner.kind.suspicion(np.nan_to_num(outputs), learner.labels)
-        said = learner.kind.answers(outputs)
+        scores, said = learner.doubts()
         found = [
             (self._tile(learner.rows[n], rows[n].label, rows[n].label), _named(learner, said[n]))
             for n in np.argsort(-scores, kind="stable")
-            if scores[n] >= _LIKELY_WRONG and np.isfinite(outputs[n]).all()
+            if scores[n] >= _LIKELY_WRONG
         ]
         return [(tile, other) for tile, other in found if other != tile.label][:BATCH]
 

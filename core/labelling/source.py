@@ -37,7 +37,7 @@ def first_start(reference: str | None, facts: DataFacts) -> Weights | None:
     """The weights that are named, or `fit`'s first. None stands for random features."""
     if starts := starts_for([reference] if reference else [], facts, "cpu"):
         try:
-            return starts[0].load()
+            return starts[0].weights
         except UserError as error:
             if reference:
                 raise

@@ -18,12 +18,14 @@ from ...util.data.batches.sampler import Sampler
 from ...util.data.dataset import DataSet
 from ...util.data.digests import digests
 from ...util.data.migrations import EDITION
+from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ...util.tracking.recorder import Recorder
 from ..backends.choice import make_backend
 from ..backends.protocol import Backend, Tensors
 from ..evaluation.validation import Context
+from ..features.thumbnails import MOST_DECODED, stored_pixel_digests
 from ..models import build
 from ..models.freezing import freeze
 from ..objectives import objective_for
@@ -124,10 +126,17 @@ def with_trained_on(plan: Plan, splits: Splits, start: Weights | None, ranks: Ra
     if len(train) > MOST_DIGESTS or (start and start.may_have_learnt(plan.spec.classes)):
         return plan
     learnt = train.subset(are_known(np.asarray(train.labels)))
-    own = ranks.on_rank_0(lambda: digests(learnt))
+    own = ranks.on_rank_0(lambda: _digests_of(learnt))
     return dataclasses.replace(
         plan, trained_on=np.union1d(own, own if earlier is None else earlier)
     )
+
+
+def _digests_of(samples: Samples) -> np.ndarray:
+    of_files = digests(samples)
+    if len(samples) > MOST_DECODED:
+        return of_files
+    return np.r_[of_files, stored_pixel_digests(samples, of_files)]
 
 
 def seeded_objective(plan: Plan, data: DataSet, start: Tensors | None) -> Objective:

@@ -21,8 +21,8 @@ from ...util.io.files import write_json
 from ...util.io.run_folder import read_document
 from ...util.report.formats import PLAIN_SCORES
 from ...util.tracking.log import quietly
-from ..evaluation.baselines import baseline_scores
 from ..evaluation.scores import LOWER_IS_BETTER, mean_interval
+from ..features.baselines import baseline_scores
 from ..label_kinds import kind_of
 from ..weights import Weights, load_weights
 from . import preflight

@@ -11,13 +11,13 @@ from typing import Any, Sequence
 import numpy as np
 
 from ...util.config.architecture import SPEC_SETTINGS, choose_spec
+from ...util.config.operating_point import Asked, with_thresholds
 from ...util.config.recipes import layers_of
 from ...util.config.request import Request, as_plain, merged
 from ...util.config.settings import Settings, tagged
 from ...util.config.spec import ModelSpec
 from ...util.data.choices import Choices
 from ...util.data.dataset import DataSet
-from ...util.data.digests import UNREADABLE, digests
 from ...util.data.generated import generated_data
 from ...util.data.images.statistics import survey
 from ...util.data.migrations import EDITION
@@ -27,11 +27,17 @@ from ...util.data.strings import some
 from ...util.errors import UserError
 from ...util.io.run_folder import claimed, read_document, write_config
 from ...util.process.ranks import Ranks
+from ...util.report.checkup_words import findings
 from ...util.tracking.log import logging_to
 from ...util.tracking.recorder import recording
+from ..evaluation.checkup import MOST_CHECKED, check_up
+from ..evaluation.held_out import LEAST_RANDOM
 from ..evaluation.scorer import Scored, Scorer
+from ..features.evidence import Images
 from ..features.frozen_model import FrozenModel
+from ..features.thumbnails import MOST_DECODED
 from ..weights import Weights, adapt, load_weights, match_classes
+from ..weights.classes import are_named, find
 from .splits import split_seed, with_held_out
 
 _GENERATED_IMAGES = 256
@@ -39,35 +45,60 @@ _TITLES = {"val": "Validation", "test": "Test", "all": "All images"}
 log = logging.getLogger("ipumae")
 
 
-def score_only(request: Request, ranks: Ranks) -> int:
+def score_only(request: Request, ranks: Ranks, threshold: Asked = None) -> int:
     s = request.settings
     weights = _as_asked(request, load_weights(s.resume or ""))
-    split, samples, trained_on = "val", None, 0
+    weights = dataclasses.replace(weights, spec=with_thresholds(weights.spec, threshold))
+    split, samples, classes, trained_on = "val", None, weights.spec.classes, 0
     if not s.compile_only:
-        split, given = ranks.on_rank_0(lambda: _images(request, weights.spec))
-        samples = ranks.on_rank_0(lambda: _not_trained_on(given, weights, str(s.resume)))
-        trained_on = len(given) - len(samples)
+        split, given, classes = ranks.on_rank_0(lambda: _images(request, weights.spec))
+        new = ranks.on_rank_0(lambda: _not_trained_on(given, weights, str(s.resume)))
+        samples, trained_on = _fair_sample(new), len(given) - len(new)
     pixel_type = s.pixel_type or ranks.on_rank_0(lambda: _pixel_type(samples, weights.spec, s))
     model = FrozenModel(request.changed(pixel_type=pixel_type), ranks, weights)
-    backend = model.backend
-    with model.running(model.network().logits()) as runner:
+    backend, network = model.backend, model.network()
+    facts: dict[str, Any] = {}
+    program = (
+        network.describing().logits_and(network.descriptor) if weights.limits else network.logits()
+    )
+    with model.running(program) as runner:
         if samples is None:
             runner.compile()
             log.info(f"Compiled. Cache: {backend.plan.cache_dir}")
             return 0
-        scored = Scorer(runner, weights.spec.classes, s)(samples, weights.tensors)
+        is_plain = not weights.limits and classes == weights.spec.classes
+        if is_plain and len(samples) * len(classes) > MOST_CHECKED:
+            scored = Scorer(runner, classes, s)(samples, weights.tensors)
+        else:
+            scored, facts = check_up(runner, weights, samples, classes, s)
     log.info(f"{_TITLES[split]}: {scored}")
     scored.warn_of_doubts(_TITLES[split])
-    facts: dict[str, Any] = {"global_batch_size": backend.plan.batch.total}
-    facts.update(trained_on=trained_on, scored_split=split, precision=backend.precision)
+    for line in findings(facts):
+        log.info(line)
+    facts.update(global_batch_size=backend.plan.batch.total, precision=backend.precision)
+    facts.update(trained_on=trained_on, scored_split=split)
+    facts["thresholds"] = weights.spec.classifier.thresholds
     ranks.on_rank_0(lambda: _write(request, scored, weights, facts))
     return 0
+
+
+def _fair_sample(samples: Samples) -> Samples:
+    """Of a table from `label` or `review`: a model picked the other images for being hard."""
+    chosen = samples.chosen
+    if chosen is None or not chosen.any():
+        return samples
+    if (~chosen).sum() < LEAST_RANDOM:
+        log.warning("A model picked nearly all of these images for being hard, so they score low.")
+        return samples
+    log.info(f"Only the {(~chosen).sum():,} images that were picked at random are scored.")
+    return samples.subset(~chosen)
 
 
 def _not_trained_on(samples: Samples, weights: Weights, reference: str) -> Samples:
     if weights.trained_on is None:
         return samples
-    seen = np.isin(digests(samples), weights.trained_on[weights.trained_on != UNREADABLE])
+    images = Images.of(samples, np.arange(len(samples)))
+    seen = images.are_among(weights.trained_on, bool(weights.limits) or len(images) <= MOST_DECODED)
     names = some(map(samples.name, np.flatnonzero(seen).tolist()), 3)
     if seen.all():
         raise UserError(
@@ -123,11 +154,11 @@ def _pixel_type(samples: Samples | None, spec: ModelSpec, s: Settings) -> str:
     return "float32" if seen.deep else "uint8"
 
 
-def _images(request: Request, spec: ModelSpec) -> tuple[str, Samples]:
-    """The images to score, and which of `_TITLES` they are."""
+def _images(request: Request, spec: ModelSpec) -> tuple[str, Samples, tuple[str, ...]]:
+    """Which of `_TITLES` is scored, its images, and the model's classes with any that it lacks."""
     s = request.settings
     if s.generated_data:
-        return "all", generated_data(spec, _GENERATED_IMAGES, 1).train
+        return "all", generated_data(spec, _GENERATED_IMAGES, 1).train, spec.classes
     weights = Path(s.resume or "").expanduser()
     folders = (weights, weights.parent, weights.parent.parent)
     choices = _choices(s, folders)
@@ -167,15 +198,24 @@ def _images(request: Request, spec: ModelSpec) -> tuple[str, Samples]:
         which = "test split" if data.test else "whole data set"
         log.info(f"There is no validation split, so the {which} is scored.")
     if spec.regression:
-        return split, samples
-    known, wanted = spec.classes, data.classes
-    if not set(wanted) <= set(known):
-        try:
-            places = match_classes(known, wanted, str(s.resume))
-        except UserError as error:
-            raise UserError(f"{error} --ignore_labels leaves classes out.") from None
-        wanted = tuple(known[place] for place in places)
-    return split, DataSet(samples, None, None, wanted).with_classes(known).train
+        return split, samples, spec.classes
+    wanted = _as_the_model_names_them(data.classes, spec.classes, str(s.resume))
+    labelled = DataSet(samples, None, None, wanted)
+    classes = (*spec.classes, *(name for name in wanted if name not in spec.classes))
+    return split, labelled.with_classes(classes).train, classes
+
+
+def _as_the_model_names_them(
+    wanted: tuple[str, ...], known: tuple[str, ...], model: str
+) -> tuple[str, ...]:
+    """A class that the model lacks keeps its name. If it lacks them all, that is a mistake."""
+    places = find(known, wanted)
+    if not are_named(known) or all(place is None for place in places):
+        places = list(match_classes(known, wanted, model))
+    names = tuple(name if n is None else known[n] for name, n in zip(wanted, places))
+    if len(set(names)) < len(names):
+        match_classes(known, wanted, model)  # This says which two classes would be one.
+    return names
 
 
 def _choices(s: Settings, folders: Sequence[Path]) -> Choices:

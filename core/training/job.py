@@ -9,6 +9,7 @@ import math
 
 from ...util.config.durations import seconds_in
 from ...util.config.needs import needs_of
+from ...util.config.operating_point import Asked
 from ...util.config.request import Request, as_plain
 from ...util.io.run_folder import claimed, read_document, write_config
 from ...util.process import clock
@@ -41,7 +42,9 @@ from .timing import (
 log = logging.getLogger("ipumae")
 
 
-def run_job(request: Request, began: float, deadline: float = math.inf) -> int:
+def run_job(
+    request: Request, began: float, deadline: float = math.inf, threshold: Asked = None
+) -> int:
     """`began` and `deadline` are by `clock.now`. At the deadline the run saves and stops."""
     request, launch = choose_device(request)
     s = request.settings
@@ -49,7 +52,7 @@ def run_job(request: Request, began: float, deadline: float = math.inf) -> int:
         launch = dataclasses.replace(launch, local_rank=s.local_rank)
     with joined(launch, request.output, s.timeout) as ranks, contextlib.ExitStack() as stack:
         if s.eval:
-            return score_only(request, ranks)
+            return score_only(request, ranks, threshold)
         if s.compile_only:
             return compile_only(request, ranks)
         ranks.on_rank_0(lambda: stack.enter_context(claimed(request.output)))

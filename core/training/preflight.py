@@ -11,6 +11,7 @@ from ...util.config import rules
 from ...util.config.architecture import SPEC_SETTINGS, named_model
 from ...util.config.devices import traits_of
 from ...util.config.fields import fields_of
+from ...util.config.operating_point import Asked
 from ...util.config.paths import check_exists
 from ...util.config.request import Request, read_request
 from ...util.config.settings import ReadingSettings, tagged
@@ -32,8 +33,11 @@ def main(task: str, argv: Sequence[str]) -> int:
     return run(read_request(task, argv))
 
 
-def run(request: Request, deadline: float = math.inf) -> int:
-    """Returns the exit code. At `deadline`, by `clock.now`, training saves and stops."""
+def run(request: Request, deadline: float = math.inf, threshold: Asked = None) -> int:
+    """Returns the exit code. At `deadline`, by `clock.now`, training saves and stops.
+
+    `threshold` is for weights that are only scored.
+    """
     began, request = clock.now(), rules.consistent(request)
     s = request.settings
     if s.model:
@@ -46,7 +50,7 @@ def run(request: Request, deadline: float = math.inf) -> int:
 
     from .job import run_job
 
-    return run_job(request, began, deadline)
+    return run_job(request, began, deadline, threshold)
 
 
 def _for_scoring(request: Request) -> Request:

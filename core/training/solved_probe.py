@@ -15,6 +15,7 @@ from ...util.process.ranks import Ranks
 from ...util.tracking.log import logging_to
 from ...util.tracking.recorder import recording
 from ..backends.protocol import Tensors
+from ..evaluation.ridge import Linear
 from ..evaluation.scorer import Scored
 from ..features.solved_head import SolvedHead, with_head
 from ..models import outline
@@ -39,7 +40,7 @@ def solve_head(
         return start, None
     selection = plan.settings.selection
     if start and selection and len(given := Selection.load(Path(selection)).head):
-        return with_head(plan.spec, start, given[:, :-1], given[:, -1]), None
+        return with_head(plan.spec, start, Linear.of_matrix(given)), None
     head = SolvedHead(plan, ranks, start)
     with head.backend.in_use():
         head.solve(splits.data.train)
@@ -67,9 +68,8 @@ def solved_probe(plan: Plan, splits: Splits, source: Weights | None, ranks: Rank
         "precision": head.backend.precision,
         "bad_files": head.unreadable + sum(len(x.unreadable) for x in held.values()),
         "parameters": sum(x.numel() for x in outline(plan.spec).parameters()),
-        "trainable_parameters": head.solution.weight.size + head.solution.bias.size,
+        "trainable_parameters": head.solution.head.as_matrix().size,
         "seconds": {"train": time.monotonic() - began},
-        "logistic_c": head.solution.strength,
         "solved_for": _identity(plan, splits),
     }
     weights = Weights(plan.spec, head.tensors, trained_on=plan.trained_on)

@@ -31,7 +31,7 @@ from ...util.data.samples import Samples
 from ...util.data.selection import Selection
 from ...util.data.splitting import hold_out, take_labels
 from ...util.errors import UserError
-from ..evaluation.logistic import folds
+from ..features.folds import numbered_folds
 from ..label_kinds import kind_of
 from ..planning.plan import GENERATED_BATCHES, Plan
 from .label_checks import with_copies_grouped
@@ -202,7 +202,7 @@ def fold_numbers(samples: Samples, seed: int) -> np.ndarray:
     labels, numbers = np.asarray(samples.labels), np.zeros(len(samples), int)
     known = np.flatnonzero(are_known(labels))
     groups = None if samples.groups is None else samples.groups[known]
-    for number, (_, unseen) in enumerate(folds(labels[known], groups, seed), 1):
+    for number, (_, unseen) in enumerate(numbered_folds(labels[known], groups, seed), 1):
         numbers[known[unseen]] = number
     return numbers
 

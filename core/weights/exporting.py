@@ -15,6 +15,7 @@ from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.io.files import PARTIAL_SUFFIX, sync, writing
 from . import weights_file
+from .decision import with_thresholds_in_the_head
 from .formats import mae_format, onnx_format, onnx_int8, timm_format, transformers_format
 from .units import in_label_units
 from .weights_file import Weights
@@ -53,6 +54,12 @@ def export_weights(
         )
     if format != "onnx":
         weights = in_label_units(weights_file.with_plain_head(weights))
+        if weights.spec.classifier.thresholds:
+            weights = with_thresholds_in_the_head(weights, format)
+            log.info(
+                "The thresholds are folded into the head. So the export decides as we do, and its "
+                "probability is one half where ours is at the threshold."
+            )
     with writing(folder), _scratch_in(folder) as scratch:
         try:
             call = write(weights, Path(scratch))
@@ -80,15 +87,6 @@ def export_weights(
     if spec.pages_as_bands:
         log.warning(
             "Other tools read one page of a TIFF: stack the pages before their preprocessing."
-        )
-    if format != "onnx" and (thresholds := weights.spec.classifier.thresholds):
-        named = weights.spec.classes[-len(thresholds) :]
-        where = "model.json" if format == "mae" else 'config.json, under "ipumae"'
-        log.warning(
-            "Other tools do not apply this model's thresholds, so their labels may differ from "
-            "ours. Give a class where its probability is at least: %s. They are stored in %s.",
-            weights_file.some(f"{name} {least:.4g}" for name, least in zip(named, thresholds)),
-            where,
         )
     return call.replace("FOLDER", repr(str(folder)))
 

@@ -1,4 +1,4 @@
-"""The limits within which a fit's model can be trusted, and each prediction's status by them."""
+"""The limits within which a fit's model can be trusted. `decision.py` applies them."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _ARRAYS = ("centre", "directions")
 
 @dataclass(frozen=True, eq=False)
 class Limits:
+    """Weights of version 3 have only the first four."""
+
     #: An answer with a lower probability is unsure.
     least_probability: float
     #: An image is unfamiliar if its descriptor, at unit length, is farther than `most_distance`
@@ -26,23 +28,27 @@ class Limits:
     centre: np.ndarray
     directions: np.ndarray
     most_distance: float
+    #: Added to the logits for that probability. They undo the favour that rare classes get.
+    offsets: tuple[float, ...] | None = None
+    #: An answer is also unsure if a class that it leaves out reaches its margin here.
+    least_margins: tuple[float, ...] | None = None
+    #: A true number lies within this of its value, 95 times in 100.
+    error: float | None = None
+    #: What the fit claimed and expected, for `evaluate` and `predict` to compare with.
+    claims: Mapping[str, Any] | None = None
 
-    def status(self, descriptors: Tensor, probability: Tensor | None) -> Tensor:
-        """int64 [N]. `probability` is that of each image's answer, which a number lacks."""
+    def are_unfamiliar(self, descriptors: Tensor) -> Tensor:
         apart = torch.nn.functional.normalize(descriptors) - torch.tensor(self.centre)
         usual = apart @ torch.tensor(self.directions.T)
-        distance = (apart * apart).sum(1) - (usual * usual).sum(1)
-        status = 2 * (distance > self.most_distance).long()
-        if probability is None:
-            return status
-        return torch.max(status, (probability < self.least_probability).long())
+        return (apart * apart).sum(1) - (usual * usual).sum(1) > self.most_distance
 
     def to_dict(self) -> dict[str, Any]:
         arrays = {name: getattr(self, name).astype("<f4").tobytes() for name in _ARRAYS}
-        return {**vars(self), **{name: base64.b64encode(x).decode() for name, x in arrays.items()}}
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return {**given, **{name: base64.b64encode(x).decode() for name, x in arrays.items()}}
 
     @classmethod
     def of(cls, stored: Mapping[str, Any]) -> Limits:
         centre, flat = (np.frombuffer(base64.b64decode(stored[x]), "<f4") for x in _ARRAYS)
-        directions = flat.reshape(-1, len(centre))
-        return cls(stored["least_probability"], centre, directions, stored["most_distance"])
+        values: Any = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+        return cls(**{**values, "centre": centre, "directions": flat.reshape(-1, len(centre))})

@@ -22,7 +22,7 @@ from ..models import outline
 from ..models.vit.patches import resize_positions
 from .limits import Limits
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATE_PREFIX = "state/"
 
 
@@ -37,7 +37,8 @@ class Weights:
     published: bool = False
     #: A position table as its makers stored it, with its grid, if `tensors` has a resized one.
     positions: tuple[Tensor, tuple[int, int]] | None = dataclasses.field(default=None, repr=False)
-    #: The digests of the images whose labels they have learnt; None if that is not recorded.
+    #: The digests of the files, and of the pixels, whose labels they have learnt; None if that is
+    #: not recorded.
     trained_on: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
     #: A fit's. They hold only for this very network.
     limits: Limits | None = dataclasses.field(default=None, repr=False, compare=False)

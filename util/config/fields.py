@@ -35,6 +35,7 @@ class Rule:
     aliases: Sequence[str] = ()
     required: bool = False
     positional: bool = False
+    repeats: bool = False  # Whether a second use of the flag adds to its list.
     bare: str | None = None  # The value of the flag when none follows it.
     none_is_word: bool = False  # Whether `none` is a value of its own, and not the lack of one.
 
@@ -56,6 +57,8 @@ class Field:
 
     def read(self, value: Any, where: str) -> Any:
         """`value` as this setting's type, or an error that starts with `where`."""
+        if self.rule.repeats and isinstance(value, dict):
+            value = [f"{name}={x}" for name, x in value.items()]
         items = list(value) if isinstance(value, (list, tuple)) else [value]
         if any(isinstance(item, (list, tuple, dict, set, bytes)) for item in items):
             raise UserError(f"{where} takes plain values, with nothing nested in them.")

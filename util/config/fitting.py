@@ -53,8 +53,20 @@ class FitSettings:
     )
     target_accuracy: float = setting(
         95.0,
-        "the accuracy, in percent, wanted of the answers that are called ok",
+        "the accuracy, in percent, wanted of the answers that are called ok. At most the rest of "
+        "any class may be wrong and ok",
         within="(1, 100)",
+    )
+    catch: Optional[Tuple[str, ...]] = setting(
+        None,
+        "CLASS=R answers that class for at least R percent of its images, with as few false alarms "
+        "as that allows. CLASS alone means 95",
+        repeats=True,
+    )
+    false_alarms: float = setting(
+        2.0,
+        "the percentage of the fit's own images that may be called unfamiliar",
+        within="(0, 50]",
     )
     compile_only: bool = setting(
         False, "compile the IPU programs that this fit may run, and stop. It needs no IPU"
@@ -75,10 +87,12 @@ def checked(given: Mapping[str, Any]) -> tuple[FitSettings, dict[str, Any]]:
         raise UserError("--output cannot be empty: the model is always saved.")
     if "none" in map(str.lower, own.weights) and len(own.weights) > 1:
         raise UserError("--weights none stands alone: nothing that you do not name is downloaded.")
-    if shared.get("regression") and "target_accuracy" in given:
-        raise UserError("--target_accuracy is refused: a number is never right or wrong.")
+    for name in ("target_accuracy", "catch"):
+        if shared.get("regression") and name in given:
+            raise UserError(f"--{name} is refused: a number is never right or wrong.")
     output = Path(own.output).expanduser().resolve()
-    replaced = {output / x for x in ("model.safetensors", "teacher.safetensors", "stages")}
+    replaced = {output / f"{x}.safetensors" for x in ("model", "teacher", "replaced")}
+    replaced.add(output / "stages")
     for name in filter(None, (*own.weights, own.student)):
         path = Path(name).expanduser().resolve()
         if path.exists() and (path == output or replaced & {path, *path.parents}):

@@ -110,6 +110,7 @@ def _add(group: Any, field: Field, default: Any) -> None:
     if field.is_list:
         can_be_empty = field.default == () and not (rule.required or rule.positional)
         options["nargs"] = "*" if can_be_empty else "+"
+        options["action"] = "extend" if rule.repeats else "store"
     elif rule.bare is not None:
         options.update(nargs="?", const=rule.bare)
     if rule.positional:

@@ -1,10 +1,11 @@
 """The settings of running trained weights: flags of three commands, and keywords in Python."""
 
 from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Any, Optional, Tuple
 
 from ..errors import UserError
 from .fields import fields_of, setting
+from .operating_point import THRESHOLD_HELP
 from .request import Request
 from .settings import (
     DEVICES,
@@ -96,17 +97,18 @@ class Running(Feeding, ReadingSettings, Placement):
 
 
 @dataclass(frozen=True)
-class Predicting:
+class Deciding:
+    """Decisions."""
+
+    threshold: Optional[Tuple[str, ...]] = setting(None, THRESHOLD_HELP, repeats=True)
+
+
+@dataclass(frozen=True)
+class Predicting(Deciding):
     """Predictions."""
 
     top_k: int = setting(1, "classes to list for each image, the likeliest first", within=POSITIVE)
     all_classes: bool = setting(False, "add a column with each class's probability")
-    threshold: Optional[float] = setting(
-        None,
-        "least probability of the second of two classes, or of each label of multi-label weights; "
-        "else the weights' own, or 0.5",
-        within="(0, 1)",
-    )
     heatmaps: Optional[str] = setting(
         None, "a folder for pictures of where each prediction's evidence lies"
     )

@@ -8,6 +8,8 @@ from typing import Optional, Tuple
 from .fields import setting
 from .settings import SOURCES
 
+#: The flags for reading data that `label` lacks.
+NOT_FOR_LABELLING = ("seed", "regression", "ignore_labels", "label_separator")
 _BOM = "start tables with a byte-order mark, which Excel needs beyond ASCII"
 
 
@@ -22,6 +24,9 @@ class LabelSettings:
         None,
         "the weights to take features from; else DINOv2. The word none downloads nothing",
         none_is_word=True,
+    )
+    fit: str = setting(
+        "runs/fit", "the folder for the fit command that it prints, which keeps that fit's flags"
     )
     port: int = setting(0, "the port to listen on; 0 takes a free one", within="[0, 65535]")
     browser: bool = setting(True, "open the page in a browser")

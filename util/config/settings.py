@@ -127,7 +127,7 @@ class ModelSettings:
     )
     solve_head: Optional[bool] = finetuning(
         None,
-        "fit the head to frozen features by logistic regression; else on up to 10,000 images, "
+        "fit the head to frozen features by ridge regression; else on up to 10,000 images, "
         "for a probe or from published weights",
     )
     lora_rank: Optional[int] = setting(

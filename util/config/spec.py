@@ -5,9 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Optional, Tuple
 
 from ..errors import UserError
+
+#: The least probability at which a class is given: the second's alone of two classes, and else
+#: each class's. Of three or more exclusive classes, some have none.
+Thresholds = Optional[Tuple[Optional[float], ...]]
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -184,11 +188,9 @@ class ClassifierSpec:
     #: The mean and standard deviation by which that output is standardised. They stay outside the
     #: network, since fp16 cannot hold 1e-6, nor float32 tell 1e9 from 1e9 + 1.
     target_scale: tuple[float, float] = (0.0, 1.0)
-    #: The least probability at which a label is given: each class's with several labels, and the
-    #: second class's alone with two classes.
-    thresholds: tuple[float, ...] | None = None
+    thresholds: Thresholds = None
     #: Those of the plain head, which a summary's has beside it for tools that have no summary.
-    plain_thresholds: tuple[float, ...] | None = None
+    plain_thresholds: Thresholds = None
 
 
 @dataclass(frozen=True)
@@ -363,9 +365,12 @@ def _check_head(spec: ClassifierSpec) -> None:
     (mean, std), count = spec.target_scale, len(spec.classes)
     if not (math.isfinite(mean) and 0 < std < math.inf) or (spec.regression and count > 1):
         raise UserError("the weights do not describe one number with a finite, positive scale.")
-    wanted = count if spec.multi_label else int(count == 2)
+    wanted = 1 if count == 2 and not spec.multi_label else count
     for least in filter(None, (spec.thresholds, spec.plain_thresholds)):
-        if len(least) != wanted or not all(0 <= x <= 1 for x in least):
+        given = [x for x in least if x is not None]
+        may_lack = count > 2 and not spec.multi_label
+        is_whole = len(least) == wanted and (may_lack or len(given) == wanted)
+        if not (is_whole and all(0 <= x <= 1 for x in given)):
             raise UserError(
                 f"the weights' thresholds must be {wanted} probabilities for their classes."
             )

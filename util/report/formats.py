@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from ..config.flags import show
 from .runs import number
@@ -103,3 +103,16 @@ def score_title(key: str) -> str | None:
 
 def score(key: str, value: Any) -> str:
     return figure(value) if key in PLAIN_SCORES else percent(value)
+
+
+def score_within(key: str, value: Any, interval: Sequence[float] | None) -> str:
+    ends = " to ".join(score(key, end).rstrip("%") for end in interval or ())
+    return score(key, value) + (f" ({ends})" if ends else "")
+
+
+def aligned(rows: Sequence[Sequence[str]], pad: Callable[[str, int], str] = str.ljust) -> str:
+    """A table for the console. Its first column is on the left, and `pad` places the others."""
+    cells = [[x if x.isprintable() else ascii(x) for x in row] for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells))
+    lines = ("  ".join([x[0].ljust(first), *map(pad, x[1:], widths)]) for x in cells)
+    return "\n".join(line.rstrip() for line in lines)

@@ -14,13 +14,13 @@ from ..config.fields import fields_of
 from ..config.settings import Settings
 from ..config.spec import MODELS
 from ..io.files import write_text
-from . import formats, results
+from . import checkup_words, fit_words, formats, results
 from .classes import class_views
 from .curves import COLOURS, charts_of
 from .gallery import gallery
 from .runs import RunRecord, items, number, read_runs
 
-_MOST_PICTURES = 6
+_MOST_PICTURES, _MOST_CLASSES = 6, 100
 _IPU_MB = 900
 
 
@@ -31,7 +31,9 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         ("run.html", _one(found[0])) if len(found) == 1 else ("runs.html", _many(found))
     )
     running = any(run.summary.get("status") in (None, "running") for run in found)
-    write_page(Path(output), template, charts=charts_of(found), running=running, **views)
+    is_training = any(run.summary.get("status") != "evaluated" for run in found)
+    charts = charts_of(found) if is_training else []
+    write_page(Path(output), template, charts=charts, running=running, **views)
 
 
 def write_page(output: Path, template: str, **values: Any) -> None:
@@ -64,10 +66,23 @@ def _one(run: RunRecord) -> dict[str, Any]:
         "scores": results.score_table(run),
         "gallery": gallery(run, _MOST_PICTURES),
         "classes": class_views(run.scores),
+        "checkup": _checkup(run.summary) if run.summary.get("status") == "evaluated" else {},
         "pool": results.pool(run),
         "devices": _devices(run.plan),
         "ipu_mb": _IPU_MB,
         **_settings(run.config),
+    }
+
+
+def _checkup(summary: Mapping[str, Any]) -> dict[str, Any]:
+    classes = [entry for entry in items(summary.get("classes")) if entry.get("images")]
+    return {
+        "findings": checkup_words.findings(summary),
+        "is_worse": checkup_words.is_worse(summary),
+        "classes": classes[:_MOST_CLASSES],
+        "claimed": {x["name"]: x for x in summary.get("claimed", {}).get("classes", ())},
+        "has_status": "status_counts" in summary,
+        "rate": fit_words.rate,
     }
 
 

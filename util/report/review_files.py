@@ -28,8 +28,8 @@ from .next_table import extended, label_cell, made_from, path_of, with_cells
 from .page import write_page
 from .pictures import preview
 
-_FILES = ("label_next_all.csv", "label_next.csv", "suspect_labels.csv", "review.html")
-_ALL, _NEXT, _SUSPECTS, _PAGE = _FILES
+_FILES = ("label_next_all.csv", "label_next.csv", "suspect_labels.csv", "pool.csv", "review.html")
+_ALL, _NEXT, _SUSPECTS, _POOL, _PAGE = _FILES
 #: A label is shown as suspect from this probability of being wrong, or this many typical errors.
 _LIKELY_WRONG, _LARGE_ERROR = 0.5, 2.0
 _MOST_PAIRS, _SIDE = 24, 224
@@ -65,6 +65,8 @@ class Review:
     flags: Mapping[str, Any]
     #: By heading, a cell for each of `to_label`.
     more_columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: The files of that fit's pool, if no one source has them all.
+    pool: Sequence[str] = ()
 
     def write(self, folder: Path, count: int, bom: bool) -> None:
         refuse_to_lose_labels(folder)  # They may have been edited while the review ran.
@@ -91,6 +93,10 @@ class Review:
         if can_join:
             own = self.table and extended(self.table, self.data, paths)
             tables[_ALL] = with_cells(own or made_from(self.data, paths), more)
+        flags = {"data_path": os.path.abspath(folder / _ALL), **self.flags}
+        if can_join and self.pool:
+            tables[_POOL] = [["path", "split"], *([path_cell(x), "train"] for x in self.pool)]
+            flags["unlabelled"] = os.path.abspath(folder / _POOL)
         for name, (header, *body) in tables.items():
             write_table(folder / name, header, body, bom)
             remember(folder / name)
@@ -101,7 +107,7 @@ class Review:
             for x in self.suspects
             if x.score >= least and self._text(x.suggested) != self._label(x)
         ]
-        command = can_join and command_line("fit", {"data_path": str(folder / _ALL), **self.flags})
+        command = can_join and command_line("fit", flags)
         write_page(
             folder / _PAGE,
             "review.html",

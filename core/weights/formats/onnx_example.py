@@ -3,6 +3,7 @@
     python example.py IMAGE...
 
 Each line has a path, its label or value, the label's probability, and a fit's status, between tabs.
+A fit's value ends with the two ends of its range.
 """
 
 from __future__ import annotations
@@ -75,7 +76,8 @@ def answer(outputs: dict[str, np.ndarray], spec: dict[str, Any]) -> list[str]:
     else:
         label = int(outputs["label"])
         cells = [spec["classes"][label], f"{outputs['probabilities'][label]:.4f}"]
-    return cells + ([STATUSES[outputs["status"]]] if "status" in outputs else [])
+    cells += [STATUSES[outputs["status"]]] if "status" in outputs else []
+    return cells + [str(outputs[x][0]) for x in ("value_low", "value_high") if x in outputs]
 
 
 def main(paths: list[str]) -> int | str:

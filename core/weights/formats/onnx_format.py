@@ -18,11 +18,13 @@ from ....util.io.files import write_json
 from ....util.io.tensorfile import DamagedFile
 from ...models import build
 from .. import weights_file
+from ..decision import decided
 from ..units import fits_float32
 from ..weights_file import Weights
 
 OPSET = 17
 _WRAPPED = "network."
+_NOTE = "The decisions are built into model.onnx. To change one, export with --threshold CLASS=T."
 _MAX_INLINE_BYTES = 1900 << 20  # A protobuf message ends at 2 GiB.
 
 
@@ -64,7 +66,7 @@ def write(weights: Weights, folder: Path) -> str:
     onnx.helper.set_model_props(model, {"ipumae": json.dumps({**description, **limits})})
     large = sum(x.numel() * x.element_size() for x in weights.tensors.values()) > _MAX_INLINE_BYTES
     onnx.save_model(model, path, save_as_external_data=large, location="model.onnx.data")
-    write_json(folder / "model.json", description)
+    write_json(folder / "model.json", {"note": _NOTE, **description})
     shutil.copyfile(Path(__file__).with_name("onnx_example.py"), folder / "example.py")
     return "onnxruntime.InferenceSession(FOLDER + '/model.onnx')"
 
@@ -86,27 +88,12 @@ class _Outputs(nn.Module):
             kind = torch.float32 if fits_float32(spec) else torch.float64
             mean, std = (torch.tensor([x], dtype=kind) for x in spec.classifier.target_scale)
             outputs["logits"] = outputs["logits"].to(kind) * std + mean
-        sure = None
-        if spec.classes and not spec.regression:
-            outputs["probabilities"], outputs["label"], sure = self._decided(outputs["logits"])
-        if self.limits:
-            outputs["status"] = self.limits.status(
-                self.network.descriptor(outputs["features"]), sure
-            )
+        if spec.classes:
+            descriptors = self.network.descriptor(outputs["features"]) if self.limits else None
+            found = decided(spec, self.limits, outputs["logits"], descriptors)
+            # The outputs of earlier releases keep their places.
+            outputs.update(sorted(found.items(), key=lambda x: x[0].startswith("value")))
         return outputs
-
-    def _decided(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The probabilities, the labels, and the probability of each image's answer."""
-        spec = self.network.spec.classifier
-        if spec.multi_label:
-            chances = logits.sigmoid()
-            given = chances >= torch.tensor(spec.thresholds or 0.5)
-            return chances, given.long(), torch.where(given, chances, 1 - chances).prod(1)
-        chances = logits.softmax(1)
-        label = (
-            (chances[:, 1] >= spec.thresholds[0]).long() if spec.thresholds else chances.argmax(1)
-        )
-        return chances, label, chances.gather(1, label[:, None])[:, 0]
 
 
 def traced(weights: Weights, folder: Path, folded: bool = False) -> Any:

@@ -4,70 +4,136 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict, Iterable, Iterator
 
 import numpy as np
+import torch
 
 from ....util.data.choices import library
 from ....util.data.codecs.picture import BadImage
 from ....util.data.images.reader import Reader
 from ....util.data.samples import Samples
 from ....util.data.splitting import take_labels
+from ....util.data.strings import some
 from ....util.errors import UserError
 from ...models import outline
 from .. import weights_file
+from ..decision import confidence, margins
+from ..limits import STATUSES
 from ..weights_file import Weights
 from . import onnx_format
 
-_LEAST_IMAGES, _MOST_IMAGES, _LEAST_VALUES = 20, 300, 1024
+_LEAST_IMAGES, _MOST_IMAGES, _MOST_SEARCHED, _LEAST_VALUES = 20, 300, 2000, 1024
 #: The most of the labels, and of the statuses, that may change. One always may, as a near tie can.
 _CHANGED = {"label": 0.02, "status": 0.05}
 #: The most that the probabilities may move, on average; and numbers, beside their own spread.
 _MOVED, _ERROR = 0.02, 0.1
+_OK = STATUSES.index("ok")
+
+Outputs = Dict[str, np.ndarray]
 log = logging.getLogger("ipumae")
 
 
 def write(weights: Weights, folder: Path, images: Samples) -> str:
     """Products in 8 bits are faster. Where they go wrong, only the stored weights are rounded."""
     onnx, weights = library("onnx", "--int8"), weights_file.encoder_of(weights)
-    pixels = _pixel_values(weights, images)
     call, path = onnx_format.write(weights, folder), folder / "model.onnx"
     if (folder / "model.onnx.data").exists():
         raise UserError("--int8 is refused: it takes models of up to 1.9 GiB.")
-    size, wanted = path.stat().st_size, _outputs(path, pixels)
+    read: list[int] = []
+    searched = take_labels(images, _MOST_SEARCHED, 0)
+    size, wanted = path.stat().st_size, _outputs(path, _pixels(weights, images, searched, read))
+    if len(read) < _LEAST_IMAGES:
+        raise UserError(f"--int8 needs {_LEAST_IMAGES} images to check it on, not {len(read)}.")
+    _refuse_unchecked_classes(weights, wanted)
+    nearness = _nearness(weights, wanted)
+    rows = _telling(wanted, nearness)
+    pixels = list(_pixels(weights, images, np.array(read)[rows], []))
+    wanted = {name: x[rows] for name, x in wanted.items()}
     for products in (True, False)[not weights.spec.is_vit :]:
         model = onnx_format.traced(weights, folder, folded=True)
         model = _with_int8_products(model, path) if products else model
         onnx.save_model(_rounded(model, outline(weights.spec).head_name), str(path))
-        found, is_close = _compared(wanted, _outputs(path, pixels))
+        found, is_close = _compared(wanted, _outputs(path, pixels), len(read))
         if is_close:
             what = "weights and products" if products else "weights"
             log.info(
                 f"With {what} in 8 bits it has {path.stat().st_size / 1e6:.1f} MB, from "
-                f"{size / 1e6:.1f}. On {len(pixels)} images, {found}."
+                f"{size / 1e6:.1f}. On {len(pixels)} images of {len(read):,}, {found}."
             )
             return call
     raise UserError(f"--int8 is refused: on {len(pixels)} images, {found}. Export without it.")
 
 
-def _pixel_values(weights: Weights, images: Samples) -> list[np.ndarray]:
-    fed, found = weights.spec.preprocessing, []
+def _pixels(
+    weights: Weights, images: Samples, indices: np.ndarray, read: list[int]
+) -> Iterator[np.ndarray]:
+    """The model's inputs, one image at a time. It lists in `read` those that it gives."""
+    fed = weights.spec.preprocessing
     reader = Reader(fed, "float32", own_depth=True)
-    for index in take_labels(images, _MOST_IMAGES, 0).tolist():
+    for index in indices.tolist():
         try:
             pixels = (reader.evaluation(images.read(index)) - fed.mean) / fed.std
-            found.append(pixels.transpose(2, 0, 1)[None].astype(np.float32))
         except (BadImage, OSError) as error:
             log.warning(f"Left out: {images.name(index)}: {error}")
-    if len(found) < _LEAST_IMAGES:
-        raise UserError(f"--int8 needs {_LEAST_IMAGES} images to check it on, not {len(found)}.")
-    return found
+        else:
+            read.append(index)
+            yield pixels.transpose(2, 0, 1)[None].astype(np.float32)
 
 
-def _outputs(path: Path, pixels: list[np.ndarray]) -> dict[str, np.ndarray]:
+def _outputs(path: Path, pixels: Iterable[np.ndarray]) -> Outputs:
     session = library("onnxruntime", "--int8").InferenceSession(str(path))
     results = zip(*(session.run(None, {"pixel_values": x}) for x in pixels))
     return {output.name: np.concatenate(x) for output, x in zip(session.get_outputs(), results)}
+
+
+def _given(outputs: Outputs) -> np.ndarray:
+    """bool [images, classes]: the classes of each answer."""
+    labels, classes = outputs["label"], outputs["probabilities"].shape[1]
+    return labels > 0 if labels.ndim == 2 else labels[:, None] == np.arange(classes)
+
+
+def _refuse_unchecked_classes(weights: Weights, outputs: Outputs) -> None:
+    """A fit's user has images of every class. One of published weights may want only a few."""
+    if weights.published or "label" not in outputs or len(weights.spec.classes) > _MOST_IMAGES:
+        return
+    if lacking := [x for x, seen in zip(weights.spec.classes, _given(outputs).any(0)) if not seen]:
+        raise UserError(
+            f"--int8 is refused: the model answers {some(map(repr, lacking))} for none of these "
+            "images, so that cannot be checked. Add images of each class to --data_path."
+        )
+
+
+def _nearness(weights: Weights, outputs: Outputs) -> np.ndarray:
+    """How far each image's logits are from changing its label or its status."""
+    if "label" not in outputs:
+        return np.zeros(len(outputs["features"]))
+    spec, limits = weights.spec, weights.limits
+    logits, labels = torch.from_numpy(outputs["logits"]), torch.from_numpy(outputs["label"])
+    each, chances = margins(logits, spec.multi_label), torch.from_numpy(outputs["probabilities"])
+    gaps = [each]
+    thresholds = spec.classifier.thresholds or ()
+    for index, least in enumerate(thresholds, len(spec.classes) - len(thresholds)):
+        if least is not None:
+            gaps.append(_log_odds(chances[:, [index]]) - _log_odds(torch.tensor(least)))
+    if limits:
+        sure = confidence(logits, labels, spec.multi_label, limits.offsets)[:, None]
+        gaps.append(_log_odds(sure) - _log_odds(torch.tensor(limits.least_probability)))
+        gaps += [each - torch.tensor(limits.least_margins)] if limits.least_margins else []
+    return torch.cat(gaps, 1).abs().min(1).values.numpy()
+
+
+def _log_odds(chances: torch.Tensor) -> torch.Tensor:
+    return torch.logit(chances, 1e-7)
+
+
+def _telling(outputs: Outputs, nearness: np.ndarray) -> np.ndarray:
+    """The rows to check: by turns from each class's answers, those nearest to a limit first."""
+    turns = np.arange(len(nearness))
+    for members in map(np.flatnonzero, _given(outputs).T if "label" in outputs else ()):
+        ranked = members[np.argsort(nearness[members], kind="stable")]
+        turns[ranked] = np.arange(len(ranked))
+    return np.argsort(turns, kind="stable")[:_MOST_IMAGES]
 
 
 def _with_int8_products(model: Any, scratch: Path) -> Any:
@@ -117,18 +183,31 @@ def _rounded(model: Any, head: str) -> Any:
     return model
 
 
-def _compared(old: dict[str, np.ndarray], new: dict[str, np.ndarray]) -> tuple[str, bool]:
-    """What has changed, and whether that is little enough."""
-    found, is_close = [], True
+def _compared(old: Outputs, new: Outputs, searched: int) -> tuple[str, bool]:
+    """What has changed, and whether that is little enough.
+
+    These are the likeliest to change of the `searched` images, so a share is one of those.
+    """
+    found, is_close, changed = [], True, {}
     for name in (x for x in _CHANGED if x in old):
-        changed = (old[name] != new[name]).reshape(len(old[name]), -1).any(1)
-        found.append(f"the {name} changes for {changed.sum()}")
-        is_close &= changed.sum() <= max(1, _CHANGED[name] * len(changed))
-    if "probabilities" in old:
-        moved = np.abs(old["probabilities"] - new["probabilities"]).max(1).mean()
-        found.append(f"probabilities move by {moved:.3f} on average")
-        return ", and ".join(found), bool(is_close and moved <= _MOVED)
-    name = "logits" if "logits" in old else "features"
-    error = np.linalg.norm(old[name] - new[name]) / np.linalg.norm(old[name] - old[name].mean(0))
-    found.append(f"the outputs move by {error:.1%} of their spread")
-    return ", and ".join(found), bool(is_close and error <= _ERROR)
+        changed[name] = (old[name] != new[name]).reshape(len(old[name]), -1).any(1)
+        found.append(f"the {name} changes for {changed[name].sum()}")
+        is_close &= changed[name].sum() <= max(1, _CHANGED[name] * searched)
+    if "label" not in old:
+        name = "logits" if "logits" in old else "features"
+        spread = np.linalg.norm(old[name] - old[name].mean(0))
+        error = np.linalg.norm(old[name] - new[name]) / spread
+        found.append(f"the outputs move by {error:.1%} of their spread")
+        return ", and ".join(found), bool(is_close and error <= _ERROR)
+    if "status" in old and (slips := (changed["label"] & (new["status"] == _OK)).sum()):
+        found.append(f"{slips} get another label and the status ok")
+        is_close = False
+    given = _given(old)
+    lost, sizes = (given & ~_given(new)).sum(0), given.sum(0)
+    if (lost > np.maximum(1, 2 * _CHANGED["label"] * sizes * searched / len(given))).any():
+        worst = (lost / sizes.clip(1)).argmax()
+        found.append(f"one class loses {lost[worst]} of its {sizes[worst]} answers")
+        is_close = False
+    moved = np.abs(old["probabilities"] - new["probabilities"]).max(1).mean()
+    found.append(f"probabilities move by {moved:.3f} on average")
+    return ", and ".join(found), bool(is_close and moved <= _MOVED)

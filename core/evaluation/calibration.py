@@ -15,7 +15,7 @@ from .intervals import lower_bound
 
 _LOG_TEMPERATURES = (-2.1, 2.8)
 #: The precisions of the priors: of the log temperature, and of the bias between two classes.
-_TEMPERATURE_PENALTY, _BIAS_PENALTY = 4.0, 0.25
+_TEMPERATURE_PENALTY, _BIAS_PENALTY = 2.0, 0.25
 _RARE = np.array([0.001, 0.002, 0.005, 0.01])
 _THRESHOLDS = np.r_[_RARE, np.linspace(0.02, 0.98, 97), 1 - _RARE[::-1]]
 #: A threshold leaves one half only for more than this gain.

@@ -6,10 +6,11 @@ import numpy as np
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
+from ..evaluation.intervals import counted_bound
 from .folds import deal_folds
 
 _MOST_DIRECTIONS, _IMAGES_A_DIRECTION, _FOLDS = 64, 4, 4
-#: The farthest of a few images is nearer than that of many, so n of them get this / n more room.
+#: Where n images are too few to count false alarms, their farthest gets this / n more room.
 _ROOM = 10
 _ROUNDING = 1e-7
 
@@ -31,8 +32,9 @@ def familiar_region(
             centre, directions = _gaussian(unit[~own], count)
             apart = unit[own] - centre
             distances[own] = np.square(apart).sum(1) - np.square(apart @ directions.T).sum(1)
-    farthest = np.quantile(distances, 1 - false_alarms, method="higher")
-    return (*_gaussian(unit, count), float(farthest * (1 + _ROOM / len(unit)) + _ROUNDING))
+    counted = counted_bound(-distances, 1 - false_alarms)
+    farthest = distances.max() * (1 + _ROOM / len(unit)) if counted is None else -counted
+    return (*_gaussian(unit, count), float(farthest + _ROUNDING))
 
 
 def _gaussian(unit: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

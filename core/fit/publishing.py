@@ -114,7 +114,6 @@ class Publisher:
             self.more["earlier"] = earlier_model.compared(search, tests)
         teacher = search.board.teacher if best.candidate.is_student else None
         taught_by = teacher and self._with_claims(shipped(search, teacher), teacher.verdict)
-        shown = self._details(best)
 
         if self.is_refit and self.more["earlier"]["finding"] == "worse":
             with atomic(self.path / REPLACED) as scratch:
@@ -124,7 +123,9 @@ class Publisher:
         self._write(best)
         if not taught_by:
             (self.path / TEACHER).unlink(missing_ok=True)
-        write_json(self.path / "scores.json", shown)
+        if self.is_refit:  # The pictures take a while, and the summary is still the earlier one.
+            self.record("running")
+        write_json(self.path / "scores.json", self._details(best))
         return self.record("finished")
 
     def _best(self) -> Shipped:

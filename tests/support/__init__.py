@@ -1,6 +1,7 @@
 """What many test files share: small image folders, and running a command in this process."""
 
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -58,3 +59,9 @@ def summary(run):
 def tensors(path):
     """Those of a file, or of a run's latest weights."""
     return read_tensors(path / "model.safetensors" if path.is_dir() else path)[0]
+
+
+def pasted(text, command):
+    """The words of the last such command in some printed text, as `ipumae` takes them."""
+    line = [x for x in text.splitlines() if f" {command} --" in x][-1]
+    return shlex.split(line[line.index(f" {command} --") :])

@@ -26,6 +26,8 @@ from . import onnx_format
 _LEAST_IMAGES, _MOST_IMAGES, _MOST_SEARCHED, _LEAST_VALUES = 20, 300, 2000, 1024
 #: The most of the labels, and of the statuses, that may change. One always may, as a near tie can.
 _CHANGED = {"label": 0.02, "status": 0.05}
+#: The most of one class's answers that may go to others, none of them as ok.
+_LOST = 0.1
 #: The most that the probabilities may move, on average; and numbers, beside their own spread.
 _MOVED, _ERROR = 0.02, 0.1
 _OK = STATUSES.index("ok")
@@ -97,7 +99,7 @@ def _refuse_unchecked_classes(weights: Weights, outputs: Outputs) -> None:
     """A fit's user has images of every class. One of published weights may want only a few."""
     if weights.published or "label" not in outputs or len(weights.spec.classes) > _MOST_IMAGES:
         return
-    if lacking := [x for x, seen in zip(weights.spec.classes, _given(outputs).any(0)) if not seen]:
+    if lacking := [weights.spec.classes[n] for n in np.flatnonzero(~_given(outputs).any(0))]:
         raise UserError(
             f"--int8 is refused: the model answers {some(map(repr, lacking))} for none of these "
             "images, so that cannot be checked. Add images of each class to --data_path."
@@ -204,7 +206,7 @@ def _compared(old: Outputs, new: Outputs, searched: int) -> tuple[str, bool]:
         is_close = False
     given = _given(old)
     lost, sizes = (given & ~_given(new)).sum(0), given.sum(0)
-    if (lost > np.maximum(1, 2 * _CHANGED["label"] * sizes * searched / len(given))).any():
+    if (lost > np.maximum(1, _LOST * sizes * searched / len(given))).any():
         worst = (lost / sizes.clip(1)).argmax()
         found.append(f"one class loses {lost[worst]} of its {sizes[worst]} answers")
         is_close = False

@@ -2,11 +2,10 @@
 
 import csv
 import os
-import shlex
 
 import numpy as np
 import pytest
-from support import ipumae, tiny, write_images
+from support import ipumae, pasted, tiny, write_images
 from support.fits import write_rows
 from support.results import command, weights_file
 from support.small_runs import refusal
@@ -121,6 +120,6 @@ def test_the_command_of_a_review_works_as_pasted(tmp_path, capsys):
     write_rows("t.csv", [("path", "mass", "age"), *((x, n / 3, n) for n, x in enumerate(files))])
     flags = ("--regression", "--label_column", "mass", "--unlabelled", "photos")
     assert ipumae(*reviewing("t.csv", *flags)) == 0
-    words = shlex.split(capsys.readouterr().out.partition("run: ipumae ")[2].splitlines()[0])
+    words = pasted(capsys.readouterr().out, "fit")
     assert ipumae(*words, "--weights", "none", "--time_limit", "0.01s") == 0
     assert "--unlabelled" in words and api.load("out/fit").spec.regression

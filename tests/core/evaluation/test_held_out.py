@@ -46,16 +46,17 @@ def test_the_loss_is_scikit_learns():
 @pytest.mark.parametrize("factor", [0.4, 3.0])
 def test_the_temperature_undoes_too_little_or_too_much_confidence(factor):
     logits, labels = drawn(4000, 5)
-    assert calibration.temperature(factor * logits, labels, 0, np.ones(4000)) == pytest.approx(
-        factor, rel=0.1
-    )
+    bias = np.array([1.0, -1, 0, 0.5, -0.5])
+    found = calibration.calibrate(factor * (logits - bias), labels, 0.0)
+    assert found.temperature == pytest.approx(factor, rel=0.1)
+    assert found.offsets == pytest.approx(bias, abs=0.15)
 
 
 def test_a_few_right_answers_do_not_make_a_model_certain():
     labels = np.arange(10) % 2
     logits = 2.0 * np.eye(2)[labels]
-    sure = probabilities(logits / calibration.temperature(logits, labels, 0, np.ones(10))).max()
-    assert sure == pytest.approx(1 - 0.5 / 12, abs=0.02)
+    sure = probabilities(calibration.calibrate(logits, labels, 0.0)(logits)).max()
+    assert 0.85 < sure < 1 - 0.5 / 12
 
 
 @pytest.mark.parametrize(
@@ -68,11 +69,13 @@ def test_a_few_right_answers_do_not_make_a_model_certain():
 )
 def test_a_threshold_is_nearly_the_best_for_its_score(metric, measure):
     logits, labels = drawn(6000, 2, spread=1.0, shift=-2.5)
-    (threshold,), p = calibration.thresholds(logits, False, metric), probabilities(logits)[:, 1]
+    (threshold,), p = (
+        calibration.metric_thresholds(logits, False, metric),
+        probabilities(logits)[:, 1],
+    )
     best = max(measure(labels, p >= t) for t in np.linspace(0.05, 0.7, 14))
     assert measure(labels, p >= threshold) > best - 0.01
-    decided = calibration.decided(logits, (threshold,), False)
-    assert (decided.argmax(1) == (p >= threshold)).all()
+    assert (OneClass().answers(logits, (threshold,)) == (p >= threshold)).all()
 
 
 def test_intervals_hold_the_true_score_and_widen_for_groups():

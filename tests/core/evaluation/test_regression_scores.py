@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 from scipy.stats import spearmanr
 from sklearn import metrics
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ipumae.core.evaluation.logistic import RIDGE_STRENGTHS, folds, solve
 from ipumae.core.evaluation.scores import score
+from ipumae.core.features.folds import numbered_folds as folds
+from ipumae.core.features.heads import PENALTIES
+from ipumae.core.features.linear_probe import solve
 
 SCALES = [(0, 1), (0, 1e-6), (1e9, 0.5)]
 
@@ -59,18 +61,13 @@ def test_the_solver_is_cross_validated_ridge_regression(width, offset, unit):
     x = rng.normal(size=(40, width)) * rng.uniform(1, 3, width) + 2
     y = x[:, :3].sum(1) + rng.normal(size=40)
     labels = y * unit + offset
-    found = solve(x, labels, None, 1, 0)
-
-    def ridge(strength):
-        return make_pipeline(StandardScaler(), Ridge(1 / strength))
-
-    held = {
-        c: cross_val_predict(ridge(c), x, y, cv=folds(labels, None, 0)) for c in RIDGE_STRENGTHS
-    }
-    assert found.strength == min(held, key=lambda c: np.square(held[c] - y).sum())
-    assert (found.held_out[:, 0] - offset) / unit == pytest.approx(held[found.strength], abs=1e-4)
-    fitted = (x @ found.weight[0] + found.bias - offset) / unit
-    assert fitted == pytest.approx(ridge(found.strength).fit(x, y).predict(x), abs=1e-4)
+    found = solve(x, labels, None, ("y",), 0)
+    # Our features have a total variance of one.
+    theirs = make_pipeline(StandardScaler(), RidgeCV(width * np.array(PENALTIES))).fit(x, y)
+    assert (found.head(x)[:, 0] - offset) / unit == pytest.approx(theirs.predict(x), abs=0.02)
+    held = cross_val_predict(theirs, x, y, cv=folds(labels, None, 0))
+    errors = ((found.held_out[:, 0] - offset) / unit - y, held - y)
+    assert np.std(errors[0]) == pytest.approx(np.std(errors[1]), rel=0.15)
 
 
 def test_folds_of_numbers_span_the_range_and_keep_groups_whole():

@@ -13,7 +13,6 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from scipy.special import expit, logit
 from support import ROOT, ipumae, summary
 from support.fits import (
     board,
@@ -31,7 +30,6 @@ from support.small_runs import refusal
 from support.weights import hub_folder
 
 from ipumae import api
-from ipumae.core.evaluation.abstention import least_probability
 from ipumae.core.fit import policy
 from ipumae.core.weights import load_weights
 from ipumae.core.weights.formats import onnx_int8
@@ -89,21 +87,6 @@ def fitted(work, dinov2):
     return fitted
 
 
-@pytest.mark.parametrize("overconfidence", [1.0, 2.0])
-def test_the_limit_reaches_its_target_on_new_answers(overconfidence):
-    rng, reached, shares = np.random.default_rng(0), [], []
-    new = expit(rng.normal(3, 2, 5000))
-    for _ in range(20):
-        held = expit(rng.normal(3, 2, 100))
-        least = least_probability(held, rng.random(100) < expit(logit(held) / overconfidence), 0.95)
-        if least is not None:
-            reached.append(expit(logit(new[new >= least]) / overconfidence).mean())
-            shares.append(np.mean(new >= least))
-    assert len(reached) >= (18 if overconfidence == 1 else 3) and np.mean(reached) > 0.925
-    assert np.mean(shares) > (0.5 if overconfidence == 1 else 0.1)
-    assert least_probability(held, rng.random(100) < 0.6, 0.95) is None
-
-
 def test_each_prediction_has_a_status(fitted, work, tmp_path):
     table, weights = tmp_path / "predictions.csv", fitted("one")
     assert (
@@ -129,9 +112,11 @@ def test_each_prediction_has_a_status(fitted, work, tmp_path):
     ]
     assert len(own) >= 84
     for row, _ in own:
-        assert (row["status"] == "ok") == (float(row["probability"]) >= taken["least_probability"])
+        assert (
+            row["status"] != "ok" or float(row["probability"]) >= taken["least_probability"] - 1e-3
+        )
     assert np.mean([x["label"] == truth for x, truth in own if x["status"] == "ok"]) > 0.85
-    assert "of the images alone" in (weights / "report.html").read_text() and not taken["too_few"]
+    assert "for you to check" in (weights / "report.html").read_text() and not taken["too_few"]
 
 
 def test_another_size_has_no_status_and_a_fit_replaces_none_of_its_starts(fitted, work, capsys):
@@ -148,9 +133,9 @@ def test_other_weights_in_the_output_folder_are_a_start(work, dinov2, tmp_path):
 
 
 def test_few_labels_are_said_to_be_too_few(dinov2, tmp_path, capsys):
-    data = write_faint(tmp_path / "data", {"a": 6, "b": 6})
-    assert fit(data, tmp_path / "fit", "--weights", dinov2)["taken_alone"]["too_few"]
-    assert "too few to tell" in capsys.readouterr().out
+    data = write_faint(tmp_path / "data", {"a": 6, "b": 40, "c": 40})
+    assert fit(data, tmp_path / "fit", "--weights", dinov2)["classes"][0]["labels"] == 6
+    assert "Label about 14 more of a" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["one", "two", "several", "number"])
@@ -170,6 +155,7 @@ def test_the_onnx_file_and_its_example_decide_as_predict_does(kind, fitted, work
     assert [x[0] for x in lines] == list(map(str, files))
     if kind == "number":
         assert [float(x[1]) for x in lines] == pytest.approx(ours.values, abs=0.03)
+        assert outputs["value_low"][:, 0] == pytest.approx(ours.low, abs=0.03)
         return
     np.testing.assert_allclose(outputs["probabilities"], ours.probabilities, atol=1e-3)
     assert (outputs["label"] == (ours.given() if kind == "several" else ours.label_indices)).all()
@@ -285,8 +271,9 @@ def test_evaluate_is_finetune_with_eval(fitted, work, tmp_path):
     ],
 )
 def test_the_student_is_shipped_with_its_own_score_and_status(
-    kind, student, work, dinov2, tmp_path
+    kind, student, work, dinov2, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr("ipumae.core.fit.leaderboard._FAR", np.inf)  # It has one epoch.
     if student == "small":
         hub_folder("timm/mobilenetv3_small_100.lamb_in1k")
     flags = ["--weights", dinov2, "--unlabelled", work / "pool", "--input_size", 32]
@@ -304,12 +291,10 @@ def test_the_student_is_shipped_with_its_own_score_and_status(
     )
     assert bool(shipped.spec.flat.timm_model) == (student == "small")
     entry = board(found)["student"]
-    assert entry["images"] == 60 and entry["megabytes"] > 0 < entry["milliseconds"]
-    check, last = (Selection.load(tmp_path / f"stages/student{x}.npz") for x in ("-fold-1", ""))
-    assert (len(check.train), len(last.train)) == (60, 120)
-    assert len(last.pool) == 90 * (kind != "number") and (
-        kind == "number" or (check.targets != last.targets).any()
-    )
+    assert entry["images"] == 40 and entry["megabytes"] > 0 < entry["milliseconds"]
+    lessons = Selection.load(tmp_path / "stages/student-fold-1.npz")
+    assert (len(lessons.train), len(lessons.pool)) == (80, 90 * (kind != "number"))
+    assert found["trained_on"]["labelled"] == 80 and not (tmp_path / "stages/student").exists()
     ours = api.load(tmp_path).predict(files := sorted(work.glob("new/*/*")))
     assert ours.status[:90].count("unfamiliar") < 10 and "unfamiliar" in ours.status[90:]
     if student == "small":

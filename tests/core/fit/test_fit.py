@@ -9,7 +9,7 @@ import shlex
 import numpy as np
 import pytest
 import torch
-from support import ipumae, summary, tensors, train
+from support import ipumae, pasted, summary, tensors, train
 from support.fits import (
     HEADS_ONLY,
     board,
@@ -83,7 +83,7 @@ def test_a_run_sees_neither_the_test_split_nor_its_fold_and_its_command_repeats_
     stage = fitted / "stages/dinov2-lora-fold-1"
     assert summary(stage)["train_images"] == 32 and not {"test", "eval"} & summary(stage).keys()
     line = next(x for x in (fitted / "log.txt").read_text().splitlines() if x.endswith(stage.name))
-    assert ipumae(*shlex.split(line.partition(" ipumae ")[2]), "--output", tmp_path) == 0
+    assert ipumae(*pasted(line, "finetune"), "--output", tmp_path) == 0
     assert summary(tmp_path)["loss"] == summary(stage)["loss"]
     with np.load(stage.with_suffix(".npz")) as selection:
         assert selection["targets"].shape == (40, 2) and 0 < selection["targets"].min() < 0.1
@@ -253,6 +253,7 @@ def test_each_flag_reaches_the_model_or_its_runs(flags, tmp_path):
 def test_no_flag_is_left_untried():
     elsewhere = "data_path output unlabelled time_limit weights epochs device precision half"
     elsewhere += " ipus replica ipu_model cache_dir pod compile_only student target_accuracy"
+    elsewhere += " catch false_alarms"
     tried = {word[2:] for text in (*FLAGS, TABLE) for word in text.split()} | set(elsewhere.split())
     assert {field.name for field in fit_fields()} <= tried
 

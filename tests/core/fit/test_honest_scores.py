@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from support import ipumae, summary, tensors, train, write_images
-from support.fits import board, fit, save, scene, write_faint, write_rows
+from support.fits import board, fit, fitting, save, scene, write_faint, write_rows
 from support.small_runs import refusal
 
 from ipumae.core.weights import Weights, load_weights, save_weights
@@ -68,7 +68,7 @@ def test_copies_of_training_images_are_left_out_of_the_test_score(tmp_path):
     assert found["test"]["n"] == 10 and "test split: 30 of its 40" in found["notes"][0]
 
 
-def test_only_images_that_a_start_never_learnt_score_it(tmp_path):
+def test_only_images_that_a_start_never_learnt_score_it(tmp_path, capsys):
     data = write_faint(tmp_path / "data", {"a": 20, "b": 20})
     start = train("finetune", data, tmp_path / "start", "--max_steps", 1, "--val_split", 0.25)
     later = train(
@@ -90,8 +90,8 @@ def test_only_images_that_a_start_never_learnt_score_it(tmp_path):
         found["leaderboard"][0]["images"] == 10 and "learnt from 30 of the 40" in found["notes"][0]
     )
 
-    found = fit(data, tmp_path / "again", "--weights", tmp_path / "run")
-    assert found["chosen"] == "random-cnn-probe" and "left out" in found["notes"][0]
+    command = fitting(data, tmp_path / "again", "--weights", tmp_path / "run")
+    assert "has learnt all of these labels" in refusal(capsys, *command)
 
 
 def test_a_start_with_no_record_is_scored_only_on_what_its_run_held_out(tmp_path):
@@ -138,7 +138,8 @@ def test_an_image_in_two_class_folders_is_a_conflict_and_does_not_train(tmp_path
     data = write_faint(tmp_path / "data", {"a": 10, "b": 10})
     shutil.copy(data / "a/003.png", data / "b/same.png")
     found = fit(data, tmp_path / "run")
-    assert found["trained_on"]["labelled"] == len(load_weights(tmp_path / "run").trained_on) == 19
+    assert found["trained_on"]["labelled"] == 19
+    assert len(load_weights(tmp_path / "run").trained_on) == 2 * 19  # Files, and pixels.
     assert all(x in found["notes"][0] for x in ("Conflicts", "a/003.png", "b/same.png"))
 
 

@@ -69,8 +69,10 @@ class Fake:
         noise = np.random.default_rng(len(self.runs)).normal(size=(len(samples), CLASSES))
         return noise + self.trained * np.eye(CLASSES)[self.classes_of(samples)]
 
-    def descriptors(self, weights, samples):
-        return np.random.default_rng(0).normal(size=(len(samples), 8))
+    def described(self, weights, samples):
+        return self.logits(weights, samples), np.random.default_rng(0).normal(
+            size=(len(samples), 8)
+        )
 
     def images_of(self, kind):
         return sum(key[0] == kind for key in self.stored)
@@ -129,7 +131,7 @@ def test_it_ends_early_when_nothing_can_win(fit):
 
 def test_a_start_that_is_clearly_behind_gets_no_pool(fit):
     found, fake = fit(signal={2: 0.5, 3: 0.1}, epoch=1e4)
-    assert (fake.images_of(2), fake.images_of(3), found["chosen"]) == (400, 100, "s2-pool")
+    assert (fake.images_of(2), fake.images_of(3), found["chosen"][:2]) == (400, 100, "s2")
 
 
 def test_a_slow_start_is_fed_smaller_images_and_the_limit_holds(fit):

@@ -2,13 +2,12 @@
 
 import itertools
 import os
-import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ipumae, summary
+from support import ipumae, pasted, summary
 from support.fits import HEADS_ONLY, fit, save, write_rows
 from support.labelling import CLASSES, answer, opened, rows_of, truth, write_pool
 from support.small_runs import refusal
@@ -55,7 +54,8 @@ def test_suggestions_are_no_labels_and_a_second_start_goes_on(session, pool, tab
     assert {x.label for x in session.next_batch()[0]} == {None} and not table.exists()
     answer(session)
     tiles = session.next_batch()[0]
-    assert sum(x.label == (truth(x.name),) for x in tiles) >= 18
+    assert [x.label for x in tiles if x.is_random] == [None] * 6
+    assert sum(x.label == (truth(x.name),) for x in tiles) >= 13
     rows = rows_of(table)
     assert len(rows) == 20 and all(x["label"] == truth(x["path"]) for x in rows)
     assert [x["picked"] for x in rows].count("random") == 6 and rows[0]["path"][:7] == "photos/"
@@ -79,14 +79,16 @@ def test_a_stale_tab_changes_no_label_and_two_servers_add_up(session, pool, tabl
 def test_skip_undo_rename_and_merge(session, table):
     answer(session)
     before, tiles = table.read_bytes(), session.next_batch()[0]
+    tiles = [x._replace(label=(truth(x.name),)) for x in tiles]
     session.accept([tiles[0]._replace(label=None), *tiles[1:]])
-    assert len(rows_of(table)) == 39 and tiles[0] not in session.next_batch()[0]
+    assert len(rows_of(table)) == 39 and tiles[0].id not in [x.id for x in session.next_batch()[0]]
     session.rename("red", "blue")
     assert session.classes == ["blue", "green"]
     assert {x["label"] for x in rows_of(table)} == {"blue", "green"}
     assert session.undo() == [] and session.classes == list(CLASSES)
     assert [x.id for x in session.undo()] == [x.id for x in tiles]
-    assert table.read_bytes() == before and session.next_batch()[0] == tiles
+    assert table.read_bytes() == before
+    assert [x.id for x in session.next_batch()[0]] == [x.id for x in tiles]
     session.undo()
     assert opened(table.with_name("photos"), table)[0].state()["labels"] == 0
 
@@ -123,7 +125,7 @@ def test_a_users_own_table_keeps_its_columns_and_its_test_rows(pool, table):
     rows = [(x, truth(x.name), "Training" if n % 2 else "test", n) for n, x in enumerate(files)]
     write_rows(table, [("image", "diagnosis", "split", "ward"), *rows])
     before, session = rows_of(table), opened(pool, table, (), label_column=["diagnosis"])[0]
-    assert session.classes == sorted(CLASSES) and session.next_batch()[0][0].label
+    assert session.classes == sorted(CLASSES) and session.next_batch()[0][-1].label
     answer(session)
     after = rows_of(table)
     assert after[:12] == [{**x, "picked": ""} for x in before]
@@ -202,7 +204,8 @@ def test_review_needs_no_labels_and_its_table_goes_round(pool, tmp_path, capsys,
     assert ipumae("review", *flags, "--data_path", table, "--output", second) == 0
     both = rows_of(second / "label_next_all.csv")
     assert both[:20] == filled and {x["label"] for x in both[20:]} == {""}
-    assert sum(x["suggested"] == truth(x["path"]) for x in both[20:]) >= 18
+    assert sum(x["suggested"] == truth(x["path"]) for x in both[20:]) >= 13
+    assert [x["suggested"] for x in both[20:] if x["picked"] == "random"] == [""] * 6
     assert "give --unlabelled" in refusal(capsys, "review")
 
 
@@ -278,8 +281,8 @@ def listed(tmp_path, monkeypatch):
 def assert_groups_reach_the_fit(command, table, heading, source):
     rows = rows_of(table)
     assert [(x["who"], "train") for x in rows] == [source[Path(x[heading]).name] for x in rows]
-    words = shlex.split(command)
-    assert ipumae(*words[1:], *HEADS_ONLY) == 0
+    words = pasted(command, "fit")
+    assert ipumae(*words, *HEADS_ONLY) == 0
     found = summary(Path(words[words.index("--output") + 1]))
     assert f"form {len({x['who'] for x in rows})} groups" in found["grouping"]
 

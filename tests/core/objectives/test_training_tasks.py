@@ -336,7 +336,7 @@ def test_eval_refuses_what_it_cannot_score(data, classifier, mae, tmp_path, caps
 
     assert "no classifier head" in message(mae, data)
     assert "leave them out" in message(classifier, data, "--model", "vit_base_patch16")
-    assert "'emu'" in message(classifier, write_images(tmp_path / "emu", {"ant": 1, "emu": 1}))
+    assert "'emu'" in message(classifier, write_images(tmp_path / "emu", {"emu": 1, "yak": 1}))
 
 
 def test_eval_matches_classes_by_name(data, classifier, tmp_path):

@@ -175,7 +175,7 @@ CASES = {
     "unlabelled_ratio": weights("1", POOL),
     "unlabelled_weight": weights("3", POOL),
     "strong_augment": weights("0", POOL),
-    "pseudo_threshold": weights("0.99", POOL),
+    "pseudo_threshold": weights("0.99999", POOL),
     "pseudo_warmup": weights("0.6", POOL),
     "pseudo_round": Case("records", "1", POOL),
     "pseudo_decay": weights("0", f"{POOL} --pseudo_round 1 --lr 0.05"),

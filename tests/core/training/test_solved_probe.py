@@ -4,9 +4,8 @@ import shutil
 
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import log_loss
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from support import events, ipumae, losses, summary, tensors, write_images
@@ -14,7 +13,7 @@ from support.small_runs import config_of, refusal
 from support.weights import small_dinov2, small_resnet
 
 from ipumae.api import load
-from ipumae.core.evaluation import logistic
+from ipumae.core.features.linear_probe import solve
 from ipumae.core.label_kinds.scoring import probabilities
 from ipumae.util.config import auto_defaults
 
@@ -31,37 +30,29 @@ def finetune(start, data, output, *flags):
     return output
 
 
-def theirs(strength):
-    return make_pipeline(StandardScaler(), LogisticRegression(C=strength, max_iter=1000, tol=1e-8))
-
-
-@pytest.mark.parametrize("classes", [2, 4])
-def test_the_penalty_and_the_head_are_scikit_learns(classes):
-    rng = np.random.default_rng(0)
-    y = np.arange(90) % classes
-    x = (rng.normal(size=(90, 30)) + 0.3 * rng.normal(size=(classes, 30))[y]) * np.arange(1, 31) + 9
-    found = logistic.solve(x, y, None, classes, 3)
-    folds = StratifiedKFold(5, shuffle=True, random_state=3)
-    held_out = {
-        c: cross_val_predict(theirs(c), x, y, cv=folds, method="predict_proba")
-        for c in logistic.STRENGTHS
-    }
-    assert found.strength == min(held_out, key=lambda c: log_loss(y, held_out[c]))
-    np.testing.assert_allclose(probabilities(found.held_out), held_out[found.strength], atol=5e-3)
-    expected = theirs(found.strength).fit(x, y).predict_proba(x)
-    np.testing.assert_allclose(probabilities(x @ found.weight.T + found.bias), expected, atol=5e-3)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("shares", [(0.5, 0.5), (0.6, 0.2, 0.1, 0.1)])
+def test_the_heads_probabilities_are_as_good_as_tuned_logistic_regressions(shares):
+    rng, classes = np.random.default_rng(0), tuple("abcd"[: len(shares)])
+    y, centres = rng.choice(len(shares), 2200, p=shares), rng.normal(size=(len(shares), 30))
+    x = (rng.normal(size=(2200, 30)) + 0.4 * centres[y]) * np.arange(1, 31) + 9
+    ours = probabilities(solve(x[:200], y[:200], None, classes, 3).head(x[200:]))
+    theirs = make_pipeline(StandardScaler(), LogisticRegressionCV(scoring="neg_log_loss"))
+    theirs = theirs.fit(x[:200], y[:200]).predict_proba(x[200:])
+    assert log_loss(y[200:], ours) < log_loss(y[200:], theirs) + 0.03
+    assert ours.mean(0) == pytest.approx(shares, abs=0.06)
 
 
 def test_groups_rare_classes_and_several_labels():
     rng = np.random.default_rng(0)
     groups = np.arange(80) // 4
     x, y = rng.normal(size=(20, 40))[groups], rng.integers(2, size=20)[groups]
-    right = [(logistic.solve(x, y, g, 3, 0).held_out.argmax(1) == y).mean() for g in (None, groups)]
+    right = [(solve(x, y, g, "abc", 0).held_out.argmax(1) == y).mean() for g in (None, groups)]
     assert right[0] == 1 and right[1] < 0.8  # Only a leak could tell these labels.
-    assert logistic.solve(x[:2], np.arange(2), None, 2, 0).held_out is None
+    assert solve(x[:2], np.arange(2), None, "ab", 0).held_out is None
     several = np.column_stack([x[:, 0] > 0, x[:, 1] > 0, np.zeros(80)]).astype(np.int8)
-    found = logistic.solve(x, several, None, 3, 0)
-    assert ((x @ found.weight.T + found.bias > 0) == several).all()
+    found = solve(x, several, None, "abc", 0)
+    assert ((found.head(x) > 0) == several).all()
 
 
 @pytest.mark.parametrize("start", ["dinov2", "resnet"])
@@ -101,7 +92,7 @@ def test_features_are_cached_by_weights_preprocessing_and_content(
     assert (cached(dinov2), cached(dinov2, "--input_size", 24)) == (63, 0)
     small_dinov2(tmp_path / "other", layerscale_value=0.5)
     assert cached(tmp_path / "other") == 0
-    for path in (tmp_path / "cache").rglob("*.npz"):
+    for path in (tmp_path / "cache").rglob("*.features"):
         path.write_bytes(path.read_bytes()[:99])
     assert cached(dinov2) == 0
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 
 import numpy as np
@@ -242,10 +243,21 @@ def test_an_export_says_when_float32_cannot_hold_the_values(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("format", ["timm", "transformers", "mae", "onnx"])
-def test_thresholds_are_named_and_come_back(tmp_path, caplog, format):
-    folder = export(tmp_path, small(classes=("no", "yes"), thresholds=(0.25,)), format)
-    assert ("do not apply" in caplog.text and "yes 0.25." in caplog.text) == (format != "onnx")
-    assert load_weights(folder).spec.flat.thresholds == (0.25,)
+def test_an_export_decides_at_its_thresholds(tmp_path, format):
+    weights = small(classes=("no", "yes"))
+    images = images_for(weights.spec, 40)
+    chances = logits(weights, images).detach().softmax(1)[:, 1]
+    least = float(chances.sort().values[9:11].mean())
+    stored = dataclasses.replace(weights, spec=weights.spec.changed(thresholds=(0.999,)))
+    back = load_weights(
+        folder := export(tmp_path, stored, format, "--threshold", f"no={1 - least}")
+    )
+    if format == "onnx":
+        assert back.spec.flat.thresholds == pytest.approx((least,))
+    else:
+        theirs = torch.as_tensor(their_outputs(folder, format, weights, images))
+        assert theirs.argmax(1).tolist() == (chances >= least).tolist()
+        assert back.spec.flat.thresholds is None
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB"])

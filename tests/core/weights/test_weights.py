@@ -97,7 +97,7 @@ def test_a_file_of_format_version_3_still_opens(name):
 @pytest.mark.parametrize(
     ("header", "tensors", "message"),
     [
-        ({"format_version": 4}, {}, "Upgrade ipumae"),
+        ({"format_version": 5}, {}, "Upgrade ipumae"),
         ({"model": {"kind": "mae", "novelty": 1}}, {}, "novelty"),
         ({}, {"head.bias": torch.tensor([0, float("nan"), 0])}, "head.bias holds NaN"),
         ({}, {"head.bias": torch.zeros(4)}, r"head.bias has shape \(4,\)"),

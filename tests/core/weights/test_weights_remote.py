@@ -13,8 +13,8 @@ from unittest import mock
 
 import huggingface_hub
 import pytest
-from support import ipumae
-from support.fits import HEADS_ONLY, board, fit, write_faint
+from support import ipumae, summary
+from support.fits import HEADS_ONLY, board, write_faint
 from support.weights import same_tensors, small, transformers_model
 
 from ipumae.core.weights import load_weights, remote, save_weights
@@ -167,13 +167,14 @@ def test_a_gated_repository_says_what_to_do(monkeypatch):
         load_weights("nobody/vit")
 
 
-def test_a_fit_does_not_remember_a_start_that_was_not_to_be_had(tmp_path):
+def test_a_fit_does_not_remember_a_start_that_was_not_to_be_had(tmp_path, monkeypatch):
     data = write_faint(tmp_path / "data", {"a": 8, "b": 8})
     with serving(tmp_path) as (site, _):
-        flags = ("--weights", f"{site}/w", *HEADS_ONLY)
+        monkeypatch.setattr("ipumae.core.fit.starts.PUBLISHED", (f"{site}/w",))
+        command = ("fit", "--data_path", data, "--output", tmp_path / "run", *HEADS_ONLY)
         with mock.patch("urllib.request.OpenerDirector.open", side_effect=OSError("429")):
-            assert fit(data, tmp_path / "run", *flags)["unavailable"] == ["w"]
-        assert "w-probe" in board(fit(data, tmp_path / "run", *flags))
+            assert ipumae(*command) == 0 and summary(tmp_path / "run")["unavailable"] == ["w"]
+        assert ipumae(*command) == 0 and "w-probe" in board(summary(tmp_path / "run"))
 
 
 @pytest.mark.parametrize(
@@ -192,7 +193,9 @@ def test_a_fit_does_not_remember_a_start_that_was_not_to_be_had(tmp_path):
     ids=lambda text: text[:15],
 )
 def test_an_addresss_token_reaches_no_file_and_no_log(command, tmp_path, capsys):
-    data = write_faint(tmp_path / "data", dict.fromkeys(small().spec.classes, 8))
+    data = write_faint(
+        tmp_path / "data", dict.fromkeys("xy" if "fit" in command else small().spec.classes, 8)
+    )
     (out := tmp_path / "out").mkdir()
     with serving(tmp_path) as (site, _):
         words = command.format(w=f"{site}/w?token=hunter2", data=data, out=out).split()

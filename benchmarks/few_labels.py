@@ -21,7 +21,15 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import few_labels_expert
-from benchmarks.few_labels_data import REGRESSIONS, SETS, Split, draw, load
+from benchmarks.few_labels_data import (
+    DESIGN_SETS,
+    REGRESSIONS,
+    SETS,
+    Split,
+    draw,
+    load,
+    write_table,
+)
 from ipumae import api
 from ipumae.core.evaluation import scorer
 from ipumae.core.features.evidence import Evidence
@@ -35,22 +43,27 @@ METHODS: dict[str, dict[str, Any]] = {
     "dinov2": {"weights": "facebook/dinov2-small"},
     "defaults": {},
 }
+#: The backbones that each gets, which the expert beside it gets too.
+BACKBONES = {
+    "dinov2": (few_labels_expert.DINOV2,),
+    "defaults": (few_labels_expert.DINOV2, few_labels_expert.SIGLIP),
+}
 _TUNING_IMAGES = 200
 
 
-def write_tables(folder: Path, labelled: Split, pool: Split, test: Split) -> dict[str, Path]:
+def write_tables(
+    folder: Path, labelled: Split, pool: Split, test: Split, picked: Sequence[str] | None = None
+) -> dict[str, Path]:
     """The keywords that give `fit` these images."""
-    rows = [(x, y, "train") for x, y in zip(labelled.files, labelled.labels)]
-    rows += [(x, y, "test") for x, y in zip(test.files, test.labels)]
-    tables: dict[str, list] = {
-        "data_path": [("path", "label", "split"), *rows],
-        "unlabelled": [("path",), *((x,) for x in pool.files)],
+    table = write_table(
+        folder / "data_path.csv", Split(labelled.files, labelled.labels), True, picked
+    )
+    with table.open("a", newline="") as file:
+        csv.writer(file).writerows((x, "test", y) for x, y in zip(test.files, test.labels))
+    return {
+        "data_path": table,
+        "unlabelled": write_table(folder / "pool.csv", pool, labelled=False),
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, table in tables.items():
-        with (folder / f"{name}.csv").open("w", newline="") as file:
-            csv.writer(file).writerows(table)
-    return {name: folder / f"{name}.csv" for name in tables}
 
 
 def fitted(output: Path, **keywords: Any) -> dict[str, Any]:
@@ -66,14 +79,13 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
     kind = "-uneven" * args.uneven + "-tuning" * args.tuning + "-unasked" * args.unasked
     folder = Path(args.output, f"{Path(name).name}{kind}", f"labels-{count}-draw-{seed}")
     found, is_number = read_document(folder / "cell.json"), name in REGRESSIONS
-    if found.keys() >= {"expert", *args.methods}:
+    if found.keys() >= set(args.methods):
         return found
     train, test = load(name, args.root)
     if args.tuning:
         order = np.random.default_rng([seed, 1]).permutation(len(train.files))
         test, train = (train[rows] for rows in np.split(order, [_TUNING_IMAGES]))
     labelled, pool = (train[rows] for rows in draw(train.labels, count, seed, args.uneven))
-    found["expert"] = {"tested": few_labels_expert.score(labelled, test, Path(args.output))}
     metric = "rmse" if is_number else "balanced_acc"
     keywords: dict[str, Any] = {**write_tables(folder, labelled, pool, test)}
     keywords.update(regression=is_number or None, best_metric=None if args.unasked else metric)
@@ -83,6 +95,10 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
         found[method].update(
             test=summary["test"]["score"], plain=(summary.get("plain_head") or {}).get("score")
         )
+        peer = (labelled, test, Path(args.output), BACKBONES[method])
+        found[method].update(
+            expert=few_labels_expert.score(*peer), self_trained=few_labels_expert.score(*peer, pool)
+        )
         shutil.move(str(folder / method / "summary.json"), folder / f"{method}.json")
         shutil.rmtree(folder / method)
         write_json(folder / "cell.json", found)
@@ -91,17 +107,23 @@ def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str
 
 
 def report(cells: dict[tuple[str, int], list[dict]], methods: Sequence[str]) -> None:
-    print(
-        f"| Data | Labels | Expert | {' | '.join(methods)} |\n|---|---|---|" + "---|" * len(methods)
-    )
+    columns = "".join(f" Expert | Self-trained | {method} |" for method in methods)
+    print(f"| Data | Labels |{columns}\n|---|---|" + "---|" * 3 * len(methods))
     gains: dict[tuple[int, str], list[float]] = {}
     for (name, count), draws in cells.items():
-        digits = 3 if name in REGRESSIONS else 1
-        expert, *ours = (np.mean([x[m]["tested"] for x in draws]) for m in ("expert", *methods))
-        shown = [f"{x:.{digits}f} ({x - expert:+.{digits}f})" for x in ours]
-        print(f"| {name} | {count} | {expert:.{digits}f} | {' | '.join(shown)} |")
-        for method, score in zip(methods, ours):
-            gains.setdefault((count, method), []).append(score - expert)
+        digits, shown = 3 if name in REGRESSIONS else 1, []
+        for method in methods:
+            expert, self_trained, ours = (
+                np.mean([x[method][key] for x in draws])
+                for key in ("expert", "self_trained", "tested")
+            )
+            shown += [f"{expert:.{digits}f}", f"{self_trained:.{digits}f}"]
+            shown.append(f"{ours:.{digits}f} ({ours - expert:+.{digits}f})")
+            gains.setdefault((count, method), []).append(ours - expert)
+            gains.setdefault((count, f"{method} beside self-training"), []).append(
+                ours - self_trained
+            )
+        print(f"| {name} | {count} | {' | '.join(shown)} |")
     for (count, method), each in gains.items():
         print(f"{method}, {count} labels: mean gain {np.mean(each):+.2f}, least {min(each):+.2f}")
     for method in methods:
@@ -119,7 +141,7 @@ def main() -> None:
     parser.add_argument(
         "--sets",
         nargs="+",
-        default=[name for name in SETS if name not in REGRESSIONS],
+        default=list(DESIGN_SETS[:5]),
         help=f"of {', '.join(SETS)}; or your own folders of class folders",
     )
     parser.add_argument("--labels", type=int, nargs="+", default=[40, 100, 200])

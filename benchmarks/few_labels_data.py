@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Callable, Dict
+from typing import Any, Callable, Dict, Sequence
 
 import numpy as np
 from sklearn.model_selection import StratifiedGroupKFold, train_test_split
@@ -74,6 +74,19 @@ def draw(labels: np.ndarray, count: int, seed: int, uneven: bool) -> tuple[np.nd
         scale = min(len(rows) / share for rows, share in zip(members, shares))
         pool = np.concatenate([x[: round(scale * share)] for x, share in zip(members, shares)])
     return labelled, pool
+
+
+def write_table(
+    path: Path, split: Split, labelled: bool = True, picked: Sequence[str] | None = None
+) -> Path:
+    """Every row is a training row, whatever its folders are called."""
+    columns: dict[str, Any] = {"path": split.files, "split": ["train"] * len(split.files)}
+    columns.update(label=split.labels if labelled else None, group=split.groups, picked=picked)
+    columns = {name: cells for name, cells in columns.items() if cells is not None}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([list(columns), *zip(*columns.values())])
+    return path
 
 
 def _class_folders(inner: str, root: Path) -> Listing:

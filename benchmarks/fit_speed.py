@@ -21,8 +21,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.few_labels import write_tables
 from benchmarks.few_labels_data import draw, load
-from ipumae.core.features.probe import Probe, deal_folds
+from ipumae.core.features.folds import deal_folds
 from ipumae.core.features.sources import part_weights
+from ipumae.core.features.workspace import Workspace
 from ipumae.core.weights import load_weights
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -76,12 +77,12 @@ def heads() -> None:
         row[:] = centres[label] + rng.standard_normal(width, np.float32)
     began, rows = time.monotonic(), np.arange(_MANY_LABELS)
     parts = features[:_MANY_LABELS], features[_MANY_LABELS:]
-    probe = Probe(*parts, labels[rows], rows, _CLASSES, part_weights(spec))
+    space = Workspace.of(*parts, labels[rows], rows, _CLASSES, part_weights(spec))
     del features, parts, row  # As in a fit, which keeps only their components.
     rest = rows[deal_folds(labels[rows], rows, 5, 0) > 0]  # 1,000 labels are enough to score by.
-    for solve in (probe.alone, probe.with_pool):
+    for solve in (space.alone, space.with_pool):
         solve(rest)
-    probe.on_features(probe.with_pool(rows))
+    space.on_features(space.with_pool(rows))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(
         f"Heads for {_MANY_LABELS:,} labels and {_MANY_IMAGES:,} unlabelled images of {width:,} "

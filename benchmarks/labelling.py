@@ -1,14 +1,12 @@
 """`label` on the sets of `few_labels.py`, with the true labels standing in for its user.
 
 The batches come from the session that the page calls. `fit` then learns from the first 100 labels,
-beside the expert with 300 random ones. Finished cells are kept in --output.
+beside 100 random ones and the expert with 300, all on DINOv2-small. Finished cells are kept in --output.
 """
 
 from __future__ import annotations
 
 import argparse
-import csv
-import itertools
 import json
 import os
 import shutil
@@ -18,27 +16,23 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any
 from unittest import mock
 
 import numpy as np
 
-from ipumae.core.labelling.pool import Pool
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import few_labels, few_labels_expert
-from benchmarks.few_labels_data import REGRESSIONS, SETS, Split, draw, load
+from benchmarks.few_labels_data import DESIGN_SETS, Split, draw, load
+from benchmarks.labelling_user import answer, labelled_by, linked
 from ipumae.core.features.sources import part_weights
 from ipumae.core.fit import policy
 from ipumae.core.labelling.embedding import Embedder
-from ipumae.core.labelling.job import open_session
-from ipumae.core.labelling.session import Session, Tile
-from ipumae.core.labelling.source import Source, first_start, on_one_device
+from ipumae.core.labelling.pool import Pool
+from ipumae.core.labelling.session import Session
 from ipumae.core.labelling.table import LabelTable
 from ipumae.core.weights import load_weights
-from ipumae.util.config.labelling import LabelSettings
-from ipumae.util.config.request import request_from
 from ipumae.util.data.choices import Choices
 from ipumae.util.data.samples import ArraySamples
 from ipumae.util.io.files import write_json
@@ -46,44 +40,7 @@ from ipumae.util.io.run_folder import read_document
 
 ROOT = Path(__file__).resolve().parents[1]
 _LABELS, _EXPERTS_LABELS, _LAST_LABELS = 100, 300, 200
-
-
-def answer(session: Session, tiles: Sequence[Tile], truths: Sequence[str]) -> int:
-    """Accepts a batch, and counts the keys: a letter to reach an image, its class, and Enter."""
-    keys, selected = 1, 0
-    for place, (tile, truth) in enumerate(zip(tiles, truths)):
-        if tile.label != (truth,):
-            keys, selected = keys + 1 + (place != selected), place + 1
-    session.accept([tile._replace(label=(truth,)) for tile, truth in zip(tiles, truths)])
-    return keys
-
-
-def linked(train: Split, folder: Path, seed: int) -> dict[str, int]:
-    """Each draw gives the images other names, and so other lots. Returns each name's row."""
-    folder.mkdir()
-    rows = {f"{seed}-{n}{file.suffix}": n for n, file in enumerate(train.files)}
-    for name, row in rows.items():
-        (folder / name).symlink_to(train.files[row])
-    return rows
-
-
-def labelled(train: Split, seed: int) -> tuple[list[tuple[int, bool]], dict[str, Any]]:
-    """The first labels' rows and whether each was picked at random, and what the page showed."""
-    with tempfile.TemporaryDirectory() as name:
-        rows = linked(train, Path(name, "images"), seed)
-        own = LabelSettings(f"{name}/images", f"{name}/labels.csv", tuple(np.unique(train.labels)))
-        request = on_one_device(request_from("finetune", {"data_path": own.data_path}), "label")
-        session, facts = open_session(own, request)
-        session.compute(Source(first_start(None, facts), request, facts))
-        picks: list[tuple[int, bool]] = []
-        keys = []
-        while len(picks) < _LAST_LABELS:
-            tiles = session.next_batch()[0]
-            keys.append(answer(session, tiles, [str(train.labels[rows[x.name]]) for x in tiles]))
-            picks += [(rows[x.name], x.is_random) for x in tiles]
-            if len(picks) == _LABELS:
-                shown, keys = session.progress()["curve"][-1], []
-    return picks[:_LABELS], {"keys": sum(keys) / (_LAST_LABELS - _LABELS), "page": shown}
+_FIT: dict[str, Any] = {"weights": few_labels_expert.DINOV2, "best_metric": "balanced_acc"}
 
 
 def cell(args: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
@@ -91,37 +48,33 @@ def cell(args: argparse.Namespace, name: str, seed: int) -> dict[str, Any]:
     if found := read_document(folder / "cell.json"):
         return found
     train, test = load(name, args.root)
-    picks, found = labelled(train, seed)
-    rows = np.array([row for row, _ in picks])
-    pool = train[np.setdiff1d(np.arange(len(train.files)), rows)]
-    tables = few_labels.write_tables(folder, train[rows], pool, test)
-    picked = ["picked", *("random" if is_random else "model" for _, is_random in picks)]
-    table = list(csv.reader(tables["data_path"].read_text().splitlines()))
-    with tables["data_path"].open("w", newline="") as file:
-        csv.writer(file).writerows([*x, y] for x, y in itertools.zip_longest(table, picked))
-    summary = few_labels.fitted(folder / "fit", **tables, best_metric="balanced_acc")
-    shutil.rmtree(folder / "fit")
+    user = labelled_by(train, _LAST_LABELS, seed)
+    first, later = np.split(np.array(user.keys), 2)
+    found = {"first_keys": first.sum() / _LABELS, "later_keys": later.sum() / _LABELS}
+    arms = {
+        "chosen": (user.rows[:_LABELS], user.picked[:_LABELS]),
+        "random": (draw(train.labels, _LABELS, seed, False)[0], None),
+    }
+    for arm, (rows, picked) in arms.items():
+        pool = train[np.setdiff1d(np.arange(len(train.files)), rows)]
+        tables = few_labels.write_tables(folder, train[rows], pool, test, picked)
+        summary = few_labels.fitted(folder / "fit", **tables, **_FIT)
+        found[arm] = summary["test"]["score"]
+        shutil.rmtree(folder / "fit")
     others = train[draw(train.labels, _EXPERTS_LABELS, seed, False)[0]]
-    found.update(
-        expert=few_labels_expert.score(others, test, Path(args.output)),
-        claim=summary["leaderboard"][0],
-        test=summary["test"],
-    )
+    found["expert"] = few_labels_expert.score(others, test, Path(args.output))
     write_json(folder / "cell.json", found)
     return found
 
 
 def accuracy(args: argparse.Namespace) -> None:
-    print("| Data | Expert, 300 | fit, 100 | Claimed | Keys a label |\n|---|---|---|---|---|")
+    print("| Data | Expert, 300 | Random, 100 | Chosen, 100 | Keys, to 100 | Keys, 101 to 200 |")
     cells = {name: [cell(args, name, seed) for seed in args.draws] for name in args.sets}
-    cells["Mean"] = everything = [x for draws in cells.values() for x in draws]
+    cells["Mean"] = [x for draws in cells.values() for x in draws]
     for name, draws in cells.items():
-        values = [(x["expert"], x["test"]["score"], x["claim"]["score"], x["keys"]) for x in draws]
-        print("| {} | {:.1f} | {:.1f} | {:.1f} | {:.2f} |".format(name, *np.mean(values, 0)))
-    for whose, metric in (("claim", "score"), ("page", "acc1")):
-        ends = [(*x[whose]["interval"], x["test"][metric]) for x in everything]
-        held = sum(low <= tested <= high for low, high, tested in ends)
-        print(f"The {whose}'s interval holds fit's tested score {held} times in {len(ends)}.")
+        keys = ("expert", "random", "chosen", "first_keys", "later_keys")
+        values = np.mean([[x[key] for key in keys] for x in draws], 0)
+        print("| {} | {:.1f} | {:.1f} | {:.1f} | {:.2f} | {:.2f} |".format(name, *values))
 
 
 def first_images(train: Split, folder: Path) -> None:
@@ -177,7 +130,7 @@ def next_batches(images: int, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", type=Path, default=Path(), help="holds the sets' repositories")
-    parser.add_argument("--sets", nargs="+", default=[x for x in SETS if x not in REGRESSIONS])
+    parser.add_argument("--sets", nargs="+", default=list(DESIGN_SETS[:5]))
     parser.add_argument("--draws", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--only", choices=("accuracy", "speed"))
     parser.add_argument("--heads_only", action="store_true", help="let fit train no network")

@@ -67,6 +67,8 @@ def check_up(
         judge = Judge(labels, classes, groups, counts, claimed["metric"], read.excluded)
         verdict = judge.verdict(outputs, given=Calibration(thresholds=scorer.thresholds))
         more["now"] = verdict and {"score": verdict.score, "interval": verdict.interval}
+        if verdict and judge.metric == "acc1" and "acc1_low" in scored.summary:
+            more["now"]["interval"] = [scored.summary[f"acc1_{end}"] for end in ("low", "high")]
         more["claimed"] = {name: x for name, x in claimed.items() if name != "pile"}
     return scored, more
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -72,7 +73,9 @@ def _trade_off(found: Summary | None) -> dict[str, Any]:
         across = round(100 * point["false_alarms"] / width, 1)
         return {**point, "across": across, "down": round(100 - point["misses"], 1)}
 
-    return {**placed(found), "points": list(map(placed, found["points"])), "width": width}
+    flag = shlex.join(["--catch", f"{found['class']}=95"])
+    points = list(map(placed, found["points"]))
+    return {**placed(found), "points": points, "width": width, "flag": flag}
 
 
 def _axis(entries: Sequence[Summary]) -> tuple[float, float]:

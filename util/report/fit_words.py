@@ -223,7 +223,7 @@ def advice(summary: Summary) -> list[str]:
     if summary["unaffordable"]:
         first = summary["unaffordable"][0]
         found.append(
-            f"A --time_limit above {in_words(summary['time_limit'])} would also try "
+            f"There was no time within {in_words(summary['time_limit'])} to try "
             f"{first[0].lower() + first[1:] if first[1] == ' ' else first}."
         )
     elif chosen and " folds" in chosen["basis"] and chosen["images"] < _FEW_SCORED:

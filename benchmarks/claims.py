@@ -189,7 +189,8 @@ def report(cells: dict[tuple[str, str], list[Cell]], sets: Sequence[str]) -> Non
         each = [[x for arm in arms for x in cells.get((name, arm), ())] for name in sets]
         values = np.array([figure(x) if x else np.nan for x in each])
         if np.isfinite(values).any():
-            overall = claim_error(sum(each, [])) if figure is claim_error else np.nanmean(values)
+            is_error = figure is claim_error
+            overall = np.sqrt(np.mean(np.square(values))) if is_error else np.nanmean(values)
             shown = ("" if np.isnan(x) else f"{x:.1f}" for x in (*values, overall))
             print(f"| {title} | {' | '.join(shown)} |")
 

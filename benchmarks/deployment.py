@@ -21,7 +21,7 @@ from sklearn.metrics import balanced_accuracy_score
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import few_labels, few_labels_expert
-from benchmarks.few_labels_data import REGRESSIONS, SETS, Split, draw, load
+from benchmarks.few_labels_data import DESIGN_SETS, Split, draw, load
 from ipumae import api
 from ipumae.__main__ import main as ipumae
 from ipumae.core.fit import policy
@@ -102,7 +102,7 @@ def cell(args: argparse.Namespace, name: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", type=Path, default=Path(), help="holds the sets' repositories")
-    parser.add_argument("--sets", nargs="+", default=[x for x in SETS if x not in REGRESSIONS])
+    parser.add_argument("--sets", nargs="+", default=list(DESIGN_SETS[:5]))
     parser.add_argument("--draw", type=int, default=0)
     parser.add_argument("--export", nargs="+", choices=("student", "teacher"), default=["student"])
     parser.add_argument("--heads_only", action="store_true", help="let the teacher be only a head")

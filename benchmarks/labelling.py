@@ -1,7 +1,8 @@
 """`label` on the sets of `few_labels.py`, with the true labels standing in for its user.
 
 The batches come from the session that the page calls. `fit` then learns from the first 100 labels,
-beside 100 random ones and the expert with 300, all on DINOv2-small. Finished cells are kept in --output.
+beside 100 random ones and the expert with 300, all on DINOv2-small. Finished cells
+are kept in --output.
 """
 
 from __future__ import annotations

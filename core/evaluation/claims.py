@@ -23,10 +23,12 @@ _MOST_POINTS = 60
 
 
 def rate(name: str, is_hit: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
-    """A percentage under `name`, and its interval."""
+    """A percentage under `name`, and its interval, widened to whole percents."""
     if len(np.unique(groups)) < LEAST_FOR_A_RATE:
         return {name: None, f"{name}_interval": None}
-    return {name: 100 * float(is_hit.mean()), f"{name}_interval": grouped_interval(is_hit, groups)}
+    low, high = grouped_interval(is_hit, groups)
+    interval = (math.floor(low), math.ceil(high))
+    return {name: 100 * float(is_hit.mean()), f"{name}_interval": interval}
 
 
 def class_rates(

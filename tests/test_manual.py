@@ -61,7 +61,7 @@ def test_the_manual_and_the_readme(tmp_path, monkeypatch, request):
     assert run_page("docs/data.md") == 1
     assert run_page("docs/training.md") == 4
 
-    classes = summary(tmp_path / "runs/fit")["classes"]
+    classes = [x["name"] for x in summary(tmp_path / "runs/fit")["classes"]]
     rows = (f"new/{n:03d}.png,{name}\n" for n, name in enumerate(classes))
     (tmp_path / "more_labels.csv").write_text("".join(["path,label\n", *rows]))
     assert run_page("docs/predict.md") == 3

@@ -63,10 +63,11 @@ def cell(args: argparse.Namespace, name: str, arm: str, seed: int) -> Cell:
     path = Path(args.output, name, f"{arm}-{seed}.json")
     if found := read_document(path):
         return found
-    (train, test), rare, picked = load(name, args.root), None, None
+    (train, test), rare, picked, page = load(name, args.root), None, None, None
     if arm in _CORRECTED:
         user = labelled_by(train, _LABELS, seed, _CORRECTED[arm])
         rows, picked = user.rows, user.picked
+        page = {"interval": user.score["interval"], "accuracy": user.accuracy}
         labelled = Split(train[rows].files, user.labels, train[rows].groups)
         pile = np.setdiff1d(np.arange(len(train.files)), rows)
     else:
@@ -85,6 +86,7 @@ def cell(args: argparse.Namespace, name: str, arm: str, seed: int) -> Cell:
         run("fit", *flags, *("--catch", "defect=90") * (arm == "catch"))
         summary = read_document(folder / "fit/summary.json")
         found = {"rare": rare, "claim": summary["leaderboard"][0], "classes": summary["classes"]}
+        found["page"] = page
         found["trained_on"] = summary["trained_on"]
         for part, split in (("pile", train[pile]), ("new", test)):
             flags = ["--weights", folder / "fit", "--data_path", tables[part]]
@@ -147,6 +149,11 @@ def score_held(x: Cell) -> float:
     return 100.0 * (low <= share(x["new"], is_right) <= high)
 
 
+def page_held(x: Cell) -> float:
+    low, high = x["page"]["interval"]
+    return 100.0 * (low <= x["page"]["accuracy"] <= high)
+
+
 CALLED_OK = mean(lambda x: share(x["pile"], lambda truth, said, status: status == "ok"))
 #: Each row of the table: its title, its arms, and its figure from their cells.
 ROWS: list[tuple[str, tuple[str, ...], Callable[[Sequence[Cell]], float]]] = [
@@ -180,6 +187,10 @@ ROWS: list[tuple[str, tuple[str, ...], Callable[[Sequence[Cell]], float]]] = [
     ("The score's intervals that hold", ("random", "all"), mean(score_held)),
     ("The same if half or none are corrected", ("half", "none"), mean(score_held)),
     ("Recalls' intervals that hold", ("random", "rare", "all"), recalls_held),
+    *(
+        (f"The page's intervals that hold, with {arm} corrected", (arm,), mean(page_held))
+        for arm in _CORRECTED
+    ),
 ]
 
 

@@ -10,15 +10,16 @@ from typing import Optional
 
 from ...util.config.fields import setting
 from ...util.config.flags import parse
+from ...util.config.keywords import command_line
 from ...util.config.request import read_request
 from ...util.config.settings import DEVICES, NOT_NEGATIVE, POSITIVE
-from ...util.io.files import atomic, write_json
+from ...util.io.files import atomic, write_json, writing
 from ...util.io.run_folder import read_document
 from . import compare, finetune, fit, pretrain
 
 SAMPLE = Path(__file__).resolve().parents[2] / "assets" / "fashion-mnist.npz"
 DEMO_VERSION = 1
-LABELS = 500
+LABELS, PHOTOS = 500, 600
 # Each start's best rate in the same sweep, on held-out training images: see docs/benchmarks.md.
 PRETRAINED_RATE, SCRATCH_RATE = 4e-3, 3e-3
 MAE_EPOCHS = 18
@@ -92,7 +93,22 @@ def main(argv: list[str]) -> int:
     for title, value in zip(titles, scores.values()):
         log.info(f"  {value:.1f}%  {title}")
     log.info(f"See {fitted / 'report.html'}, {picture} and {pretrained / 'report.html'}.")
+    photos = _write_photos(folder / "photos")
+    label = command_line("label", {"data_path": str(photos), "output": str(folder / "labels.csv")})
+    log.info(f"To try labelling some of these images yourself, run:\n{label}")
     return 0
+
+
+def _write_photos(folder: Path) -> Path:
+    import numpy as np
+    from PIL import Image
+
+    with np.load(SAMPLE) as sample, writing(folder):
+        folder.mkdir(exist_ok=True)
+        for number, pixels in enumerate(sample["train_images"][:PHOTOS]):
+            if not (path := folder / f"{number:03d}.png").exists():
+                Image.fromarray(pixels).save(path)
+    return folder
 
 
 def _mae_epochs(folder: Path) -> int:

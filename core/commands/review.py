@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...util.config.fields import fields_of
 from ...util.config.fitting import DATA_FLAGS, DEVICE_FLAGS
 from ...util.config.flags import typed_flags
-from ...util.config.labelling import ReviewSettings
+from ...util.config.labelling import ReviewSettings, refuse_both_ways
 from ...util.config.paths import check_exists
 from ...util.config.request import request_from
 from ...util.config.rules import consistent
@@ -19,6 +19,7 @@ def main(argv: list[str]) -> int:
     shared = (fields_of(Settings)[name] for name in (*DATA_FLAGS, *DEVICE_FLAGS))
     given = typed_flags([*own.values(), *shared], argv, "review", description)
     s = ReviewSettings(**{name: given.pop(name) for name in own if name in given})
+    refuse_both_ways(s)
     if not (s.data_path or s.unlabelled):
         raise UserError("give --unlabelled to choose images from, --data_path to check, or both.")
     request = consistent(

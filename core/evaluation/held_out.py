@@ -265,8 +265,9 @@ class Judge:
     ) -> tuple[float, float]:
         """A mean over classes is as unsure as its smallest, and one with no image is unknown."""
         pairs = np.unique(np.c_[self.labels[rows], self.groups[rows]], axis=0)
-        sizes: np.ndarray = np.unique(pairs[:, 0], return_counts=True)[1]
-        worth = len(sizes) ** 2 / (1 / sizes).sum()
+        sizes = np.bincount(pairs[:, 0])
+        sizes = sizes[sizes > 0]
+        worth = len(sizes) ** 2 / np.reciprocal(sizes, dtype=float).sum()
         ends = [*ends, *share_interval(value / 100 * worth, worth)]
         scored = len(sizes) / max(len(sizes), np.count_nonzero(self.counts))
         return float(scored * min(ends)), float(scored * max(ends) + 100 * (1 - scored))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
+import os
 import tempfile
 from pathlib import Path
 from typing import Iterator, Sequence
@@ -25,6 +26,7 @@ from ...util.data.dataset import DataSet
 from ...util.data.samples import Samples
 from ...util.data.splitting import label_order, lots_of
 from ...util.data.strings import some
+from ...util.data.tables.label_history import history_path, labels_lacking
 from ...util.errors import UserError
 from ...util.io.files import write_json, writing
 from ...util.io.run_folder import claimed, read_document
@@ -111,6 +113,7 @@ def _compile(own: FitSettings, flags: Flags, devices: Devices, limit: float) -> 
 def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock: Clock) -> None:
     request, whole, data, facts = _opened(own, flags, devices.request)
     s, notes = request.settings, Notes()
+    _check_history(own.data_path, whole, s, notes)
     catch = read_catch(own.catch or (), data.classes, bool(s.multi_label))
     starts = starts_for(own.weights, facts, s.device)
     if not starts and not own.weights:
@@ -261,6 +264,19 @@ def _identity(
             for _, tensor in sorted(start.weights.tensors.items()):
                 digest.update(tensor.numpy().tobytes())
     return digest.hexdigest()[:32]
+
+
+def _check_history(table: str, whole: DataSet, s: Settings, notes: Notes) -> None:
+    path = Path(os.path.realpath(os.path.expanduser(table)))
+    if not history_path(path).exists() or s.ignore_labels or s.ignore_files:
+        return
+    parts = whole.splits.values()
+    listed = {os.path.realpath(part.name(n)) for part in parts for n in range(len(part))}
+    if lacking := labels_lacking(path, listed):
+        notes.warn(
+            f"{table} lacks {lacking:,} labels that its history has, and so does this fit. "
+            "If an old copy was saved over it, start `ipumae label` on it, which puts them back."
+        )
 
 
 def _check_scorable(folds: Folds, named: Sequence[Start]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 import os
 from pathlib import Path
@@ -33,7 +34,7 @@ from ..fit.next_commands import absolute, stored_flags, wishes
 from ..fit.search import Notes
 from ..training.splits import facts_of, open_splits, open_whole, with_multi_label
 from ..weights import Weights, load_weights
-from .choice import choose
+from .choice import Pick, are_kept, choose, in_checking_order, membership, refuse_without_example
 from .embedding import Embedder
 from .learner import Learner
 from .pool import Pool, file_key
@@ -52,10 +53,12 @@ def review(own: ReviewSettings, request: Request) -> None:
     refuse_to_lose_labels(folder)
     request = on_one_device(request, "review")
     found = (_with_labels if own.data_path else _without_labels)(own, request, folder)
-    found.write(folder, own.count, own.bom)
+    found.write(folder, own.count, own.bom, own.find is not None)
 
 
 def _without_labels(own: ReviewSettings, request: Request, folder: Path) -> Review:
+    if own.find is not None:
+        refuse_without_example(own.find, ())
     s, notes = request.settings, Notes()
     whole = Pool.open(own.unlabelled or "", s.nodata, Choices.of(s))
     pool = whole.to_label()
@@ -68,6 +71,8 @@ def _without_labels(own: ReviewSettings, request: Request, folder: Path) -> Revi
     if not len(free):
         raise UserError(f"no image of {own.unlabelled} can be read. `ipumae check` says why.")
     picks = choose(embedding, lots, own.count, free[:0], free, seed=s.seed)
+    if own.check:
+        picks = [Pick(row, True) for row in in_checking_order(lots, free)[: own.count]]
     cases = [Case(images.samples, x.row, 0.0, None, x.is_random) for x in picks]
     flags = _next_fit(request, None, own, folder)
     data = DataSet(pool.subset([]), None, None, ())
@@ -85,7 +90,7 @@ def _with_labels(own: ReviewSettings, request: Request, folder: Path) -> Review:
     found = Review(
         reviewer.data,
         reviewer.suspects(),
-        reviewer.to_label(own.count),
+        reviewer.to_label(own),
         reviewer.duplicates(),
         reviewer.source.reader,
         reviewer.notes.warnings,
@@ -272,7 +277,7 @@ class _Reviewer:
             if np.isfinite(scores[n])
         ]
 
-    def to_label(self, count: int) -> list[Case]:
+    def to_label(self, own: ReviewSettings) -> list[Case]:
         train, first = self.evidence.train, len(self.evidence.train)
         looks = (np.concatenate(x) for x in zip(self.looks["train"], self.looks["pool"]))
         embedding = Embedder(first + len(self.pool), self.source.part_weights).add(*looks)
@@ -284,7 +289,20 @@ class _Reviewer:
         learner = Learner(embedding, known, train.labels[known], self.data.classes, groups)
         said, doubt = learner.suggestions()
         lots = np.r_[np.zeros(first, int), lots_of(self.pool.samples.names)]
-        picks = choose(embedding, lots, count, known, free, doubt, self.seed)
+        if own.find is not None:
+            marks = learner.kind.targets(learner.labels, len(self.data.classes)) == 1
+            refuse_without_example(
+                own.find, list(itertools.compress(self.data.classes, marks.any(0)))
+            )
+            scores = membership(embedding, known, marks[:, self.data.classes.index(own.find)])
+            picks = [Pick(row, False) for row in free[np.argsort(-scores[free])[: own.count]]]
+        elif own.check:
+            # Once a model has picked from the other images, those that are left are no fair sample.
+            chosen = train.samples.chosen
+            fair = free[are_kept(lots[free])] if chosen is not None and chosen.any() else free
+            picks = [Pick(row, True) for row in in_checking_order(lots, fair)[: own.count]]
+        else:
+            picks = choose(embedding, lots, own.count, known, free, doubt, self.seed)
         # A suggestion would sway the label, and the score would then measure agreement.
         return [
             Case(

@@ -5,36 +5,45 @@ from __future__ import annotations
 import contextlib
 import secrets
 import socket
+import tempfile
 import threading
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 from urllib.parse import urlsplit
 
-from flask import Flask, Response, abort, redirect, render_template, request
+from flask import Flask, Response, abort, redirect, render_template, request, send_from_directory
 from werkzeug.exceptions import HTTPException
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from ...util.data.codecs.picture import BadImage
-from ...util.data.images.reader import Reader
-from ...util.errors import UserError
+from ...util.errors import Failure, UserError
 from ...util.report.pictures import preview
+from .browsing import Filters, Overview
+from .editing import Done
+from .fit_job import FitJob
 from .session import Session, Tile
 
 HOST = "127.0.0.1"
 _PAGE = str(Path(__file__).with_name("page"))
-_MOST_BYTES, _TILE_SIDE, _LARGE_SIDE = 1 << 18, 400, 1600
+_MOST_BYTES, _TILE_SIDE = 1 << 22, 400
+#: Browsers show no larger picture.
+_LARGEST_SIDE = 16_384
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'",
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
 }
+_REPORT_POLICY = (
+    "default-src 'none'; img-src data:; style-src 'unsafe-inline'; frame-ancestors 'self'"
+)
 
 
 class Server:
-    def __init__(self, session: Session, reader: Reader, command: str, port: int) -> None:
-        """`command` is the fit that the page ends with."""
-        self.session, self.reader, self.command = session, reader, command
+    def __init__(
+        self, session: Session, fit: FitJob, port: int, view: Mapping[str, str] | None = None
+    ) -> None:
+        """`view` is what the page shows first."""
+        self.session, self.fit, self.view = session, fit, view or {"kind": "next"}
         self.token = secrets.token_urlsafe(24)
         #: Other users can read a browser's command line, so its address works only once.
         self.tickets = {secrets.token_urlsafe(24)}
@@ -54,12 +63,16 @@ class Server:
             options: Any = {"request_handler": _Silent, "fd": self.socket.fileno()}
             server = make_server(HOST, self.port, self._app(), threaded=True, **options)
             threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+            stop = threading.Event()
+            for work in (self.session.watch, self.session.keep_thinking):
+                threading.Thread(target=work, args=(stop,), daemon=True).start()
             try:
                 yield
             finally:
+                stop.set()
                 server.shutdown()
-                with self.session.lock:  # A batch that is being written is finished.
-                    pass
+                self.fit.stop()
+                self.session.table.refresh()  # This also waits for a step that is being written.
 
     def _guard(self) -> Any:
         # A tunnel may change the port. A name that is not the loopback's is another site's.
@@ -70,80 +83,140 @@ class Server:
         with contextlib.suppress(KeyError):
             self.tickets.remove(request.args.get("ticket", ""))
             return redirect(f"/?token={self.token}")
-        if not secrets.compare_digest(request.args.get("token", "").encode(), self.token.encode()):
-            abort(403, "Open the whole address that ipumae label printed, with its token.")
+        # The page's modules import each other by relative paths, so theirs have the token.
+        token = (request.view_args or {}).get("token") or request.args.get("token", "")
+        if not secrets.compare_digest(token.encode(), self.token.encode()):
+            abort(403, "This address is out of date. Open the one that ipumae label last printed.")
         return None
 
     def _app(self) -> Flask:
-        app, session = Flask(__name__, "/page", _PAGE, template_folder=_PAGE), self.session
+        app = Flask(__name__, static_folder=None, template_folder=_PAGE)
         app.config["MAX_CONTENT_LENGTH"] = _MOST_BYTES
         app.before_request(self._guard)
-        app.register_error_handler(UserError, lambda error: ({"error": str(error)}, 409))
-        app.register_error_handler(HTTPException, lambda x: ({"error": x.description}, x.code))
+        app.register_error_handler(Failure, lambda error: _refusal(str(error), 409))
+        app.register_error_handler(HTTPException, lambda x: _refusal(x.description, x.code))
+        app.register_error_handler(RecursionError, lambda _: _refusal("That is too deep.", 400))
 
         @app.after_request
         def with_headers(response: Response) -> Response:
-            response.headers.update(_HEADERS)
+            response.headers.update({**_HEADERS, **_own_headers(response)})
             return response
 
-        def answer(tiles: Any = (), **more: Any) -> dict[str, Any]:
-            return {**session.state(), "tiles": [x._asdict() for x in tiles], **more}
+        self._add_files(app)
+        self._add_views(app)
+        self._add_steps(app)
+        return app
+
+    def _answer(self, **more: Any) -> dict[str, Any]:
+        return {"server": {**self.session.state(), "fit": self.fit.state()}, **more}
+
+    def _add_files(self, app: Flask) -> None:
+        session = self.session
 
         @app.get("/")
         def page() -> str:
-            table = session.table.path.name
-            return render_template(
-                "label.html", token=self.token, command=self.command, table=table
-            )
+            table = session.table.path
+            return render_template("label.html", token=self.token, table=table, view=self.view)
 
-        @app.get("/image/<int:number>")
-        def image(number: int) -> Response:
-            side = _LARGE_SIDE if "large" in request.args else _TILE_SIDE
-            with contextlib.suppress(BadImage, OSError):
-                if number < len(session.samples):
-                    picture = preview(self.reader, session.samples.read(number), side)
-                    return Response(picture, mimetype="image/jpeg")
+        @app.get("/page/<token>/<name>")
+        def part_of_the_page(token: str, name: str) -> Response:
+            kind = "text/javascript" if name.endswith(".js") else None
+            return send_from_directory(_PAGE, name, mimetype=kind)
+
+        @app.get("/image/<image>")
+        def picture(image: str) -> Response:
+            pile = session.pile
+            side, kind = (_LARGEST_SIDE, "png") if "whole" in request.args else (_TILE_SIDE, "jpeg")
+            with contextlib.suppress(BadImage, OSError, KeyError):
+                content = pile.samples.without_retry().read(pile.rows_by_id[image])
+                return Response(preview(pile.reader, content, side, kind), mimetype=f"image/{kind}")
             abort(404, "There is no such image, or it cannot be read.")
 
-        app.add_url_rule("/state", view_func=session.state)
-        app.add_url_rule("/progress", view_func=session.progress)
+        @app.get("/report")
+        def report() -> Response:
+            return send_from_directory(self.fit.report.parent, self.fit.report.name)
+
+        @app.get("/table")
+        def table_of_every_image() -> Response:
+            session.thinker.think()
+            with tempfile.TemporaryDirectory() as folder:
+                Overview(session, hides_checks=False).write(path := Path(folder, "all.csv"))
+                return Response(path.read_bytes(), mimetype="text/csv")
+
+    def _add_views(self, app: Flask) -> None:
+        session = self.session
+        app.add_url_rule("/state", "state", self._answer)
 
         @app.get("/batch")
         def batch() -> dict[str, Any]:
-            tiles, reason = session.next_batch()
-            return answer(tiles, reason=reason)
+            kind = request.args.get("kind")
+            if kind == "find":
+                found = session.likeliest(request.args["name"])
+            elif kind == "like":
+                found = session.like(request.args["id"])
+            else:
+                found = session.checks() if kind == "check" else session.next_batch()
+            return self._answer(tiles=[x._asdict() for x in found.tiles], reason=found.reason)
 
-        @app.get("/class")
-        def of_class() -> dict[str, Any]:
-            return answer(session.of_class(request.args["name"], request.args.get("start", 0, int)))
+        @app.get("/browse")
+        def browse() -> dict[str, Any]:
+            filters = Filters(*map(request.args.get, ("name", "status", "source")))
+            start = max(0, request.args.get("start", 0, int))
+            tiles, total = Overview(session).page(filters, start)
+            return self._answer(tiles=tiles, total=total)
 
-        @app.get("/doubted")
-        def doubted() -> dict[str, Any]:
-            found = session.doubted()
-            return answer([tile for tile, _ in found], others=[other for _, other in found])
+    def _add_steps(self, app: Flask) -> None:
+        session, editor = self.session, self.session.editor
+
+        def answer(done: Done, **more: Any) -> dict[str, Any]:
+            return self._answer(**done._asdict(), **more)
 
         @app.post("/accept")
         def accept() -> dict[str, Any]:
-            return answer(refused=session.accept([_tile(x) for x in _field("tiles", list)]))
-
-        @app.post("/undo")
-        def undo() -> dict[str, Any]:
-            return answer(session.undo())
+            tiles = [_tile(x) for x in _field("tiles", list)]
+            name, sought = (_optional(x, str, request.get_json()) for x in ("request", "sought"))
+            return answer(session.accept(tiles, name or "", sought))
 
         @app.post("/add")
         def add() -> dict[str, Any]:
-            return answer(name=session.add_class(_field("name", str)))
+            done, names = editor.add(list(map(str, _field("names", list))))
+            return answer(done, names=names)
 
-        @app.post("/rename")
-        def rename() -> dict[str, Any]:
-            return answer(name=session.rename(_field("old", str), _field("new", str)))
+        steps: dict[str, Any] = {
+            "undo": lambda: answer(editor.undo(_field("step", int))),
+            "rename": lambda: answer(editor.rename(_field("old", str), _field("new", str))),
+            "delete": lambda: answer(editor.delete(_field("name", str))),
+            "take_out": lambda: answer(editor.take_out()),
+        }
+        for name, step in steps.items():
+            app.add_url_rule(f"/{name}", name, step, methods=["POST"])
 
-        @app.post("/copies")
-        def take_copies() -> dict[str, Any]:
-            session.takes_copies = True
-            return answer()
+        @app.post("/<any(copies, keep, fit, stop_fit):wish>")
+        def wished(wish: str) -> dict[str, Any]:
+            if wish == "copies":
+                session.takes_copies = True
+            elif wish == "keep":
+                session.table.put_back = None
+            elif wish == "fit":
+                with session.table.editing():  # The fit reads what the user has seen.
+                    self.fit.start()
+            else:
+                self.fit.stop()
+            return self._answer()
 
-        return app
+
+def _own_headers(response: Response) -> dict[str, str]:
+    if request.endpoint == "report":
+        return {"Content-Security-Policy": _REPORT_POLICY, "Cache-Control": "no-store"}
+    is_kept = request.endpoint == "picture" and response.status_code == 200
+    return {"Cache-Control": "private, max-age=600" if is_kept else "no-store"}
+
+
+def _refusal(text: str | None, code: int | None) -> Any:
+    """A person who opens an address gets a page, and the page's script gets JSON."""
+    if request.accept_mimetypes.best == "text/html":
+        return render_template("refusal.html", text=text), code
+    return {"error": text}, code
 
 
 def _field(name: str, kind: type, record: Any = None) -> Any:
@@ -153,13 +226,15 @@ def _field(name: str, kind: type, record: Any = None) -> Any:
     return record[name]
 
 
+def _optional(name: str, kind: type, record: Mapping[str, Any]) -> Any:
+    return None if record.get(name) is None else _field(name, kind, record)
+
+
 def _tile(record: Any) -> Tile:
-    number = _field("id", int, record or {})
-    before, label = (
-        None if record.get(name) is None else tuple(map(str, _field(name, list, record)))
-        for name in ("before", "label")
-    )
-    return Tile(number, str(record.get("name")), before, label, bool(record.get("is_random")))
+    image = _field("id", str, record or {})
+    lists = (_optional(name, list, record) for name in ("before", "label", "suggested"))
+    before, label, suggested = (None if x is None else tuple(map(str, x)) for x in lists)
+    return Tile(image, "", before, label, bool(record.get("is_random")), suggested)
 
 
 class _Silent(WSGIRequestHandler):

@@ -1,4 +1,4 @@
-"""Labelling without the page: the batches, the answers, the classes and the score."""
+"""Labelling without the page: its batches of images, and what it shows of the whole."""
 
 from __future__ import annotations
 
@@ -6,270 +6,224 @@ import itertools
 import threading
 import time
 from collections import Counter
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
 from ...util.data.digests import digests
-from ...util.data.folders.storage import FileSamples, file_size
-from ...util.data.samples import Samples
-from ...util.data.splitting import lots_of
-from ...util.data.strings import Names
-from ...util.data.tables.cells import appearance, composed
 from ...util.errors import UserError
-from ..evaluation.held_out import LEAST_RANDOM
-from .choice import Pick, choose
-from .embedding import Embedder, Embedding
-from .learner import Learner
-from .pool import file_key
-from .source import Source
-from .table import Change, Label, LabelTable, Row
+from .choice import choose, likeness, membership
+from .editing import Answer, Done, Editor, Label
+from .opinions import Thinker, named
+from .pile import Pile
+from .table import LabelTable
 
 BATCH = 20
 #: The first batch waits for this many images' features, but only until so long after the start.
 _ENOUGH_TO_BEGIN, _PATIENCE_S = 400, 11.0
-#: Features arrive in parts that take about this long.
-_PART_S, _LEAST_PART, _MOST_PART = 3.0, 16, 1024
-_LONGEST_NAME, _LIKELY_WRONG = 100, 0.5
+#: So many of the images that chance will pick next are never shown with the model's answer.
+_KEPT_BLIND = 2 * BATCH
+#: A search has run dry after so many batches that found nothing.
+_DRY_BATCHES = 2
+_MOST_PROBLEMS, _WATCHING_S = 200, 0.5
 
 
 class Tile(NamedTuple):
     """An image on the page, with its label in the table and the one that is filled in."""
 
-    id: int
+    id: str
     name: str
     before: Label
     label: Label
     is_random: bool = False
+    #: What was filled in at first.
+    suggested: Label = None
+
+
+class Batch(NamedTuple):
+    tiles: list[Tile]
+    #: Why there are none: waiting, copies, done or example. With tiles, it may be dry.
+    reason: str = ""
 
 
 class Session:
-    """`compute` runs on one thread, and any others may call the rest."""
+    """`pile.compute` runs on one thread, and any others may call the rest."""
 
-    def __init__(
-        self, pool: Samples, table: LabelTable, classes: Sequence[str], began: float
-    ) -> None:
-        self.table, self.began, self.lock = table, began, threading.RLock()
-        lots = lots_of(pool.names)
-        order = np.argsort(lots, kind="stable").tolist()
-        listed = {file_key(pool.name(n)): (lots[n], pool.sizes[n]) for n in order}
-        # The labelled images come first, so that a second start soon has its suggestions.
-        self.files = list(dict.fromkeys([*table.labelled(), *listed]))
-        self.ids = {file: n for n, file in enumerate(self.files)}
-        facts = np.array([listed.get(x) or (-1, file_size(x)) for x in self.files], np.int64)
-        self.lots, self.samples = facts[:, 0], FileSamples("/", Names.of(self.files), facts[:, 1])
-        self.ready_at = min(len(self.files), len(table.labelled()) + _ENOUGH_TO_BEGIN)
-        self.embedding: Embedding | None = None
-        self.skipped: set[int] = set()
+    def __init__(self, pile: Pile, table: LabelTable, began: float) -> None:
+        self.pile, self.table, self.began = pile, table, began
+        self.editor, self.thinker = Editor(table), Thinker(pile, table)
+        self.ready_at = min(len(pile), len(table.state["labels"]) + _ENOUGH_TO_BEGIN)
         self.takes_copies = False
-        self._classes: list[str] = []
-        self._history: list[tuple[dict[str, Change], list[Tile], list[str] | None]] = []
-        self._scoring, self._progress = threading.Lock(), (None, None)
-        for name in classes:
-            self.add_class(name)
 
-    def compute(self, source: Source) -> None:
-        """Every image's features, a part at a time."""
-        embedder, size = Embedder(len(self.files), source.part_weights), _LEAST_PART
-        with source.devices.leading():
-            while (done := embedder.count) < len(self.files):
-                began, rows = time.monotonic(), np.arange(done, min(done + size, len(self.files)))
-                looks = source.look_at(self.samples.subset(rows))
-                pace = size / (time.monotonic() - began)
-                self.embedding = embedder.add(*looks)
-                size = int(np.clip(_PART_S * pace, _LEAST_PART, min(8 * size, _MOST_PART)))
+    def watch(self, stop: threading.Event) -> None:
+        """Merges the table whenever it is saved, with or without a page."""
+        while not stop.wait(_WATCHING_S):
+            self.table.refresh()
 
-    @property
-    def classes(self) -> list[str]:
-        """A class keeps its place, and so its key, for as long as the session lasts."""
-        used = {name for row in self.table.rows for name in row.label or ()}
-        self._classes += sorted(used.difference(self._classes))
-        return self._classes
+    def keep_thinking(self, stop: threading.Event) -> None:
+        """It waits for a quiet moment, so that the next batch comes first."""
+        number = None
+        while not stop.wait(_WATCHING_S):
+            if number == (number := self.table.history.number):
+                self.thinker.think()
 
     def state(self) -> dict[str, Any]:
-        with self.lock:
-            self.table.refresh()
-            labelled = self.table.labelled().values()
-            counts = Counter(name for row in labelled for name in row.label or ())
+        pile, table, opinions = self.pile, self.table, self.thinker.opinions
+        with table.lock:
+            labels, records = table.state["labels"], table.state["classes"]
+            counts = Counter(name for names, _ in labels.values() for name in names or [""])
+            problems = itertools.islice(list(pile.problems.items()), _MOST_PROBLEMS)
             return {
-                "version": self.table.version,
-                "restored": self.table.restored,
-                "several": self.table.multi_label,
-                "classes": [{"name": name, "count": counts[name]} for name in self.classes],
-                "labels": len(labelled),
-                "images": len(self.files),
-                "computed": len(self.embedding or ()),
-                "can_undo": bool(self._history),
+                "version": table.history.number,
+                "several": table.multi_label,
+                "classes": [
+                    {"name": name, "count": counts[name], **records[name]}
+                    for name in self.editor.classes
+                ],
+                "with_no_class": counts[""],
+                "renames": self.editor.renames(),
+                "labels": len(labels),
+                "skipped_checks": sum(table.state["skipped"].values()),
+                "images": len(pile),
+                "computed": pile.computed,
+                "left_out": len(pile.problems),
+                "problems": [{"name": pile.files[row], "reason": x} for row, x in problems],
+                "table_problem": table.problem,
+                "put_back": table.put_back and [table.put_back.number, len(table.put_back.changes)],
+                "score": self.thinker.score(),
+                "start_score": opinions and opinions.start_score,
+                "is_thinking": self.thinker.is_behind,
             }
 
-    def next_batch(self) -> tuple[list[Tile], str]:
-        """The next images to label; or none and the reason: waiting, copies or done."""
-        with self.lock:
-            self.table.refresh()
-            pool, labelled = self.embedding, self.table.labelled()
-            is_free = self.lots >= 0
-            is_free[[*self.skipped, *(self.ids[x] for x in labelled if x in self.ids)]] = False
-            if len(pool or ()) < self.ready_at and time.monotonic() < self.began + _PATIENCE_S:
-                return [], "waiting"
-            free = (
-                np.flatnonzero(is_free[: len(pool)] & pool.is_readable)
-                if pool
-                else np.zeros(0, int)
-            )
-            is_whole = len(pool or ()) == len(self.files)
-            if not pool or (len(free) < BATCH and not is_whole):  # Chance needs no features.
-                is_free[: len(pool or ())] &= pool.is_readable if pool else True
-                rows = np.flatnonzero(is_free)[: 2 * BATCH]
-                first = np.unique(digests(self.samples.subset(rows)), return_index=True)[1]
-                tiles = [self._tile(n, None, None, True) for n in rows[np.sort(first)][:BATCH]]
-                return tiles, "" if tiles else "done"
-            learner = self._learner(pool, labelled)[0]
-            said, doubt = learner.suggestions() if learner else (None, None)
-            known = self._seen(pool, labelled)
-            picks = choose(pool, self.lots, BATCH, known, free, doubt, copies=self.takes_copies)
+    def next_batch(self) -> Batch:
+        """The images that would teach the model most, after those that chance picks."""
+        pile, pool = self.pile, self.pile.embedding
+        if pile.computed < self.ready_at and time.monotonic() < self.began + _PATIENCE_S:
+            return Batch([], "waiting")
+        is_free, labelled, unchecked = self._masks()
+        free, is_whole = self._seen(is_free), pile.computed == len(pile)
+        if not pool or (len(free) < BATCH and not is_whole):  # Chance needs no features.
+            return self.checks()
+        learner = self.thinker.learner()
+        said, doubt = learner.suggestions() if learner else (None, None)
+        if learner:
+            pool, free = learner.pool, free[free < len(learner.pool)]
+        known, again = (x[x < len(pool)] for x in map(self._seen, (labelled, unchecked)))
+        again = again[: len(again) * bool(len(free))]
+        picks = choose(pool, pile.lots, BATCH, known, free, doubt, 0, self.takes_copies, again)
+        tiles = [self.tile(x.row, is_random=True) for x in picks if x.is_random]
+        tiles += self._suggesting([x.row for x in picks if not x.is_random], learner, said, True)
+        if all(tile.before is not None for tile in tiles):
+            return Batch([], "waiting" if not is_whole else "copies" if len(free) else "done")
+        return Batch(tiles)
 
-            def suggested(pick: Pick) -> Label:
-                # A suggestion would sway a random pick, whose score would then measure agreement.
-                if learner is None or said is None or pick.is_random:
-                    return None
-                return _named(learner, said[pick.row])
+    def checks(self) -> Batch:
+        """Only random picks."""
+        readable = filter(self.pile.can_be_read, self._next_checks().tolist())
+        rows = np.array(list(itertools.islice(readable, 2 * BATCH)), int)
+        first = np.unique(digests(self.pile.samples.subset(rows)), return_index=True)[1]
+        tiles = [self.tile(row, is_random=True) for row in rows[np.sort(first)][:BATCH]]
+        return Batch(tiles, "" if tiles else "done")
 
-            tiles = [self._tile(x.row, None, suggested(x), x.is_random) for x in picks]
-            places = {name: n for n, name in enumerate(self.classes)}
-            tiles.sort(key=lambda x: ([places[name] for name in x.label or ()], self.lots[x.id]))
-            reason = "waiting" if not is_whole else "copies" if len(free) else "done"
-            return tiles, "" if tiles else reason
+    def likeliest(self, name: str) -> Batch:
+        """The unlabelled images that are likeliest to be of a class."""
+        pile, pool = self.pile, self.pile.embedding
+        if not pool or (pile.computed < self.ready_at):
+            return Batch([], "waiting")
+        with self.table.lock:
+            labelled = self._seen(self._masks()[1])
+            labelled = labelled[labelled < len(pool)]
+            is_member = np.array([name in (self.label_of(row) or ()) for row in labelled], bool)
+            notes = [x.notes for x in self.table.history.steps if x.notes.get("sought") == name]
+        if is_member.any():
+            batch = self._first(membership(pool, labelled, is_member))
+        elif name in pile.start_classes:
+            batch = self._first(pile.start[: len(pool), pile.start_classes.index(name)])
+        else:
+            return Batch([], "example")
+        is_dry = [x["found"] for x in notes[-_DRY_BATCHES:]] == [0] * _DRY_BATCHES
+        return batch._replace(reason=batch.reason or "dry" * is_dry)
 
-    def accept(self, tiles: Sequence[Tile]) -> int:
-        """A tile with no label is skipped. Returns how many had been changed elsewhere since."""
-        with self.lock:
-            for tile in tiles:
-                names = set(tile.label or ())
-                is_one = tile.label is None or self.table.multi_label or len(tile.label) == 1
-                if not (0 <= tile.id < len(self.files) and is_one and names <= set(self.classes)):
-                    raise UserError(
-                        "the classes have changed since this was shown. Reload the page."
-                    )
-            changes = {
-                self.files[x.id]: Change(_sorted(x.before), _sorted(x.label), x.is_random)
-                for x in tiles
-                if x.label is not None
-            }
-            made, skipped = self.table.apply(changes), {x.id for x in tiles if x.label is None}
-            self.skipped |= skipped
-            if made or skipped:
-                self._history.append((made, list(tiles), None))
-            now = {file: row.label for file, row in self.table.labelled().items()}
-            return sum(now.get(file) != x.after != x.before for file, x in changes.items())
+    def like(self, image: str) -> Batch:
+        row, pool = self.row_of(image), self.pile.embedding
+        if not pool or row >= len(pool):
+            return Batch([], "waiting")
+        scores = likeness(pool, np.array([row]))
+        scores[row] = -np.inf
+        return self._first(scores)
 
-    def undo(self) -> list[Tile]:
-        """Takes back the last batch or renaming. Returns that batch, to be corrected."""
-        with self.lock:
-            if not self._history:
-                return []
-            made, tiles, classes = self._history[-1]
-            self.table.apply({file: Change(x.after, x.before) for file, x in made.items()})
-            self._history.pop()
-            self._classes = classes or self._classes
-            self.skipped -= {x.id for x in tiles}
-            return tiles
-
-    def add_class(self, name: str) -> str:
-        """Returns its spelling, which is that of a class that looks the same."""
-        with self.lock:
-            name = self._spelling(name)
-            if name not in self.classes:
-                self._classes.append(name)
-            return name
-
-    def rename(self, old: str, new: str) -> str:
-        """A name that is taken merges the two classes. Returns its spelling."""
-        with self.lock:
-            self.table.refresh()
-            new, classes = self._spelling(new), list(self.classes)
-            made = self.table.apply(
-                {
-                    file: Change(row.label, _sorted([new if x == old else x for x in row.label]))
-                    for file, row in self.table.labelled().items()
-                    if row.label and old in row.label
-                }
-            )
-            self._history.append((made, [], classes))
-            self._classes = list(dict.fromkeys(new if x == old else x for x in classes))
-            return new
-
-    def of_class(self, name: str, start: int) -> list[Tile]:
-        """A batch of its labelled images, from those at `start` among all the session's."""
-        with self.lock:
-            self.table.refresh()
-            rows = self.table.labelled().values()
-            own = [x for x in rows if name in (x.label or ()) and self.ids.get(x.file, -1) >= start]
-            own.sort(key=lambda row: self.ids[row.file])
-            return [self._tile(self.ids[x.file], x.label, x.label) for x in own[:BATCH]]
-
-    def doubted(self) -> list[tuple[Tile, Label]]:
-        """The labels that look most wrong to heads that have not seen them, and what those say."""
-        with self.lock:
-            self.table.refresh()
-            pool, labelled = self.embedding, self.table.labelled()
-        learner, rows = self._learner(pool, labelled)
-        if not learner:
-            return []
-        scores, said = learner.doubts()
-        found = [
-            (self._tile(learner.rows[n], rows[n].label, rows[n].label), _named(learner, said[n]))
-            for n in np.argsort(-scores, kind="stable")
-            if scores[n] >= _LIKELY_WRONG
+    def accept(self, tiles: Sequence[Tile], request: str = "", sought: str | None = None) -> Done:
+        """A tile with no label is skipped. `sought` is the class that these were found for."""
+        answers = [
+            Answer(self.pile.files[self.row_of(x.id)], x.before, x.label, x.is_random)
+            for x in tiles
         ]
-        return [(tile, other) for tile, other in found if other != tile.label][:BATCH]
+        offered = [x for x in tiles if x.suggested is not None and x.label is not None]
+        notes: dict[str, Any] = {"suggested": len(offered)}
+        notes["corrected"] = sum(set(x.label or ()) != set(x.suggested or ()) for x in offered)
+        if sought is not None:
+            notes = {"sought": sought, "found": sum(sought in (x.label or ()) for x in tiles)}
+        return self.editor.answer(answers, request, **notes)
 
-    def progress(self) -> dict[str, Any]:
-        """The score against the number of labels. It is slow, so it runs outside the lock."""
-        with self._scoring:
-            with self.lock:
-                pool, labelled = self.embedding, self.table.labelled()
-                key: Any = (self.table.version, len(pool or ()))
-            if self._progress[0] != key:
-                learner, rows = self._learner(pool, labelled)
-                found: Any = learner and learner.progress(np.array([x.is_random for x in rows]))
-                self._progress = key, found
-            return self._progress[1] or {"needs": LEAST_RANDOM}
+    def row_of(self, image: str) -> int:
+        if image not in self.pile.rows_by_id:
+            raise UserError("that image is not among these any more.")
+        return self.pile.rows_by_id[image]
 
-    def _tile(self, row: Any, before: Label, label: Label, is_random: bool = False) -> Tile:
-        name = self.files[row].rpartition("/")[2]
-        return Tile(int(row), name, before, label, is_random)
+    def label_of(self, row: int) -> Label:
+        entry = self.table.state["labels"].get(self.pile.files[row])
+        return entry and tuple(entry[0])
 
-    def _seen(self, pool: Embedding, labelled: Mapping[str, Row]) -> np.ndarray:
-        """The labelled images that have features."""
-        rows = np.array([self.ids.get(file, len(pool)) for file in labelled], int)
-        return rows[rows < len(pool)][pool.is_readable[rows[rows < len(pool)]]]
+    def tile(self, row: Any, label: Label = None, is_random: bool = False) -> Tile:
+        name = self.pile.files[row].rpartition("/")[2]
+        return Tile(self.pile.ids[row], name, self.label_of(row), label, is_random)
 
-    def _learner(
-        self, pool: Embedding | None, labelled: Mapping[str, Row]
-    ) -> tuple[Learner | None, list[Row]]:
-        seen = self._seen(pool, labelled).tolist() if pool else []
-        rows = [row for row in (labelled[self.files[n]] for n in seen) if row.is_training]
-        if not pool or len({row.label for row in rows}) < 2:
-            return None, rows
-        classes = sorted({name for row in rows for name in row.label or ()})
-        marks = np.array([[name in (row.label or ()) for name in classes] for row in rows], np.int8)
-        labels = marks if self.table.multi_label else marks.argmax(1)
-        places = np.array([self.ids[x.file] for x in rows])
-        groups = np.array([self.table.group_of(x) or x.file for x in rows])
-        return Learner(pool, places, labels, classes, groups), rows
+    def kept_blind(self) -> np.ndarray:
+        """The rows that chance will pick next. Of a small pile, only its share."""
+        return self._next_checks()[: min(_KEPT_BLIND, len(self.pile) // 10)]
 
-    def _spelling(self, name: str) -> str:
-        name = composed(" ".join(name.split()))
-        if not (appearance(name) and len(name) <= _LONGEST_NAME and appearance(name).isprintable()):
-            raise UserError(f"a class's name needs 1 to {_LONGEST_NAME} printable characters.")
-        return next((x for x in self.classes if appearance(x) == appearance(name)), name)
+    def _next_checks(self) -> np.ndarray:
+        is_free, _, unchecked = self._masks()
+        order = self.pile.checking_order
+        return order[(is_free | unchecked)[order]]
 
+    def _masks(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The images that are free to be offered, the labelled ones, and of those the unchecked."""
+        pile = self.pile
 
-def _named(learner: Learner, label: np.ndarray) -> Label:
-    if learner.kind.multi_label:
-        return tuple(itertools.compress(learner.classes, label))
-    return (learner.classes[int(label)],)
+        def mask(files: Any) -> np.ndarray:
+            found = np.zeros(len(pile), bool)
+            found[[pile.rows[file] for file in files if file in pile.rows]] = True
+            return found
 
+        with self.table.lock:
+            state = self.table.state
+            labelled, skipped = mask(state["labels"]), mask(state["skipped"])
+            unchecked = mask(x for x, (_, picked) in state["labels"].items() if picked == "model")
+        is_listed = pile.lots >= 0
+        return is_listed & ~labelled & ~skipped, labelled, is_listed & unchecked
 
-def _sorted(names: Sequence[str] | None) -> Label:
-    return None if names is None else tuple(sorted(set(names)))
+    def _seen(self, mask: np.ndarray) -> np.ndarray:
+        """Its rows that have features."""
+        pool = self.pile.embedding
+        return np.flatnonzero(mask[: len(pool)] & pool.is_readable) if pool else np.zeros(0, int)
+
+    def _first(self, scores: np.ndarray) -> Batch:
+        free = self._seen(self._masks()[0])
+        free = free[free < len(scores)]
+        free = free[np.isfinite(scores[free])]
+        rows, learner = free[np.argsort(-scores[free])[:BATCH]].tolist(), self.thinker.learner()
+        said = learner.suggestions()[0] if learner else None
+        return Batch(self._suggesting(rows, learner, said, False), "" if rows else "done")
+
+    def _suggesting(self, rows: list[int], learner: Any, said: Any, by_class: bool) -> list[Tile]:
+        blind = set() if by_class else set(self.kept_blind().tolist())
+        tiles = []
+        for row in rows:
+            is_shown = learner and row < len(said) and row not in blind
+            label = named(learner, said[row]) if is_shown else None
+            tiles.append(self.tile(row, label)._replace(suggested=label))
+        if by_class:
+            places = {name: n for n, name in enumerate(self.editor.classes)}
+            tiles.sort(key=lambda x: [places.get(name, 0) for name in x.label or ()])
+        return tiles

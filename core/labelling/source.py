@@ -16,11 +16,13 @@ from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ...util.tracking.log import quietly
 from ..backends.choice import choose_device
+from ..features.solved_head import head_of
 from ..features.sources import as_source, part_weights, thumbnail_preprocessing
 from ..features.thumbnails import thumbnails
 from ..fit.devices import Devices
 from ..fit.recipes import own_model
 from ..fit.starts import starts_for
+from ..label_kinds.scoring import probabilities
 from ..weights import Weights
 
 log = logging.getLogger("ipumae")
@@ -45,6 +47,11 @@ def first_start(reference: str | None, facts: DataFacts) -> Weights | None:
     return None
 
 
+def classes_of(start: Weights | None) -> tuple[str, ...]:
+    """Those of a fit's classifier. Other weights give only features."""
+    return start.spec.classes if start and start.limits and not start.spec.regression else ()
+
+
 def display_reader(request: Request, facts: DataFacts) -> Reader:
     fed = thumbnail_preprocessing(request, _with_two_classes(facts))
     return Reader(fed, "float32" if facts.deep else "uint8", request.settings.max_pixels)
@@ -56,15 +63,25 @@ def _with_two_classes(facts: DataFacts) -> DataFacts:
 
 
 class Source:
-    """Use it inside `devices.leading()`."""
+    """Use it inside `devices.leading()`. A fit's classifier stays whole, and gives its answers."""
 
     def __init__(self, start: Weights | None, request: Request, facts: DataFacts) -> None:
         self.reader = display_reader(request, facts)
         flags = {} if start else own_model(request.settings)[1]
-        with quietly():
-            self.weights = as_source(start, request.changed(**flags), _with_two_classes(facts))
+        self.classes = classes_of(start)
+        if start and self.classes:
+            self.weights = start
+        else:
+            with quietly():
+                self.weights = as_source(start, request.changed(**flags), _with_two_classes(facts))
         self.part_weights = part_weights(self.weights.spec)
         self.devices = Devices(request.changed(pixel_type=self.reader.pixel_type), Ranks())
+
+    def probabilities(self, features: np.ndarray) -> np.ndarray:
+        """[images, classes]"""
+        if not self.classes:
+            return features[:, :0]
+        return probabilities(head_of(self.weights)(features), self.weights.spec.multi_label)
 
     def look_at(
         self, samples: Samples, keys: np.ndarray | None = None

@@ -1,252 +1,256 @@
-"""The label table of `label`. The file is the truth: it is read again whenever it has changed."""
+"""The label table of `label`, kept in step with its history by a three-way merge.
+
+A saved table's highest batch says which step it descends from. What differs from that step is the
+user's edit, and stands. The later steps are put back on top.
+"""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import fcntl
+import functools
+import logging
 import os
-import re
+import threading
 import time
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterator, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Iterator, Mapping
 
 from ...util.data.choices import Choices
-from ...util.data.labels import combines_labels, is_multi_label, splitter
-from ...util.data.listing import IGNORED, TRAIN
-from ...util.data.tables.cells import as_list, composed, exactly, path_cell, several
-from ...util.data.tables.delimited import HEADINGS, TABLE_LIMIT_BYTES
-from ...util.data.tables.headers import known_header
-from ...util.data.tables.image_table import read_whole_table
-from ...util.errors import UserError
-from ...util.io.result_files import write_table
-from ...util.io.text import read_text
+from ...util.data.digests import file_digest
+from ...util.data.folders.storage import file_size
+from ...util.data.tables.label_history import Changes, History, Step
+from ...util.errors import Failure, UserError
+from ...util.tracking.log import ALOUD
 from .pool import Pool, file_key
+from .sheet import Sheet
 
-#: An image's classes, or None if it has not been labelled.
-Label = Optional[Tuple[str, ...]]
 #: Another program that is saving the file has finished after so long without a change.
-_SETTLING_S = 0.3
+_SETTLING_S = 0.2
+_KEYS = "123456789"
 
-
-class Change(NamedTuple):
-    """A new label for an image. It applies only if the image still has the label `before`."""
-
-    before: Label
-    after: Label
-    is_random: bool = False
+log = logging.getLogger("ipumae")
 
 
 @dataclass(frozen=True)
-class Row:
-    file: str
-    cells: Mapping[str, str]
-    label: Label
-    is_random: bool = True
-    is_training: bool = True
+class PutBack:
+    """What a saved table lacked. By file: what it said, and what it says now."""
+
+    number: int
+    changes: dict[str, Any]
 
 
 class LabelTable:
+    """Read `state` and `sheet` inside `lock`. Make steps inside `editing`."""
+
     def __init__(
         self, path: Path, pool: Pool, choices: Choices, multi_label: bool | None, bom: bool
     ) -> None:
         self.path, self.choices = Path(os.path.realpath(path)), choices.but(keeps_table=True)
-        self.pool, self.multi_label, self.bom = pool, multi_label, bom
-        # A new table has the columns that the flags name, so that they read it and the pool alike.
-        self.headings = {"path": "path", "label": "label", "picked": "picked"}
-        if choices.label_column:
-            self.headings["label"] = choices.label_column[0]
-        for role, heading in pool.headings.items():
-            is_in_paths = role != "path" and heading == pool.headings.get("path")
-            if (role == "group" or getattr(choices, f"{role}_column")) and not is_in_paths:
-                self.headings[role] = heading
-        self.header = list(dict.fromkeys(self.headings.values()))
-        self.rows: list[Row] = []
-        #: Rises with every change, whoever made it.
-        self.version, self.restored = 0, 0
-        #: Each batch since the start: its changes, and the files that it added rows for.
-        self._batches: list[tuple[dict[str, Change], set[str]]] = []
-        self._stamp: object = None
-        self.refresh()
-        self.multi_label = bool(self.multi_label)
+        self.pool, self.bom, self.lock = pool, bom, threading.RLock()
+        self.history = History(self.path)
+        self.history.read_on()
+        remembered = self.state["settings"].get("multi_label")
+        if multi_label is False and remembered:
+            raise UserError(f"{path} has several labels an image. Choose another --output.")
+        self.sheet = Sheet(self.path, pool, self.choices, multi_label or remembered, bom)
+        self.put_back: PutBack | None = None
+        #: Why the file does not hold the labels, for as long as that is so.
+        self.problem = ""
+        self._stamp: object = "never read"
+        with self.editing():
+            self.sheet.multi_label = bool(self.sheet.multi_label)
 
-    def labelled(self) -> dict[str, Row]:
-        """The labelled rows by file, in the table's order. An image's rows are joined."""
-        found: dict[str, Row] = {}
-        for row in (row for row in self.rows if row.label is not None):
-            if (first := found.get(row.file)) and self.multi_label:
-                row = replace(
-                    first, label=tuple(sorted({*(first.label or ()), *(row.label or ())}))
-                )
-            found[row.file] = row
-        return found
+    @property
+    def state(self) -> dict[str, dict[str, Any]]:
+        return self.history.state
 
-    def group_of(self, row: Row) -> str:
-        """By the table, or else by the pool. Empty if it has none."""
-        if "group" in self.headings and row.cells.get(self.headings["group"]):
-            return row.cells[self.headings["group"]]
-        return self.pool.groups.get(row.file, "")
+    @property
+    def multi_label(self) -> bool:
+        return bool(self.sheet.multi_label)
 
     def refresh(self) -> None:
-        with self._locked():
-            self._refresh()
+        """Merges the file if it has changed. What goes wrong is kept as the `problem`."""
+        try:
+            with self.editing():
+                pass
+        except Failure as error:
+            self.problem = str(error)
 
-    def apply(self, changes: Mapping[str, Change]) -> dict[str, Change]:
-        """Returns those that were made, once they are on disk."""
-        with self._locked():
-            self._refresh()
-            now = {file: row.label for file, row in self.labelled().items()}
-            made = {f: x for f, x in changes.items() if now.get(f) == x.before != x.after}
-            if made:
-                added = set(made).difference(row.file for row in self.rows)
-                self._write(self._rows_with(made))
-                self._batches.append((made, added))
-            return made
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """The state is current, and no other thread or `label` changes it."""
+        with self.lock, self._locked():
+            self._merge()
+            yield
 
-    def _rows_with(self, changes: Mapping[str, Change]) -> list[Row]:
-        ours, pending, rows = set().union(*(x for _, x in self._batches)), dict(changes), []
-        for row in self.rows:
-            if row.file not in changes:
-                rows.append(row)
-            elif (change := pending.pop(row.file, None)) and (
-                change.after is not None or not (row.file in ours or self.multi_label)
-            ):
-                rows.append(self._changed(row, change))
-        return rows + [self._changed(self._blank(f), x) for f, x in pending.items()]
+    def step(self, what: str, changes: Changes, **notes: Any) -> int | None:
+        """Makes the changes that change something. Returns its number, once it is on disk."""
+        step = self._record(what, changes, notes)
+        if step and "labels" in step.changes:
+            try:
+                self._write()
+            except Failure as error:  # The history has it, and each merge tries again.
+                self.problem, self._stamp = str(error), "unwritten"
+        return step.number if step else None
 
-    def _blank(self, file: str) -> Row:
-        inside = os.path.relpath(file, self.path.parent)
-        is_outside = inside.startswith(("../", "~")) or self.choices.image_root
-        cells = {self.headings["path"]: path_cell(file if is_outside else inside)}
-        if split := self.headings.get("split"):  # In the table's own word for training.
-            words = (row.cells.get(split) for row in self.rows if row.is_training)
-            cells[split] = next(filter(None, words), "train")
-        return Row(file, cells, None)
+    def class_record(self, taken: Mapping[str, Any]) -> dict[str, Any]:
+        """A new class gets the first free key, and a colour that no class has had."""
+        keys = {record["key"] for record in taken.values()}
+        past = (x for step in self.history.steps for x in step.changes.get("classes", {}).values())
+        records = [*taken.values(), *(after for _, after in past if after)]
+        colour = 1 + max((record["colour"] for record in records), default=-1)
+        return {"key": next((key for key in _KEYS if key not in keys), None), "colour": colour}
 
-    def _changed(self, row: Row, change: Change) -> Row:
-        names, is_new = change.after, row.label is None
-        parting = r"\s" if self.multi_label else "[;|]"
-        if names is None or len(names) != 1 or re.search(parting, names[0]):
-            cell = "" if names is None else as_list(names)
+    def _record(
+        self, what: str, changes: Changes, notes: dict[str, Any], holds: bool = True
+    ) -> Step | None:
+        """Unless `holds`, the table's rows stay as they are."""
+        history, made = self.history, self._with_classes(changes)
+        if not made:
+            return None
+        step = Step(1 + max(history.number, self.sheet.mark), what, made, notes=notes)
+        labels = {file: after for file, (_, after) in made.get("labels", {}).items()}
+        listed = {row.file for row in self.sheet.rows}
+        step.added = [file for file, entry in labels.items() if entry and file not in listed]
+        if holds:
+            new = (x for x, entry in labels.items() if entry and x not in history.files)
+            step.files = {file: [file_size(file), file_digest(file)] for file in new}
+            entries = {x: y for x, y in {**self.state["labels"], **labels}.items() if y}
+            set_by = {**history.set_by, **dict.fromkeys(labels, step.number)}
+            self.sheet.hold(entries, set_by, history.added)
+        step.mark = self.sheet.mark
+        stamp, self._stamp = self._stamp, "unwritten"  # If this fails, the file is read again.
+        history.append(step)
+        self._stamp = stamp
+        return step
+
+    def _with_classes(self, changes: Changes) -> Changes:
+        """Those that change something, and a class for each label's name that lacks one."""
+        made = {x: {k: list(v) for k, v in y.items() if v[0] != v[1]} for x, y in changes.items()}
+        own = made.setdefault("classes", {})
+        after = {**self.state["classes"], **{name: new for name, (_, new) in own.items()}}
+        after = {name: record for name, record in after.items() if record}
+        labels = {**self.state["labels"], **{x: y[1] for x, y in made.get("labels", {}).items()}}
+        for name in sorted({x for entry in labels.values() if entry for x in entry[0]} - {*after}):
+            if name in self.state["classes"]:
+                after[name] = own.pop(name)[0]
+            else:
+                own[name] = [None, after.setdefault(name, self.class_record(after))]
+        made = {section: entries for section, entries in made.items() if entries}
+        if made and self.multi_label and not self.state["settings"].get("multi_label"):
+            made["settings"] = {"multi_label": [None, True]}
+        return made
+
+    def _merge(self) -> None:
+        history = self.history
+        is_new = history.start_again_if_deleted()
+        history.read_on()
+        stamp = self._stamp_now()
+        if stamp == self._stamp and not is_new:
+            return
+        while stamp:
+            time.sleep(_SETTLING_S)
+            earlier, stamp = stamp, self._stamp_now()
+            if stamp == earlier:
+                break
+        self._follow_moves()
+        old = self.sheet
+        self.sheet = Sheet(self.path, self.pool, self.choices, old.multi_label, old.bom)
+        try:
+            saved = self.sheet.read(history.moved).entries()
+        except UserError:
+            self.sheet = old
+            raise
+        if not self.sheet.rows and old.rows:  # An emptied table gets its other columns back too.
+            self.sheet, mark = old, 0
         else:
-            cell = several(names) if self.multi_label else exactly(names[0])
-        cells = {**row.cells, self.headings["label"]: cell}
-        if is_new:
-            cells[self.headings["picked"]] = "random" if change.is_random else "model"
-            row = replace(row, is_random=change.is_random)
-        return replace(row, cells=cells, label=names)
+            mark = self.sheet.mark
+        was_unwritten, is_first = self._stamp == "unwritten", not history.set_by
+        self._stamp = stamp
+        edits = self._edits(saved, mark)
+        changes = {file: (self.state["labels"].get(file), entry) for file, entry in edits.items()}
+        notes = {"saved_from": mark}
+        step = self._record("the table's edits", {"labels": changes}, notes, holds=not is_first)
+        now = self.state["labels"]
+        lacking = {x: (saved.get(x), now.get(x)) for x in {*saved, *now} - {*edits}}
+        lacking = {file: pair for file, pair in lacking.items() if pair[0] != pair[1]}
+        if lacking or self.sheet.has_new_paths or (step and not is_first):
+            self._write()
+        if lacking and not was_unwritten:
+            self.put_back = PutBack(1 + (self.put_back.number if self.put_back else 0), lacking)
+            log.info(
+                f"{self.path.name} was saved without {len(lacking):,} of the latest changes, so "
+                f"they were put back from {history.path.name}.",
+                extra=ALOUD,
+            )
+        self.problem = ""
 
-    def _write(self, rows: list[Row]) -> None:
-        write_table(self.path, self.header, map(self._cells, rows), self.bom)
-        self.rows, self._stamp, self.version = rows, self._stamp_now(), self.version + 1
+    def _edits(self, saved: Mapping[str, Any], mark: int) -> dict[str, Any]:
+        """By file, where a saved table differs from the step that it descends from."""
 
-    def _cells(self, row: Row) -> list[str]:
-        cells = dict(row.cells)
-        if "group" in self.headings:
-            cells[self.headings["group"]] = self.group_of(row)
-        return [cells.get(name, "") for name in self.header]
+        def differing(base: Mapping[str, Any]) -> list[str]:
+            return [file for file in {**saved, **base} if saved.get(file) != base.get(file)]
+
+        history = self.history
+        versions = [(differing(labels), number) for number, labels in history.versions(mark)]
+        files, since = min(versions[::-1] or [(differing({}), 0)], key=lambda x: len(x[0]))
+        edits = {file: saved.get(file) for file in files}
+        for file, entry in edits.items():
+            if entry and since:
+                edits[file] = [sorted({history.renamed(x, since) for x in entry[0]}), entry[1]]
+        # A spreadsheet that stays open saves its earlier edits again.
+        for step in history.steps:
+            if step.number > since and step.notes.get("saved_from") == mark:
+                for file, (_, after) in step.changes.get("labels", {}).items():
+                    if file in edits and after in (edits[file], saved.get(file)):
+                        del edits[file]
+        return edits
+
+    def _follow_moves(self) -> None:
+        """Finds labelled files that have gone: by their content, or else by a name that one has."""
+        history, samples = self.history, self.pool.samples
+        gone = [file for file in self.state["labels"] if not os.path.exists(file)]
+        if not gone:
+            return
+        by_size, by_name = defaultdict(list), defaultdict(list)
+        for index, size in enumerate(samples.sizes.tolist()):
+            if (file := file_key(samples.name(index))) not in self.state["labels"]:
+                by_size[size].append(file)
+                by_name[os.path.basename(file)].append(file)
+        moved: dict[str, str] = {}
+        taken: set[str] = set()
+        digest_of = functools.lru_cache(maxsize=None)(file_digest)
+        for file in gone:
+            namesakes = by_name[os.path.basename(file)]
+            found = namesakes * (len(namesakes) == 1)
+            if file in history.files:
+                size, digest = history.files[file]
+                alike = [x for x in by_size[size] if x not in taken and digest_of(x) == digest]
+                found = sorted(alike, key=lambda x: x not in namesakes)
+            if found and os.path.exists(found[0]):
+                moved[file] = found[0]
+                taken.add(found[0])
+        if moved:
+            history.append(
+                Step(history.number + 1, "moved files", mark=history.steps[-1].mark, moved=moved)
+            )
+
+    def _write(self) -> None:
+        history = self.history
+        self.sheet.hold(self.state["labels"], history.set_by, history.added)
+        is_untouched, self._stamp = self._stamp_now() == self._stamp, "unwritten"
+        if is_untouched:  # Else it was saved this very moment, and the next merge has both.
+            self.sheet.write()
+            self._stamp = self._stamp_now()
 
     def _stamp_now(self) -> object:
         with contextlib.suppress(FileNotFoundError):
             status = self.path.stat()
             return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return None
-
-    def _refresh(self) -> None:
-        stamp = self._stamp
-        while (now := self._stamp_now()) != stamp:
-            stamp = now
-            time.sleep(_SETTLING_S)
-        if stamp == self._stamp:
-            return
-        rows = self._read()
-        if self.rows and not rows:
-            self._write(self.rows)
-            self.restored += len(self.rows)
-            return
-        self.rows, self.version = rows, self.version + 1
-        if missing := self._missing():
-            self._write(self._rows_with(missing))
-            self.restored += len(missing)
-        else:
-            self._stamp = stamp
-
-    def _missing(self) -> dict[str, Change]:
-        """A spreadsheet that was opened earlier saves the table without the batches since.
-
-        Those are the batches after the last one of which the table shows any trace.
-        """
-        files = {row.file for row in self.rows}
-        now = {file: row.label for file, row in self.labelled().items()}
-        earlier: dict[str, set[Label]] = defaultdict(set)
-        missing: dict[str, Change] = {}
-        for changes, added in self._batches:
-            for file, x in changes.items():
-                earlier[file].add(x.before)
-                so_far = missing.get(file, Change(now.get(file), now.get(file)))
-                if so_far.after == x.before:
-                    is_random = x.is_random if x.before is None else so_far.is_random
-                    missing[file] = Change(so_far.before, x.after, is_random)
-            if added & files or any(
-                now.get(f) == x.after not in earlier[f] for f, x in changes.items()
-            ):
-                missing = {}
-        return {file: x for file, x in missing.items() if x.after not in (None, x.before)}
-
-    def _read(self) -> list[Row]:
-        text = read_text(self.path, TABLE_LIMIT_BYTES) if self.path.exists() else ""
-        lines = [line for line in text.split("\n") if line.strip(' ,;\t"')]
-        if not lines or (len(lines) == 1 and known_header(lines, HEADINGS)[2]):
-            return []
-        with self.path.open("rb") as file:
-            self.bom = self.bom or file.read(3) == codecs.BOM_UTF8
-        layout = read_whole_table(str(self.path), self.choices)
-        table, column = layout.table, layout.columns.get("label")
-        assert table
-        roles = {"path": [table.path_column], **table.roles}
-        others = set(table.columns) - {table.path_column}
-        if layout.split_problem or (layout.label_problem and others):
-            raise UserError(layout.split_problem or layout.label_problem)
-        if len(roles["label"]) > 1 or roles["path"] in (roles["label"], roles["split"]):
-            raise UserError(
-                f"{self.path} has its labels in several columns, or its labels or splits in its "
-                "paths, so rows cannot be added to it. Choose another --output."
-            )
-        if self.multi_label is None:
-            self.multi_label = is_multi_label(layout) or combines_labels(layout)
-        cells = column.cells() if column else [""] * len(table.files)
-        if self.multi_label and not any(cells):
-            raise UserError(
-                f"{self.path} has only empty labels, which in a multi-label table mean that no "
-                "class applies. Choose another --output."
-            )
-        self.headings = {x: (roles[x] or [x])[0] for x in ("path", "label", "picked")}
-        if roles["split"] and any(table.columns[roles["split"][0]]):
-            self.headings["split"] = roles["split"][0]
-        if roles["group"]:
-            self.headings["group"] = roles["group"][0]
-        elif self.pool.groups:
-            self.headings["group"] = self.pool.headings["group"]
-        self.header = list(dict.fromkeys([*table.columns, *self.headings.values()]))
-        split = splitter(layout, bool(self.multi_label))
-
-        def label(cell: str) -> Label:
-            names = tuple(sorted({composed(x) for x in split(cell)} - {"", IGNORED}))
-            return names if names or self.multi_label else None
-
-        picked, values = table.columns.get(self.headings["picked"]), zip(*table.columns.values())
-        return [
-            Row(
-                file_key(file),
-                dict(zip(table.columns, row)),
-                label(cells[n]),
-                not picked or picked[n].lower() != "model",
-                table.splits[n] == TRAIN,
-            )
-            for n, (file, row) in enumerate(zip(table.files, values))
-        ]
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from pathlib import Path
 from typing import Sequence
 
 import numpy as np
@@ -21,6 +22,13 @@ _LARGE_JPEG = 1 << 21
 def digests(samples: Samples) -> np.ndarray:
     """uint64 [N], of each file's bytes, or of its pixels where it is stored decoded."""
     return np.array([_digest(samples, index) for index in range(len(samples))], np.uint64)
+
+
+def file_digest(path: str) -> int:
+    try:
+        return _digest_of(Path(path).read_bytes())
+    except OSError:
+        return UNREADABLE
 
 
 def pixel_digests(samples: Samples) -> np.ndarray:

@@ -33,12 +33,21 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path`, synced to disk, if the block ends well."""
+    """Yield a scratch path that replaces `path`, synced to disk, if the block ends well.
+
+    The new file has the old one's mode.
+    """
     scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
+            mode = path.stat().st_mode & 0o777 if path.is_file() else None
+            if mode is not None:  # A private file is never readable by others, even for a moment.
+                scratch.touch(mode | 0o600)
             yield scratch
+            if mode is not None:
+                with contextlib.suppress(OSError):  # Some file systems have no modes.
+                    scratch.chmod(mode)
             sync(scratch)
             os.replace(scratch, path)
             with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.

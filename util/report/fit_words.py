@@ -6,6 +6,7 @@ Every sentence follows from figures that the page shows too. Code is set in back
 from __future__ import annotations
 
 import math
+import shlex
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -157,12 +158,14 @@ def next_step(summary: Summary) -> Step:
     if "majority" in summary["unbeaten"] and summary["chosen"] != "student":
         text = "So far nothing shows that the images predict the labels. Check those, and add more."
         return Step(text, commands.get("review"))
-    if wanted := _labels_wanted(summary):
-        if command := commands.get("label"):
-            return Step(f"{wanted} This command offers images to label:", command)
-        if summary["has_unlabelled"]:
-            return Step(f"{wanted} This command chooses images to label:", commands.get("review"))
+    wanted, sought = _labels_wanted(summary)
+    if wanted and not summary["has_unlabelled"]:
         return Step(f"{wanted} Add them to the data, and fit again:", commands.get("fit"))
+    if wanted:
+        command = commands.get("label") or commands.get("review")
+        if command and sought is not None:
+            command += f" {shlex.quote(f'--find={sought}')}"
+        return Step(f"{wanted} This command offers images to label:", command)
     if summary["has_unlabelled"]:
         return Step("Use it on your unlabelled images:", commands.get("predict"))
     if chosen["score"] is not None and mistakes(summary):
@@ -170,7 +173,8 @@ def next_step(summary: Summary) -> Step:
     return Step("Pass this folder to `predict` as `--weights`.")
 
 
-def _labels_wanted(summary: Summary) -> str:
+def _labels_wanted(summary: Summary) -> tuple[str, str | None]:
+    """In words, and the class if they should be of one."""
     classes, chosen = [x for x in summary["classes"] if "held_out" in x], summary["leaderboard"][0]
     enough = math.ceil(100 / (100 - summary["taken_alone"]["target"]) - 1e-6) if classes else 0
     blocking = max(classes, key=lambda x: x["holds_back"], default=None)
@@ -179,20 +183,19 @@ def _labels_wanted(summary: Summary) -> str:
             f"Label about {enough - blocking['labels']:,} more of {blocking['name']}, which has "
             f"{blocking['labels']:,}. The chance of missing it keeps {blocking['holds_back']:.0f}% "
             "of the answers from being `ok`."
-        )
+        ), blocking["name"]
     few = sorted((x for x in classes if x["labels"] < _FEW_OF_A_CLASS), key=lambda x: x["labels"])
     if few:
-        return (
-            f"Label about {enough - few[0]['labels']:,} more of {few[0]['name']}, which has only "
-            f"{few[0]['labels']:,}."
-            + (f" Classes with under {_FEW_OF_A_CLASS} labels: {len(few):,}." if few[1:] else "")
-        )
+        name, count = few[0]["name"], few[0]["labels"]
+        text = f"Label about {max(enough, _FEW_OF_A_CLASS) - count:,} more of {name}, which has "
+        others = f" {len(few):,} classes have under {_FEW_OF_A_CLASS} labels." if few[1:] else ""
+        return f"{text}only {count:,}.{others}", name
     more = f"Label about {summary['labels']:,} more images."
     if gain := _gain_from_labels(summary):
-        return f"{more} {gain}"
+        return f"{more} {gain}", None
     if chosen["images"] < _FEW_SCORED and chosen["images"] <= summary["labels"] < 4 * _FEW_SCORED:
-        return f"{more} Only {chosen['images']:,} score the model, so its interval is wide."
-    return ""
+        return f"{more} Only {chosen['images']:,} score the model, so its interval is wide.", None
+    return "", None
 
 
 def _gain_from_labels(summary: Summary) -> str:

@@ -113,8 +113,8 @@ def thumbnail(pixels: np.ndarray, heat: np.ndarray | None = None) -> str:
     return base64.b64encode(file.getvalue()).decode("ascii")
 
 
-def preview(reader: Reader, payload: Payload, side: int) -> bytes:
-    """A JPEG of a whole image in its own proportions, with `side` as its longer one."""
+def preview(reader: Reader, payload: Payload, side: int, format: str = "JPEG") -> bytes:
+    """A whole image in its own proportions, with at most `side` as its longer one."""
     header = (image := replace(reader, pixel_type="float32").open(payload)).header
     reader = replace(reader, pixel_type="uint8" if header.dtype == np.uint8 else "float32")
     box, zoom = Box(0, 0, header.height, header.width), side / max(header.height, header.width)
@@ -122,7 +122,7 @@ def preview(reader: Reader, payload: Payload, side: int) -> bytes:
     (pixels,) = reader.regions(image, [Region(box, size, reader.shrink(image, box, size))])
     file = io.BytesIO()
     picture = Image.fromarray(_shown(pixels, *_display_range(pixels)))
-    picture.save(file, "JPEG", quality=90 if zoom < 2 else 100, subsampling=0)
+    picture.save(file, format, quality=90 if zoom < 2 else 100, subsampling=0, compress_level=1)
     return file.getvalue()
 
 

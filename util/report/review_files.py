@@ -68,7 +68,7 @@ class Review:
     #: The files of that fit's pool, if no one source has them all.
     pool: Sequence[str] = ()
 
-    def write(self, folder: Path, count: int, bom: bool) -> None:
+    def write(self, folder: Path, count: int, bom: bool, sought: bool) -> None:
         refuse_to_lose_labels(folder)  # They may have been edited while the review ran.
         rows: list[list[Any]] = [
             [
@@ -123,6 +123,7 @@ class Review:
                 for pair in self.duplicates[:_MOST_PAIRS]
             ],
             notes=self.notes,
+            sought=sought,
             command=command,
         )
         remember(folder / _PAGE)
@@ -158,6 +159,7 @@ class Review:
             **self._image(case.samples, case.place),
             "suggested": suggested,
             "score": case.score,
+            "is_random": case.is_random,
         }
 
     def _image(self, samples: Samples, index: int) -> dict[str, Any]:

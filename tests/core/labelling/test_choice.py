@@ -61,7 +61,7 @@ def test_the_random_share_does_not_depend_on_the_model():
             picks = choose(pool, drawn, 20, known, np.setdiff1d(np.arange(600), known), doubt)
             known = np.r_[known, [x.row for x in picks]]
             shares[-1] += [x.row for x in picks if x.is_random]
-    assert shares[0] == shares[1] and 100 < len(shares[0]) < 140
+    assert shares[0] == shares[1] and len(shares[0]) == 150
 
 
 def test_no_two_near_copies_are_asked_for_but_parts_that_look_alike_are():
@@ -95,6 +95,6 @@ def test_the_score_of_chosen_labels_is_that_of_new_images():
         learner = Learner(pool, known, cluster[known], "abcd")
         said, doubt = learner.suggestions()
     accuracy = 100 * np.delete(said == cluster, known).mean()
-    low, high = learner.progress(np.array(is_random))["curve"][-1]["interval"]
+    low, high = learner.assess(np.array(is_random)).score["interval"]
     assert low < accuracy < high
-    assert learner.progress(np.ones(240, bool))["curve"][-1]["interval"][1] < accuracy
+    assert learner.assess(np.ones(240, bool)).score["interval"][1] < accuracy

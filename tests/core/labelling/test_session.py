@@ -1,5 +1,7 @@
 """Labelling without the page: the table is the truth, and `fit` scores it honestly."""
 
+# ruff: noqa: F401, F811  (fixtures are imported by name)
+
 import itertools
 import os
 import shutil
@@ -8,37 +10,31 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import ipumae, pasted, summary
-from support.fits import HEADS_ONLY, fit, save, write_rows
-from support.labelling import CLASSES, answer, opened, rows_of, truth, write_pool
+from support.fits import HEADS_ONLY, faint, fit, save, write_rows
+from support.labelling import (
+    CLASSES,
+    answer,
+    labels_in,
+    opened,
+    pool,
+    quick_saves,
+    relabel,
+    rows_of,
+    session,
+    table,
+    truth,
+    write_pool,
+)
 from support.small_runs import refusal
 
 from ipumae.core.fit import starts
-from ipumae.core.labelling import table as tables
-from ipumae.core.labelling.job import next_fit, open_session
+from ipumae.core.labelling.browsing import Filters, Overview
+from ipumae.core.labelling.job import _fit_folder, next_fit, open_session
+from ipumae.util.config.keywords import command_line
 from ipumae.util.config.labelling import LabelSettings
 from ipumae.util.config.request import request_from
 from ipumae.util.data.opening import open_data
 from ipumae.util.errors import UserError
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(tables, "_SETTLING_S", 0.01)
-
-
-@pytest.fixture
-def pool(tmp_path):
-    return write_pool(tmp_path / "photos")
-
-
-@pytest.fixture
-def table(tmp_path):
-    return tmp_path / "labels.csv"
-
-
-@pytest.fixture
-def session(pool, table):
-    return opened(pool, table)[0]
 
 
 def as_fit_reads(table, **flags):
@@ -61,74 +57,21 @@ def test_suggestions_are_no_labels_and_a_second_start_goes_on(session, pool, tab
     assert [x["picked"] for x in rows].count("random") == 6 and rows[0]["path"][:7] == "photos/"
 
     (link := pool.with_name("link")).symlink_to(pool)
-    again = opened(link, table, ())[0]
+    again = opened(link, table, ())
     answer(again, 5)
     assert again.next_batch() == ([], "done") and rows_of(table)[:20] == rows
     assert len(as_fit_reads(table)) == 120
-
-
-def test_a_stale_tab_changes_no_label_and_two_servers_add_up(session, pool, table):
-    other, stale = opened(pool, table)[0], session.next_batch()[0]
-    answer(session)
-    wrong = sum(truth(x.name) != "red" for x in stale)
-    assert other.accept([x._replace(label=("red",)) for x in stale]) == wrong
-    answer(other), answer(session)
-    assert [x["label"] == truth(x["path"]) for x in rows_of(table)] == [True] * 60
-
-
-def test_skip_undo_rename_and_merge(session, table):
-    answer(session)
-    before, tiles = table.read_bytes(), session.next_batch()[0]
-    tiles = [x._replace(label=(truth(x.name),)) for x in tiles]
-    session.accept([tiles[0]._replace(label=None), *tiles[1:]])
-    assert len(rows_of(table)) == 39 and tiles[0].id not in [x.id for x in session.next_batch()[0]]
-    session.rename("red", "blue")
-    assert session.classes == ["blue", "green"]
-    assert {x["label"] for x in rows_of(table)} == {"blue", "green"}
-    assert session.undo() == [] and session.classes == list(CLASSES)
-    assert [x.id for x in session.undo()] == [x.id for x in tiles]
-    assert table.read_bytes() == before
-    assert [x.id for x in session.next_batch()[0]] == [x.id for x in tiles]
-    session.undo()
-    assert opened(table.with_name("photos"), table)[0].state()["labels"] == 0
-
-
-def test_a_spreadsheets_edits_stand_and_its_stale_copy_loses_nothing(session, table):
-    answer(session)
-    rows = rows_of(table)
-    later = answer(session)
-    rows[0]["label"], rows[1]["label"] = "grün", ""
-    lines = ["Path;Label;Picked;Note", *(";".join([*x.values(), "a, b"]) for x in rows[:-1]), ";;;"]
-    table.write_text("\r\n".join(lines), encoding="utf-8-sig")
-    assert session.state()["restored"] == 20 and "grün" in session.classes
-    found = as_fit_reads(table)
-    assert len(found) == 38 and all(found[x.name] == x.label for x in later)
-    answer(session)
-    after = rows_of(table)
-    assert list(after[0].values()) == [*rows[0].values(), "a, b"]
-    assert table.read_bytes().startswith(b"\xef\xbb\xbfPath,Label,Picked,Note")
-    table.unlink()
-    assert session.state()["labels"] == 58 and rows_of(table) == after
-
-
-def test_a_table_that_cannot_be_read_is_left_alone(session, table):
-    answer(session)
-    tiles = session.next_batch()[0]
-    table.write_text(broken := table.read_text() + '"open')
-    with pytest.raises(UserError, match="quote"):
-        session.accept(tiles)
-    assert table.read_text() == broken
 
 
 def test_a_users_own_table_keeps_its_columns_and_its_test_rows(pool, table):
     files = sorted(pool.iterdir())[::10]
     rows = [(x, truth(x.name), "Training" if n % 2 else "test", n) for n, x in enumerate(files)]
     write_rows(table, [("image", "diagnosis", "split", "ward"), *rows])
-    before, session = rows_of(table), opened(pool, table, (), label_column=["diagnosis"])[0]
-    assert session.classes == sorted(CLASSES) and session.next_batch()[0][-1].label
+    before, session = rows_of(table), opened(pool, table, (), label_column=["diagnosis"])
+    assert session.editor.classes == sorted(CLASSES) and session.next_batch()[0][-1].label
     answer(session)
     after = rows_of(table)
-    assert after[:12] == [{**x, "picked": ""} for x in before]
+    assert after[:12] == [{**x, "picked": "", "batch": "1"} for x in before]
     assert {x["split"] for x in after[12:]} == {"Training"} and len(
         as_fit_reads(table, label_column="diagnosis")
     ) == 26
@@ -139,34 +82,134 @@ def test_any_name_is_read_back_as_itself(several, pool, table):
     names = ["=1+1", "NA", 'a, "b"', "[x]", "<i>ü"]
     for n, name in enumerate(["=cmd.png", "a;b,c.png", " x\n.png", "'q.png"]):
         sorted(pool.iterdir())[-1 - n].rename(pool / name)
-    session, given = opened(pool, pool / "labels.csv", names, multi_label=several or None)[0], {}
+    session, given = opened(pool, pool / "labels.csv", names, multi_label=several or None), {}
     while tiles := session.next_batch()[0]:
-        labels = [sorted(names[: x.id % 4]) if several else [names[x.id % 5]] for x in tiles]
+        labels = [
+            sorted(names[: int(x.id, 16) % 4]) if several else [names[int(x.id, 16) % 5]]
+            for x in tiles
+        ]
         session.accept([x._replace(label=tuple(y)) for x, y in zip(tiles, labels)])
         given.update({x.name: tuple(y) for x, y in zip(tiles, labels)})
     assert as_fit_reads(pool / "labels.csv") == given and len(given) == 120
     assert not any(x.startswith("=") for row in rows_of(pool / "labels.csv") for x in row.values())
-    again = opened(pool, pool / "labels.csv", ())[0].table
-    assert {os.path.basename(f): x.label for f, x in again.labelled().items()} == given
+    again = opened(pool, pool / "labels.csv", ()).table
+    assert {os.path.basename(f): tuple(x[0]) for f, x in again.state["labels"].items()} == given
 
 
-def test_a_wrong_label_is_doubted_and_a_class_can_be_gone_over(session):
+def browsed(session, **filters):
+    session.thinker.think()
+    return Overview(session).page(Filters(**filters), 0)[0]
+
+
+def test_doubted_labels_can_be_worked_through(session, table):
     answer(session, 4)
-    first = session.of_class("red", 0)
-    assert len(first) == 20 and {truth(x.name) for x in first} == {"red"}
-    rest = session.of_class("red", first[-1].id + 1)
-    assert len(first + rest) == session.state()["classes"][0]["count"]
-    session.accept([first[0]._replace(label=("blue",))])
-    tile, other = session.doubted()[0]
-    assert (tile.id, tile.label, other) == (first[0].id, ("blue",), ("red",))
+    wrong = [name for name, label in labels_in(table).items() if label == "red"][:2]
+    for name in wrong:
+        session.editor.undo(relabel(session, name).step)  # Neither is confirmed by that.
+        relabel(session, name), relabel(session, name, "blue")
+    doubted = browsed(session, status="doubted")
+    assert {(x["name"], x["other"]) for x in doubted[:2]} == {(name, ("red",)) for name in wrong}
+    relabel(session, wrong[0], "blue")
+    names = [x["name"] for x in browsed(opened(table.with_name("photos"), table), status="doubted")]
+    assert wrong[1] in names and wrong[0] not in names
+
+
+def test_browsing_filters_the_pile_and_hides_the_next_checks(session, table, tmp_path):
+    answer(session, 2)
+    yours, models = (browsed(session, name="red", source=x) for x in ("you", "model"))
+    assert {x["name"] for x in yours} == {x for x, y in labels_in(table).items() if y == "red"}
+    assert len(models) > 15 and np.mean([truth(x["name"]) == "red" for x in models]) > 0.9
+    statuses = [x["status"] for x in browsed(session, source="model")]
+    assert statuses[-1] == "ok" and len(browsed(session)) == 120
+    checks = {x.id for x in session.next_batch().tiles if x.is_random}
+    assert [x["label"] for x in browsed(session) if x["id"] in checks] == [None] * 6
+    Overview(session, hides_checks=False).write(tmp_path / "all.csv")
+    rows = rows_of(tmp_path / "all.csv")
+    assert [x["source"] for x in rows].count("given") == 40 and all(x["label"] for x in rows)
+    assert {x["status"] for x in rows if x["source"] == "model"} <= {"ok", "unsure"}
+
+
+def test_checks_go_on_to_the_end_and_ask_again_for_what_was_not_blind(session, table):
+    answer(session, 6)
+    assert 25 < [x["picked"] for x in rows_of(table)].count("random") < 50
+    again = session.checks().tiles
+    assert len(again) == 20 and all(x.before and x.is_random and not x.label for x in again)
+    session.accept([x._replace(label=x.before) for x in again[2:]] + again[:2])
+    session.thinker.think()
+    state, count = session.state(), [x["picked"] for x in rows_of(table)].count("random")
+    assert (state["score"]["images"], state["skipped_checks"], state["labels"]) == (count, 2, 118)
+    assert not {x.id for x in session.checks().tiles} & {x.id for x in again}
+
+
+@pytest.mark.parametrize("is_careless", [False, True])
+def test_a_user_who_only_accepts_is_told_so(is_careless, tmp_path, table):
+    rng = np.random.default_rng(0)
+    for n in range(300):
+        save(tmp_path / f"hard/{CLASSES[n % 3]}_{n}.png", faint(rng, n) + rng.normal(0, 9, 3))
+    session = opened(tmp_path / "hard", table)
+    for _ in range(7):
+        tiles = session.next_batch().tiles
+        labels = [(is_careless and x.label) or (truth(x.name),) for x in tiles]
+        session.accept([x._replace(label=y) for x, y in zip(tiles, labels)])
+    said = [x["label"] == (truth(x["name"]),) for x in browsed(session, source="model")]
+    score = session.state()["score"]
+    assert bool(score["lax"]) == is_careless
+    assert score["interval"][0] < 100 * np.mean(said) < score["interval"][1]
+
+
+def test_a_rare_class_is_found_from_one_example_until_the_search_runs_dry(pool, table, capsys):
+    for file in sorted(pool.glob("red*"))[8:]:
+        file.unlink()
+    session = opened(pool, table)
+    assert session.likeliest("red") == ([], "example")
+    relabel(session, "red_000.png", "red")
+    alike = session.like(session.pile.ids[session.pile.rows[str(pool / "red_003.png")]]).tiles
+    assert [truth(x.name) for x in alike[:5]] == ["red"] * 5
+    flags = ("--data_path", table, "--unlabelled", pool, "--weights", "none", "--count", 7)
+    for reason in ("", "", ""):
+        batch = session.likeliest("red")
+        assert batch.reason == reason and not any(x.is_random for x in batch.tiles)
+        session.accept([x._replace(label=(truth(x.name),)) for x in batch.tiles], sought="red")
+    assert list(labels_in(table).values()).count("red") == 8
+    assert session.likeliest("red").reason == "dry"
+    for way, wanted in (("--find=blue", ("model", "blue")), ("--check", ("random", ""))):
+        assert ipumae("review", *flags, way, "--output", folder := table.parent / way) == 0
+        assert {(x["picked"], x["suggested"]) for x in rows_of(folder / "label_next.csv")} == {
+            wanted
+        }
+    assert "Did you mean" in refusal(capsys, "review", *flags, "--find", "redd")
+    assert "--find or --check" in refusal(
+        capsys, "label", "--data_path", pool, "--check", "--find=x"
+    )
+
+
+def test_next_months_images_start_from_a_fit(session, pool, table, tmp_path):
+    answer(session, 3)
+    fit(table, tmp_path / "runs/fit", *HEADS_ONLY, "--best_metric", "macro_f1")
+    later, second = shutil.copytree(pool, tmp_path / "later"), tmp_path / "later.csv"
+    session = opened(later, second, (), tmp_path / "runs/fit")
+    assert session.editor.classes == sorted(CLASSES)
+    assert sum(x.label == (truth(x.name),) for x in session.next_batch().tiles) >= 13
+    answer(session, 2)
+    assert session.thinker.think().start_score[0] >= 11
+    own = LabelSettings(str(later), str(second), weights=str(tmp_path / "runs/fit"))
+    flags = next_fit(own, {}, session.table, _fit_folder(own, second))
+    assert ipumae(*pasted(command_line("fit", flags), "fit")) == 0
+    found = summary(tmp_path / "runs/fit-later")
+    assert (found["labels"], found["metric"]) == (100, "macro_f1")
+    assert _fit_folder(LabelSettings(str(pool)), table) == str(tmp_path / "runs/fit")
+    assert _fit_folder(LabelSettings(str(pool)), table.with_suffix(".tsv")).endswith("runs/fit-2")
 
 
 def test_labelling_starts_before_any_features(pool, table):
     request = request_from("finetune", {"data_path": str(pool)})
+    for file in list(pool.iterdir())[::3]:
+        file.write_bytes(b"")
     session = open_session(LabelSettings(str(pool), str(table), CLASSES), request)[0]
     assert session.next_batch() == ([], "waiting")
     session.began -= 15
     assert len(answer(session)) == 20 and {x["picked"] for x in rows_of(table)} == {"random"}
+    assert all((table.parent / x["path"]).stat().st_size for x in rows_of(table))
 
 
 def test_copies_and_unreadable_files_are_not_asked_for(tmp_path, table):
@@ -174,8 +217,9 @@ def test_copies_and_unreadable_files_are_not_asked_for(tmp_path, table):
     for file in list(pool.iterdir()):
         shutil.copy(file, file.with_name(f"{file.stem}_copy.png"))
     (pool / "red_bad.png").write_bytes(b"no image")
-    session = opened(pool, table)[0]
+    session = opened(pool, table)
     assert len(answer(session)) == 12 and session.next_batch() == ([], "copies")
+    assert [os.path.basename(x["name"]) for x in session.state()["problems"]] == ["red_bad.png"]
 
 
 def test_fit_scores_only_the_labels_that_were_picked_at_random(pool, table, tmp_path):
@@ -220,38 +264,14 @@ def test_what_cannot_be_labelled_is_refused(pool, tmp_path, capsys):
         assert words in refusal(capsys, "label", "--data_path", data, "--output", output)
 
 
-def test_a_stale_copy_loses_no_correction_renaming_or_filled_row(pool, table):
-    write_rows(table, [("path", "label"), *((x, "") for x in sorted(pool.iterdir()))])
-    session = opened(pool, table)[0]
-    answer(session)
-    stale = table.read_bytes()
-    answer(session, 2), session.undo()
-    session.accept([session.of_class("red", 0)[0]._replace(label=("blue",))])
-    session.rename("green", "lime")
-    wanted = {x["path"]: (x["label"], x["picked"]) for x in rows_of(table) if x["label"]}
-    for _ in range(2):
-        table.write_bytes(stale)
-        assert session.state()["labels"] == 40
-        assert {
-            x["path"]: (x["label"], x["picked"]) for x in rows_of(table) if x["label"]
-        } == wanted
-
-
-def test_skipping_a_labelled_image_keeps_its_label(session, table):
-    answer(session)
-    before = table.read_bytes()
-    assert session.accept([x._replace(label=None) for x in session.of_class("red", 0)]) == 0
-    assert table.read_bytes() == before
-
-
 @pytest.mark.parametrize(("several", "joined"), [(True, "a b"), (None, "a;b")])
 def test_a_name_that_holds_two_others_stays_one(several, joined, pool, table):
     names = ["a", "b", joined]
-    session = opened(pool, table, names, multi_label=several)[0]
+    session = opened(pool, table, names, multi_label=several)
     tiles = [x._replace(label=(names[n % 3],)) for n, x in enumerate(session.next_batch()[0])]
     session.accept(tiles)
     assert as_fit_reads(table, multi_label=several) == {x.name: x.label for x in tiles}
-    assert opened(pool, table, (), multi_label=several)[0].table.multi_label == bool(several)
+    assert opened(pool, table, (), multi_label=several).table.multi_label == bool(several)
 
 
 def test_a_stray_word_in_picked_counts_as_random(pool, table):
@@ -290,10 +310,11 @@ def assert_groups_reach_the_fit(command, table, heading, source):
 def test_labels_from_a_table_keep_its_groups_and_leave_its_test_split(listed):
     source, flags = listed
     for _ in range(2):  # A second start goes on with the table.
-        session, _ = opened("lists/all.csv", "labels.csv", **flags)
+        session = opened("lists/all.csv", "labels.csv", **flags)
         answer(session)
     assert session.state()["images"] == 90 and len(rows_of("labels.csv")) == 40
-    command = next_fit(LabelSettings("lists/all.csv", weights="none"), flags, session.table)
+    command = next_fit(LabelSettings("lists/all.csv", weights="none"), flags, session.table, "f")
+    command = command_line("fit", command)
     assert_groups_reach_the_fit(command, "labels.csv", "file", source)
 
 
@@ -320,6 +341,6 @@ def test_the_pages_score_keeps_each_group_in_one_fold(tmp_path):
     table = write_rows(tmp_path / "labels.csv", [("path", "label", "patient_id"), *rows])
 
     def score(**flags):
-        return opened(tmp_path / "photos", table, **flags)[0].progress()["curve"][-1]["score"]
+        return opened(tmp_path / "photos", table, **flags).thinker.think().assessment.score["score"]
 
     assert score() < 70 and score(group_column="none") > 90

@@ -65,7 +65,8 @@ def table_layout(
     picked = grid.headed(["picked"])[:1]
     roles["picked"] = [n for n in picked if n not in asked and _is_picked(grid, n)]
     used = {path_column, *(name for names in roles.values() for name in names)}
-    used.update(grid.headed(["suggested"]) if roles["picked"] else ())  # It is never a label.
+    for ours in ("suggested", "batch", "labelbatch") if roles["picked"] else ():
+        used.update(grid.headed([ours]))  # These are never labels.
     spare = [name for name, cells in grid.columns.items() if name not in used and any(cells)]
     # Among class columns, "train" is a vehicle.
     marked = [name for name in spare if is_marks(set(grid.columns[name]))]

@@ -25,6 +25,8 @@ class Grid:
     unnamed: frozenset[str] = frozenset()
     #: Each row's file, where several were joined.
     files: list[str] | None = None
+    #: Empty unless it came from delimited text.
+    delimiter: str = ""
 
     def where(self, row: int) -> str:
         return f"{self.files[row] if self.files else self.path}, line {self.lines[row]}"

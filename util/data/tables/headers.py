@@ -245,4 +245,4 @@ def _grid(
     header = header or [""] * width
     names = headings_of(header)
     unnamed = frozenset(name for name, cell in zip(names, header) if not cell)
-    return Grid(path, dict(zip(names, columns)), lines, unnamed=unnamed)
+    return Grid(path, dict(zip(names, columns)), lines, unnamed=unnamed, delimiter=delimiter)

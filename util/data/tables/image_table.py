@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 import re
-from typing import NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ..folders.storage import FileSamples
 from ..listing import TRAIN, Layout, Listing, split_named, splits_named
 from ..samples import MISSING
 from ..strings import Column, Names, some, under_one_folder
-from .cells import ROWS
+from .cells import ROWS, path_cell
 from .column_roles import table_layout
 from .delimited import HEADINGS
 from .grid import Grid, joined
@@ -59,9 +59,23 @@ def list_tables(path: str, files: Sequence[str], choices: Choices) -> Listing:
     return Listing(path, "table", FileSamples(root, Names.of(names), sizes), layout)
 
 
-def read_whole_table(path: str, choices: Choices) -> Layout:
-    """The table's rows, without merging those that repeat a path."""
-    return read_rows(path, [open_table(path, _finders(path, choices), choices)], [None], choices)[3]
+def read_whole_table(
+    path: str, choices: Choices, moved: Mapping[str, str]
+) -> tuple[Layout, Grid, dict[int, bool]]:
+    """The table's rows, without merging those that repeat a path. `moved` has files' new paths.
+
+    Also gives the rows whose files are not where they say, each with whether it is in `moved`.
+    """
+    grid, column, finder = table = open_table(path, _finders(path, choices), choices)
+    cells, astray = grid.columns[column], {}
+    for row, (name, size) in enumerate(map(finder.exact, cells)):
+        if size == MISSING:
+            folder, name = os.path.split(os.path.join(finder.root, name))
+            new = moved.get(os.path.join(os.path.realpath(folder), name))
+            cells[row], astray[row] = path_cell(new) if new else cells[row], bool(new)
+    _, _, sizes, layout = read_rows(path, [table], [None], choices)
+    found = np.flatnonzero(sizes != MISSING).tolist()
+    return layout, grid, {row: astray[row] for row in found if row in astray}
 
 
 def _is_to_fill_in(path: str) -> bool:

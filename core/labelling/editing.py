@@ -65,13 +65,18 @@ class Editor:
                 if now not in (before, after):
                     refused += 1
                     continue
-                new = None if after is None else [after, "random" if is_random else picked]
+                was_blind = picked == "random"
+                # A check that is changed with the model's opinion in view is asked for again.
+                picked = (
+                    "random" if is_random else "model" if was_blind and after != now else picked
+                )
+                new = None if after is None else [after, picked]
                 confirmed = after if entry and not is_random else None
+                skipped = None if new else is_random or was_blind
                 changes["labels"][file] = entry, new
-                changes["skipped"][file] = state["skipped"].get(file), None if new else is_random
+                changes["skipped"][file] = state["skipped"].get(file), skipped
                 changes["confirmed"][file] = state["confirmed"].get(file), confirmed
-            what = f"labelling {len(changes['labels']):,} images"
-            return Done(self.table.step(what, changes, request=request, **notes), refused)
+            return Done(self.table.step("labelling", changes, request=request, **notes), refused)
 
     def add(self, names: Sequence[str], only_new: bool = False) -> tuple[Done, list[str]]:
         """Also returns their spellings. `only_new` leaves out a name that was ever a class."""

@@ -19,6 +19,7 @@ function scoreLines(server) {
     const [low, high] = score.interval.map(Math.round);
     const metric = score.metric === "map" ? "mean average precision" : "accuracy";
     lines.push(`About ${Math.round(score.score)}% ${metric}, and likely between ${low} and ${high}. That rests on ${plural(score.images, "blind check")}, of which it gets ${count(score.wrong)} wrong.`);
+    if (Math.round(score.score) !== Math.round(score.curve.at(-1).score)) lines.push(`Those alone would give ${Math.round(score.curve.at(-1).score)}%, as in the curve. The score also allows for how sure the model is of your other images.`);
     if (score.more_checks) lines.push(`About ${count(score.more_checks)} more checks would narrow that to 5 points either way.`);
     lines.push(advice(score, server));
   } else {
@@ -50,7 +51,7 @@ function curveParts(curve) {
 }
 
 const FIT_STATUS = {
-  unstarted: () => "A fit finds a better model than this page's, and writes a report on it. It takes up to 15 minutes, and often one or two.",
+  unstarted: () => "A fit looks for the best model for these labels, and writes a report on it. By default it takes at most 15 minutes.",
   running: (fit) => `Fitting, for ${Math.round(fit.seconds)} seconds so far. You can close this and go on labelling.`,
   failed: () => "The fit has stopped. Its last words are below, and it goes on from there if you start it again.",
   finished: (fit) => `The model is in ${fit.folder}.`,

@@ -46,7 +46,7 @@ function arrange(state) {
     section.lastChild.replaceChildren(...own.map((tile) => figures.get(tile.id)));
     section.hidden = !own.length;
     section.style.setProperty("--wide-rows", Math.ceil(own.length / 7));
-    section.style.setProperty("--tall-rows", Math.ceil(own.length / 4));
+    section.style.setProperty("--tall-rows", Math.ceil(own.length / 5));
   }
   $("#grid").scrollTop = isLonger ? top : 0;
   [shownIds, seenAt] = [ids, Infinity];
@@ -77,7 +77,7 @@ export function drawGrid(state) {
   page.tiles.forEach((tile, place) => {
     const figure = figures.get(tile.id);
     const [, key, caption] = figure.children;
-    const note = tile.other ? `Looks like ${tile.other.join(", ") || "no class"}` : [SOURCES[tile.source], tile.status].filter(Boolean).join(", ");
+    const note = tile.other ? `yours; looks like ${tile.other.join(", ") || "no class"}` : [SOURCES[tile.source], tile.status].filter(Boolean).join(", ");
     figure.dataset.place = place;
     figure.classList.toggle("selected", place === page.selected);
     figure.classList.toggle("marked", marked.has(tile.id));
@@ -131,7 +131,7 @@ export function drawFooter(state) {
   const share = answers && answers < chosen.length ? ` ${answers} of ${chosen.length}` : "";
   $("#accept").textContent = isBrowsing(state) ? `Confirm ${plural(answers, "label")}` : `Accept${share}`;
   $("#accept").disabled = !answers;
-  $("#skip").textContent = targets(state).some((tile) => tile.before && !tile.is_random) ? "Remove label" : "Skip";
+  $("#skip").textContent = $("#viewer-skip").textContent = targets(state).some((tile) => tile.before && !tile.is_random) ? "Remove label" : "Skip";
   for (const button of ["#skip", "#enlarge", "#like"]) $(button).disabled = !page.tiles.length;
   Object.assign($("#undo"), { disabled: !past.length, title: past.length ? `Undo ${past.at(-1).what}` : "" });
   Object.assign($("#redo"), { hidden: !future.length, title: future.length ? `Redo ${future.at(-1).what}` : "" });

@@ -139,6 +139,8 @@ def test_checks_go_on_to_the_end_and_ask_again_for_what_was_not_blind(session, t
     state, count = session.state(), [x["picked"] for x in rows_of(table)].count("random")
     assert (state["score"]["images"], state["skipped_checks"], state["labels"]) == (count, 2, 118)
     assert not {x.id for x in session.checks().tiles} & {x.id for x in again}
+    relabel(session, again[5].name, "red" if again[5].before != ("red",) else "blue")
+    assert session.checks().tiles[0].id == again[5].id
 
 
 @pytest.mark.parametrize("is_careless", [False, True])

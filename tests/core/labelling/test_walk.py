@@ -74,7 +74,9 @@ class Walk:
         for place, (name, said) in enumerate(zip(shown(page), captions(page))):
             now, label = self.meant.get(name), None if said == "Skipped" else said
             if said != "No label yet" and (now and now[0]) in (befores[place], label):
-                picked = "random" if place < checks else now[1] if now else "model"
+                picked = (
+                    "random" if place < checks else now[1] if now and now[0] == label else "model"
+                )
                 changes[name] = now, label and (label, picked)
         page.keyboard.press("Enter")
         self.tab.did(self.change(changes))

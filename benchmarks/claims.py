@@ -1,8 +1,9 @@
 """Whether what `fit` says is true, through the product's own commands and with nothing patched.
 
-Each fit has 100 labels, and the other training images as its pile. `predict` then answers that pile
-and the test images. The labels are random, or have a rare class, or come from `label` with a user
-who corrects all, half or none of the wrong suggestions. Finished cells are kept in --output.
+Each draw splits the images anew. Its fit has 100 labels, and the other training images as its pile.
+`predict` then answers that pile and the test images. The labels are random, or have a rare class,
+or come from `label` with a user who corrects all, half or none of the wrong suggestions. Finished
+cells are kept in --output.
 """
 
 from __future__ import annotations
@@ -63,7 +64,7 @@ def cell(args: argparse.Namespace, name: str, arm: str, seed: int) -> Cell:
     path = Path(args.output, name, f"{arm}-{seed}.json")
     if found := read_document(path):
         return found
-    (train, test), rare, picked, page = load(name, args.root), None, None, None
+    (train, test), rare, picked, page = load(name, args.root, seed), None, None, None
     if arm in _CORRECTED:
         user = labelled_by(train, _LABELS, seed, _CORRECTED[arm])
         rows, picked = user.rows, user.picked

@@ -37,7 +37,7 @@ class Split:
         return Split([self.files[row] for row in rows], self.labels[rows], groups)
 
 
-def load(name: str, root: Path) -> tuple[Split, Split]:
+def load(name: str, root: Path, split_seed: int = 1) -> tuple[Split, Split]:
     """The training and the test images of one of `SETS`, or of a folder of class folders."""
     listing = SETS[name](root) if name in SETS else _class_folders(name, Path())
     if not listing:
@@ -48,12 +48,12 @@ def load(name: str, root: Path) -> tuple[Split, Split]:
     whole = whole[np.random.default_rng(0).permutation(len(files))[:IMAGES]]
     rows = np.arange(len(whole.files))
     if whole.groups is not None:
-        thirds = StratifiedGroupKFold(IMAGES // TEST_IMAGES, shuffle=True, random_state=1)
+        thirds = StratifiedGroupKFold(IMAGES // TEST_IMAGES, shuffle=True, random_state=split_seed)
         train, test = next(thirds.split(rows, whole.labels, whole.groups))
         return whole[train], whole[test]
     strata = whole.labels > 0.5 if name in REGRESSIONS else whole.labels
     train, test = train_test_split(
-        rows, test_size=len(rows) * TEST_IMAGES // IMAGES, stratify=strata, random_state=1
+        rows, test_size=len(rows) * TEST_IMAGES // IMAGES, stratify=strata, random_state=split_seed
     )
     return whole[train], whole[test]
 

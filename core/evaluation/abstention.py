@@ -7,15 +7,15 @@ import itertools
 import numpy as np
 from scipy.special import expit, logit
 
-from .intervals import counted_bound
+from .intervals import counted_bound, expected_bound
 
 #: The chance, given the held-out answers, that the limit reaches the target.
-_SURENESS = 0.75
+_SURENESS = 0.85
 #: The chance of being right is expit(offset + slope x logit(probability)), less a share of flukes
 #: that no confidence prevents. The prior takes the probabilities to be about calibrated.
 _OFFSETS, _SLOPES = np.linspace(-3, 3, 25), np.linspace(0, 2.5, 16)
 _FLUKES = (0, 0.02, 0.05, 0.12)
-_OFFSET_SPREAD, _SLOPE_SPREAD, _USUAL_FLUKES = 0.8, 0.4, 0.05
+_OFFSET_SPREAD, _SLOPE_SPREAD, _USUAL_FLUKES = 0.8, 0.4, 0.02
 _LEAST_ANSWERS, _MOST_LIMITS = 5, 400
 #: Of the slips that the target allows, the share that the probabilities may expect. The rest is
 #: room for their own errors.
@@ -71,12 +71,9 @@ def least_margin(
 ) -> float:
     """The margin for one class that the `target` share of its images reach.
 
-    `margins` and `chances` are a pile's, in which each image counts as much as it is likely to be
-    of the class. That works for a class of three labels, and for labels that a model picked. Where
-    the class has enough held-out images, their margins `of_members` must agree.
+    `margins` and `chances` are a pile's. Where the class has enough held-out images, their margins
+    `of_members` must agree.
     """
-    order = margins.argsort()
-    below = chances[order].cumsum()
-    expected = margins[order][np.searchsorted(below, _EXPECTED_SLIPS * (1 - target) * below[-1])]
+    expected = expected_bound(margins, chances, 1 - _EXPECTED_SLIPS * (1 - target))
     counted = counted_bound(of_members, target)
     return float(expected if counted is None else min(expected, counted))

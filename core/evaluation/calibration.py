@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import expit, logit
 
 from ...util.config.spec import Thresholds
 from ..label_kinds import kind_of
 from ..label_kinds.scoring import probabilities
-from .intervals import lower_bound
+from .intervals import counted_bound, expected_bound
 
 _LOG_TEMPERATURES = (-2.1, 2.8)
 #: The precisions of the priors: of the log temperature, and of the bias between two classes.
@@ -103,13 +102,15 @@ def _threshold(p: np.ndarray, several: bool, metric: str | None) -> float:
     return round(float(good[np.abs(good - 0.5).argmin()]), 3)
 
 
-def catching(chances: np.ndarray, is_member: np.ndarray, share: float, usual: float) -> float:
-    """The threshold that `share` of a class's new images reach, from held-out probabilities.
+def catching(
+    held_out: np.ndarray, is_member: np.ndarray, pile: np.ndarray, share: float, usual: float
+) -> float:
+    """The threshold that `share` of a class's new images reach, from probabilities of the class.
 
     Above the `usual` one, it is only as high as it takes to spare a false alarm.
     """
-    odds = logit(chances.clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE))
-    bound = lower_bound(odds[is_member], share)
-    spared = odds[~is_member & (odds < bound)]
-    needed = max(logit(usual), np.nextafter(spared.max(initial=-np.inf), np.inf))
-    return float(np.clip(expit(min(bound, needed)), _LEAST_CHANCE, 1 - _LEAST_CHANCE))
+    bound = counted_bound(held_out[is_member], share)
+    bound = expected_bound(pile, pile, share) if bound is None else bound
+    spared = held_out[~is_member & (held_out < bound)]
+    needed = max(usual, spared.max(initial=0) + _LEAST_CHANCE)
+    return float(np.clip(min(bound, needed), _LEAST_CHANCE, 1 - _LEAST_CHANCE))

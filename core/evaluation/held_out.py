@@ -96,11 +96,16 @@ class Judge:
         return np.full((len(self.labels), len(self.classes)), np.nan)
 
     def verdict(
-        self, outputs: np.ndarray, is_balanced: bool = False, given: Calibration | None = None
+        self,
+        outputs: np.ndarray,
+        is_balanced: bool = False,
+        given: Calibration | None = None,
+        pool: np.ndarray | None = None,
     ) -> Verdict | None:
         """Calibrated on these outputs, unless that is `given`. None if no image has any.
 
-        `is_balanced` says that the outputs take the classes to be equally common.
+        `is_balanced` says that the outputs take the classes to be equally common. The same model's
+        outputs for a `pool` place the threshold of a class to catch.
         """
         compared = np.flatnonzero(are_known(self.labels) & np.isfinite(outputs).all(1))
         if not len(compared):
@@ -118,7 +123,8 @@ class Judge:
         if self.is_random is not None and self.is_random[compared].any():
             is_scored = self.is_random[compared]
         if not given and self.kind.has_probabilities and np.ptp(outputs, axis=0).any():
-            least = self._thresholds(outputs, labels, is_scored)
+            pile = outputs[is_scored] if pool is None else np.r_[outputs, fitted(pool)]
+            least = self._thresholds(outputs[is_scored], labels[is_scored], pile)
             fitted = dataclasses.replace(fitted, thresholds=least)
         rows = compared[is_scored]
         scores = self.scores(outputs[is_scored], rows, fitted.thresholds)
@@ -162,19 +168,16 @@ class Judge:
         offsets = found.offsets + self._log_shares - self.rare_offsets - learnt
         return dataclasses.replace(found, offsets=offsets)
 
-    def _thresholds(
-        self, outputs: np.ndarray, labels: np.ndarray, is_scored: np.ndarray
-    ) -> Thresholds:
+    def _thresholds(self, outputs: np.ndarray, labels: np.ndarray, pile: np.ndarray) -> Thresholds:
         several, count = self.kind.multi_label, len(self.classes)
-        usual = metric_thresholds(outputs[is_scored], several, self.asked)
+        usual = metric_thresholds(outputs, several, self.asked)
+        by_class = np.full(count, 1 / count) if usual is None else np.array(usual)
+        by_class = np.r_[1 - by_class, by_class] if len(by_class) < count else by_class
         chances, truth = self.kind.beliefs(outputs), self.kind.targets(labels, count) == 1
-        by_class = usual if several else (1 - usual[0], usual[0]) if usual else None  # type: ignore[operator]
+        in_pile = self.kind.beliefs(pile) if self.catch else pile
         caught = {
-            n: catching(
-                chances[:, n], truth[:, n], percent / 100, (by_class and by_class[n]) or 1 / count
-            )
+            n: catching(chances[:, n], truth[:, n], in_pile[:, n], percent / 100, by_class[n])
             for n, percent in self.catch.items()
-            if truth[:, n].sum() > 1
         }
         return thresholds_with(usual, caught, count, several)
 

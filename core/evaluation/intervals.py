@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.special import betaincinv, stdtrit
+from scipy.special import betaincinv
 
 #: An order statistic is a steady enough bound once this many values lie at or beyond it.
 _STEADY = 2
@@ -35,9 +35,11 @@ def counted_bound(values: np.ndarray, share: float) -> float | None:
     return float(np.sort(values)[beyond - 1]) if beyond >= _STEADY else None
 
 
-def lower_bound(values: np.ndarray, share: float) -> float:
-    """`counted_bound`, or else Student's prediction bound. It needs two values."""
-    if (counted := counted_bound(values, share)) is not None:
-        return counted
-    spread = values.std(ddof=1) * np.sqrt(1 + 1 / len(values))
-    return float(values.mean() - stdtrit(len(values) - 1, share) * spread)
+def expected_bound(values: np.ndarray, chances: np.ndarray, share: float) -> float:
+    """What `share` of a class's images reach, where each counts as much as it is likely to be one.
+
+    That works for a class of three labels, and for labels that a model picked.
+    """
+    order = values.argsort()
+    below = chances[order].cumsum()
+    return float(values[order][np.searchsorted(below, (1 - share) * below[-1])])

@@ -70,7 +70,10 @@ class FeatureTable:
             outputs[is_found] = space.held_out(head, own)[self.row[folds.rows[is_found]]]
         if barred is not None:
             outputs[barred] = np.nan
-        return folds.judge.verdict(outputs, space.kind.is_exclusive)
+        pool = None
+        if folds.judge.catch and len(space.pool):
+            pool = space.outputs(head(space.every_row), space.pool[: _MOST_OUTPUTS // space.width])
+        return folds.judge.verdict(outputs, space.kind.is_exclusive, pool=pool)
 
     @property
     def basis(self) -> str:

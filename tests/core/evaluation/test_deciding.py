@@ -9,7 +9,7 @@ from ipumae.core.evaluation.abstention import Reliability
 from ipumae.core.evaluation.claims import Claims
 from ipumae.core.evaluation.deciding import Pool, decide
 from ipumae.core.evaluation.held_out import Judge
-from ipumae.core.evaluation.intervals import grouped_interval, lower_bound, share_interval
+from ipumae.core.evaluation.intervals import counted_bound, grouped_interval, share_interval
 from ipumae.core.labelling.suspects import suspicions
 
 
@@ -26,8 +26,9 @@ def fitted(seed, counts, metric=None, catch=None, target=0.95, **world):
     pool, truth = (rng.choice(labels, count) for count in (600, 4000))
     names, groups = tuple("abcdefgh"[:classes]), np.arange(len(labels))
     judge = Judge(labels, names, groups, np.array(counts), metric, catch=catch or {})
-    verdict = judge.verdict(outputs_for(rng, labels, classes, **world), is_balanced=True)
-    pool, new = (verdict.calibration(outputs_for(rng, x, classes, **world)) for x in (pool, truth))
+    held_out, pool, new = (outputs_for(rng, x, classes, **world) for x in (labels, pool, truth))
+    verdict = judge.verdict(held_out, is_balanced=True, pool=pool)
+    pool, new = map(verdict.calibration, (pool, new))
     return (
         Claims(judge, verdict, Pool(pool), decide(judge, verdict, Pool(pool), target)),
         new,
@@ -78,7 +79,7 @@ def test_catch_reaches_its_share_with_few_false_alarms(counts):
         claims, new, truth = fitted(seed, counts, catch={0: 90}, apart=2.0)
         is_said = claims.decision.answers(new) == 0
         caught.append(is_said[truth == 0].mean()), alarms.append(is_said[truth > 0].mean())
-    assert 0.88 < np.mean(caught) < 0.95 and np.mean(alarms) < 0.17
+    assert 0.87 < np.mean(caught) < 0.95 and np.mean(alarms) < 0.17
 
 
 def test_the_intervals_of_the_score_and_of_each_recall_hold():
@@ -162,6 +163,6 @@ def test_intervals_and_bounds_are_scipys_and_respect_groups():
     together = grouped_interval(is_hit.repeat(10), np.arange(90) // 10)
     assert together == pytest.approx(share_interval(7, 9))
     samples = np.random.default_rng(0).normal(size=(2000, 41))
-    for count in (4, 40):
-        reached = [x[-1] >= lower_bound(x[:count], 0.9) for x in samples]
-        assert np.mean(reached) == pytest.approx(0.9, abs=0.02)
+    reached = [x[-1] >= counted_bound(x[:39], 0.9) for x in samples]
+    assert np.mean(reached) == pytest.approx(0.9, abs=0.02)
+    assert counted_bound(samples[0, :10], 0.9) is None

@@ -23,6 +23,7 @@ COMMANDS = {
     "pretrain": "pre-train a masked autoencoder on unlabelled images",
     "finetune": "train or score a classifier or a regression",
     "predict": "write each image's class or value to a CSV file",
+    "count": "count each class among many images, with intervals",
     "evaluate": "score weights on labelled images",
     "embed": "write each image's features to an .npz file",
     "reconstruct": "draw masked, rebuilt and original images side by side",

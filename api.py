@@ -12,6 +12,7 @@ import os
 from typing import Any, Union
 
 from ipumae.core.commands import python_api
+from ipumae.core.counting.counter import Counts
 from ipumae.core.evaluation.scores import score
 from ipumae.core.inference.model import Model
 from ipumae.core.inference.predictions import (
@@ -29,6 +30,7 @@ from ipumae.util.errors import Diverged, UserError
 from ipumae.util.io.addresses import concealed
 
 __all__ = [
+    "Counts",
     "Diverged",
     "Embeddings",
     "Heatmaps",
@@ -37,6 +39,7 @@ __all__ = [
     "Reconstructions",
     "UserError",
     "Values",
+    "count",
     "dataset_from_arrays",
     "finetune",
     "fit",
@@ -64,6 +67,11 @@ def load(weights: _Path, **settings: Any) -> Model:
 def fit(data_path: _Path, **settings: Any) -> Model | None:
     """`ipumae fit`, with its flags as keywords: the best model. None after `compile_only`."""
     return python_api.fit({"data_path": data_path, **settings})
+
+
+def count(weights: _Path, data_path: _Path, **settings: Any) -> Counts | None:
+    """`ipumae count`, with its flags as keywords. Under a launcher, only the first rank gets it."""
+    return python_api.count({"weights": weights, "data_path": data_path, **settings})
 
 
 def pretrain(data_path: _Path | None = None, **settings: Any) -> Model | None:

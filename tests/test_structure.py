@@ -10,8 +10,8 @@ from support import ROOT
 
 SOURCES = sorted([*ROOT.glob("*.py"), *ROOT.glob("core/**/*.py"), *ROOT.glob("util/**/*.py")])
 LAYERS = """
-    core.commands core.labelling core.fit core.doctor core.training core.inference core.objectives
-    core.features core.evaluation
+    core.commands core.labelling core.fit core.counting core.doctor core.training core.inference
+    core.objectives core.features core.evaluation
     core.backends core.weights core.label_kinds core.models core.planning
     util.tracking util.report util.data util.config util.process util.io util.errors
 """.split()  # noqa: SIM905

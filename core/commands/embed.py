@@ -21,10 +21,12 @@ class EmbedSettings(Embedding, LongJob):
 def main(argv: list[str]) -> int:
     description = "Write the arrays `paths` and `features` to an .npz file."
     s = parse(EmbedSettings, argv, "embed", description)
-    with started(s, (".npz",)) as (engine, samples, output):
+    with started(s, (".npz",)) as (engine, pile, output):
         from ...util.io.journal import Journal, Part
         from ...util.io.result_files import write_features
         from ..inference.resumable import Resumable
+
+        samples = pile.samples
 
         task = engine.embedding(s.pool)
 

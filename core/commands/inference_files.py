@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Iterator, Sequence
 
 from ...util.config.fields import setting
 from ...util.config.inference import Running
+from ...util.config.paths import check_exists
 from ...util.config.settings import PROBABILITY, SOURCES, WEIGHTS
 from ...util.config.spec import Preprocessing
 from ...util.errors import UserError
@@ -18,8 +19,10 @@ from ...util.io.provenance import refuse_to_replace, remember
 from ...util.process.launch import Launch
 
 if TYPE_CHECKING:
+    from ...util.data.pile import Pile
     from ...util.data.samples import Samples
     from ..inference.engine import Engine
+    from ..inference.known import Known
 
 log = logging.getLogger("ipumae")
 
@@ -46,26 +49,27 @@ class LongJob(Job):
     )
 
 
-def files_of(job: Job, suffixes: Sequence[str]) -> tuple[Samples, Path]:
+def files_of(job: Job, suffixes: Sequence[str]) -> tuple[Pile, Path]:
     """The images, and the file to write, which has one of `suffixes`."""
     from ...util.data.choices import Choices
-    from ...util.data.opening import open_images
+    from ...util.data.pile import Pile
     from ...util.io.result_files import check_writable
 
     output = Path(job.output).expanduser()
     check_writable(output, suffixes)
-    samples = open_images(job.data_path, choices=Choices.of(job))
+    pile = Pile.open(job.data_path, Choices.of(job, shared=bool(getattr(job, "labels", None))))
     if output.exists():
-        samples = _apart_from(output, samples, Path(job.data_path).expanduser())
+        pile = _apart_from(output, pile, Path(job.data_path).expanduser())
         if not job.overwrite:
             refuse_to_replace(output)
-    return samples, output
+    return pile, output
 
 
 @contextlib.contextmanager
-def started(job: Job, suffixes: Sequence[str]) -> Iterator[tuple[Engine, Samples, Path]]:
+def started(job: Job, suffixes: Sequence[str]) -> Iterator[tuple[Engine, Pile, Path]]:
     """The weights and `files_of`, together with the launcher's other ranks."""
-    samples, output = files_of(job, suffixes)
+    pile, output = files_of(job, suffixes)
+    samples = pile.samples
 
     from ...util.data.pack.reader import check_nodata
     from ...util.process.ranks import joined
@@ -82,7 +86,20 @@ def started(job: Job, suffixes: Sequence[str]) -> Iterator[tuple[Engine, Samples
                     "same --data_path and --weights, on shared storage or as equal copies."
                 ).shared()
         warn_of_unread_pages(job, engine.fed, samples)
-        yield engine, samples, output
+        yield engine, pile, output
+
+
+def known_labels(table: str | None, job: Job, engine: Engine, pile: Pile, output: Path) -> Known:
+    from ...util.data.choices import Choices
+    from ...util.data.folders.patterns import is_read
+    from ..inference.known import Known
+
+    if not table:
+        return Known.none(len(engine.spec.classes))
+    check_exists("labels", table)
+    if output.exists() and is_read(output, os.path.expanduser(table)):
+        raise UserError(f"--output {output} would replace the table of --labels. Choose another.")
+    return Known.read(table, pile.samples, engine.spec, Choices.of(job))
 
 
 def warn_of_unread_pages(job: Job, fed: Preprocessing, samples: Samples) -> None:
@@ -92,7 +109,7 @@ def warn_of_unread_pages(job: Job, fed: Preprocessing, samples: Samples) -> None
         warn_of_pages(samples, job.max_pixels)
 
 
-def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:
+def _apart_from(output: Path, pile: Pile, data_path: Path) -> Pile:
     """Refuse to replace any of the data. An earlier picture of ours among it is not data."""
     import numpy as np
 
@@ -102,6 +119,7 @@ def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:
     def is_output(path: str | Path) -> bool:
         return os.path.exists(path) and output.samefile(path)
 
+    samples = pile.samples
     alike = np.flatnonzero(samples.sizes == output.stat().st_size).tolist()
     listed = [index for index in alike if is_output(samples.name(index))]
     spare = not listed or (len(listed) < len(samples) and is_our_picture(output))
@@ -109,7 +127,7 @@ def _apart_from(output: Path, samples: Samples, data_path: Path) -> Samples:
         raise UserError(
             f"--output {output} would replace a file that --data_path reads. Choose another name."
         )
-    return samples.subset(np.delete(np.arange(len(samples)), listed)) if listed else samples
+    return pile.subset(np.delete(np.arange(len(samples)), listed)) if listed else pile
 
 
 def finish(output: Path, what: str, written: int, left_out: int) -> int:

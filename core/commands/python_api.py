@@ -1,4 +1,4 @@
-"""Training inside somebody else's process, which is left as it was found."""
+"""Commands inside somebody else's process, which is left as it was found."""
 
 from __future__ import annotations
 
@@ -16,9 +16,12 @@ from ...util.config.settings import Settings
 from ...util.process import clock
 from ...util.tracking.log import console, quietly
 from ..backends.native.allocator import return_freed_memory
+from ..counting.counter import Counts
 from ..fit import job
 from ..inference.model import Model
 from ..training import preflight
+from .count import CountSettings
+from .count import count as count_images
 
 #: The settings of a training that also say where its model runs.
 _PLACEMENT = ("device", "ipu_model")
@@ -31,6 +34,12 @@ def fit(keywords: Mapping[str, Any]) -> Model | None:
     with _as_a_guest():
         job.fit(own, shared, began)
         return None if own.compile_only else _model(own.output, shared)
+
+
+def count(keywords: Mapping[str, Any]) -> Counts | None:
+    settings = CountSettings(**read_keywords(fields_of(CountSettings).values(), keywords))
+    with _as_a_guest():
+        return count_images(settings)
 
 
 def train(task: str, keywords: Mapping[str, Any]) -> Model | None:

@@ -21,7 +21,8 @@ def main(argv: list[str]) -> int:
     s = parse(ReconstructSettings, argv, "reconstruct", description)
     if (ranks := Launch.detect().size) > 1:
         raise UserError(f"reconstruct runs in one process, and the launcher started {ranks}.")
-    samples, output = files_of(s, (".png",))
+    pile, output = files_of(s, (".png",))
+    samples = pile.samples
 
     from ...util.io.result_files import write_picture
     from ..inference.model import Model

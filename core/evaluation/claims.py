@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..label_kinds.kind import ClassKind
+from ..label_kinds.scoring import at_thresholds
 from ..weights.limits import NEVER
 from .deciding import Decision, Pool, pile_of, reliability_of
 from .held_out import Judge, Verdict
@@ -145,6 +146,24 @@ class Claims:
             **rate("false_alarms", is_said[~is_member], self.groups[~is_member]),
             "points": points,
         }
+
+    def for_groups(self, declared: np.ndarray | None) -> dict[str, Any] | None:
+        """The accuracy of one answer for each of the data's groups, if each has one label."""
+        kind = self.judge.kind
+        if declared is None or not isinstance(kind, ClassKind):
+            return None
+        _, first, member = np.unique(declared[self.verdict.rows], True, True)
+        if (
+            len(first) == len(member)
+            or not kind.agree(self.labels[first][member], self.labels).all()
+        ):
+            return None
+        sums = np.zeros((len(first), self.outputs.shape[1]))
+        np.add.at(sums, member, kind.beliefs(self.outputs))
+        chances = sums / np.bincount(member)[:, None]
+        said = at_thresholds(chances, self.decision.thresholds, kind.multi_label)
+        is_right = kind.agree(said, self.labels[first])
+        return {"groups": len(first), **rate("accuracy", is_right, self.groups[first])}
 
     def expected_counts(self, unfamiliar: float) -> dict[str, Any]:
         """The percentages that `predict` should find in images like these."""

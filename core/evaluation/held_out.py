@@ -272,7 +272,7 @@ class Judge:
         sizes = sizes[sizes > 0]
         worth = len(sizes) ** 2 / np.reciprocal(sizes, dtype=float).sum()
         ends = [*ends, *share_interval(value / 100 * worth, worth)]
-        scored = len(sizes) / max(len(sizes), np.count_nonzero(self.counts))
+        scored = len(sizes) / max(len(sizes), int(np.count_nonzero(self.counts)))
         return float(scored * min(ends)), float(scored * max(ends) + 100 * (1 - scored))
 
 

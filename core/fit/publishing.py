@@ -22,6 +22,7 @@ from ..evaluation.claims import Claims
 from ..evaluation.deciding import Pool, decide
 from ..evaluation.held_out import Judge, Verdict
 from ..evaluation.scorer import details
+from ..features import held_out_file
 from ..features.evidence import Images
 from ..features.novelty import familiar_region
 from ..models import outline
@@ -155,6 +156,8 @@ class Publisher:
         if model is self.published and weights.limits.claims == self.claimed:
             return
         save_weights(self.path / MODEL, weights)
+        verdict, scored = model.candidate.verdict, self.search.folds.scored
+        held_out_file.save(self.path, weights, scored[verdict.compared], verdict.outputs)
         (self.path / "scores.json").unlink(missing_ok=True)
         if model is not self.published:
             log.info(f"Wrote {self.path / MODEL}, after {self.search.clock.spent:.1f} s.")
@@ -229,6 +232,7 @@ class Publisher:
             "unbeaten": board.unbeaten(),
             "classes": self.claimed["classes"],
             "taken_alone": self.claimed["taken_alone"],
+            "groups": claims.for_groups(search.folds.scored.samples.groups),
             "trade_off": claims.trade_off(),
             "catch": {board.judge.classes[n]: x for n, x in board.judge.catch.items()},
             "error": claims.decision.error,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -17,6 +18,7 @@ from torch import nn
 
 from ...util.config.inference import IPU_ONLY, Embedding, Running, check
 from ...util.config.operating_point import Asked, with_thresholds
+from ...util.config.request import Request
 from ...util.config.settings import MAX_PIXELS
 from ...util.config.spec import ModelSpec
 from ...util.data.choices import Choices
@@ -31,10 +33,10 @@ from ..backends.choice import choose_device
 from ..backends.protocol import Tensors
 from ..evaluation.heatmaps import heatmaps
 from ..evaluation.runner import Rows
-from ..features.frozen_model import FrozenModel
+from ..features.frozen_model import FrozenModel, in_fastest_precision
 from ..models import build, outline
 from ..models.backbone import Backbone
-from ..models.program import Batch, Program
+from ..models.program import Batch, Program, is_under
 from ..weights import Weights, adapt, load_weights
 from ..weights.decision import decided
 from ..weights.limits import STATUSES
@@ -71,6 +73,8 @@ class Engine:
         spec, tensors = settings.applied_to(weights.spec), weights.tensors
         if spec.preprocessing.input_size != weights.spec.preprocessing.input_size:
             tensors = adapt(weights, spec, seed=0)
+        #: What the file says of them, with only the head's tensors.
+        self.stored = dataclasses.replace(weights, tensors=_head_tensors(weights))
         self.network = _holding(spec, tensors).eval()
         self.spec, self.fed, self.limits = spec, spec.preprocessing, weights.limits
         own, fed = weights.spec.preprocessing, self.fed
@@ -80,10 +84,15 @@ class Engine:
         #: The images of a job that is run in parts, so that each part gets the same kernels.
         self.job_size = 0
 
-    def predicting(self, threshold: Asked = None) -> Task[Predictions | Values]:
+    def predicting(
+        self, threshold: Asked = None, in_any_precision: bool = False
+    ) -> Task[Predictions | Values]:
+        """`in_any_precision` also takes features that a fit has stored in 16 bits."""
         finish = functools.partial(self._predicted, self.deciding_spec(threshold))
         program = self._deciding()
-        return lambda source: (finish(x, y) for x, y in self._outputs(source, program))
+        return lambda source: (
+            finish(x, y) for x, y in self._outputs(source, program, in_any_precision)
+        )
 
     def embedding(self, pool: str) -> Task[Embeddings]:
         program = self.network_view().features(check(Embedding, pool=pool).pool)
@@ -117,10 +126,13 @@ class Engine:
         return batches
 
     def _outputs(
-        self, source: Source, program: Program
+        self, source: Source, program: Program, in_any_precision: bool
     ) -> Generator[tuple[Result, np.ndarray], None, None]:
         """Of the deciding program: from the store, as far as that has the features."""
-        stored = self._stored(source) if isinstance(source, Samples) else None
+        stored = self._stored(source, self.request) if isinstance(source, Samples) else None
+        if not stored and in_any_precision and self.settings.precision == "auto":
+            fastest = in_fastest_precision(self.request.changed(half=None))
+            stored = self._stored(source, fastest) if isinstance(source, Samples) else None
         rest = stored.samples.subset(stored.missing) if stored else source
         with contextlib.closing(self.run(rest, program)) as batches:
             computed = ((result, outputs) for result, outputs, _ in batches)
@@ -130,13 +142,13 @@ class Engine:
             else:
                 yield from computed
 
-    def _stored(self, samples: Samples) -> StoredOutputs | None:
+    def _stored(self, samples: Samples, request: Request) -> StoredOutputs | None:
         """Only a fit stores features. They hold the descriptors, unless the network is timm's."""
         s = self.settings
         if not self.limits or self.spec.is_timm or self.ranks.size > 1 or s.max_pixels < MAX_PIXELS:
             return None
         with quietly():
-            model = FrozenModel(self.request, self.ranks, self._weights())
+            model = FrozenModel(request, self.ranks, self._weights())
         model.reader = Reader(self.fed, s.pixel_type or "uint8", s.max_pixels, s.fast_decode)
         return StoredOutputs.find(model.extractor.store, model.weights, samples)
 
@@ -281,6 +293,11 @@ class Engine:
                 )
                 return True
         return False
+
+
+def _head_tensors(weights: Weights) -> Tensors:
+    parts = outline(weights.spec).head_parts()
+    return {name: values for name, values in weights.tensors.items() if is_under(name, parts)}
 
 
 def _holding(spec: ModelSpec, tensors: Tensors) -> Backbone:

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import os
 from typing import Any, Generator, Iterable, Mapping, Sequence, TypeVar, Union
 
 import numpy as np
@@ -15,7 +16,9 @@ from torch import Tensor
 from ...util.config.inference import Deciding, Embedding, Reconstructing, Running, check
 from ...util.config.operating_point import read_thresholds
 from ...util.config.spec import FlatSpec
+from ...util.data.choices import Choices
 from ...util.data.codecs.picture import BadImage
+from ...util.data.pile import Pile
 from ...util.data.python_inputs import Images
 from ...util.data.samples import Samples
 from ...util.errors import UserError
@@ -25,7 +28,9 @@ from ..evaluation.reconstruction import are_8_bit, evenly_spaced
 from ..evaluation.runner import none_read
 from ..models.backbone import Backbone
 from ..models.vit.mae import MaskedAutoencoder
+from .combining import groups_of, per_group, with_known
 from .engine import Engine, Source, Task
+from .known import Known
 from .predictions import Embeddings, Heatmaps, Predictions, Reconstructions, Result, Values
 
 R = TypeVar("R", bound=Result)
@@ -61,13 +66,31 @@ class Model:
         """Empty for an MAE or a bare encoder. For regression, the name of the one output."""
         return self.spec.classes
 
-    def predict(self, images: Images, threshold: Threshold = None) -> Predictions | Values:
+    def predict(
+        self,
+        images: Images,
+        threshold: Threshold = None,
+        labels: str | os.PathLike[str] | None = None,
+        per: str | None = None,
+    ) -> Predictions | Values:
         """Each image's probability of each class, or for regression weights its value.
 
         `threshold` replaces the weights' own. It is by class, as in {"defect": 0.1}; or one number,
-        for the second of two classes or for each of several labels.
+        for the second of two classes or for each of several labels. An image that has a label in
+        the table `labels` keeps it. `per` gives one answer for each value of a column, or folder.
         """
-        return _joined(list(self.predict_batches(images, threshold)))
+        if not (labels or per):
+            return _joined(list(self.predict_batches(images, threshold)))
+        engine, choices = self._engine, Choices.of(self._engine.settings, shared=True)
+        is_path = isinstance(images, (str, os.PathLike))
+        pile = Pile.open(os.fspath(images), choices) if is_path else Pile(engine.given(images))  # type: ignore[arg-type]
+        known = (
+            Known.read(os.fspath(labels), pile.samples, engine.spec, choices) if labels else None
+        )
+        groups = groups_of(pile, per) if per else None
+        said: Any = _joined(list(self.predict_batches(pile.samples, threshold)))
+        said = with_known(said, known) if known else said
+        return per_group(said, *groups) if groups else said
 
     def predict_batches(
         self, images: Images, threshold: Threshold = None

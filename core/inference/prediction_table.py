@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
@@ -19,23 +20,35 @@ log = logging.getLogger("ipumae")
 
 
 class PredictionTable:
-    def __init__(self, spec: ModelSpec, s: Predicting, limits: Limits | None) -> None:
-        """`spec` has the thresholds that apply."""
-        has_status, self.regression = bool(limits), spec.regression
+    def __init__(
+        self,
+        spec: ModelSpec,
+        s: Predicting,
+        limits: Limits | None,
+        columns: Mapping[str, Sequence[str]],
+    ) -> None:
+        """`spec` has the thresholds that apply, and `columns` are the data's own."""
+        self.regression, self.columns = spec.regression, {} if s.per else columns
         self.top_k = min(s.top_k, len(spec.classes))
         self.all_classes = s.all_classes or spec.multi_label
         self.multi_label = spec.multi_label
         self.names = {x.strip() if spec.multi_label else exactly(x): x for x in spec.classes}
+        ours = [*self._headings(spec, s, limits), *["status"] * bool(limits)]
+        ours += ["source"] * bool(s.labels)
+        #: The place of each row's answer.
+        self._answer = 2 if s.per else 1
+        self.header = [*_unique([s.per], ["images", *ours]), "images"] if s.per else ["path"]
+        self.header += ours
+        self.whole_header = [*self.header, *_unique(list(self.columns), self.header)]
+        _say_thresholds(spec, "with --threshold" if s.threshold else "stored with the weights")
+
+    def _headings(self, spec: ModelSpec, s: Predicting, limits: Limits | None) -> list[str]:
         if spec.regression:
             if s.top_k != 1 or s.all_classes:
                 flag = "--all_classes" if s.all_classes else "--top_k"
                 raise UserError(f"{flag} is refused: these weights predict a number.")
-            self.header = ["path", "value"]
-            self.header += (
-                ["value_low", "value_high"] if limits and limits.error is not None else []
-            )
-            self.header += ["status"] if has_status else []
-            return
+            has_range = limits and limits.error is not None
+            return ["value", "value_low", "value_high"] if has_range else ["value"]
         if spec.multi_label and s.top_k != 1:
             raise UserError(
                 "--top_k is refused: multi-label weights list every class's probability, and "
@@ -43,39 +56,55 @@ class PredictionTable:
             )
         if self.top_k < s.top_k:
             log.warning(f"--top_k {s.top_k} lists all the {self.top_k} classes that there are.")
-        self.header = ["path", "label", "probability"]
-        self.header += [f"{x}_{rank}" for rank in range(2, self.top_k + 1) for x in self.header[1:]]
+        headings = ["label", "probability"]
+        headings += [f"{x}_{rank}" for rank in range(2, self.top_k + 1) for x in headings]
         if self.all_classes:
             named = [f"probability_{name}" for name in spec.classes]
-            if twice := min(set(self.header).intersection(named), default=None):
+            if twice := min(set(headings).intersection(named), default=None):
                 raise UserError(
                     f"--top_k and --all_classes would both write a column {twice}, as the classes "
                     "are numbers. Leave one of them out."
                 )
-            self.header += named
-        self.header += ["status"] if has_status else []
-        _say_thresholds(spec, "with --threshold" if s.threshold else "stored with the weights")
+            headings += named
+        return headings
 
     def rows(self, batch: Predictions | Values) -> list[Row]:
-        rows = self._answers(batch)
-        return [[*row, x] for row, x in zip(rows, batch.status)] if batch.status else rows
+        starts: Any = ([path_cell(path)] for path in batch.paths)
+        if batch.images:
+            starts = zip(batch.paths, map(str, batch.images))
+        ends = list(zip(*(x for x in (batch.status, batch.source) if x))) or [()] * len(batch)
+        return [[*x, *y, *z] for x, y, z in zip(starts, self._answers(batch), ends)]
+
+    def with_given(self, row: Row, index: int) -> Row:
+        return [*row, *(cells[index] for cells in self.columns.values())]
 
     def answer_in(self, row: Row) -> tuple[list[str], str]:
         """The classes and the status of one of `rows`. With no status, every answer is ok."""
-        status = str(row[-1]) if self.header[-1] == "status" else "ok"
+        status = str(row[self.header.index("status")]) if "status" in self.header else "ok"
         if self.regression:
             return [], status
         if self.multi_label:
-            return [self.names[x.strip()] for x in split_cell(str(row[1]))], status
-        return [self.names[str(row[1])]], status
+            return [self.names[x.strip()] for x in split_cell(str(row[self._answer]))], status
+        return [self.names[str(row[self._answer])]], status
 
     def _answers(self, batch: Predictions | Values) -> list[Row]:
         if isinstance(batch, Values):
             columns = (x.tolist() for x in (batch.values, batch.low, batch.high) if x is not None)
-            return [[path_cell(path), *values] for path, *values in zip(batch.paths, *columns)]
+            return [list(values) for values in zip(*columns)]
         cells = _label_sets(batch) if batch.multi_label else _rankings(batch, self.top_k)
         shares = batch.probabilities[:, : None if self.all_classes else 0].tolist()
-        return [[path_cell(x), *middle, *end] for x, middle, end in zip(batch.paths, cells, shares)]
+        return [[*first, *rest] for first, rest in zip(cells, shares)]
+
+
+def _unique(given: Sequence[str], ours: Sequence[str]) -> list[str]:
+    """The user's headings. One that we use too gets a prefix."""
+    found: list[str] = []
+    for heading in given:
+        name = heading
+        while name in ours or name in found or (name != heading and name in given):
+            name = f"given_{name}"
+        found.append(name)
+    return found
 
 
 def _rankings(batch: Predictions, k: int) -> list[Row]:

@@ -37,6 +37,9 @@ class Predictions(Result):
     multi_label: bool = False
     #: With a fit's weights, "ok", "unsure" or "unfamiliar" for each image.
     status: list[str] | None = None
+    #: With `labels`, "given" or "model". With `per`, each group's size; `paths` names it.
+    source: list[str] | None = None
+    images: list[int] | None = None
 
     @property
     def label_indices(self) -> np.ndarray:
@@ -58,14 +61,18 @@ class Predictions(Result):
             return np.where(self.given(), self.probabilities, 1 - self.probabilities).prod(1)
         return self.probabilities[np.arange(len(self)), self.label_indices]
 
+    def answer_marks(self) -> np.ndarray:
+        """bool [N, classes]: the classes of each answer."""
+        if self.multi_label:
+            return self._answers() > 0
+        return self.label_indices[:, None] == np.arange(len(self.classes))
+
     def given(self, threshold: float | None = None) -> np.ndarray:
         """bool [N, classes]: `above`, as a mask."""
         if threshold is not None:
             return self.probabilities >= threshold
-        if self.multi_label:
-            return self._answers() > 0
-        if self.thresholds:
-            return self.label_indices[:, None] == np.arange(len(self.classes))
+        if self.multi_label or self.thresholds:
+            return self.answer_marks()
         return self.probabilities >= 0.5
 
     def top(self, k: int = 5) -> list[list[tuple[str, float]]]:
@@ -93,6 +100,9 @@ class Values(Result):
     #: With a fit's weights, the ends of a range that holds 95% of the true values.
     low: np.ndarray | None = None
     high: np.ndarray | None = None
+    #: As in `Predictions`.
+    source: list[str] | None = None
+    images: list[int] | None = None
 
 
 @dataclass(frozen=True, eq=False)

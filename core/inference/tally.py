@@ -29,7 +29,7 @@ class Tally:
     def of_class(self, name: str) -> int:
         return sum(self.cells[name, status] for status in STATUSES)
 
-    def table(self, has_status: bool) -> str:
+    def table(self, has_status: bool, unit: str) -> str:
         """The commonest classes first."""
         statuses = STATUSES if has_status else ()
         ranked = sorted(self.classes, key=self.of_class, reverse=True)
@@ -40,7 +40,7 @@ class Tally:
             counts.append((f"{len(rest):,} more classes", sum(map(self.of_class, rest)), *sums))
         counts.append(("All", sum(self.statuses.values()), *(self.statuses[x] for x in statuses)))
         rows = [(str(name), *(f"{x:,}" for x in numbers)) for name, *numbers in counts]
-        return aligned([("", "images", *statuses), *rows], str.rjust)
+        return aligned([("", unit, *statuses), *rows], str.rjust)
 
     def drift(self, limits: Limits, compares_answers: bool) -> list[str]:
         """In words, each count that is far from what the fit found among its own images."""

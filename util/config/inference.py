@@ -21,6 +21,7 @@ from .settings import (
 from .spec import ModelSpec
 
 IPU_ONLY = "ipus replica ipu_model cache_dir"
+LABELS_HELP = "your own labels. An image that has one there keeps it"
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,10 @@ class Deciding:
 class Predicting(Deciding):
     """Predictions."""
 
+    labels: Optional[str] = setting(None, LABELS_HELP)
+    per: Optional[str] = setting(
+        None, "one answer for each value of this column of the table, or for each folder"
+    )
     top_k: int = setting(1, "classes to list for each image, the likeliest first", within=POSITIVE)
     all_classes: bool = setting(False, "add a column with each class's probability")
     heatmaps: Optional[str] = setting(

@@ -60,6 +60,11 @@ def how_good(summary: Summary) -> list[str]:
     few = [f"{x['name']} ({x['images']})" for x in scored if 0 < x["images"] < _FEW_OF_A_CLASS]
     if few and metric in ("balanced_acc", "macro_f1"):
         found.append(f"The interval is wide because few images score {_listed(few)}.")
+    if groups := summary.get("groups"):
+        found.append(
+            f"With one answer for each group, as `predict --per` gives, the accuracy on "
+            f"{groups['groups']:,} groups is {rate(groups, 'accuracy')}."
+        )
     for split in ("validation", "test"):
         if test := summary.get(split):
             shown = score_within(metric, test["score"], test["interval"])

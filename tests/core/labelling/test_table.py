@@ -67,7 +67,7 @@ def test_a_label_that_is_changed_back_stands_and_a_doubtful_deletion_is_asked(se
         )
         session.table.refresh()
         assert labels_in(table)[first.name] == label and not session.state()["put_back"]
-    relabel(session, session.next_batch().tiles[0].name, "red")
+    relabel(session, session.next_batch().tiles[-1].name, "red")
     save(table, rows_of(table)[:-1])
     session.table.refresh()
     assert session.state()["put_back"] == [1, 1] and len(rows_of(table)) == 21

@@ -1,0 +1,1 @@
+"""From a pile's predictions to a finding: counts with intervals."""

@@ -129,6 +129,11 @@ def _steel(root: Path) -> Listing:
     return {x: x.stem.rpartition("_")[0] for x in images}
 
 
+def _tiles(root: Path) -> Listing:
+    images = root.resolve().glob("Magnetic-tile-defect-datasets*/MT_*/Imgs/*.jpg")
+    return {x: x.parts[-3][len("MT_") :] for x in images}
+
+
 def solar_cells() -> dict[Path, float]:
     """Each image's probability of a defect."""
     package = importlib.util.find_spec("elpv_dataset")
@@ -148,6 +153,7 @@ SETS: dict[str, Callable[[Path], Listing]] = {
     "trashnet": partial(_class_folders, "Trash-Classification-/dataset-resized"),
     "cracks": _cracks,
     "camera": _camera,
+    "tiles": _tiles,
     "steel": _steel,
     "ultrasound": partial(_class_folders, "BMI702_project/Dataset_BUSI_with_GT"),
     "severity": lambda _: dict(solar_cells()),

@@ -40,17 +40,20 @@ def _network(backbone: str) -> Any:
 
 
 @torch.no_grad()
+def outputs(files: Sequence[Path], backbone: str, size: tuple[int, int] = (224, 224)) -> Any:
+    network, (mean, std) = _network(backbone), _MEAN_AND_STD[backbone]
+    pictures = (Image.open(file).convert("RGB") for file in files)
+    pixels = np.stack([np.array(x.resize(size[::-1], Image.Resampling.BICUBIC)) for x in pictures])
+    x = torch.from_numpy((pixels / np.float32(255) - mean) / std).permute(0, 3, 1, 2)
+    return network(x.to(next(network.parameters()).dtype))
+
+
 def features(files: Sequence[Path], backbone: str = DINOV2) -> np.ndarray:
-    found, network, (mean, std) = [], _network(backbone), _MEAN_AND_STD[backbone]
+    found = []
     for start in range(0, len(files), _BATCH):
-        pictures = (Image.open(file).convert("RGB") for file in files[start : start + _BATCH])
-        pixels = np.stack(
-            [np.array(x.resize((224, 224), Image.Resampling.BICUBIC)) for x in pictures]
-        )
-        x = torch.from_numpy((pixels / np.float32(255) - mean) / std).permute(0, 3, 1, 2)
-        outputs = network(x.to(next(network.parameters()).dtype))
-        patches = outputs.last_hidden_state[:, int(backbone == DINOV2) :].float()
-        found.append(torch.cat([outputs.pooler_output.float(), patches.mean(1)], dim=1).numpy())
+        batch = outputs(files[start : start + _BATCH], backbone)
+        patches = batch.last_hidden_state[:, int(backbone == DINOV2) :].float()
+        found.append(torch.cat([batch.pooler_output.float(), patches.mean(1)], dim=1).numpy())
     return np.concatenate(found)
 
 

@@ -49,12 +49,13 @@ def _predict(s: PredictSettings, threshold: Asked, engine: Engine, pile: Pile, o
     from ..inference.stored_answers import as_part, from_parts
     from ..inference.tally import Tally
 
-    samples = pile.samples
+    samples, is_combined = pile.samples, bool(s.labels or s.per)
+    if is_combined:
+        engine.check_combinable("--per" if s.per else "--labels")
     task = engine.predicting(threshold) if s.heatmaps is None else engine.mapping(threshold)
     table = PredictionTable(spec := engine.deciding_spec(threshold), s, engine.limits, pile.columns)
     known = known_labels(s.labels, s, engine, pile, output)
     groups = groups_of(pile, s.per) if s.per else None
-    is_combined = bool(s.labels or s.per)
     tally = Tally(spec.classes * (not spec.regression))
     if s.sort_into and engine.spec.regression:
         raise UserError("--sort_into is refused: these weights predict a number.")
@@ -94,6 +95,8 @@ def _predict(s: PredictSettings, threshold: Asked, engine: Engine, pile: Pile, o
             if groups:  # Each image goes where its group does.
                 by_group = dict(answers)
                 answers = ((n, by_group[x]) for n, x in enumerate(groups[1]) if x in by_group)
+            if spec.classifier.normal_only:  # Every anomaly is unfamiliar, and has its own folder.
+                answers = ((index, (names, "ok")) for index, (names, _) in answers)
             links.write((index, *answer) for index, answer in answers)
             log.info(f"Linked each image into {links.path}.")
 
@@ -110,16 +113,16 @@ def _predict(s: PredictSettings, threshold: Asked, engine: Engine, pile: Pile, o
         # Answers that a flag has moved can no longer be compared with the fit's.
         is_plain = threshold is None and not is_combined
         if engine.limits and (signs := tally.drift(engine.limits, is_plain)):
-            log.warning(_drifted(signs, s))
+            _warn_of_drift(signs, s)
     return code
 
 
-def _drifted(signs: list[str], s: PredictSettings) -> str:
+def _warn_of_drift(signs: list[str], s: PredictSettings) -> None:
     table = os.path.join(os.path.dirname(s.output), "checks.csv")
     flags = {"check": True, "weights": s.weights, "data_path": s.data_path, "output": table}
-    label = command_line("label", flags)
-    evaluate = command_line("evaluate", {"weights": s.weights, "data_path": table})
-    return (
+    log.warning(
         f"These images differ from the fit's: {'; '.join(signs)}. So its score, and what ok is "
-        f"worth, may not hold. To find out, label some and score the model:\n{label}\n{evaluate}"
+        "worth, may not hold. To find out, label some and score the model:"
     )
+    log.warning(command_line("label", flags))
+    log.warning(command_line("evaluate", {"weights": s.weights, "data_path": table}))

@@ -62,7 +62,10 @@ def check_up(
     elif "value_low" in found:
         low, high = (found[f"value_{end}"].numpy()[:, 0] for end in ("low", "high"))
         more.update(rate("in_range", (low <= labels) & (labels <= high), groups))
-    if claimed := weights.limits and weights.limits.claims:
+    claimed = weights.limits and weights.limits.claims
+    if claimed and spec.classifier.normal_only:
+        more["false_alarms"] = claimed["false_alarms"]
+    elif claimed:
         counts = (kind.targets(labels, len(classes)) == 1).sum(0)
         judge = Judge(labels, classes, groups, counts, claimed["metric"], read.excluded)
         verdict = judge.verdict(outputs, given=Calibration(thresholds=scorer.thresholds))

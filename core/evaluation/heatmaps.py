@@ -1,10 +1,11 @@
 """Where in an image the evidence for an output lies.
 
 At the input of every linear and convolutional layer, a place's evidence is its gradient times its
-difference from the image's mean place. The positive parts are added up over the layers. One layer
-would not do: the last has too few places in a CNN, and in a ViT a class token has by then drawn
-the evidence out of the patches. A network that is certain has almost no gradient where the evidence
-is, so the same is added for a faded copy of the image.
+difference from the image's mean place. That is added up over the layers, and a place that speaks
+against the output on the whole gets none. One layer would not do: the last has too few places in a
+CNN, and in a ViT a class token has by then drawn the evidence out of the patches. A network that is
+certain has almost no gradient where the evidence is, so the same is added for a faded copy of the
+image.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from torch.nn import functional as F
 from ..models.backbone import Backbone
 
 _PIXELS_AT_ONCE = 4 * 224 * 224  # The backward pass keeps every layer's input.
+_BEYOND = 1.25
 _CONTRASTS = (1, 0.25)
 _BLUR = 1 / 32  # A standard deviation, as a share of the image's side.
 
@@ -31,6 +33,9 @@ def heatmaps(
 
     It runs on the network's own device. A map is all 0 where no place matters more than another.
     """
+    if network.spec.classifier.normal_only:  # Its head holds its limit.
+        limit = math.exp(-float(network.get_parameter("head.bias")[1].detach()))
+        return oddness_maps(network, pixels, [limit] * len(pixels))
     images = torch.as_tensor(pixels)
     chosen = torch.as_tensor(np.array(outputs, np.int64))
     device, was_training = next(network.parameters()).device, network.training
@@ -42,10 +47,21 @@ def heatmaps(
             x = images[part].to(device).float() / (1 if images.is_floating_point() else 255)
             copies = (torch.lerp(x.mean((1, 2), keepdim=True), x, share) for share in _CONTRASTS)
             found = [_evidence(network, copy, chosen[part].to(device)) for copy in copies]
-            maps[part] = _from_0_to_1(_blurred(torch.stack(found).sum(0).cpu())).numpy()
+            maps[part] = _from_0_to_1(_blurred(torch.stack(found).sum(0).cpu()).relu()).numpy()
     finally:
         network.train(was_training)
     return maps
+
+
+@torch.no_grad()
+def oddness_maps(network: Any, pixels: np.ndarray | Tensor, limits: Sequence[float]) -> np.ndarray:
+    """As `heatmaps`, by a patch bank. 0 is a usual patch, and 1 lies beyond the image's limit."""
+    images, device = torch.as_tensor(pixels), next(network.parameters()).device
+    step = max(1, _PIXELS_AT_ONCE // math.prod(images.shape[1:3]))
+    oddness = torch.cat([network.oddness(part.to(device)).cpu() for part in images.split(step)])
+    brightest = torch.maximum(oddness.amax((1, 2)), _BEYOND * torch.as_tensor(limits).float())
+    shares = ((oddness - 1) / (brightest - 1).clamp(min=1e-3)[:, None, None]).clamp(0, 1)
+    return F.interpolate(shares[:, None] ** 2, images.shape[1:3], mode="bilinear")[:, 0].numpy()
 
 
 def _evidence(network: Backbone, images: Tensor, chosen: Tensor) -> Tensor:
@@ -63,7 +79,7 @@ def _evidence(network: Backbone, images: Tensor, chosen: Tensor) -> Tensor:
             slopes = cast(Tensor, _planes(network, layer, gradient))
             found = (difference * slopes).sum(1, keepdim=True)
             # What lowers a number explains it as much as what raises it.
-            found = found.abs() if network.spec.regression else found.relu()
+            found = found.abs() if network.spec.regression else found
             by_grid[found.shape] = found + by_grid.get(found.shape, 0)
 
         x = x.clone()  # So that the gradient is this layer's alone.

@@ -75,8 +75,12 @@ class Images:
 
     def new_beside(self, others: Sequence[Images]) -> Images:
         """Each image once, and none that the others have."""
-        is_first = np.isin(np.arange(len(self)), np.unique(self.digests, return_index=True)[1])
-        return self[is_first & ~np.isin(self.digests, np.concatenate([x.digests for x in others]))]
+        is_new = ~np.isin(self.digests, np.concatenate([x.digests for x in others]))
+        return self[self.are_first_copies & is_new]
+
+    @property
+    def are_first_copies(self) -> np.ndarray:
+        return np.isin(np.arange(len(self)), np.unique(self.digests, return_index=True)[1])
 
 
 class Evidence:
@@ -153,7 +157,7 @@ class Evidence:
         has a group that none of them has.
         """
         train, labels, count = self.train, self.train.labels, len(self.train)
-        declared, certain = _certain_groups([train])
+        declared, certain = certain_groups([train])
         groups = copies.joined(certain, copies.near_copies(self.pixels["train"], labels))
         joins_alike = kind_of(labels).can_be_judged(labels, groups)
         if not joins_alike:
@@ -183,7 +187,7 @@ class Evidence:
 
     def _beside(self, train_groups: np.ndarray, name: str, joins_alike: bool) -> np.ndarray:
         parts, count = [self.train, self.splits[name]], len(self.train)
-        together = _certain_groups(parts)[1]
+        together = certain_groups(parts)[1]
         if joins_alike:
             pixels = np.concatenate([self.pixels["train"], self.pixels[name]])
             alike = copies.near_copies(pixels, np.concatenate([x.labels for x in parts]))
@@ -292,7 +296,7 @@ class Folds:
         return basis + (" of the random picks" if self.judge.is_random is not None else "")
 
 
-def _certain_groups(parts: Sequence[Images]) -> tuple[np.ndarray, np.ndarray]:
+def certain_groups(parts: Sequence[Images]) -> tuple[np.ndarray, np.ndarray]:
     """The groups that the data declares; and those joined by identical files and by variants."""
     declared = np.arange(sum(map(len, parts)))
     if parts[0].samples.groups is not None:

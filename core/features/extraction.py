@@ -30,19 +30,23 @@ _SECONDS_A_FILE, _IMAGES_A_FILE = 20.0, 4096
 log = logging.getLogger("ipumae")
 
 
+def digest_of_backbone(spec: ModelSpec, tensors: Tensors) -> str:
+    digest, head = hashlib.sha256(), outline(spec).head_parts()
+    for name in sorted(tensors):
+        if not is_under(name, head):
+            digest.update(tensors[name].contiguous().numpy().data)
+    return digest.hexdigest()
+
+
 class Extractor:
     """Gives what the head of `spec` reads. Every rank makes every call."""
 
     def __init__(self, backend: Backend, spec: ModelSpec, tensors: Tensors, reader: Reader) -> None:
         self.backend, self.spec, self.tensors, self.reader = backend, spec, tensors, reader
-        network, weights = outline(spec), hashlib.sha256()
-        for name in sorted(tensors):
-            if not is_under(name, network.head_parts()):
-                weights.update(tensors[name].contiguous().numpy().data)
         pooling = (spec.classifier.global_pool, spec.classifier.pool)
         fed = (reader.spec, reader.pixel_type, reader.fast_decode)
-        source = (weights.hexdigest(), spec.backbone, pooling, fed, backend.precision)
-        self.store = Store(repr(source), network.head_width)
+        source = (digest_of_backbone(spec, tensors), spec.backbone, pooling, fed, backend.precision)
+        self.store = Store(repr(source), outline(spec).head_width)
         #: The images that could not be read so far, each with the reason.
         self.unreadable: list[str] = []
 

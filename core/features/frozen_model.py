@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Iterator
+from typing import Any, Callable, Iterator
 
 import numpy as np
+from torch import Tensor
 
 from ...util.config.request import Request
 from ...util.data.images.reader import Reader
 from ...util.data.samples import Samples
 from ...util.process.ranks import Ranks
 from ..backends.inference import inference_backend
-from ..evaluation.runner import Runner
+from ..evaluation.runner import Rows, Runner
 from ..models import build
 from ..models.backbone import Backbone
-from ..models.program import Program
+from ..models.program import Batch, Program, Segment
 from ..weights import Weights
 from .extraction import Extractor
 
@@ -65,10 +66,23 @@ class FrozenModel:
         logits, descriptors = np.split(outputs, [len(network.spec.classes)], axis=1)
         return network.spec.in_label_units(logits), descriptors
 
-    def _outputs(self, program: Program, samples: Samples) -> np.ndarray:
+    def bank_tokens(self, samples: Samples) -> np.ndarray:
+        network: Any = self.network()
+        spec = network.spec
+
+        def tokens(images: Tensor, _: Batch) -> Tensor:
+            return network.bank_tokens(images).flatten(1)
+
+        program = Program(network, [Segment("head", tokens, [""], ["images"])])
+        shape = len(spec.vit.bank_blocks), spec.patches, spec.vit.embed_dim
+        return self._outputs(program, samples, Runner.gather).reshape(-1, *shape)
+
+    def _outputs(
+        self, program: Program, samples: Samples, run: Callable[..., Rows] = Runner.collect
+    ) -> np.ndarray:
         """On every rank, a row for every image: of NaN if the image could not be read."""
         with self.running(program, len(samples)) as runner:
-            rows = runner.collect(samples, self.weights.tensors)
+            rows = run(runner, samples, self.weights.tensors)
         outputs = np.full((len(samples), rows.outputs.shape[1]), np.nan, np.float32)
         outputs[rows.indices] = rows.outputs
         return outputs

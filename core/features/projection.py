@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Sequence, Union
 
 import numpy as np
 
+#: For each view, the weights of the features' equal parts.
+PartWeights = Sequence[Union[Sequence[float], np.ndarray]]
 #: Up to this many images, nothing is lost.
 MOST_COMPONENTS = 1024
 _MOST_SAMPLED = 2048
@@ -21,7 +23,7 @@ class Projection:
     """
 
     def __init__(
-        self, part_weights: Sequence[Sequence[float]], rescale: bool = True, most: int | None = None
+        self, part_weights: PartWeights, rescale: bool = True, most: int | None = None
     ) -> None:
         self.part_weights, self.rescale, self.most = part_weights, rescale, most or MOST_COMPONENTS
         #: The components of each view.
@@ -41,7 +43,9 @@ class Projection:
             factors = (
                 np.sqrt(weights).astype(np.float32).repeat(len(spread) // len(weights)) / spread
             )
-            columns = slice(None) if factors.all() else np.flatnonzero(factors)
+            used = np.flatnonzero(factors)
+            is_a_run = used[-1] - used[0] < len(used)  # A slice is read without a copy.
+            columns = slice(used[0], used[-1] + 1) if is_a_run else used
             matrix = (
                 _components(x[:, columns] * factors[columns], self.most) * factors[columns, None]
             )

@@ -6,6 +6,9 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
+import torch
+
 from ...util.config.architecture import DataFacts, Statistics, choose_spec
 from ...util.config.request import Request
 from ...util.config.spec import ModelSpec, Preprocessing
@@ -16,6 +19,8 @@ from ..weights.weights_file import with_plain_head
 #: A longer image is squeezed to this many times its height, so that its short side keeps detail.
 _MOST_ASPECT = 4
 _STRIDE = 8
+#: What an image's oddness weighs in its view, beside all of its oddest tokens.
+_ODDNESS_WEIGHT = 0.1
 
 
 def as_source(
@@ -79,18 +84,25 @@ def _size(
     return height, width
 
 
-def part_weights(spec: ModelSpec) -> list[list[float]]:
-    """Ways to weigh the equal parts of the features: all of a summary's, and its last block's.
+def part_weights(spec: ModelSpec) -> list[np.ndarray]:
+    """The views, as weights of the features: a whole summary, its last block, and its oddest.
 
-    The last block counts double, and the two extremes count as one statistic.
+    In the first, the last block counts double, and the two extremes count as one statistic.
     """
     if not spec.has_summary:
-        return [[1.0]]
+        return [np.ones(1)]
     parts, last = spec.vit.summary_parts, spec.vit.depth
-    return [
-        [(1 + (block == last)) / (1 + (name in ("max", "min"))) for block, name in parts],
-        [float(block == last and name in ("whole", "mean")) for block, name in parts],
-    ]
+    whole = [(1 + (block == last)) / (1 + (name in ("max", "min"))) for block, name in parts]
+    final = [float(block == last and name in ("whole", "mean")) for block, name in parts]
+    views = [np.repeat(weights, spec.vit.embed_dim) for weights in (whole, final)]
+    if not spec.has_bank:
+        return views
+    oddest = np.r_[np.ones(spec.oddest_width), _ODDNESS_WEIGHT * spec.oddest_width, 0, 0]
+    return [*(np.r_[x, 0 * oddest] for x in views), np.r_[0 * views[0], oddest]]
+
+
+def descriptors_in(features: np.ndarray, spec: ModelSpec) -> np.ndarray:
+    return np.hstack([features[:, part] for part in spec.descriptor_parts])
 
 
 def plain_columns(spec: ModelSpec) -> slice:
@@ -98,3 +110,17 @@ def plain_columns(spec: ModelSpec) -> slice:
     part = (spec.vit.depth, "mean" if spec.plain.classifier.pool else "whole")
     start = spec.vit.summary_parts.index(part) * spec.vit.embed_dim
     return slice(start, start + spec.vit.embed_dim)
+
+
+def with_summary(trained: Weights) -> Weights | None:
+    """The same classifier, reading its features from a summary. None if that lacks them."""
+    if not trained.spec.is_vit:
+        return None
+    spec = trained.spec.changed(pool="summary")
+    if spec.plain != trained.spec:
+        return None
+    plain = {f"plain_head.{x}": trained.tensors[f"head.{x}"] for x in ("weight", "bias")}
+    weight = torch.zeros(len(spec.classes), spec.pooled_width)
+    weight[:, plain_columns(spec)] = trained.tensors["head.weight"]
+    tensors = {**trained.tensors, **plain, "head.weight": weight}
+    return dataclasses.replace(trained, spec=spec, tensors=tensors)

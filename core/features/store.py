@@ -48,12 +48,17 @@ class Features:
         return cls(np.zeros((images, width), np.float16), np.zeros(images, bool))
 
 
+def folder_for(source: str) -> Path:
+    name = hashlib.sha256(f"{VERSION} {source}".encode()).hexdigest()[:32]
+    return cache_folder() / "features" / name
+
+
 class Store:
     """One source's features. `source` is all that they depend on, beside the image."""
 
     def __init__(self, source: str, width: int) -> None:
-        self.root, self.width, self.limit = cache_folder() / "features", width, _limit()
-        self.folder = self.root / hashlib.sha256(f"{VERSION} {source}".encode()).hexdigest()[:32]
+        self.folder, self.width, self.limit = folder_for(source), width, _limit()
+        self.root = self.folder.parent
         self.record = np.dtype(
             [
                 ("checksum", "<u4"),

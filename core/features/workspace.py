@@ -15,7 +15,7 @@ from ..evaluation.ridge import Linear
 from ..label_kinds import kind_of
 from .folds import Fold
 from .heads import MOST_TARGETS, RidgeHead, class_means
-from .projection import Projection
+from .projection import PartWeights, Projection
 from .propagation import neighbour_graph
 
 #: A way to solve a head on some of the labelled rows, such as `Workspace.alone`.
@@ -59,7 +59,7 @@ class Workspace:
         labels: np.ndarray,
         groups: np.ndarray,
         outputs: int,
-        part_weights: Sequence[Sequence[float]] = ((1.0,),),
+        part_weights: PartWeights = ((1.0,),),
         rescale: bool = True,
     ) -> Workspace:
         """From the features of the labelled images and of the pool, as much of it as fits."""

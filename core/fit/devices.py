@@ -121,6 +121,10 @@ class Devices:
     def described(self, weights: Weights, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
         return self._trained(weights).described(samples)
 
+    @_on_all_ranks
+    def bank_tokens(self, weights: Weights, samples: Samples) -> np.ndarray:
+        return self._trained(weights).bank_tokens(samples)
+
     def _trained(self, weights: Weights) -> FrozenModel:
         self._release()
         request, s = self.request, self.request.settings

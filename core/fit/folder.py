@@ -26,7 +26,7 @@ _SEARCH = ("stages", "held_out")
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, normal_only: bool = False) -> None:
         """Refuses another kind of run, and writes nothing."""
         self.path, self.stages = path, path / "stages"
         self.stored, self.summary = read_document(path / STATE), read_document(path / SUMMARY)
@@ -36,6 +36,9 @@ class Folder:
             ours = (SUMMARY, REPORT, *_SEARCH)
             if any(path.glob("*.safetensors")) or any((path / name).exists() for name in ours):
                 raise UserError(f"{path} holds another run. Choose another --output.")
+        if self.summary and self.summary.get("normal_only", False) != normal_only:
+            kind = "with labels" if normal_only else "with --normal_only"
+            raise UserError(f"{path} holds a fit {kind}. Choose another --output.")
         self.identity, self.seconds = "", 0.0
         #: What was decided by the clock: each start's size, each run's epochs, and the like.
         self.lengths: dict[str, Any] = {}

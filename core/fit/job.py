@@ -44,6 +44,7 @@ from .devices import Devices, Flags
 from .folder import SUMMARY, Folder
 from .leaderboard import Leaderboard
 from .migrations import earlier_candidate
+from .normal_only import compile_normal_only, fit_normal_only
 from .probing import baselines
 from .publishing import Publisher
 from .search import Notes, Search
@@ -91,12 +92,16 @@ def fit(own: FitSettings, flags: Flags, began: float) -> None:
                 _compile(own, dict(flags), devices, clock.limit)
                 return
             with claimed(path):
-                folder = Folder(path)
+                folder = Folder(path, own.normal_only)
                 with logging_to(path / "log.txt", muted_by_quietly=True):
-                    lead(own, dict(flags), devices, folder, clock)
+                    job = fit_normal_only if own.normal_only else lead
+                    job(own, dict(flags), devices, folder, clock)
 
 
 def _compile(own: FitSettings, flags: Flags, devices: Devices, limit: float) -> None:
+    if own.normal_only:
+        compile_normal_only(own, devices)
+        return
     request, _, data, facts = _opened(own, flags, devices.request)
     train = _labelled(data.train, data, request.settings.seed, limit)
     images = train, _pool(data, {"train": train}, limit)
@@ -217,7 +222,12 @@ def _opened(
         with quietly():
             splits = open_splits(request, whole)
     assert splits.facts
-    choose_spec(request.changed(model="cnn"), None, splits.facts)  # This refuses a single class.
+    if len(whole.classes) == 1 and not (s.multi_label or s.regression):
+        raise UserError(
+            f"every label is {whole.classes[0]!r}, and a classifier needs two classes or more. To "
+            "learn from good images alone, pass --normal_only."
+        )
+    choose_spec(request.changed(model="cnn"), None, splits.facts)  # This checks the bands.
     return request, whole, splits.data, splits.facts
 
 

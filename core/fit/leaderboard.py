@@ -28,8 +28,9 @@ log = logging.getLogger("ipumae")
 class Seen(NamedTuple):
     """What a model makes of a fair sample of the fit's images."""
 
-    #: Novelty features, and their images' groups.
+    #: Novelty features, their images' uncalibrated outputs, and their groups.
     descriptors: np.ndarray
+    outputs: np.ndarray
     groups: np.ndarray
     #: Uncalibrated outputs for unlabelled images.
     pool: np.ndarray

@@ -109,7 +109,8 @@ def _probing(search: Search, start: Start, scale: float) -> Probing:
     with quietly():
         source = as_source(start.weights, search.request, search.facts, scale)
     size = " x ".join(map(str, dict.fromkeys(source.spec.preprocessing.input_size)))
-    probing = Probing(search, start.name, f"{start.reference} at {size} pixels", source)
+    title = f"{start.reference} at {size} pixels"
+    probing = Probing(search, start.name, title, search.with_bank(source))
     probing.barred = start.learnt(search.folds)
     return probing
 
@@ -177,7 +178,7 @@ def random_features(search: Search, probed: dict[Start, Probing]) -> Probing | N
     name, flags = recipes.own_model(search.request.settings)
     with quietly():
         source = as_source(None, search.request.changed(**flags), search.facts)
-    probing = Probing(search, f"random-{name}", "random features", source)
+    probing = Probing(search, f"random-{name}", "random features", search.with_bank(source))
     probing.is_stopgap = True
     if not _probe(search, probing, None, is_last=False):
         raise UserError("no labelled image could be scored. Label more, or allow more time.")

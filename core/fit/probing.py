@@ -14,7 +14,7 @@ from ..evaluation.ridge import Linear
 from ..features.evidence import Images
 from ..features.folds import Fold
 from ..features.solved_head import with_head
-from ..features.sources import part_weights, plain_columns
+from ..features.sources import descriptors_in, part_weights, plain_columns
 from ..features.store import Features
 from ..features.workspace import Head, Workspace
 from ..weights import Weights
@@ -240,7 +240,8 @@ class _Head:
         train = search.evidence.train[self.table.found]
         *sets, groups = search.some_seen(train, probing.pool, _MOST_SEEN)
         features = np.concatenate([probing.features(x, math.inf).values for x in sets if len(x)])
-        return Seen(features[:, spec.descriptor_columns], groups, pool)
+        outputs = space.on_features(self._on_all_labels)(features)
+        return Seen(descriptors_in(features, spec), outputs, groups, pool)
 
     def weights(self) -> tuple[Weights, Verdict | None]:
         source, search, verdict = self.probing.source, self.probing.search, None

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ...util.config.devices import traits_of
+from ...util.config.spec import ODDNESS_VALUES, ModelSpec
 from ...util.data.images.reader import Reader
 from ...util.data.strings import some
 from ...util.io.files import atomic, write_json
@@ -24,13 +25,14 @@ from ..evaluation.held_out import Judge, Verdict
 from ..evaluation.scorer import details
 from ..features import held_out_file
 from ..features.evidence import Images
-from ..features.novelty import familiar_region
+from ..features.novelty import familiar_region, most_oddness
+from ..label_kinds.scoring import at_thresholds, probabilities
 from ..models import outline
 from ..weights import Weights, save_weights
 from ..weights.limits import Limits
 from . import earlier_model, next_commands
 from .folder import MODEL, REPLACED, REPORT, SUMMARY, TEACHER
-from .leaderboard import Candidate
+from .leaderboard import Candidate, Seen
 from .search import Search
 
 #: What one heat map costs, in forward passes.
@@ -66,9 +68,9 @@ def shipped(search: Search, candidate: Candidate) -> Shipped:
         fitted(seen.pool), is_learnt=bool(candidate.runs and candidate.model.learnt_from[1])
     )
     decision = decide(judge, verdict, pool, asked.target_accuracy / 100)
-    limits = Limits(
-        decision.least_probability,
-        *familiar_region(seen.descriptors, seen.groups, asked.false_alarms / 100),
+    limits = dataclasses.replace(
+        _familiar(weights.spec, seen, fitted, asked.false_alarms / 100),
+        least_probability=decision.least_probability,
         offsets=decision.offsets,
         least_margins=decision.least_margins,
         error=decision.error,
@@ -76,6 +78,10 @@ def shipped(search: Search, candidate: Candidate) -> Shipped:
     learnt, train = weights.trained_on, search.evidence.train
     if learnt is not None:
         learnt = np.union1d(learnt, train.pixel_digests[np.isin(train.digests, learnt)])
+    if weights.spec.has_summary and not plain:  # A trained network's two heads are the same.
+        spec = weights.spec.changed(plain_thresholds=fitted.thresholds)
+        tensors = calibrated(weights.tensors, "plain_head", fitted)
+        weights = dataclasses.replace(weights, spec=spec, tensors=tensors)
     weights = dataclasses.replace(
         weights,
         limits=limits,
@@ -84,6 +90,19 @@ def shipped(search: Search, candidate: Candidate) -> Shipped:
         tensors=calibrated(weights.tensors, outline(weights.spec).head_name, fitted),
     )
     return Shipped(candidate, weights, Claims(judge, verdict, pool, decision), plain)
+
+
+def _familiar(spec: ModelSpec, seen: Seen, fitted: Calibration, false_alarms: float) -> Limits:
+    """With a patch bank there are two tests, and each may raise half of the false alarms."""
+    if not spec.has_bank:
+        return Limits(0.0, *familiar_region(seen.descriptors, seen.groups, false_alarms))
+    look, oddness = seen.descriptors[:, :-ODDNESS_VALUES], seen.descriptors[:, -ODDNESS_VALUES]
+    said, classes = np.zeros(len(look), int), 1
+    if not (spec.regression or spec.multi_label):
+        chances = probabilities(fitted(seen.outputs), False)
+        said, classes = at_thresholds(chances, fitted.thresholds, False), len(spec.classes)
+    most = most_oddness(oddness.astype(np.float64), said, classes, false_alarms / 2)
+    return Limits(0.0, *familiar_region(look, seen.groups, false_alarms / 2), most_oddness=most)
 
 
 class Publisher:
@@ -236,6 +255,7 @@ class Publisher:
             "trade_off": claims.trade_off(),
             "catch": {board.judge.classes[n]: x for n, x in board.judge.catch.items()},
             "error": claims.decision.error,
+            "has_patch_bank": self.published.weights.spec.has_bank,
             "plain_head": plain and _scored(plain),
             "small_classes": some(evidence.data.classes[n] for n in small),
             "labels": len(evidence.data.train),

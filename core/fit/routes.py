@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import math
 import os
@@ -28,6 +29,7 @@ from ..evaluation.ridge import Linear
 from ..features.evidence import Images
 from ..features.folds import Fold
 from ..features.solved_head import head_of
+from ..features.sources import with_summary
 from ..training.checkpoint import Checkpoint
 from ..weights import Weights, load_weights
 from .devices import Flags
@@ -112,12 +114,7 @@ class Training:
             if verdict is None or np.isnan(found).all():
                 search.notes.warn(f"{route.title} is left out: it diverged, or ran out of time.")
                 return
-            model = Network(
-                search,
-                search.folder.stages / name / MODEL,
-                plan,
-                (len(rows), self._pool_size),
-            )
+            model = self._network(name, plan, len(rows))
             basis = search.folds.basis(number, self.parts)
             seconds = search.clock.spent - began
             checked = Candidate(
@@ -141,9 +138,10 @@ class Training:
     def _has_last_run(self) -> bool:
         return self.search.folds.split == "train" and not self.route.is_student
 
-    @property
-    def _pool_size(self) -> int:
-        return len(self.route.teacher.pool) if self.route.teacher else 0
+    def _network(self, run: str, plan: dict[str, Any], labels: int) -> Network:
+        path, teacher = self.search.folder.stages / run / MODEL, self.route.teacher
+        learnt_from = labels, len(teacher.pool) if teacher else 0
+        return Network(self.search, path, plan, learnt_from, self.route.is_student)
 
     def _plan(self, seconds: float) -> dict[str, Any] | None:
         """The checks and their epochs, if enough of both fit."""
@@ -228,12 +226,7 @@ class Training:
                 f"{route.title} had no time for all the labels, so its last fold stands."
             )
             return
-        model = Network(
-            search,
-            search.folder.stages / route.name / MODEL,
-            plan,
-            (labels, self._pool_size),
-        )
+        model = self._network(route.name, plan, labels)
         seconds, runs = checked.seconds + search.clock.spent - began, (checked.runs[0], route.name)
         verdict, fitted = checked.verdict, checked.verdict.calibration
         if route.keeps_gaining and fitted.temperature < _LEAST_TEMPERATURE:
@@ -316,15 +309,27 @@ class Network:
     """A run's last weights, as a leaderboard's `Model`."""
 
     def __init__(
-        self, search: Search, path: Path, pace: dict[str, float], learnt_from: tuple[int, int]
+        self,
+        search: Search,
+        path: Path,
+        pace: dict[str, float],
+        learnt_from: tuple[int, int],
+        is_student: bool = False,
     ) -> None:
-        self.search, self.path = search, path
+        self.search, self.path, self.is_student = search, path, is_student
         self.seconds_an_image, self.scoring_pace = pace["image"], pace["scoring"]
         self.learnt_from = learnt_from
         self.megabytes = 1e-6 * self.path.stat().st_size if self.path.exists() else math.nan
 
+    @functools.cached_property
+    def _with_bank(self) -> Weights:
+        """A ViT gets a patch bank. Its head ignores it, but `unfamiliar` then sees an odd spot."""
+        trained = load_weights(str(self.path))
+        summarised = None if self.is_student else with_summary(trained)
+        return self.search.with_bank(summarised) if summarised else trained
+
     def weights(self) -> tuple[Weights, Verdict | None]:
-        return load_weights(str(self.path)), None
+        return self._with_bank, None
 
     def seen(self) -> Seen:
         return self.search.seen_by(self.weights()[0], self.scoring_pace)

@@ -12,6 +12,7 @@ import numpy as np
 from ...util.config.architecture import DataFacts
 from ...util.config.fitting import FitSettings
 from ...util.config.request import Request
+from ..features.banks import with_settled_bank
 from ..features.evidence import Evidence, Folds, Images
 from ..weights import Weights
 from .clock import Clock
@@ -60,6 +61,10 @@ class Search:
     def evidence(self) -> Evidence:
         return self.folds.evidence
 
+    def with_bank(self, source: Weights) -> Weights:
+        sets = [self.evidence.train.samples, self.pool.samples]
+        return with_settled_bank(source, sets, self.devices.bank_tokens)
+
     def some_seen(
         self, train: Images, pool: Images, most: int
     ) -> tuple[Images, Images, np.ndarray]:
@@ -77,7 +82,9 @@ class Search:
         outputs, descriptors = map(np.concatenate, zip(*parts))
         is_read = np.isfinite(descriptors).all(1) & np.isfinite(outputs).all(1)
         is_pool = np.arange(len(outputs)) >= len(train)
-        return Seen(descriptors[is_read], groups[is_read], outputs[is_read & is_pool])
+        return Seen(
+            descriptors[is_read], outputs[is_read], groups[is_read], outputs[is_read & is_pool]
+        )
 
     def length(self, name: str, choose: Callable[[], T]) -> T:
         """A choice that the clock makes is made once, so that a resume finds the same work."""

@@ -13,6 +13,7 @@ from ...util.config.request import Request, request_from
 from ...util.data.selection import Selection
 from ...util.process.ranks import Ranks
 from ...util.tracking.log import quietly
+from ..features.banks import with_settled_bank
 from ..features.evidence import Images
 from ..features.sources import as_source
 from ..models import build
@@ -53,6 +54,7 @@ def warm_up(
     def features_of(weights: Weights | None) -> Weights:
         with quietly():
             source = as_source(weights, request, facts)
+        source = with_settled_bank(source, [train.samples, pool.samples], devices.bank_tokens)
         devices.compile_features(source)
         return source
 

@@ -20,7 +20,7 @@ from ...util.config.inference import IPU_ONLY, Embedding, Running, check
 from ...util.config.operating_point import Asked, with_thresholds
 from ...util.config.request import Request
 from ...util.config.settings import MAX_PIXELS
-from ...util.config.spec import ModelSpec
+from ...util.config.spec import ODDNESS_VALUES, ModelSpec
 from ...util.data.choices import Choices
 from ...util.data.images.reader import IMPLAUSIBLE, Reader
 from ...util.data.python_inputs import Images, given_images
@@ -31,7 +31,7 @@ from ...util.process.ranks import Ranks
 from ...util.tracking.log import quietly
 from ..backends.choice import choose_device
 from ..backends.protocol import Tensors
-from ..evaluation.heatmaps import heatmaps
+from ..evaluation.heatmaps import heatmaps, oddness_maps
 from ..evaluation.runner import Rows
 from ..features.frozen_model import FrozenModel, in_fastest_precision
 from ..models import build, outline
@@ -40,7 +40,7 @@ from ..models.program import Batch, Program, is_under
 from ..weights import Weights, adapt, load_weights
 from ..weights.decision import decided
 from ..weights.limits import STATUSES
-from .predictions import Embeddings, Heatmaps, Predictions, Result, Values
+from .predictions import ANOMALY_COLUMNS, Embeddings, Heatmaps, Predictions, Result, Values
 from .stored_outputs import StoredOutputs
 
 R = TypeVar("R")
@@ -79,6 +79,8 @@ class Engine:
         self.spec, self.fed, self.limits = spec, spec.preprocessing, weights.limits
         own, fed = weights.spec.preprocessing, self.fed
         if self.limits and (fed.input_size, fed.crop_pct) != (own.input_size, own.crop_pct):
+            if spec.classifier.normal_only:
+                raise UserError(f"the limit of {reference} holds only for its own size and crop.")
             log.info("There is no status: its limits hold for the weights' own size and crop.")
             self.limits = None
         #: The images of a job that is run in parts, so that each part gets the same kernels.
@@ -91,7 +93,7 @@ class Engine:
         finish = functools.partial(self._predicted, self.deciding_spec(threshold))
         program = self._deciding()
         return lambda source: (
-            finish(x, y) for x, y in self._outputs(source, program, in_any_precision)
+            finish(*batch) for batch in self._outputs(source, program, in_any_precision)
         )
 
     def embedding(self, pool: str) -> Task[Embeddings]:
@@ -101,7 +103,7 @@ class Engine:
         )
 
     def mapping(self, threshold: Asked = None, label: str | None = None) -> Task[Heatmaps]:
-        """The evidence for `label`, or else for what is predicted."""
+        """The evidence for `label`. Else that for the answer, or the spot that is unfamiliar."""
         spec, program = self.deciding_spec(threshold), self._deciding()
         classes = self.spec.classes
         if label is not None and label not in classes:
@@ -112,10 +114,14 @@ class Engine:
 
         def batches(source: Source) -> Generator[Heatmaps, None, None]:
             for result, outputs, inputs in self.run(source, program, keep=True):
-                predicted = self._predicted(spec, result, outputs)
+                predicted = self._predicted(spec, result, outputs, inputs)
                 pixels, maps = inputs["images"], np.zeros(inputs["images"].shape[:3], np.float32)
-                rows, chosen = np.nonzero(_explained(predicted, label))
+                explained = _explained(predicted, label)
                 network.to("cuda" if on_gpu else "cpu")
+                if label is None and len(odd := self._odd_spots(predicted, outputs)):
+                    maps[list(odd)] = oddness_maps(network, pixels[list(odd)], [*odd.values()])
+                    explained[list(odd)] = False
+                rows, chosen = np.nonzero(explained)
                 step = max(1, len(pixels))  # Several labels an image take no more memory than one.
                 for part in (slice(n, n + step) for n in range(0, len(rows), step)):
                     found = heatmaps(network, pixels[rows[part]], chosen[part])
@@ -125,9 +131,19 @@ class Engine:
 
         return batches
 
+    def _odd_spots(self, said: Predictions | Values, outputs: np.ndarray) -> dict[int, float]:
+        """By row, the limit of each image whose oddness is beyond that."""
+        if not (self.limits and self.limits.most_oddness):
+            return {}
+        labels = torch.from_numpy(said.label_indices) if isinstance(said, Predictions) else None
+        descriptors = torch.from_numpy(outputs[:, len(self.spec.classes) :])
+        excess = self.limits.excess_oddness(descriptors, labels).numpy()
+        limits = np.exp(outputs[:, -ODDNESS_VALUES] - excess)
+        return {row: limits[row] for row in np.flatnonzero(excess > 0).tolist()}
+
     def _outputs(
         self, source: Source, program: Program, in_any_precision: bool
-    ) -> Generator[tuple[Result, np.ndarray], None, None]:
+    ) -> Generator[tuple[Result, np.ndarray, Arrays], None, None]:
         """Of the deciding program: from the store, as far as that has the features."""
         stored = self._stored(source, self.request) if isinstance(source, Samples) else None
         if not stored and in_any_precision and self.settings.precision == "auto":
@@ -135,17 +151,19 @@ class Engine:
             stored = self._stored(source, fastest) if isinstance(source, Samples) else None
         rest = stored.samples.subset(stored.missing) if stored else source
         with contextlib.closing(self.run(rest, program)) as batches:
+            if not stored:
+                yield from batches
+                return
+            log.info(f"The features of {len(stored.indices):,} images are stored.")
             computed = ((result, outputs) for result, outputs, _ in batches)
-            if stored:
-                log.info(f"The features of {len(stored.indices):,} images are stored.")
-                yield from stored.merged(computed if len(stored.missing) else ())
-            else:
-                yield from computed
+            for result, outputs in stored.merged(computed if len(stored.missing) else ()):
+                yield result, outputs, {}
 
     def _stored(self, samples: Samples, request: Request) -> StoredOutputs | None:
-        """Only a fit stores features. They hold the descriptors, unless the network is timm's."""
+        """Only a fit stores features. They lack timm's descriptors, and an image's own size."""
         s = self.settings
-        if not self.limits or self.spec.is_timm or self.ranks.size > 1 or s.max_pixels < MAX_PIXELS:
+        is_enough = self.limits and not (self.spec.is_timm or self.spec.classifier.normal_only)
+        if not is_enough or self.ranks.size > 1 or s.max_pixels < MAX_PIXELS:
             return None
         with quietly():
             model = FrozenModel(request, self.ranks, self._weights())
@@ -162,6 +180,10 @@ class Engine:
         return (
             network.describing().logits_and(network.descriptor) if self.limits else network.logits()
         )
+
+    def check_combinable(self, flag: str) -> None:
+        if self.spec.classifier.normal_only:
+            raise UserError(f"{flag} is refused: an anomaly's score and place are one image's own.")
 
     def deciding_spec(self, threshold: Asked) -> ModelSpec:
         """With the caller's thresholds in place of the weights' own."""
@@ -224,7 +246,10 @@ class Engine:
         def look(samples: Samples, batch: Batch) -> Arrays:
             nonlocal doubted
             doubted = doubted or self._doubt(samples, batch)
-            return {x: batch[x].numpy().copy() for x in ("sample", *program.inputs) if keep}
+            kept = {x: batch[x].numpy().copy() for x in ("sample", *program.inputs * keep)}
+            if self.spec.classifier.normal_only:
+                kept["sizes"] = _sizes(model.reader, samples, kept["sample"])
+            return kept
 
         with model.running(program, images, seed) as runner, runner.holding(model.weights.tensors):
             for start, samples in self._chunks(source, runner.evaluator.rows):
@@ -232,7 +257,7 @@ class Engine:
                 with contextlib.closing(batches):
                     for rows, kept in batches:
                         rows = _finite(rows, samples, model.backend.precision)
-                        used = np.isin(kept.pop("sample", ()), rows.indices)
+                        used = np.isin(kept.pop("sample"), rows.indices)
                         paths = [samples.name(index) for index in rows.indices]
                         result = Result(paths, rows.indices + start, rows.unreadable)
                         yield result, rows.outputs, {n: x[used] for n, x in kept.items()}
@@ -255,7 +280,7 @@ class Engine:
             raise UserError("there are no images: the iterator is empty.")
 
     def _predicted(
-        self, spec: ModelSpec, result: Result, outputs: np.ndarray
+        self, spec: ModelSpec, result: Result, outputs: np.ndarray, kept: Arrays
     ) -> Predictions | Values:
         outputs, descriptors = np.split(outputs, [len(spec.classes)], axis=1)
         outputs = spec.in_label_units(outputs)
@@ -267,8 +292,13 @@ class Engine:
             if low is not None and high is not None:
                 low, high = low[:, 0], high[:, 0]
             return Values(**vars(result), values=outputs[:, 0], status=status, low=low, high=high)
+        anomalies: Any = {name: found[name] for name in ANOMALY_COLUMNS if name in found}
+        for axis, name in enumerate(("anomaly_y", "anomaly_x")) if anomalies else ():
+            zoom = kept["sizes"][:, axis] / self.fed.input_size[axis]
+            anomalies[name] = (found[name] * zoom).astype(np.int64)
         return Predictions(
             **vars(result),
+            **anomalies,
             classes=spec.classes,
             probabilities=found["probabilities"],
             thresholds=spec.classifier.thresholds,
@@ -293,6 +323,15 @@ class Engine:
                 )
                 return True
         return False
+
+
+def _sizes(reader: Reader, samples: Samples, indices: np.ndarray) -> np.ndarray:
+    """[images, 2]: the height and width of each upright image. An index of -1 is padding."""
+    sizes = np.zeros((len(indices), 2))
+    for row in np.flatnonzero(indices >= 0):
+        header = reader.open(samples.read(int(indices[row]))).header
+        sizes[row] = header.height, header.width
+    return sizes
 
 
 def _head_tensors(weights: Weights) -> Tensors:

@@ -82,6 +82,7 @@ class Model:
         if not (labels or per):
             return _joined(list(self.predict_batches(images, threshold)))
         engine, choices = self._engine, Choices.of(self._engine.settings, shared=True)
+        engine.check_combinable("per" if per else "labels")
         is_path = isinstance(images, (str, os.PathLike))
         pile = Pile.open(os.fspath(images), choices) if is_path else Pile(engine.given(images))  # type: ignore[arg-type]
         known = (

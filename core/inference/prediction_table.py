@@ -14,7 +14,7 @@ from ...util.data.tables.cells import exactly, path_cell, several, split_cell
 from ...util.errors import UserError
 from ...util.io.journal import Row
 from ..weights.limits import Limits
-from .predictions import Predictions, Values
+from .predictions import ANOMALY_COLUMNS, Predictions, Values
 
 log = logging.getLogger("ipumae")
 
@@ -66,7 +66,7 @@ class PredictionTable:
                     "are numbers. Leave one of them out."
                 )
             headings += named
-        return headings
+        return [*headings, *ANOMALY_COLUMNS] if spec.classifier.normal_only else headings
 
     def rows(self, batch: Predictions | Values) -> list[Row]:
         starts: Any = ([path_cell(path)] for path in batch.paths)
@@ -93,7 +93,11 @@ class PredictionTable:
             return [list(values) for values in zip(*columns)]
         cells = _label_sets(batch) if batch.multi_label else _rankings(batch, self.top_k)
         shares = batch.probabilities[:, : None if self.all_classes else 0].tolist()
-        return [[*first, *rest] for first, rest in zip(cells, shares)]
+        rows = [[*first, *rest] for first, rest in zip(cells, shares)]
+        if batch.anomaly_score is None:
+            return rows
+        found = zip(*(getattr(batch, name).tolist() for name in ANOMALY_COLUMNS))
+        return [[*row, score, str(x), str(y)] for row, (score, x, y) in zip(rows, found)]
 
 
 def _unique(given: Sequence[str], ours: Sequence[str]) -> list[str]:

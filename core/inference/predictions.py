@@ -11,6 +11,8 @@ from ...util.config.spec import Thresholds
 from ...util.report.pictures import heatmap_picture
 from ..label_kinds.scoring import at_thresholds
 
+ANOMALY_COLUMNS = ("anomaly_score", "anomaly_x", "anomaly_y")
+
 
 @dataclass(frozen=True, eq=False)
 class Result:
@@ -40,6 +42,10 @@ class Predictions(Result):
     #: With `labels`, "given" or "model". With `per`, each group's size; `paths` names it.
     source: list[str] | None = None
     images: list[int] | None = None
+    #: From `fit --normal_only`: above 1 is an anomaly. The place is in the upright image's pixels.
+    anomaly_score: np.ndarray | None = None
+    anomaly_x: np.ndarray | None = None
+    anomaly_y: np.ndarray | None = None
 
     @property
     def label_indices(self) -> np.ndarray:

@@ -11,6 +11,7 @@ from ...util.data.digests import digests
 from ...util.data.samples import Samples
 from ..evaluation.reconstruction import evenly_spaced
 from ..features.solved_head import head_of
+from ..features.sources import descriptors_in
 from ..features.store import Store
 from ..weights import Weights
 from .predictions import Result
@@ -37,7 +38,7 @@ class StoredOutputs:
         for rows in np.array_split(np.arange(len(samples)), -(-len(samples) // _IMAGES_AT_A_TIME)):
             stored = store.read(digests(samples.subset(rows)))
             features = stored.values[stored.found]
-            descriptors = features[:, weights.spec.descriptor_columns].copy()
+            descriptors = descriptors_in(features, weights.spec)
             parts.append((rows[stored.found], head(features).astype(np.float32), descriptors))
         return cls(samples, *map(np.concatenate, zip(*parts)))
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Sequence
 
 import numpy as np
 from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.preprocessing import normalize
 
-from ..features.projection import Projection
+from ..features.projection import PartWeights, Projection
 
 #: The first images settle the components, of which each view keeps this many.
 _SETTLING, _COMPONENTS = 1024, 384
@@ -53,7 +52,7 @@ class Embedding:
 
 
 class Embedder:
-    def __init__(self, images: int, part_weights: Sequence[Sequence[float]]) -> None:
+    def __init__(self, images: int, part_weights: PartWeights) -> None:
         self.part_weights = part_weights
         self.projection = Projection(part_weights, most=_COMPONENTS)
         self.pixels = np.zeros((images, _PIXEL_DIMENSIONS), np.float16)

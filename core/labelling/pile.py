@@ -57,10 +57,11 @@ class Pile:
 
     def compute(self, source: Source) -> None:
         """Every image's features, a part at a time."""
-        embedder, size = Embedder(len(self), source.part_weights), _LEAST_PART
         self.start = np.zeros((len(self), len(source.classes)), np.float32)
         self.start_classes = source.classes
         with source.devices.leading():
+            source.settle(self.samples)
+            embedder, size = Embedder(len(self), source.part_weights), _LEAST_PART
             while (done := embedder.count) < len(self):
                 began, rows = time.monotonic(), np.arange(done, min(done + size, len(self)))
                 features, thumbnails, found = source.look_at(self.samples.subset(rows))

@@ -65,6 +65,7 @@ def _without_labels(own: ReviewSettings, request: Request, folder: Path) -> Revi
     facts = facts_of(s, DataSet(pool, None, None, ()), None)
     source, images = Source(first_start(own.weights, facts), request, facts), _drawn(pool, notes)
     with source.devices.leading():
+        source.settle(images.samples)
         looks = source.look_at(images.samples, images.digests)
     embedding = Embedder(len(images), source.part_weights).add(*looks)
     free, lots = np.flatnonzero(embedding.is_readable), lots_of(images.samples.names)
@@ -171,7 +172,7 @@ def _unbiased(reference: str, weights: Weights) -> Weights | None:
     A network that was trained on a wrong label puts that image among the wrong class, where no
     cross-validation of its features finds it.
     """
-    if weights.published or not weights.spec.classes or weights.spec.has_summary:
+    if weights.published or not weights.spec.classes:
         return weights
     folder = Path(reference).expanduser()
     folder = folder if folder.is_dir() else folder.parent
@@ -192,7 +193,7 @@ def _unbiased(reference: str, weights: Weights) -> Weights | None:
                 return start if start.published or not start.spec.classes else None
             except UserError as error:
                 log.info(f"The run's starting weights cannot be loaded: {error}")
-    return None
+    return weights if weights.spec.has_summary and not summary else None
 
 
 class _Reviewer:
@@ -227,6 +228,7 @@ class _Reviewer:
         """Each labelled image's outputs from a head that has not seen it."""
         evidence, source = self.evidence, self.source
         with source.devices.leading():
+            source.settle(evidence.train.samples, self.pool.samples)
             self.looks = {
                 name: source.look_at(images.samples, images.digests)
                 for name, images in {**evidence.splits, "pool": self.pool}.items()

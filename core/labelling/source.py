@@ -16,6 +16,7 @@ from ...util.errors import UserError
 from ...util.process.ranks import Ranks
 from ...util.tracking.log import quietly
 from ..backends.choice import choose_device
+from ..features.banks import with_settled_bank
 from ..features.solved_head import head_of
 from ..features.sources import as_source, part_weights, thumbnail_preprocessing
 from ..features.thumbnails import thumbnails
@@ -74,8 +75,16 @@ class Source:
         else:
             with quietly():
                 self.weights = as_source(start, request.changed(**flags), _with_two_classes(facts))
-        self.part_weights = part_weights(self.weights.spec)
         self.devices = Devices(request.changed(pixel_type=self.reader.pixel_type), Ranks())
+
+    def settle(self, *sets: Samples) -> None:
+        """Call it before any features. Any first part of each set is a fair sample."""
+        if not self.classes:
+            self.weights = with_settled_bank(self.weights, sets, self.devices.bank_tokens)
+
+    @property
+    def part_weights(self) -> list[np.ndarray]:
+        return part_weights(self.weights.spec)
 
     def probabilities(self, features: np.ndarray) -> np.ndarray:
         """[images, classes]"""

@@ -128,7 +128,7 @@ class Backbone(nn.Module, abc.ABC):
 
     def descriptor(self, features: Tensor) -> Tensor:
         """What tells an unfamiliar image, after the pass that gave the head these features."""
-        return features[:, self.spec.descriptor_columns]
+        return torch.cat([features[:, part] for part in self.spec.descriptor_parts], dim=1)
 
     def outputs(self, images: Tensor) -> dict[str, Tensor]:
         """What an exported graph returns, by name."""

@@ -37,7 +37,7 @@ from ..features.evidence import Images
 from ..features.frozen_model import FrozenModel
 from ..features.thumbnails import MOST_DECODED
 from ..weights import Weights, adapt, load_weights, match_classes
-from ..weights.classes import are_named, find
+from ..weights.classes import are_named, as_anomaly_classes, find
 from .splits import split_seed, with_held_out
 
 _GENERATED_IMAGES = 256
@@ -51,7 +51,7 @@ def score_only(request: Request, ranks: Ranks, threshold: Asked = None) -> int:
     weights = dataclasses.replace(weights, spec=with_thresholds(weights.spec, threshold))
     split, samples, classes, trained_on = "val", None, weights.spec.classes, 0
     if not s.compile_only:
-        split, given, classes = ranks.on_rank_0(lambda: _images(request, weights.spec))
+        split, given, classes = ranks.on_rank_0(lambda: _images(request, weights))
         new = ranks.on_rank_0(lambda: _not_trained_on(given, weights, str(s.resume)))
         samples, trained_on = _fair_sample(new), len(given) - len(new)
     pixel_type = s.pixel_type or ranks.on_rank_0(lambda: _pixel_type(samples, weights.spec, s))
@@ -134,6 +134,8 @@ def _as_asked(request: Request, weights: Weights) -> Weights:
             f"the flags give another {', '.join(differing)} than {s.resume} has. --eval needs no "
             "model flags: leave them out."
         )
+    if asked != spec and spec.classifier.normal_only:
+        raise UserError(f"the limit of {s.resume} holds only for its own size and crop.")
     return weights if asked == spec else _adapted(weights, asked, s.seed)
 
 
@@ -154,9 +156,9 @@ def _pixel_type(samples: Samples | None, spec: ModelSpec, s: Settings) -> str:
     return "float32" if seen.deep else "uint8"
 
 
-def _images(request: Request, spec: ModelSpec) -> tuple[str, Samples, tuple[str, ...]]:
+def _images(request: Request, model: Weights) -> tuple[str, Samples, tuple[str, ...]]:
     """Which of `_TITLES` is scored, its images, and the model's classes with any that it lacks."""
-    s = request.settings
+    s, spec = request.settings, model.spec
     if s.generated_data:
         return "all", generated_data(spec, _GENERATED_IMAGES, 1).train, spec.classes
     weights = Path(s.resume or "").expanduser()
@@ -199,7 +201,10 @@ def _images(request: Request, spec: ModelSpec) -> tuple[str, Samples, tuple[str,
         log.info(f"There is no validation split, so the {which} is scored.")
     if spec.regression:
         return split, samples, spec.classes
-    wanted = _as_the_model_names_them(data.classes, spec.classes, str(s.resume))
+    if spec.classifier.normal_only and model.limits and model.limits.claims:
+        wanted = as_anomaly_classes(data.classes, model.limits.claims["normal_names"])
+    else:
+        wanted = _as_the_model_names_them(data.classes, spec.classes, str(s.resume))
     labelled = DataSet(samples, None, None, wanted)
     classes = (*spec.classes, *(name for name in wanted if name not in spec.classes))
     return split, labelled.with_classes(classes).train, classes

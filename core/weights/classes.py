@@ -11,6 +11,10 @@ from ...util.errors import UserError
 
 _SYNSET = re.compile(r"n\d{8}")
 
+#: The classes of a model of normal images alone, and the labels that stand for the first.
+ANOMALY_CLASSES = ("normal", "anomaly")
+_NORMAL_NAMES = ("normal", "good", "ok")
+
 
 def numbered(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
@@ -111,3 +115,19 @@ def _imagenet_places(known: Sequence[str], wanted: Sequence[str]) -> dict[str, i
     from timm.data import ImageNetInfo
 
     return {name: index for index, name in enumerate(ImageNetInfo().label_names())}
+
+
+def means_normal(name: str) -> bool:
+    return name.strip().casefold() in _NORMAL_NAMES
+
+
+def as_anomaly_classes(wanted: Sequence[str], also_normal: Sequence[str]) -> tuple[str, ...]:
+    """For a model of normal images alone, every other label is an anomaly."""
+    normal, anomaly = ANOMALY_CLASSES
+    names = tuple(normal if means_normal(x) or x in also_normal else anomaly for x in wanted)
+    if normal not in names and tuple(wanted) != (anomaly,):
+        raise UserError(
+            f"none of the labels {some(map(repr, wanted))} says that an image is good. Name that "
+            "class normal. If they are all defects, name them anomaly."
+        )
+    return names

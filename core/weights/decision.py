@@ -26,7 +26,8 @@ def decided(
 ) -> dict[str, Tensor]:
     """By name: `probabilities` and `label`, or a number's range; and with limits a `status`.
 
-    `outputs` are logits, or values in the labels' units.
+    `outputs` are logits, or values in the labels' units. An anomaly's place is in the pixels of the
+    model's input.
     """
     found: dict[str, Tensor] = {}
     if spec.regression:
@@ -38,11 +39,16 @@ def decided(
         found["label"] = answers(chances, spec.classifier.thresholds, spec.multi_label)
     if limits:
         assert descriptors is not None
-        status = 2 * limits.are_unfamiliar(descriptors).long()
+        status = 2 * limits.are_unfamiliar(descriptors, found.get("label")).long()
         if not spec.regression:
             sure = are_sure(limits, outputs, found["label"], spec.multi_label)
             status = torch.max(status, (~sure).long())
         found["status"] = status
+        if spec.classifier.normal_only:
+            height, width = spec.preprocessing.input_size
+            found["anomaly_score"] = limits.excess_oddness(descriptors, None).exp()
+            found["anomaly_x"] = descriptors[:, -2] * width
+            found["anomaly_y"] = descriptors[:, -1] * height
     return found
 
 

@@ -47,6 +47,8 @@ def export_weights(
         raise UserError(
             f"{folder} is a run's folder. Export to one of its own: --output {folder / format}"
         )
+    if format != "onnx" and weights.spec.classifier.normal_only:
+        raise UserError(f"{format} cannot express a bank of patches. Use --format onnx.")
     if format != "onnx" and weights.spec.has_summary:
         log.info(
             f"{format} cannot express the summary that this model's head reads, so it gets the "

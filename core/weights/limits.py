@@ -34,13 +34,27 @@ class Limits:
     least_margins: tuple[float, ...] | None = None
     #: A true number lies within this of its value, 95 times in 100.
     error: float | None = None
+    #: With a patch bank, an image is also unfamiliar if the logarithm of its oddness is above this:
+    #: that of its predicted class, or the only one.
+    most_oddness: tuple[float, ...] | None = None
     #: What the fit claimed and expected, for `evaluate` and `predict` to compare with.
     claims: Mapping[str, Any] | None = None
 
-    def are_unfamiliar(self, descriptors: Tensor) -> Tensor:
-        apart = torch.nn.functional.normalize(descriptors) - torch.tensor(self.centre)
+    def are_unfamiliar(self, descriptors: Tensor, labels: Tensor | None) -> Tensor:
+        look = descriptors[:, : len(self.centre)]
+        apart = torch.nn.functional.normalize(look) - torch.tensor(self.centre)
         usual = apart @ torch.tensor(self.directions.T)
-        return (apart * apart).sum(1) - (usual * usual).sum(1) > self.most_distance
+        is_far = (apart * apart).sum(1) - (usual * usual).sum(1) > self.most_distance
+        if self.most_oddness is None:
+            return is_far
+        return is_far | (self.excess_oddness(descriptors, labels) > 0)
+
+    def excess_oddness(self, descriptors: Tensor, labels: Tensor | None) -> Tensor:
+        """The logarithm of each image's oddness over its limit."""
+        assert self.most_oddness
+        most = torch.tensor(self.most_oddness)
+        by_class = len(self.most_oddness) > 1
+        return descriptors[:, len(self.centre)] - (most[labels] if by_class else most)
 
     def to_dict(self) -> dict[str, Any]:
         arrays = {name: getattr(self, name).astype("<f4").tobytes() for name in _ARRAYS}

@@ -147,6 +147,7 @@ def with_plain_head(weights: Weights) -> Weights:
     """A fit's model as other tools and further training take it; any other as it is."""
     if not weights.spec.has_summary:
         return weights
-    kept = {name: x for name, x in weights.tensors.items() if not name.startswith("head.")}
+    dropped = ("head.", "banks.")
+    kept = {name: x for name, x in weights.tensors.items() if not name.startswith(dropped)}
     tensors = {name.replace("plain_head.", "head."): x for name, x in kept.items()}
     return dataclasses.replace(weights, spec=weights.spec.plain, tensors=tensors, limits=None)

@@ -17,6 +17,10 @@ from .settings import METRICS, POSITIVE, SOURCES, Ints, ReadingSettings, Setting
 DATA_FLAGS = (*tagged("reading"), *fields_of(ReadingSettings))
 DEVICE_FLAGS = tagged("device")
 _SHARED = (*DATA_FLAGS, *tagged("fit"), *DEVICE_FLAGS)
+_NEED_LABELS = (
+    *("unlabelled", "best_metric", "epochs", "student", "target_accuracy", "catch"),
+    *("regression", "multi_label", "max_labels"),
+)
 _CHOOSING = tuple(name for name in METRICS if name not in ("acc5", "parent_acc", "loss", "ece"))
 
 
@@ -65,8 +69,11 @@ class FitSettings:
     )
     false_alarms: float = setting(
         2.0,
-        "the percentage of the fit's own images that may be called unfamiliar",
+        "the percentage of the fit's own images that may be called unfamiliar, or an anomaly",
         within="(0, 50]",
+    )
+    normal_only: bool = setting(
+        False, "learn from good images alone, and call anything odder an anomaly"
     )
     compile_only: bool = setting(
         False, "compile the IPU programs that this fit may run, and stop. It needs no IPU"
@@ -90,6 +97,8 @@ def checked(given: Mapping[str, Any]) -> tuple[FitSettings, dict[str, Any]]:
     for name in ("target_accuracy", "catch"):
         if shared.get("regression") and name in given:
             raise UserError(f"--{name} is refused: a number is never right or wrong.")
+    if own.normal_only:
+        _check_normal_only(own, given)
     output = Path(own.output).expanduser().resolve()
     replaced = {output / f"{x}.safetensors" for x in ("model", "teacher", "replaced")}
     replaced.add(output / "stages")
@@ -101,3 +110,10 @@ def checked(given: Mapping[str, Any]) -> tuple[FitSettings, dict[str, Any]]:
     check_exists("data_path", own.data_path)
     check_exists("unlabelled", own.unlabelled)
     return own, shared
+
+
+def _check_normal_only(own: FitSettings, given: Mapping[str, Any]) -> None:
+    for name in (x for x in _NEED_LABELS if given.get(x) not in (None, False)):
+        raise UserError(f"--{name} is refused: --normal_only learns no labels, from good images.")
+    if len(own.weights) > 1:
+        raise UserError("--normal_only takes one --weights: it has no defects to choose by.")

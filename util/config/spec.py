@@ -39,11 +39,15 @@ MODELS = {name: dict(zip(_SIZE_KEYS, sizes)) for name, sizes in _SIZES.items()}
 CNN_WIDTHS = (24, 48, 96)
 GRID_SIDE = 3
 SUMMARY_BLOCKS = 4
+#: A patch bank's shelves; and how sharply each pooling of a block's tokens favours the oddest.
+BANK_SHELVES, ODDEST_POOLINGS = 8, (1.0, 3.0)
+#: With a bank, the features end in the logarithm of the image's oddness, and its x and y.
+ODDNESS_VALUES = 3
 #: These are stored only where a model uses them, so a new field leaves models' digests alone.
 OPTIONAL_FIELDS = (
     *("layer_scale", "registers", "gated_mlp", "position_resizing", "attention_pool", "pool"),
     *("timm_model", "timm_args", "cnn_widths", "pages_as_bands", "white_level"),
-    *("regression", "target_scale", "thresholds", "plain_thresholds"),
+    *("regression", "target_scale", "thresholds", "plain_thresholds", "patch_bank", "normal_only"),
 )
 
 
@@ -131,6 +135,11 @@ class VitSpec:
         ]
 
     @property
+    def bank_blocks(self) -> list[int]:
+        """The middle block sees odd colours and textures, and the last one odd shapes."""
+        return sorted({math.ceil(self.depth / 2), self.depth})
+
+    @property
     def as_decoder(self) -> VitSpec:
         """A decoder has plain blocks, whatever its encoder has."""
         ratio = VitSpec.mlp_ratio if self.gated_mlp else self.mlp_ratio
@@ -191,6 +200,10 @@ class ClassifierSpec:
     thresholds: Thresholds = None
     #: Those of the plain head, which a summary's has beside it for tools that have no summary.
     plain_thresholds: Thresholds = None
+    #: The centres on each shelf of a summary's bank of usual patches; 0 if it has no bank.
+    patch_bank: int = 0
+    #: It has learnt only normal images, and its second class is whatever is odder than those.
+    normal_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -280,12 +293,17 @@ class ModelSpec:
         return self.classifier.pool == "summary"
 
     @property
+    def has_bank(self) -> bool:
+        return self.has_summary and self.classifier.patch_bank > 0
+
+    @property
     def plain(self) -> ModelSpec:
         """The spec with its plain head, which timm and transformers can express."""
         if not self.has_summary:
             return self
         pool, least = "mean" if self.vit.attention_pool else None, self.classifier.plain_thresholds
-        return self.changed(pool=pool, thresholds=least, plain_thresholds=None)
+        dropped = {"plain_thresholds": None, "patch_bank": 0, "normal_only": False}
+        return self.changed(pool=pool, thresholds=least, **dropped)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -305,12 +323,16 @@ class ModelSpec:
         return outputs.astype("float64") * std + mean if self.regression else outputs
 
     @property
-    def descriptor_columns(self) -> slice:
-        """The head's features that measure novelty: of a summary, the last token and mean patch."""
+    def descriptor_parts(self) -> list[slice]:
+        """The head's features that measure novelty.
+
+        Of a summary they are the last token and mean patch, and then what its bank finds.
+        """
         if not self.has_summary:
-            return slice(None)
+            return [slice(None)]
         start = self.vit.summary_parts.index((self.vit.depth, "whole")) * self.vit.embed_dim
-        return slice(start, start + 2 * self.vit.embed_dim)
+        look = slice(start, start + 2 * self.vit.embed_dim)
+        return [look, slice(self.pooled_width - ODDNESS_VALUES, None)] if self.has_bank else [look]
 
     # The rest are sizes of our own ViT.
 
@@ -334,7 +356,13 @@ class ModelSpec:
     @property
     def pooled_width(self) -> int:
         parts = {"both": 2, "grid": GRID_SIDE**2, "summary": len(self.vit.summary_parts)}
-        return self.vit.embed_dim * parts.get(self.classifier.pool or "", 1)
+        width = self.vit.embed_dim * parts.get(self.classifier.pool or "", 1)
+        return width + self.oddest_width + ODDNESS_VALUES if self.has_bank else width
+
+    @property
+    def oddest_width(self) -> int:
+        """Of the oddest tokens, which follow a summary's statistics."""
+        return len(self.vit.bank_blocks) * len(ODDEST_POOLINGS) * self.vit.embed_dim
 
 
 _HEADS = {"mae": DecoderSpec, "classifier": ClassifierSpec}

@@ -7,6 +7,8 @@ from .fit_words import LOWER_IS_BETTER, Summary
 
 
 def findings(summary: Summary) -> list[str]:
+    if "false_alarms" in summary:
+        return _of_anomalies(summary)
     found = (_beside_claim(summary), _worth_of_ok(summary), _unknown(summary), _range(summary))
     return [text for text in found if text]
 
@@ -19,6 +21,20 @@ def is_worse(summary: Summary) -> bool:
     if claimed["metric"] in LOWER_IS_BETTER:
         return now["interval"][0] > claimed["score"] and now["score"] > claimed["interval"][1]
     return now["interval"][1] < claimed["score"] and now["score"] < claimed["interval"][0]
+
+
+def _of_anomalies(summary: Summary) -> list[str]:
+    normal, anomaly = summary["classes"]
+    caught = "There are no defects among these images, so the share that it catches is unknown."
+    if count := anomaly["images"]:
+        share = formats.score_within("acc1", anomaly["recall"], anomaly["recall_interval"])
+        caught = f"It catches {share} of the {count:,} defects."
+    if not (count := normal["images"]):
+        return [caught]
+    low, high = normal["recall_interval"]
+    share = formats.score_within("acc1", 100 - normal["recall"], (100 - high, 100 - low))
+    aim = f"The fit aimed for {summary['false_alarms']:g}%."
+    return [caught, f"It calls {share} of the {count:,} good images an anomaly. {aim}"]
 
 
 def _beside_claim(summary: Summary) -> str:

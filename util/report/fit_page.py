@@ -22,6 +22,9 @@ _MOST_CLASSES = 100
 def write_fit_report(folder: Path, output: Path) -> None:
     summary = read_document(folder / "summary.json")
     check_version(summary.get("format_version"), SUMMARY_VERSION, folder / "summary.json")
+    if summary.get("normal_only"):
+        write_page(output, "normal.html", name=folder.resolve().name, summary=summary)
+        return
     if summary["format_version"] == 1:
         summary["classes"] = [{"name": name} for name in summary["classes"]]
     metric, board, held_out = summary["metric"], summary["leaderboard"], summary.get("held_out", {})

@@ -21,7 +21,7 @@ _LEAST_TILE = 128
 _THUMBNAIL_SIDE = 112
 _STRETCH_PERCENTILES = (0.5, 99.5)
 _MASK_GREY = 128
-_LEAST_HEATMAP_SIDE = 224
+_LEAST_HEATMAP_SIDE = 640
 # From no evidence to the most. Brightness rises throughout, so the order survives colour blindness.
 _HEAT = np.array([(0, 0, 30), (90, 15, 110), (200, 50, 70), (250, 140, 10), (255, 250, 160)])
 _HEAT_OPACITY = 0.65
@@ -101,6 +101,15 @@ def heatmap_picture(pixels: np.ndarray, heat: np.ndarray) -> Image.Image:
     drawn = _under(_shown(pixels, *_display_range(pixels)), heat)
     zoom = math.ceil(_LEAST_HEATMAP_SIDE / max(heat.shape))
     return Image.fromarray(drawn.repeat(zoom, 0).repeat(zoom, 1))
+
+
+def heatmap_thumbnail(pixels: np.ndarray, heat: np.ndarray) -> str:
+    """A JPEG in base64: the image, and beside it the same under its map."""
+    shown = _shown(pixels, *_display_range(pixels))
+    picture = Image.fromarray(np.hstack([shown, _under(shown, heat)]))
+    picture.thumbnail((_LEAST_HEATMAP_SIDE, _LEAST_HEATMAP_SIDE))
+    picture.save(file := io.BytesIO(), "JPEG", quality=90)
+    return base64.b64encode(file.getvalue()).decode("ascii")
 
 
 def thumbnail(pixels: np.ndarray, heat: np.ndarray | None = None) -> str:

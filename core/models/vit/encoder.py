@@ -17,6 +17,7 @@ from ..pixels import region_means
 from ..program import Batch, Segment, ending_in
 from . import summary
 from .layers import AttentionPool, Block
+from .patch_bank import PatchBank, unit_length
 from .patches import PatchEmbed, sincos_positions
 
 _EMBEDDING = ("cls_token", "reg_token", "pos_embed", "patch_embed")
@@ -42,6 +43,11 @@ class Encoder(Backbone, Tunable):
         self.blocks = nn.ModuleList(Block(self.width, vit.num_heads, vit) for _ in range(vit.depth))
         if vit.attention_pool:
             self.attn_pool = AttentionPool(vit)
+        if spec.has_bank:
+            centres = spec.classifier.patch_bank
+            self.banks = nn.ModuleDict(
+                {str(block): PatchBank(centres, self.width) for block in vit.bank_blocks}
+            )
 
     def initialise(self) -> None:
         """The paper's start: Xavier for every matrix, the patch projection included."""
@@ -67,7 +73,8 @@ class Encoder(Backbone, Tunable):
     def feature_segments(self, pool: str | None = None) -> list[Segment]:
         own, pools_first = self.spec.classifier.pool, self.final_norm == "fc_norm"
         if not pool and self.spec.has_summary:
-            return summary.segments(self.trunk(), self.token_segments()[-1], self.spec)
+            banks = {int(n): x for n, x in self.banks.items()} if self.spec.has_bank else {}
+            return summary.segments(self.trunk(), self.token_segments()[-1], self.spec, banks)
         if not pool and own == "both":
             return ending_in(self.token_segments(), _whole_and_mean)
         if not pool and own == "grid":
@@ -91,6 +98,23 @@ class Encoder(Backbone, Tunable):
 
         owns = ["norm", "attn_pool"] if self.final_norm == "norm" else ["fc_norm"]
         return [*self.trunk(), Segment("head", tokens, owns)]
+
+    def bank_tokens(self, images: Tensor) -> Tensor:
+        """[rows, blocks, patches, width], at unit length: what a patch bank is made of."""
+        vit, batch, found = self.spec.vit, {"images": images}, []
+        *trunk, head = self.token_segments()
+        x = images
+        for number, segment in enumerate(trunk):
+            x = segment(x, batch)
+            if number in vit.bank_blocks[:-1]:
+                found.append(summary.plainly_normed(x, vit.norm_eps)[:, self.prefix :])
+        return torch.stack([unit_length(y) for y in (*found, head(x, batch)[:, 1:])], dim=1)
+
+    def oddness(self, images: Tensor) -> Tensor:
+        """[rows, down, across], where a usual patch has 1."""
+        tokens = self.bank_tokens(images).unbind(1)
+        maps = [bank(unit) for bank, unit in zip(self.banks.values(), tokens)]
+        return torch.stack(maps).mean(0).unflatten(1, self.spec.grid)
 
     def token_layout(self) -> tuple[tuple[int, int], int]:
         return self.spec.grid, self.width

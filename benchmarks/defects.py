@@ -93,7 +93,7 @@ def from_good_images(
         **asked,
     )
     model = api.load(folder / "fit", precision=args.precision)
-    said = model.predict(good.files + bad.files)
+    said: Any = model.predict(good.files + bad.files)
     is_bad, is_flagged = np.arange(len(said)) >= len(good.files), said.label_indices == 1
     theirs = peer.scores(learnt.files, good.files + bad.files, model.spec.input_size)
     return {
@@ -115,7 +115,7 @@ def of_unseen_kinds(
         data_path=table, weights=few_labels_expert.DINOV2, time_limit="1m", output=folder / "fit"
     )
     model, rng = api.load(folder / "fit", precision=args.precision), np.random.default_rng(seed)
-    said = model.predict([painted(x, n % 3, rng) for n, x in enumerate(good.files[:_PAINTED])])
+    said: Any = model.predict([painted(x, n % 3, rng) for n, x in enumerate(good.files[:_PAINTED])])
     is_ok, plain = np.array(said.status) == "ok", np.array(model.predict(good.files).status)
     return {
         "Painted, not ok": 100 * np.mean(~is_ok),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from ...util.config.request import Request
@@ -38,6 +39,8 @@ def choose_device(request: Request) -> tuple[Request, Launch]:
         raise UserError(f"{problem} Or pass --device cpu.")
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
+        # Only a CPU that was not asked for may hand its frozen weights to an Apple GPU.
+        request = dataclasses.replace(request, asked=request.asked - {"device"})
     elif device == "cuda" and not torch.cuda.is_available():
         raise UserError(f"--device cuda: torch {torch.__version__} sees no GPU. Try --device cpu.")
     return request.changed(device=device), Launch.detect()

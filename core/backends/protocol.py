@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import resource
 import sys
 from dataclasses import dataclass, field
@@ -21,7 +22,8 @@ from ..planning.plan import Plan
 from .optimizers import OptimizerSpec
 
 Tensors = Dict[str, Tensor]
-_IMAGES_WORTH_A_WORKER = 256
+#: Either takes about a third of a second to decode.
+_IMAGES_WORTH_A_WORKER, _BYTES_WORTH_A_WORKER = 256, 32_000_000
 
 
 class Trainable(Program, abc.ABC):
@@ -158,9 +160,10 @@ class Backend(abc.ABC):
     def evaluation_loader(
         self, collater: Collater, batches: Iterable[Sequence[int]], rows: int
     ) -> ContextManager[Iterator[Batch]]:
-        s = self.plan.settings
-        worthwhile = len(collater.samples) // self.ranks.size // _IMAGES_WORTH_A_WORKER
-        workers = min(s.num_workers or 0, worthwhile)
+        s, samples = self.plan.settings, collater.samples
+        by_count = len(samples) // _IMAGES_WORTH_A_WORKER
+        by_bytes = samples.bytes_to_decode() // _BYTES_WORTH_A_WORKER
+        workers = min(s.num_workers or 0, max(by_count, by_bytes) // self.ranks.size)
         return load(
             collater, batches, rows, workers=workers, chunk=min(rows, 32), timeout=s.timeout
         )
@@ -168,6 +171,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def in_use(self) -> ContextManager[None]:
         """Wraps all use of the device: explains its known failures, and frees it at the end."""
+
+    def explaining(self) -> ContextManager[None]:
+        """Explains the device's failures at once, for a caller that stays inside `in_use`."""
+        return contextlib.nullcontext()
 
     def peak_memory_mb(self) -> float:
         """The device's, where it tells; else this process's."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Generator, Optional, Tuple
 
 from ...util.config.fields import setting
 from ...util.config.flags import parse
-from ...util.config.inference import LABELS_HELP
+from ...util.config.inference import CASCADE_HELP, LABELS_HELP
 from ...util.config.keywords import command_line
 from ...util.errors import UserError
 from ...util.io.provenance import refuse_to_replace
@@ -32,6 +32,7 @@ class CountSettings(LongJob):
     by: Tuple[str, ...] = setting(
         (), "count for each value of these columns of the table, or for each folder"
     )
+    cascade: bool = setting(False, CASCADE_HELP)
     bom: bool = setting(False, "start with a byte-order mark, which Excel needs beyond ASCII")
 
 
@@ -55,10 +56,12 @@ def count(s: CountSettings) -> Counts | None:
     job = dataclasses.replace(s, output=str(folder / counts_page.TABLE))
     with started(job, (".csv",)) as (engine, pile, output):
         from ..counting.counter import Counter
+        from ..inference.cascade import Cascade, quicker_way
         from ..inference.resumable import Resumable
         from ..inference.stored_answers import as_part, from_parts
 
-        task, found = engine.predicting(in_any_precision=True), []
+        cascade, found = Cascade(engine) if s.cascade else None, []
+        task, teacher = cascade or engine.predicting(), cascade.teacher.stored if cascade else None
         pile.cells(s.by, "--by")  # This refuses a column that is not there.
         known = known_labels(s.labels, s, engine, pile, output)
 
@@ -67,7 +70,7 @@ def count(s: CountSettings) -> Counts | None:
 
         def write(journal: Journal) -> None:
             said = from_parts(journal.parts(), pile.samples, engine.spec)
-            found.append(counts := Counter(engine, pile, said, known, s.by).counts())
+            found.append(counts := Counter(engine, pile, said, known, s.by, teacher).counts())
             advice = counts_page.advice(counts)
             command = _checking(s, counts.is_number) if advice else None
             counts_page.write_counts(folder, counts, command, s.bom)
@@ -77,9 +80,9 @@ def count(s: CountSettings) -> Counts | None:
             log.info("\n".join(filter(None, lines)))
             log.info(f"Wrote {output}. The charts are in {folder / counts_page.PAGE}.")
 
-        Resumable(engine, pile.samples, output, s.max_bad_fraction).run(
-            {"for": "count"}, work, write
-        )
+        flags = {"for": "count", **(cascade.identity() if cascade else {})}
+        long_job = Resumable(engine, pile.samples, output, s.max_bad_fraction, quicker_way(engine))
+        long_job.run(flags, work, write)
     return found[0] if found else None
 
 

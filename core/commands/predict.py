@@ -40,6 +40,7 @@ def main(argv: list[str]) -> int:
 def _predict(s: PredictSettings, threshold: Asked, engine: Engine, pile: Pile, output: Path) -> int:
     from ...util.io.journal import Journal, Part, Row
     from ...util.io.result_files import write_table
+    from ..inference.cascade import Cascade, quicker_way
     from ..inference.combining import groups_of, per_group, with_known
     from ..inference.heatmap_folder import HeatmapFolder
     from ..inference.prediction_table import PredictionTable
@@ -52,7 +53,11 @@ def _predict(s: PredictSettings, threshold: Asked, engine: Engine, pile: Pile, o
     samples, is_combined = pile.samples, bool(s.labels or s.per)
     if is_combined:
         engine.check_combinable("--per" if s.per else "--labels")
-    task = engine.predicting(threshold) if s.heatmaps is None else engine.mapping(threshold)
+    if s.cascade and s.heatmaps is not None:
+        raise UserError("--heatmaps is refused with --cascade. Draw them with either model alone.")
+    cascade = Cascade(engine, threshold) if s.cascade else None
+    own = engine.predicting if s.heatmaps is None else engine.mapping
+    task: Any = cascade or own(threshold)
     table = PredictionTable(spec := engine.deciding_spec(threshold), s, engine.limits, pile.columns)
     known = known_labels(s.labels, s, engine, pile, output)
     groups = groups_of(pile, s.per) if s.per else None
@@ -103,7 +108,8 @@ def _predict(s: PredictSettings, threshold: Asked, engine: Engine, pile: Pile, o
     flags = {f"--{x}": getattr(s, x) for x in ("top_k", "all_classes", "heatmaps")}
     flags["--threshold"] = threshold
     flags.update({"--labels or --per": True} if is_combined else {})
-    job = Resumable(engine, samples, output, s.max_bad_fraction)
+    flags.update(cascade.identity() if cascade else {})
+    job = Resumable(engine, samples, output, s.max_bad_fraction, quicker_way(engine))
     job.run(flags, work, write, lambda part: not folder or folder.has(part.indices))
     if folder:
         log.info(f"Wrote a heat map for each image to {folder.path}.")
@@ -111,7 +117,7 @@ def _predict(s: PredictSettings, threshold: Asked, engine: Engine, pile: Pile, o
     if engine.ranks.is_first:
         log.info(tally.table(bool(engine.limits), "groups" if groups else "images"))
         # Answers that a flag has moved can no longer be compared with the fit's.
-        is_plain = threshold is None and not is_combined
+        is_plain = threshold is None and not (is_combined or cascade)
         if engine.limits and (signs := tally.drift(engine.limits, is_plain)):
             _warn_of_drift(signs, s)
     return code

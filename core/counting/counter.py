@@ -19,6 +19,7 @@ from ..inference.known import Known
 from ..inference.predictions import Predictions, Values
 from ..inference.tally import Tally
 from ..label_kinds.scoring import probabilities
+from ..weights import Weights
 from .estimators import Images, Totals, class_totals, value_totals
 
 COLUMNS = ("class", "predicted", "estimate", "low", "high", "checked")
@@ -57,8 +58,10 @@ class Counter:
         said: Predictions | Values,
         known: Known,
         by: Sequence[str],
+        teacher: Weights | None = None,
     ) -> None:
-        self.engine, self.said = engine, said
+        """`teacher` has answered some of the images, in a cascade."""
+        self.engine, self.said, self.teacher = engine, said, teacher
         self.notes: list[str] = []
         self.by = tuple(f"given_{name}" if name in COLUMNS else name for name in by)
         keys, codes = pile.cells(by, "--by")
@@ -105,7 +108,10 @@ class Counter:
             return picked, checks
         images = evidence.Images.of(samples, np.arange(len(samples)))
         is_learnt, outputs = images.are_among(weights.trained_on), checks.outputs.copy()
-        stored = held_out_file.outputs_for(self.engine.reference, weights, images[is_learnt])
+        if self.teacher and self.teacher.trained_on is not None:
+            is_learnt |= images.are_among(self.teacher.trained_on)
+        reference, learnt = self.engine.reference, images[is_learnt]
+        stored = held_out_file.outputs_for(reference, weights, learnt, bool(self.teacher))
         if isinstance(self.said, Values):
             outputs[is_learnt] = stored
             said: Any = dataclasses.replace(
@@ -166,10 +172,8 @@ class Counter:
     ) -> Totals:
         """Of the images that lack a label, as `targets` has it."""
         count, is_open = cells.max() + 1, np.isnan(targets)
-        images, checks = (
-            dataclasses.replace(self.images, cells=cells),
-            dataclasses.replace(checks, cells=cells[picked]),
-        )
+        images = dataclasses.replace(self.images, cells=cells)
+        checks = dataclasses.replace(checks, cells=cells[picked])
         if isinstance(self.said, Values):
             return value_totals(images[is_open[:, 0]], checks, targets[picked, 0], count)
         if not self.said.multi_label:
@@ -194,11 +198,8 @@ class Counter:
         def summed(values: np.ndarray) -> np.ndarray:
             return np.stack([np.bincount(cells, column, len(keys)) for column in values.T], 1)
 
-        given, plain, is_whole = (
-            summed(np.nan_to_num(self.targets)),
-            summed(marks * is_open),
-            summed(is_open) == 0,
-        )
+        given, plain = summed(np.nan_to_num(self.targets)), summed(marks * is_open)
+        is_whole = summed(is_open) == 0
         lacks_checks = np.bincount(cells, self.is_unchecked[self.images.cells]) > 0
         has_checks = ~lacks_checks[:, None] & bool(len(self.picked))
         rest = Totals(plain, plain, plain)
@@ -247,20 +248,15 @@ class Counter:
         def width(count: int) -> float:
             new, targets = order[:count], self.targets.copy()
             targets[new] = labels[new]
-            checks = Images(
-                *map(
-                    np.concatenate, zip(vars(self.checks).values(), vars(self.images[new]).values())
-                )
-            )
+            pairs = zip(vars(self.checks).values(), vars(self.images[new]).values())
+            checks = Images(*map(np.concatenate, pairs))
             found = self._totals(merged, targets, np.r_[self.picked, new], checks)
             return float(found.high[cell, n] - found.low[cell, n])
 
         counts, wanted = np.unique(np.ceil(_FURTHER_SHARES * len(order)).astype(int)), width(0) / 2
         counts = np.union1d(counts, np.minimum(len(self.picked) * 2 ** np.arange(4), len(order)))
-        more = next(
-            (int(x) for x in counts[counts >= len(self.picked) // 2] if width(x) <= wanted),
-            len(order),
-        )
+        counts = counts[counts >= len(self.picked) // 2]
+        more = next((int(count) for count in counts if width(count) <= wanted), len(order))
         there = int((merged[order[:more]] == cell).sum())
         return {"row": rows[place], "more_checks": more, "more_there": there}
 
@@ -298,12 +294,8 @@ def _one_label(images: Images, n: int) -> Images:
 
 def _chance_of_one_source(first: np.ndarray, second: np.ndarray) -> float:
     """Pearson's test of two sets of whole numbers. Those too rare for it count as one."""
-    table = np.stack(
-        [
-            np.bincount(x, minlength=1 + max(first.max(), second.max(initial=0)))
-            for x in (first, second)
-        ]
-    )
+    kinds = 1 + max(first.max(), second.max(initial=0))
+    table = np.stack([np.bincount(x, minlength=kinds) for x in (first, second)])
     is_rare = table.sum(0) * len(first) / table.sum() < 2
     table = np.c_[table[:, ~is_rare], table[:, is_rare].sum(1)]
     table = table[:, table.any(0)]

@@ -8,17 +8,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
+import numpy as np
 import torch
 
 from ...util.config.request import read_request
+from ...util.config.spec import BANK_SHELVES, ModelSpec
 from ...util.data.batches.collate import TrainingCollater
 from ...util.data.batches.sampler import Sampler
+from ...util.data.generated import generated_data
 from ...util.data.images.reader import Reader
 from ...util.errors import Failure
 from ...util.process.ranks import Ranks
 from ...util.tracking.log import quietly
+from ..backends.choice import choose_device
 from ..backends.optimizers import optimizer_options
 from ..backends.protocol import Tensors
+from ..features.banks import bank_of, with_bank
+from ..features.frozen_model import FrozenModel
 from ..models import build
 from ..planning.plan import GENERATED_BATCHES, Plan, make_plan
 from ..training import preflight
@@ -34,11 +40,13 @@ _RECIPE = (
     "--drop_path 0.1 --print_freq 1"
 )
 _TASKS = {"pretrain": "", "finetune": "--nb_classes 4 --mixup 0.8"}
+ONE_MICRO_BATCH = "no accumulation"
 #: What PopART compiles otherwise than the two tasks: the task and its flags. START stands for a
 #: classifier with LayerScale.
 VARIANTS = {
     "no clipping": ("pretrain", "--clip_grad none"),
     "LayerScale": ("finetune", "--finetune START"),
+    ONE_MICRO_BATCH: ("finetune", "--finetune START"),
     "LoRA": ("finetune", "--finetune START --lora_rank 2"),
     "a teacher": ("finetune", "--teacher START"),
     "a gather": ("pretrain", "--contrast_weight 0.1"),
@@ -128,6 +136,29 @@ class Reference:
             loss=float((found / wanted - 1).abs().max()),
             weights=_distance(other.weights, ours.weights) / moved if moved else math.inf,
         )
+
+
+def feature_gap(flags: Sequence[str], ranks: Ranks, attention_pool: bool) -> float:
+    """How far a device's summary is from the CPU's, as a share of its size."""
+    sizes = {"embed_dim": 32, "depth": 2, "num_heads": 2, "patch_size": 8, "input_size": (32, 32)}
+    spec = ModelSpec.of(
+        "classifier", **sizes, attention_pool=attention_pool, global_pool=False, pool="summary"
+    )
+    source, images = Weights(spec, build(spec).state_dict()), generated_data(spec, 16, 1).train
+
+    def model(weights: Weights, argv: Sequence[str]) -> FrozenModel:
+        request, _ = choose_device(read_request("finetune", argv))
+        return FrozenModel(request, ranks, weights)
+
+    with quietly():
+        tokens = model(source, ["--device", "cpu"]).bank_tokens(images)
+        shelves = np.arange(len(tokens)) % BANK_SHELVES
+        source = with_bank(source, bank_of(tokens, shelves, spec.vit.bank_blocks, 4))
+        # The place of the oddest patch is left out, since rounding may move it.
+        wanted, found = (
+            model(source, argv).features(images)[:, :-2] for argv in (["--device", "cpu"], flags)
+        )
+    return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
 
 
 def run_quietly(task: str, argv: Sequence[str]) -> None:

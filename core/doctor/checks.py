@@ -24,11 +24,13 @@ from ...util.io.run_folder import read_document
 from ...util.process.ranks import Ranks
 from ...util.tracking.log import quietly
 from .agreement import (
+    ONE_MICRO_BATCH,
     STEPS,
     TOLERANCES,
     VARIANTS,
     Reference,
     Trace,
+    feature_gap,
     plain_trace,
     read_trace,
     run_quietly,
@@ -93,17 +95,29 @@ class Acceptance:
                 self._check(target, f"{task}, {name}", partial(compare, task, flags, bits))
 
     def variants(self, target: Target) -> None:
-        def compare(task: str, more: str, flags: str) -> Verdict:
+        def compare(name: str, task: str, more: str) -> Verdict:
             replicas = target.replicas if target.is_launched else 2 if target.count >= 2 else 1
             reference = self._reference(task, dataclasses.replace(target, replicas=replicas), more)
+            flags = target.half
             if not target.is_launched:  # Replicas of one IPU each have a schedule of their own.
-                flags += (
-                    f" --replica {replicas} --ipus {1 + (target.count >= 4 and 'clip' not in more)}"
-                )
+                is_pipelined = target.count >= 4 and "clip" not in more and name != ONE_MICRO_BATCH
+                flags += f" --replica {replicas} --ipus {1 + is_pipelined}"
+            if name == ONE_MICRO_BATCH:
+                flags += f" --batch_size {reference.plan.batch.total // replicas}"
             return _agrees(reference, reference.train([*self._flags(target), *flags.split()]), 16)
 
+        def summarise(attention_pool: bool) -> Verdict:
+            flags = [*self._flags(target), *target.half.split()]
+            gap = feature_gap(flags, self.ranks, attention_pool)
+            return gap <= TOLERANCES[16].loss, f"features {gap:.1e}"
+
         for name, (task, more) in VARIANTS.items():
-            self._check(target, f"{name}, 16 bits", partial(compare, task, more, target.half))
+            # A launcher's pipeline must accumulate.
+            if not (name == ONE_MICRO_BATCH and target.is_launched and target.ipus > 1):
+                self._check(target, f"{name}, 16 bits", partial(compare, name, task, more))
+        for name, pools in (("a summary", False), ("an attention pool", True)):
+            if not target.is_launched:
+                self._check(target, f"{name}, 16 bits", partial(summarise, pools))
 
     def resume(self, target: Target) -> None:
         def stop_and_go_on() -> Verdict:

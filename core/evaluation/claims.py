@@ -99,8 +99,8 @@ class Claims:
             )
         return found
 
-    def taken_alone(self, target: float) -> dict[str, Any] | None:
-        """What `ok` is worth. `target` is in percent."""
+    def taken_alone(self, target: float, odd: float = 0) -> dict[str, Any] | None:
+        """What `ok` is worth. `target` is in percent. The share `odd` is unsure for its look."""
         if not isinstance(kind := self.judge.kind, ClassKind):
             return None
         decision, is_ok = self.decision, self.decision.are_sure(self.outputs)
@@ -111,7 +111,7 @@ class Claims:
         return {
             "target": target,
             "least_probability": None if least == NEVER else least,
-            "share": 100 * float(decision.are_sure(self.pile).mean()),
+            "share": self._sure_percent(odd),
             "answers": len(is_right),
             "accuracy": 100 * float(is_right.mean()) if len(is_right) else None,
             "interval": grouped_interval(is_right, self.groups[is_ok]) if len(is_right) else None,
@@ -165,15 +165,18 @@ class Claims:
         is_right = kind.agree(said, self.labels[first])
         return {"groups": len(first), **rate("accuracy", is_right, self.groups[first])}
 
-    def expected_counts(self, unfamiliar: float) -> dict[str, Any]:
+    def expected_counts(self, unfamiliar: float, odd: float = 0) -> dict[str, Any]:
         """The percentages that `predict` should find in images like these."""
         found: dict[str, Any] = {"images": len(self.pile), "classes": []}
         found["statuses"] = {"unfamiliar": unfamiliar, "unsure": 0.0}
         if isinstance(self.judge.kind, ClassKind):
-            found["statuses"]["unsure"] = 100 * float((~self.decision.are_sure(self.pile)).mean())
+            found["statuses"]["unsure"] = 100 - self._sure_percent(odd)
             said = self._marks(self.decision.answers(self.pile))
             found["classes"] = (100 * said.mean(0)).round(2).tolist()
         return found
+
+    def _sure_percent(self, odd: float) -> float:
+        return 100 * (1 - odd) * float(self.decision.are_sure(self.pile).mean())
 
     def _marks(self, labels: np.ndarray) -> np.ndarray:
         """bool [images, classes]."""

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...util.config.spec import BANK_SHELVES
-from ...util.data.digests import UNREADABLE, digests
+from ...util.data.digests import UNREADABLE, Unchanged, digests
 from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.io.tensorfile import read_tensors, write_tensors
@@ -109,7 +109,8 @@ def _made(
         wanted = (_IMAGES - len(keys)) // (len(sets) - done)
         samples = samples.subset(np.arange(min(wanted, len(samples))))
         own = digests(samples)
-        for key, size, found in zip(own.tolist(), samples.sizes, tokenise(source, samples)):
+        found_tokens = tokenise(source, Unchanged(samples, own))
+        for key, size, found in zip(own.tolist(), samples.sizes, found_tokens):
             if key != UNREADABLE and key not in keys and np.isfinite(found).all():
                 tokens.append(found)
                 keys.append(key)

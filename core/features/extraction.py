@@ -30,6 +30,23 @@ _SECONDS_A_FILE, _IMAGES_A_FILE = 20.0, 4096
 log = logging.getLogger("ipumae")
 
 
+class NotFinite(UserError):
+    """An image's features overflow."""
+
+
+class _Pace:
+    """Seconds an image, with decoding. A pass's first batch also starts the device and workers."""
+
+    def __init__(self) -> None:
+        self.since, self.first = clock.now(), 0
+
+    def after(self, done: int) -> float:
+        seconds = (clock.now() - self.since) / max(1, done - self.first)
+        if not self.first:
+            self.since, self.first = clock.now(), done
+        return seconds
+
+
 def digest_of_backbone(spec: ModelSpec, tensors: Tensors) -> str:
     digest, head = hashlib.sha256(), outline(spec).head_parts()
     for name in sorted(tensors):
@@ -49,6 +66,9 @@ class Extractor:
         self.store = Store(repr(source), outline(spec).head_width)
         #: The images that could not be read so far, each with the reason.
         self.unreadable: list[str] = []
+        #: With a stack here, the weights stay on the device between calls until it is closed.
+        self.staying: contextlib.ExitStack | None = None
+        self._is_held = False
 
     @functools.cached_property
     def runner(self) -> Runner:
@@ -69,7 +89,7 @@ class Extractor:
         if not len(missing) or (seconds <= 0 and missing[0] >= least):
             return result
         unsaved: list[int] = []
-        done, saved_at = 0, clock.now()
+        done, saved_at, pace = 0, clock.now(), _Pace()
 
         def save() -> None:
             self.store.write(keys[unsaved], result.values[unsaved], result.seconds_an_image)
@@ -79,12 +99,12 @@ class Extractor:
             with contextlib.closing(
                 self._computed(Unchanged(samples, keys).subset(missing))
             ) as batches:
-                for rows, pace in batches:
+                for rows in batches:
                     done += len(rows.indices) + len(rows.unreadable)
+                    result.seconds_an_image = pace.after(done)
                     if ranks.is_first:
                         places = missing[rows.indices]
                         result.values[places], result.found[places] = rows.outputs, True
-                        result.seconds_an_image = min(result.seconds_an_image, pace)
                         unsaved += places.tolist()
                     now = clock.now()
                     if len(unsaved) >= _IMAGES_A_FILE or now > saved_at + _SECONDS_A_FILE:
@@ -105,25 +125,26 @@ class Extractor:
         indices = np.flatnonzero(features.found)
         return Rows(indices, features.values[indices].astype(np.float32), unreadable)
 
-    def _computed(self, samples: Samples) -> Generator[tuple[Rows, float], None, None]:
-        """One batch from each rank at a time, with the seconds that each image took."""
+    def _computed(self, samples: Samples) -> Generator[Rows, None, None]:
+        """One batch from each rank at a time."""
         runner = self.runner
         runner.expect(len(samples))
-        with runner.holding(self.tensors), counting(len(samples)) as advance:
-            began = clock.now()
-            with contextlib.closing(runner.run(samples, len)) as batches:
-                for mine, _ in batches:
-                    with np.errstate(over="ignore"):
-                        mine = dataclasses.replace(mine, outputs=mine.outputs.astype(np.float16))
-                    rows = Rows.joined(self.backend.ranks.gathered(mine))
-                    runner.report(rows.unreadable)
-                    self.unreadable += rows.unreadable
-                    if len(bad := rows.indices[~np.isfinite(rows.outputs).all(1)]):
-                        raise UserError(
-                            f"the features of {samples.name(bad[0])} are not finite, or too large. "
-                            "Check its values, and pass --nodata if one marks missing data."
-                        ).shared()
-                    advance(len(rows.indices) + len(rows.unreadable))
-                    now = clock.now()
-                    yield rows, (now - began) / len(rows.indices) if len(rows.indices) else math.inf
-                    began = now
+        if self.staying is not None and not self._is_held:
+            self.staying.enter_context(runner.holding(self.tensors))
+            self._is_held = True
+        holding = contextlib.nullcontext() if self._is_held else runner.holding(self.tensors)
+        batches = runner.run(samples, len)
+        with holding, counting(len(samples)) as advance, contextlib.closing(batches):
+            for mine, _ in batches:
+                with np.errstate(over="ignore"):
+                    mine = dataclasses.replace(mine, outputs=mine.outputs.astype(np.float16))
+                rows = Rows.joined(self.backend.ranks.gathered(mine))
+                runner.report(rows.unreadable)
+                self.unreadable += rows.unreadable
+                if len(bad := rows.indices[~np.isfinite(rows.outputs).all(1)]):
+                    raise NotFinite(
+                        f"the features of {samples.name(bad[0])} are not finite, or too large. "
+                        "Check its values, and pass --nodata if one marks missing data."
+                    ).shared()
+                advance(len(rows.indices) + len(rows.unreadable))
+                yield rows

@@ -59,6 +59,10 @@ class FrozenModel:
         """For a regression, values in the labels' units."""
         return self.weights.spec.in_label_units(self._outputs(self.network().logits(), samples))
 
+    def features(self, samples: Samples) -> np.ndarray:
+        """Past the store."""
+        return self._outputs(self.network().features(), samples)
+
     def described(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
         """As `logits`, and each image's descriptor."""
         network = self.network().describing()

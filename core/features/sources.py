@@ -84,6 +84,10 @@ def _size(
     return height, width
 
 
+def halved_size(spec: ModelSpec) -> tuple[int, int]:
+    return _size(spec, spec.preprocessing.input_size, 0.5, stretch=False)
+
+
 def part_weights(spec: ModelSpec) -> list[np.ndarray]:
     """The views, as weights of the features: a whole summary, its last block, and its oddest.
 

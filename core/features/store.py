@@ -40,7 +40,7 @@ class Features:
     #: float16 [images, width]. A row that is not `found` holds zeros.
     values: np.ndarray
     found: np.ndarray
-    #: The least that one image has taken to compute; infinite if none has.
+    #: What one image has taken to compute, in the quickest pass; infinite if none has.
     seconds_an_image: float = math.inf
 
     @classmethod

@@ -9,13 +9,16 @@ import time
 import numpy as np
 
 from ...util.config.spec import Preprocessing
-from ...util.data.batches.collate import EvaluationCollater
+from ...util.data.codecs.picture import BadImage
 from ...util.data.digests import UNREADABLE, Unchanged, pixel_digests
 from ...util.data.images.reader import Reader
 from ...util.data.samples import Samples
+from ...util.data.threads import for_each_image
 from .store import Features, Store
 
 _SIDE, _IMAGES_AT_A_TIME, _IMAGES_A_FILE = 32, 64, 4096
+#: A network's input has about so many, and its features then need no decode of their own.
+_USUAL_INPUT_PIXELS = 224 * 224
 #: A training run knows more images than this by their files alone: decoding all would delay it.
 MOST_DECODED = 5000
 
@@ -30,7 +33,7 @@ def thumbnails(
     """Thumbnails of the first images: as many as the time allows, and at least `least`."""
     side, ends = min(_SIDE, *fed.input_size), time.monotonic() + seconds
     fed = dataclasses.replace(fed, input_size=(side, side))
-    store = Store(f"thumbnails {fed}", math.prod(fed.image_shape))
+    store = Store(f"thumbnails {fed} {_USUAL_INPUT_PIXELS}", math.prod(fed.image_shape))
     result, count, samples = store.read(keys), len(keys), Unchanged(samples, keys)
     missing = np.flatnonzero(~result.found)
     for start in range(0, len(missing), _IMAGES_AT_A_TIME):
@@ -54,9 +57,19 @@ def pixel_features(samples: Samples, fed: Preprocessing) -> tuple[np.ndarray, np
     """
     size = (min(_SIDE, fed.input_size[0]), min(_SIDE, fed.input_size[1]))
     small = dataclasses.replace(fed, input_size=size, crop_pct=1.0, interpolation="bicubic")
-    batch = EvaluationCollater(samples, Reader(small, "float32"), {})(range(len(samples)))
-    pixels = batch["images"].numpy() / np.float32(4) / np.array(fed.std, np.float32)
-    return pixels.reshape(len(samples), math.prod(small.image_shape)), batch["sample"].numpy() >= 0
+    reader = Reader(small, "float32", least_decoded=_USUAL_INPUT_PIXELS)
+    pixels = np.zeros((len(samples), *small.image_shape), np.float32)
+
+    def read(index: int) -> bool:
+        try:
+            pixels[index] = reader.evaluation(samples.read(index))
+        except (BadImage, OSError):
+            return False
+        return True
+
+    is_read = np.array(for_each_image(samples, read), bool)
+    pixels /= np.float32(4) * np.array(fed.std, np.float32)
+    return pixels.reshape(len(samples), math.prod(small.image_shape)), is_read
 
 
 def stored_pixel_digests(samples: Samples, keys: np.ndarray) -> np.ndarray:

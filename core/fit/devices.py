@@ -9,6 +9,7 @@ import math
 from typing import Any, Callable, Dict, Iterator, TypeVar, cast
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from ...util.config import rules
 from ...util.config.batch import usable_cores
@@ -16,12 +17,14 @@ from ...util.config.devices import traits_of
 from ...util.config.request import Request, request_from
 from ...util.config.settings import Settings
 from ...util.data.samples import Samples
-from ...util.errors import Diverged
+from ...util.errors import Diverged, UserError
 from ...util.io.run_folder import read_document
 from ...util.process import clock
 from ...util.process.ranks import Ranks
 from ...util.tracking.log import ALOUD, quietly
 from ..backends.choice import choose_device
+from ..backends.ipu.overflow import DoesNotFit, with_enough_ipus
+from ..features.extraction import NotFinite
 from ..features.frozen_model import FrozenModel, in_fastest_precision
 from ..features.store import Features
 from ..planning.costs import training_flops
@@ -38,6 +41,7 @@ _TRIAL_S = 1.5
 _CORE_FLOPS = 2e10
 #: On a processor, a batch of this many pixels is fast and ends soon after a deadline.
 _CPU_PIXELS, _CPU_IMAGES = 8 * 224 * 224, (8, 256)
+_TOO_LARGE = "the model does not fit the IPUs. Name smaller --weights, or a smaller --input_size."
 log = logging.getLogger("ipumae")
 
 
@@ -62,14 +66,17 @@ class Devices:
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
         """Wraps rank 0's work, while the other ranks are in `follow`."""
-        with self.ranks.together(lambda: True), self.held:
+        # torchrun gives each rank one thread, and the others are idle while this one solves heads.
+        threads = usable_cores() if self.ranks.size > 1 else None
+        with self.ranks.together(lambda: True), self.held, threadpool_limits(threads, "blas"):
             yield
             self.ranks.broadcast(0, None)
 
     def follow(self) -> None:
         with self.ranks.together(lambda: True), self.held:
             while call := cast(Any, self.ranks.broadcast(0, None)):
-                getattr(self, call[0])(*call[1])
+                with contextlib.suppress(NotFinite):  # The first rank tries again, or ends the job.
+                    getattr(self, call[0])(*call[1])
 
     @_on_all_ranks
     def take_pixels_as(self, pixel_type: str) -> None:
@@ -79,19 +86,39 @@ class Devices:
         self, source: Weights, samples: Samples, digests: np.ndarray, seconds: float, least: int
     ) -> Features:
         """Runs the source's `Extractor`. It stays loaded until other work needs the devices."""
-        if source is not self.source:
-            self._load(source)
-        return self._features(samples, digests, seconds, least)
+
+        def attempt(request: Request) -> Features:
+            if source is not self.source or request is not self.request:
+                self._load(source, request)
+            with self.model.backend.explaining():
+                return self._features(samples, digests, seconds, least)
+
+        try:
+            return with_enough_ipus(self.request, attempt)
+        except DoesNotFit as error:
+            raise UserError(_TOO_LARGE) from error
+        except NotFinite as error:
+            if self.model.backend.precision != "fp16" or self.request.settings.precision != "auto":
+                raise UserError(str(error)) from error
+        log.info("These weights overflow in float16, so features are now computed in float32.")
+        self._take_float32()
+        return self.features(source, samples, digests, seconds, least)
 
     @_on_all_ranks
-    def _load(self, source: Weights) -> None:
+    def _take_float32(self) -> None:
         self._release()
-        request = in_fastest_precision(self.request)
+        self.request = self.request.changed(half=False)
+
+    @_on_all_ranks
+    def _load(self, source: Weights, request: Request) -> None:
+        self._release()
+        request = in_fastest_precision(request)
         if request.settings.device == "cpu":
             images = _CPU_PIXELS // math.prod(source.spec.preprocessing.input_size)
             request = request.changed(batch_size=int(np.clip(images, *_CPU_IMAGES)))
         self.source, self.model = source, FrozenModel(request, self.ranks, source, whole_pod=True)
         self.held.enter_context(self.model.backend.in_use())
+        self.model.extractor.staying = self.held
         if traits_of(request.settings.device).drives_replicas:
             log.info(f"Features: {layout(self.model.backend.plan)}", extra=ALOUD)
 
@@ -137,8 +164,14 @@ class Devices:
     def timing(self, task: str, flags: Flags) -> dict[str, float]:
         """A run's measured seconds for an epoch, an image and all else; and an epoch's updates."""
         self._release()
-        s, began = self.request.settings, clock.now()
         request, _ = choose_device(rules.consistent(request_from(task, flags)))
+        try:
+            return with_enough_ipus(request, self._timing)
+        except DoesNotFit as error:
+            raise UserError(_TOO_LARGE) from error
+
+    def _timing(self, request: Request) -> dict[str, float]:
+        s, began = self.request.settings, clock.now()
         plan, splits, start = planned_from_start(request, self.ranks)
         if traits_of(s.device).drives_replicas:
             log.info(f"Training: {layout(plan)}", extra=ALOUD)
@@ -149,6 +182,8 @@ class Devices:
         found["scoring"] = pace.image
         if traits_of(s.device).compiles_programs:
             found["scoring"] = (training_flops(plan.spec) or 0) / 3 / (_CORE_FLOPS * usable_cores())
+        if request.settings.ipus:
+            found["ipus"] = request.settings.ipus
         return {**found, "updates": plan.schedule.steps_per_epoch}
 
     @_on_all_ranks

@@ -17,7 +17,6 @@ from ...util.report.fit_page import SUMMARY_VERSION
 
 VERSION = 2
 STATE, MODEL, SUMMARY, REPORT = "fit.json", "model.safetensors", "summary.json", "report.html"
-TEACHER = "teacher.safetensors"
 #: The model that a refit replaced, if that was the better one.
 REPLACED = "replaced.safetensors"
 #: Where a fit of version 1 is kept, whole.

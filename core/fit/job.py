@@ -22,6 +22,7 @@ from ...util.config.operating_point import read_catch
 from ...util.config.request import Request, request_from
 from ...util.config.settings import Settings
 from ...util.data.audit.findings import likely_nodata
+from ...util.data.codecs.kept_decodes import keeping_decodes
 from ...util.data.dataset import DataSet
 from ...util.data.samples import Samples
 from ...util.data.splitting import label_order, lots_of
@@ -49,7 +50,7 @@ from .probing import baselines
 from .publishing import Publisher
 from .search import Notes, Search
 from .starts import Start, starts_for
-from .student import TIME_SHARE, Student
+from .student import Student, student_for
 from .warm_up import warm_up
 
 #: Starting up and writing a first model take about this long on two cores.
@@ -93,7 +94,7 @@ def fit(own: FitSettings, flags: Flags, began: float) -> None:
                 return
             with claimed(path):
                 folder = Folder(path, own.normal_only)
-                with logging_to(path / "log.txt", muted_by_quietly=True):
+                with logging_to(path / "log.txt", muted_by_quietly=True), keeping_decodes():
                     job = fit_normal_only if own.normal_only else lead
                     job(own, dict(flags), devices, folder, clock)
 
@@ -111,7 +112,7 @@ def _compile(own: FitSettings, flags: Flags, devices: Devices, limit: float) -> 
         beside.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".compiling-", dir=beside) as scratch:
         starts = starts_for(own.weights, facts, request.settings.device)
-        student = Student(own.student, request, facts) if own.student else None
+        student = student_for(own.student, request, facts, starts)
         warm_up(devices, request, flags, facts, starts, student, images, Path(scratch))
 
 
@@ -123,7 +124,7 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
     starts = starts_for(own.weights, facts, s.device)
     if not starts and not own.weights:
         log.info(f"No published model suits {facts.channels} bands, so none is tried.")
-    student = Student(own.student, request, facts) if own.student else None
+    student = student_for(own.student, request, facts, starts)
     splits = {
         name: _labelled(part, data, s.seed, clock.limit) for name, part in data.splits.items()
     }
@@ -176,7 +177,7 @@ def _searched(
 ) -> dict:
     folder, publisher = search.folder, Publisher(search)
     search.board.on_new_best = publisher.update
-    search.clock.for_student = TIME_SHARE * search.clock.limit * bool(student)
+    search.clock.for_student = student.time_share * search.clock.limit if student else 0.0
     try:
         search.board.enter(*baselines(search))
         if earlier := earlier_candidate(search, fingerprints):
@@ -259,6 +260,7 @@ def _identity(
     """Of all that the result depends on, by content. A bad local start is refused here."""
     fixed = {name: x for name, x in flags.items() if not fields_of(Settings)[name].rule.movable}
     asked = (own.input_size, own.best_metric, own.epochs, own.target_accuracy, bool(own.student))
+    fixed.update({"student": "quick"} if own.student == "quick" else {})
     if (own.catch, own.false_alarms) != (FitSettings.catch, FitSettings.false_alarms):
         fixed.update(catch=own.catch, false_alarms=own.false_alarms)
     parts = [x.fingerprint() for x in (*data.splits.values(), data.pool) if x]

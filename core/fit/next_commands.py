@@ -26,7 +26,9 @@ _WISHES = (
 
 def absolute(reference: str) -> str:
     """A model's name on the hub, and a word such as none, stay. An address loses its secrets."""
-    is_name = is_hub_name(reference) or is_address(reference) or reference in ("none", "small")
+    is_name = (
+        is_hub_name(reference) or is_address(reference) or reference in ("none", "small", "quick")
+    )
     return str(reference) if is_name else os.path.abspath(os.path.expanduser(reference))
 
 

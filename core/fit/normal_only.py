@@ -16,6 +16,7 @@ from ...util.config.request import Request
 from ...util.config.spec import BANK_SHELVES, ODDNESS_VALUES, ModelSpec
 from ...util.data.choices import Choices
 from ...util.data.dataset import DataSet
+from ...util.data.digests import Unchanged
 from ...util.data.images.reader import Reader
 from ...util.data.listing import TRAIN
 from ...util.data.opening import list_source
@@ -77,7 +78,9 @@ def fit_normal_only(
     source, reference = _source(own, devices, good.facts)
     shelves = _dealt(good.groups)
     members = np.flatnonzero(shelves >= 0)
-    tokens = devices.bank_tokens(source, good.images.samples.subset(members))
+    tokens = devices.bank_tokens(
+        source, Unchanged(good.images.samples, good.images.digests).subset(members)
+    )
     if len(lost := members[~np.isfinite(tokens).all((1, 2, 3))]):
         raise UserError(f"the features of {good.images.samples.name(lost[0])} are not finite.")
     bank = bank_of(tokens, shelves[members], source.spec.vit.bank_blocks, _CENTRES_A_SHELF)

@@ -83,8 +83,8 @@ def _opened(search: Search, start: Start, first: Probing | None) -> Probing | No
     def scale() -> float:
         s = search.request.settings
         images = evidence.train[: needed or max(evidence.least, _FIRST_LABELS)]
-        # Twice, since the first images also warm the device up.
-        probing.features(images[: 2 * _TIMED], math.inf)
+        for count in (_TIMED, 2 * _TIMED):  # The first images also start the device.
+            probing.features(images[:count], math.inf)
         missing = (~probing.features(images, 0).found).sum()
         share = _LABELLED_SHARE * clock.left / max(missing * probing.seconds_an_image, 1e-9)
         if not missing or share >= 1:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...util.errors import UserError
 from ..evaluation.held_out import Verdict
 from ..evaluation.ridge import Linear
 from ..features.evidence import Images
@@ -144,6 +145,28 @@ class Probing:
             del pool
             self._solve(table)
 
+    def learn_from(self, teacher: Probing) -> None:
+        """A student's head: on the very images that the teacher's has, and its soft targets."""
+        search, theirs = self.search, teacher.table
+        assert theirs
+
+        def same(images: Images, found: np.ndarray) -> Features:
+            own = self.features(images[found], math.inf)
+            if not own.found.all():
+                raise UserError("some images have changed or gone during the fit. Run it again.")
+            values = np.zeros((len(images), own.values.shape[1]), own.values.dtype)
+            values[found] = own.values
+            return Features(values, found)
+
+        self.labelled, self.pool = same(search.evidence.train, theirs.found), teacher.pool
+        self.val = theirs.val and same(search.folds.scored, theirs.val.found)
+        self.table = table = self._table(same(self.pool, np.ones(len(self.pool), bool)).values)
+        model = _Head(self, table, uses_pool=True, teacher=theirs.space)
+        if verdict := table.verdict(model.head(table.space), self.barred | teacher.barred):
+            seconds = search.clock.spent - self.began
+            found = Candidate(self.name, self.title, verdict, table.basis, seconds, model)
+            search.board.enter(dataclasses.replace(found, is_student=True))
+
     def _table(self, pool: np.ndarray) -> FeatureTable:
         spec, found = self.source.spec, self.labelled.found
         plain = plain_columns(spec) if spec.has_summary else slice(0)
@@ -210,20 +233,27 @@ def _padded(features: Features, count: int) -> Features:
 class _Head:
     """The source's network with a linear layer, as a leaderboard's `Model`."""
 
-    def __init__(self, probing: Probing, table: FeatureTable, uses_pool: bool) -> None:
+    def __init__(
+        self,
+        probing: Probing,
+        table: FeatureTable,
+        uses_pool: bool,
+        teacher: Workspace | None = None,
+    ) -> None:
+        """The pool's soft targets come from `teacher`, or else from the table's own features."""
         self.probing, self.table, self.uses_pool = probing, table, uses_pool
+        self.teacher = teacher or table.space
         space, tensors = table.space, probing.source.tensors.values()
         count = sum(x.numel() for x in tensors) + len(space.projection.mean) * space.width
         self.megabytes, self.seconds_an_image = 4e-6 * count, probing.seconds_an_image
         self.learnt_from = (space.count, len(space.pool) * uses_pool)
 
-    def _head(self, space: Workspace) -> Head:
-        teacher = None if space is self.table.space else self.table.space
-        return (lambda rows: space.with_pool(rows, teacher)) if self.uses_pool else space.alone
+    def head(self, space: Workspace) -> Head:
+        return (lambda rows: space.with_pool(rows, self.teacher)) if self.uses_pool else space.alone
 
     @functools.cached_property
     def _on_all_labels(self) -> Linear:
-        return self._head(self.table.space)(self.table.space.every_row)
+        return self.head(self.table.space)(self.table.space.every_row)
 
     def outputs(self, images: Images, seconds: float) -> np.ndarray:
         features = self.probing.features(images, seconds, self.probing.search.evidence.least)
@@ -255,7 +285,7 @@ class _Head:
         tensors = with_head(spec, source.tensors, space.on_features(self._on_all_labels))
         if spec.has_summary:
             plain = self.table.of_plain_columns()
-            solve = self._head(plain.space)
+            solve = self.head(plain.space)
             verdict = plain.verdict(solve, self.probing.barred)
             assert verdict
             head = plain.space.on_features(solve(plain.space.every_row))

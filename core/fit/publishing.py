@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ...util.config.devices import traits_of
+from ...util.config.fitting import FitSettings
 from ...util.config.spec import ODDNESS_VALUES, ModelSpec
 from ...util.data.images.reader import Reader
 from ...util.data.strings import some
@@ -30,13 +31,17 @@ from ..label_kinds.scoring import at_thresholds, probabilities
 from ..models import outline
 from ..weights import Weights, save_weights
 from ..weights.limits import Limits
+from ..weights.weights_file import TEACHER
 from . import earlier_model, next_commands
-from .folder import MODEL, REPLACED, REPORT, SUMMARY, TEACHER
+from .cascade import Cascade
+from .folder import MODEL, REPLACED, REPORT, SUMMARY
 from .leaderboard import Candidate, Seen
 from .search import Search
 
 #: What one heat map costs, in forward passes.
 _HEAT_MAP_PASSES = 10
+#: The oddest share of each class is unsure. Flaws of new kinds that are no odder lie among those.
+_ODD = 0.05
 
 log = logging.getLogger("ipumae")
 
@@ -57,6 +62,7 @@ class Shipped:
     claims: Claims
     #: The verdict on its plain head, if it has one.
     plain: Verdict | None
+    cascade: Cascade | None = None
 
 
 def shipped(search: Search, candidate: Candidate) -> Shipped:
@@ -69,12 +75,16 @@ def shipped(search: Search, candidate: Candidate) -> Shipped:
     )
     decision = decide(judge, verdict, pool, asked.target_accuracy / 100)
     limits = dataclasses.replace(
-        _familiar(weights.spec, seen, fitted, asked.false_alarms / 100),
+        _familiar(weights.spec, seen, fitted, asked),
         least_probability=decision.least_probability,
         offsets=decision.offsets,
         least_margins=decision.least_margins,
         error=decision.error,
     )
+    claims, teacher, cascade = Claims(judge, verdict, pool, decision), search.board.teacher, None
+    if candidate.is_student and teacher and not weights.spec.regression:
+        cascade = Cascade.of(candidate, claims, teacher)
+        limits = dataclasses.replace(limits, cascade_below=cascade.below)
     learnt, train = weights.trained_on, search.evidence.train
     if learnt is not None:
         learnt = np.union1d(learnt, train.pixel_digests[np.isin(train.digests, learnt)])
@@ -89,20 +99,26 @@ def shipped(search: Search, candidate: Candidate) -> Shipped:
         spec=weights.spec.changed(thresholds=fitted.thresholds),
         tensors=calibrated(weights.tensors, outline(weights.spec).head_name, fitted),
     )
-    return Shipped(candidate, weights, Claims(judge, verdict, pool, decision), plain)
+    return Shipped(candidate, weights, claims, plain, cascade)
 
 
-def _familiar(spec: ModelSpec, seen: Seen, fitted: Calibration, false_alarms: float) -> Limits:
+def _familiar(spec: ModelSpec, seen: Seen, fitted: Calibration, asked: FitSettings) -> Limits:
     """With a patch bank there are two tests, and each may raise half of the false alarms."""
+    false_alarms = asked.false_alarms / 100
     if not spec.has_bank:
         return Limits(0.0, *familiar_region(seen.descriptors, seen.groups, false_alarms))
-    look, oddness = seen.descriptors[:, :-ODDNESS_VALUES], seen.descriptors[:, -ODDNESS_VALUES]
+    look = seen.descriptors[:, :-ODDNESS_VALUES]
+    oddness = seen.descriptors[:, -ODDNESS_VALUES].astype(np.float64)
     said, classes = np.zeros(len(look), int), 1
     if not (spec.regression or spec.multi_label):
         chances = probabilities(fitted(seen.outputs), False)
         said, classes = at_thresholds(chances, fitted.thresholds, False), len(spec.classes)
-    most = most_oddness(oddness.astype(np.float64), said, classes, false_alarms / 2)
-    return Limits(0.0, *familiar_region(look, seen.groups, false_alarms / 2), most_oddness=most)
+    return Limits(
+        0.0,
+        *familiar_region(look, seen.groups, false_alarms / 2),
+        most_oddness=most_oddness(oddness, said, classes, false_alarms / 2),
+        most_sure_oddness=None if spec.regression else most_oddness(oddness, said, classes, _ODD),
+    )
 
 
 class Publisher:
@@ -157,12 +173,13 @@ class Publisher:
     def _with_claims(self, model: Shipped, verdict: Verdict) -> Weights:
         claims, asked, limits = model.claims, self.search.asked, model.weights.limits
         assert limits
+        odd = _ODD if limits.most_sure_oddness else 0.0
         claimed = {
             "metric": claims.judge.metric,
             **_scored(claims.score(verdict)),
             "classes": claims.classes(),
-            "taken_alone": claims.taken_alone(asked.target_accuracy),
-            "pile": claims.expected_counts(asked.false_alarms),
+            "taken_alone": claims.taken_alone(asked.target_accuracy, odd),
+            "pile": claims.expected_counts(asked.false_alarms, odd),
         }
         return dataclasses.replace(
             model.weights, limits=dataclasses.replace(limits, claims=claimed)
@@ -176,7 +193,10 @@ class Publisher:
             return
         save_weights(self.path / MODEL, weights)
         verdict, scored = model.candidate.verdict, self.search.folds.scored
-        held_out_file.save(self.path, weights, scored[verdict.compared], verdict.outputs)
+        of_cascade = model.cascade.outputs if model.cascade else None
+        held_out_file.save(
+            self.path, weights, scored[verdict.compared], verdict.outputs, of_cascade
+        )
         (self.path / "scores.json").unlink(missing_ok=True)
         if model is not self.published:
             log.info(f"Wrote {self.path / MODEL}, after {self.search.clock.spent:.1f} s.")
@@ -255,6 +275,7 @@ class Publisher:
             "trade_off": claims.trade_off(),
             "catch": {board.judge.classes[n]: x for n, x in board.judge.catch.items()},
             "error": claims.decision.error,
+            "cascade": self.published.cascade and self.published.cascade.summary(),
             "has_patch_bank": self.published.weights.spec.has_bank,
             "plain_head": plain and _scored(plain),
             "small_classes": some(evidence.data.classes[n] for n in small),

@@ -104,6 +104,7 @@ class Training:
         if not plan:
             search.notes.unaffordable.append(route.title)
             return
+        self.layout = {"ipus": plan["ipus"]} if "ipus" in plan else {}
         outputs, checked, name = search.folds.judge.blank(), None, route.name
         for number, (rows, scored) in enumerate(self.parts[: plan["checks"]], 1):
             name = f"{route.name}-fold-{number}"
@@ -236,6 +237,7 @@ class Training:
         search.board.enter(dataclasses.replace(whole, verdict=verdict))
 
     def _run(self, name: str, flags: Flags) -> bool:
+        flags = {**flags, **self.layout}  # The trial has found what fits.
         return run(self.search, "finetune", name, flags, has_deadline=not self.route.is_student)
 
     def _flags(self, name: str, rows: np.ndarray) -> Flags:

@@ -1,6 +1,9 @@
-"""`fit --student`: the best model teaches a network of the user's choice, which is then shipped."""
+"""`fit --student`: the best model teaches a quicker one, which is then shipped."""
 
 from __future__ import annotations
+
+import abc
+from typing import Sequence
 
 import numpy as np
 
@@ -13,17 +16,17 @@ from ...util.tracking.log import quietly
 from ..evaluation.ridge import Linear
 from ..features.evidence import Folds
 from ..features.folds import Fold, deal_folds
-from ..features.sources import as_source, plain_columns
+from ..features.sources import as_source, halved_size, plain_columns
 from ..features.workspace import Workspace
+from ..weights import Weights
+from ..weights.remote import is_hub_name
 from . import recipes
 from .probing import Probing
 from .routes import Route, Training
 from .search import Search
-from .starts import Start
+from .starts import PUBLISHED, Start
 
 SMALL = "timm/mobilenetv3_small_100.lamb_in1k"
-#: Of the time limit, which the teacher's search leaves alone.
-TIME_SHARE = 0.5
 #: Of the student's time, for the part of the pool that the teacher has not seen.
 _POOL_SHARE = 0.3
 #: Its run goes through the images so often, within these numbers of updates.
@@ -31,22 +34,24 @@ _PASSES, _UPDATES = 16, (200, 10_000)
 _HELD_OUT, _MOST_HELD_OUT, _MOST_SOLVED = 1 / 3, 300, 4000
 
 
-class Student:
+def student_for(
+    asked: str | None, request: Request, facts: DataFacts, starts: Sequence[Start]
+) -> Student | None:
     """Weights that cannot be one are refused here, before any work."""
+    if asked == "quick":
+        return QuickStudent(request, facts, starts)
+    return TrainedStudent(asked, request, facts) if asked else None
 
-    def __init__(self, asked: str, request: Request, facts: DataFacts) -> None:
-        self.start = Start("student", SMALL if asked == "small" else asked)
-        if traits_of(request.settings.device).needs_vit and not self.start.weights.spec.is_vit:
-            raise UserError(
-                f"--student {asked} is refused: the IPU trains only ViTs. Name one, or pass "
-                "--device cpu or cuda."
-            )
-        scale = 0.5 if max(facts.size) <= recipes.SMALL_SIDE else 1.0
-        with quietly():
-            try:
-                self.source = as_source(self.start.weights, request, facts, scale, stretch=True)
-            except UserError:  # It takes only squares.
-                self.source = as_source(self.start.weights, request, facts, scale)
+
+class Student(abc.ABC):
+    start: Start
+    source: Weights
+    #: Of the time limit, which the teacher's search leaves alone.
+    time_share: float
+
+    @abc.abstractmethod
+    def _enter(self, search: Search, best_head: Probing) -> None:
+        """Learns, and enters the leaderboard as "student"."""
 
     def check(self, folds: Folds) -> None:
         if self.start.learnt(folds).all():
@@ -56,8 +61,59 @@ class Student:
             )
 
     def learn(self, search: Search, best_head: Probing) -> None:
-        """Trains the student without some labels, and scores it on those."""
         search.clock.for_student = 0.0
+        self._enter(search, best_head)
+        student = search.board.candidates.get("student")
+        if student is None:
+            raise UserError("the student could not be trained. The warning above says why.")
+        if student is not search.board.best:
+            search.notes.warn(
+                "The student is far behind its teacher, so the teacher is shipped in its place. A "
+                "student needs more time, or more unlabelled images."
+            )
+
+
+class QuickStudent(Student):
+    """A head on a cheap start, at half of each side. No network is trained."""
+
+    time_share = 0.15
+
+    def __init__(self, request: Request, facts: DataFacts, starts: Sequence[Start]) -> None:
+        if not starts:
+            raise UserError("--student quick needs pre-trained weights. Name some with --weights.")
+        is_on_the_hub = is_hub_name(starts[0].reference) and facts.channels in (1, 3)
+        self.start = Start("student", PUBLISHED[0] if is_on_the_hub else starts[0].reference)
+        with quietly():
+            size = halved_size(as_source(self.start.weights, request, facts).spec)
+            self.source = as_source(self.start.weights, request.changed(input_size=size), facts)
+
+    def _enter(self, search: Search, best_head: Probing) -> None:
+        size = " x ".join(map(str, dict.fromkeys(self.source.spec.preprocessing.input_size)))
+        title = f"The student: a head on {self.start.reference} at {size} pixels"
+        probing = Probing(search, "student", title, search.with_bank(self.source))
+        probing.barred = self.start.learnt(search.folds)
+        probing.learn_from(best_head)
+
+
+class TrainedStudent(Student):
+    time_share = 0.5
+
+    def __init__(self, asked: str, request: Request, facts: DataFacts) -> None:
+        self.start = Start("student", SMALL if asked == "small" else asked)
+        if traits_of(request.settings.device).needs_vit and not self.start.weights.spec.is_vit:
+            raise UserError(
+                f"--student {asked} is refused: the IPU trains only ViTs. Name one, pass --student "
+                "quick, or pass --device cpu or cuda."
+            )
+        scale = 0.5 if max(facts.size) <= recipes.SMALL_SIDE else 1.0
+        with quietly():
+            try:
+                self.source = as_source(self.start.weights, request, facts, scale, stretch=True)
+            except UserError:  # It takes only squares.
+                self.source = as_source(self.start.weights, request, facts, scale)
+
+    def _enter(self, search: Search, best_head: Probing) -> None:
+        """Trains the student without some labels, and scores it on those."""
         if len(best_head.pool) < len(search.pool):  # The pool is all that a student can learn from.
             best_head.read_pool(_POOL_SHARE * search.clock.left)
         s, lessons = search.request.settings, _Lessons(search, self, best_head)
@@ -75,14 +131,6 @@ class Student:
             "student", title, flags, 1, updates, 1, True, teacher, lessons, is_student=True
         )
         Training(search, route, [_held_out(search.folds, lessons.barred)]).run(search.clock.left)
-        trained = search.board.candidates.get("student")
-        if trained is None:
-            raise UserError("the student could not be trained. The warning above says why.")
-        if trained is not search.board.best:
-            search.notes.warn(
-                "The student is far behind its teacher, so the teacher is shipped in its place. A "
-                "student needs more time, or more unlabelled images."
-            )
 
 
 def _held_out(folds: Folds, barred: np.ndarray) -> Fold:

@@ -23,7 +23,7 @@ from . import recipes
 from .devices import Devices, Flags
 from .routes import pretraining_flags
 from .starts import Start
-from .student import Student
+from .student import QuickStudent, Student
 
 log = logging.getLogger("ipumae")
 
@@ -74,7 +74,10 @@ def warm_up(
         source = features_of(start.weights)
         own = recipes.adapting(start.reference, source, s, facts, taught)
         devices.compile_run("finetune", {**shared, **own})
-    if student:
+    if isinstance(student, QuickStudent):
+        sets = [train.samples, pool.samples]
+        devices.compile_features(with_settled_bank(student.source, sets, devices.bank_tokens))
+    elif student:
         devices.compile_features(student.source)
         counts = len(train), len(names)
         own = recipes.student(student.start.reference, student.source, s, facts, *counts)

@@ -86,15 +86,13 @@ class Engine:
         #: The images of a job that is run in parts, so that each part gets the same kernels.
         self.job_size = 0
 
-    def predicting(
-        self, threshold: Asked = None, in_any_precision: bool = False
-    ) -> Task[Predictions | Values]:
-        """`in_any_precision` also takes features that a fit has stored in 16 bits."""
-        finish = functools.partial(self._predicted, self.deciding_spec(threshold))
-        program = self._deciding()
-        return lambda source: (
-            finish(*batch) for batch in self._outputs(source, program, in_any_precision)
-        )
+    def predicting(self, threshold: Asked = None) -> Task[Predictions | Values]:
+        return self.deciding(self.deciding_spec(threshold))
+
+    def deciding(self, spec: ModelSpec) -> Task[Predictions | Values]:
+        """By the thresholds of `spec`."""
+        finish, program = functools.partial(self._predicted, spec), self._deciding()
+        return lambda source: (finish(*batch) for batch in self._outputs(source, program))
 
     def embedding(self, pool: str) -> Task[Embeddings]:
         program = self.network_view().features(check(Embedding, pool=pool).pool)
@@ -103,7 +101,7 @@ class Engine:
         )
 
     def mapping(self, threshold: Asked = None, label: str | None = None) -> Task[Heatmaps]:
-        """The evidence for `label`. Else that for the answer, or the spot that is unfamiliar."""
+        """The evidence for `label`. Else that for the answer, or the spot that is too odd."""
         spec, program = self.deciding_spec(threshold), self._deciding()
         classes = self.spec.classes
         if label is not None and label not in classes:
@@ -137,16 +135,17 @@ class Engine:
             return {}
         labels = torch.from_numpy(said.label_indices) if isinstance(said, Predictions) else None
         descriptors = torch.from_numpy(outputs[:, len(self.spec.classes) :])
-        excess = self.limits.excess_oddness(descriptors, labels).numpy()
+        of_sure = bool(self.limits.most_sure_oddness)
+        excess = self.limits.excess_oddness(descriptors, labels, of_sure).numpy()
         limits = np.exp(outputs[:, -ODDNESS_VALUES] - excess)
         return {row: limits[row] for row in np.flatnonzero(excess > 0).tolist()}
 
     def _outputs(
-        self, source: Source, program: Program, in_any_precision: bool
+        self, source: Source, program: Program
     ) -> Generator[tuple[Result, np.ndarray, Arrays], None, None]:
         """Of the deciding program: from the store, as far as that has the features."""
         stored = self._stored(source, self.request) if isinstance(source, Samples) else None
-        if not stored and in_any_precision and self.settings.precision == "auto":
+        if not stored and self.settings.precision == "auto":
             fastest = in_fastest_precision(self.request.changed(half=None))
             stored = self._stored(source, fastest) if isinstance(source, Samples) else None
         rest = stored.samples.subset(stored.missing) if stored else source

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import itertools
 import logging
 import os
 from typing import Any, Generator, Iterable, Mapping, Sequence, TypeVar, Union
@@ -28,10 +26,11 @@ from ..evaluation.reconstruction import are_8_bit, evenly_spaced
 from ..evaluation.runner import none_read
 from ..models.backbone import Backbone
 from ..models.vit.mae import MaskedAutoencoder
+from .cascade import Cascade
 from .combining import groups_of, per_group, with_known
 from .engine import Engine, Source, Task
 from .known import Known
-from .predictions import Embeddings, Heatmaps, Predictions, Reconstructions, Result, Values
+from .predictions import Embeddings, Heatmaps, Predictions, Reconstructions, Result, Values, joined
 
 R = TypeVar("R", bound=Result)
 Threshold = Union[None, float, str, Mapping[str, float]]
@@ -72,15 +71,17 @@ class Model:
         threshold: Threshold = None,
         labels: str | os.PathLike[str] | None = None,
         per: str | None = None,
+        cascade: bool = False,
     ) -> Predictions | Values:
         """Each image's probability of each class, or for regression weights its value.
 
         `threshold` replaces the weights' own. It is by class, as in {"defect": 0.1}; or one number,
         for the second of two classes or for each of several labels. An image that has a label in
         the table `labels` keeps it. `per` gives one answer for each value of a column, or folder.
+        With `cascade`, a fit's student hands its least sure images to its teacher.
         """
         if not (labels or per):
-            return _joined(list(self.predict_batches(images, threshold)))
+            return joined(list(self.predict_batches(images, threshold, cascade)))
         engine, choices = self._engine, Choices.of(self._engine.settings, shared=True)
         engine.check_combinable("per" if per else "labels")
         is_path = isinstance(images, (str, os.PathLike))
@@ -89,20 +90,21 @@ class Model:
             Known.read(os.fspath(labels), pile.samples, engine.spec, choices) if labels else None
         )
         groups = groups_of(pile, per) if per else None
-        said: Any = _joined(list(self.predict_batches(pile.samples, threshold)))
+        said: Any = joined(list(self.predict_batches(pile.samples, threshold, cascade)))
         said = with_known(said, known) if known else said
         return per_group(said, *groups) if groups else said
 
     def predict_batches(
-        self, images: Images, threshold: Threshold = None
+        self, images: Images, threshold: Threshold = None, cascade: bool = False
     ) -> Generator[Predictions | Values, None, None]:
         """`predict`, a batch at a time."""
         asked = read_thresholds(check(Deciding, threshold=threshold).threshold)
-        return self._batches(self._engine.predicting(asked), images)
+        task: Any = Cascade(self._engine, asked) if cascade else self._engine.predicting(asked)
+        return self._batches(task, images)
 
     def embed(self, images: Images, pool: str = "mean") -> Embeddings:
         """Features of the whole, unmasked image: the patches' "mean", or the "cls" token."""
-        return _joined(list(self.embed_batches(images, pool)))
+        return joined(list(self.embed_batches(images, pool)))
 
     def embed_batches(
         self, images: Images, pool: str = "mean"
@@ -112,7 +114,7 @@ class Model:
 
     def heatmaps(self, images: Images, label: str | None = None) -> Heatmaps:
         """Where the evidence lies for each image's prediction, or for the class `label`."""
-        return _joined(list(self._batches(self._engine.mapping(label=label), images)))
+        return joined(list(self._batches(self._engine.mapping(label=label), images)))
 
     def reconstruct(
         self, images: Images, count: int = 8, mask_ratio: float | None = None, seed: int = 0
@@ -135,7 +137,7 @@ class Model:
         reader = engine.reader("uint8" if plain else "float32")
         batches = engine.run(samples, network.predictions(), reader, asked.seed, keep=True)
         results, outputs, inputs = zip(*batches)
-        shown = _joined(list(_reported(results, len(samples))))
+        shown = joined(list(_reported(results, len(samples))))
         pixels, order = (np.concatenate([x[name] for x in inputs]) for name in ("images", "order"))
         predicted = np.concatenate(outputs)
         return Reconstructions(
@@ -195,17 +197,3 @@ def _reported(batches: Iterable[R], total: int) -> Generator[R, None, None]:
             yield batch
     if not used:
         raise none_read(left_out, first)
-
-
-def _joined(parts: Sequence[R]) -> R:
-    """Lists and arrays have an item for each image. All else is the same in every batch."""
-    whole: dict[str, Any] = {}
-    for name, value in vars(parts[0]).items():
-        values = [getattr(part, name) for part in parts]
-        if isinstance(value, list):
-            whole[name] = list(itertools.chain.from_iterable(values))
-        elif isinstance(value, np.ndarray):
-            whole[name] = np.concatenate(values)
-        elif isinstance(value, Result):
-            whole[name] = _joined(values)
-    return dataclasses.replace(parts[0], **whole)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from dataclasses import dataclass
+from typing import Any, Sequence, TypeVar
 
 import numpy as np
 from PIL.Image import Image
@@ -11,6 +14,7 @@ from ...util.config.spec import Thresholds
 from ...util.report.pictures import heatmap_picture
 from ..label_kinds.scoring import at_thresholds
 
+R = TypeVar("R", bound="Result")
 ANOMALY_COLUMNS = ("anomaly_score", "anomaly_x", "anomaly_y")
 
 
@@ -141,3 +145,17 @@ class Reconstructions(Result):
     masked: np.ndarray
     #: The three views of each image, with a caption.
     picture: Image
+
+
+def joined(parts: Sequence[R]) -> R:
+    """Lists and arrays have an item for each image. All else is the same in every batch."""
+    whole: dict[str, Any] = {}
+    for name, value in vars(parts[0]).items():
+        values = [getattr(part, name) for part in parts]
+        if isinstance(value, list):
+            whole[name] = list(itertools.chain.from_iterable(values))
+        elif isinstance(value, np.ndarray):
+            whole[name] = np.concatenate(values)
+        elif isinstance(value, Result):
+            whole[name] = joined(values)
+    return dataclasses.replace(parts[0], **whole)

@@ -13,16 +13,20 @@ from typing import Callable, Generator, Mapping
 
 import numpy as np
 
+from ...util.config.durations import in_words
 from ...util.data.codecs.picture import BadImage
 from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.io.journal import Journal, Part, journal_of
+from ...util.process import clock
 from ...util.tracking.counter import counting
 from ..evaluation.runner import none_read
 from .engine import NOT_FINITE, Engine
 
 #: So many bad files are left out whatever their share, as in a small folder.
 FEW_BAD_FILES = 8
+#: After so long the pace is known; and a job with so long to go says so.
+_TIMED_S, _LONG_S = 20.0, 3600.0
 log = logging.getLogger("ipumae")
 
 
@@ -30,8 +34,15 @@ class Resumable:
     """Every rank computes batches, and rank 0 appends them to the output's journal in order."""
 
     def __init__(
-        self, engine: Engine, samples: Samples, output: Path, max_bad_fraction: float
+        self,
+        engine: Engine,
+        samples: Samples,
+        output: Path,
+        max_bad_fraction: float,
+        quicker: str = "",
     ) -> None:
+        """`quicker` names a quicker way, for a job that will take hours."""
+        self.quicker, self.has_forecast = quicker, False
         self.engine, self.samples, self.output = engine, samples, output
         self.max_bad_fraction, self.ranks = max_bad_fraction, engine.ranks
         self.replaces = self.ranks.broadcast(0, output.exists())
@@ -70,6 +81,7 @@ class Resumable:
                 log.info(f"Resuming after {start:,} of {total:,} images.")
             try:
                 self._leave_out(earlier)
+                began = clock.now()
                 rest = work(self.samples.subset(np.arange(start, total)), start)
                 with contextlib.closing(rest), counting(total - start) as advance:
                     for mine in rest if start < total else ():
@@ -78,6 +90,7 @@ class Resumable:
                         self.written += len(part.rows)
                         self._leave_out(part.unreadable)
                         advance(part.count)
+                        self._forecast(clock.now() - began, self.done - start)
                 if not self.written:
                     raise none_read(total, self.unreadable[0]).shared()
                 self._check_before_replacing()
@@ -89,6 +102,15 @@ class Resumable:
                         "The same command resumes from there."
                     )
                 raise
+
+    def _forecast(self, seconds: float, done: int) -> None:
+        left = seconds * (len(self.samples) - self.done) / max(1, done)
+        if seconds >= _TIMED_S and left >= _LONG_S and not self.has_forecast:
+            self.has_forecast = True
+            log.info(
+                f"This will take about {in_words(left)} more. If it is stopped, the same command "
+                f"goes on. {self.quicker}".rstrip()
+            )
 
     def _stamped(self, part: Part) -> Part:
         stamps = self.stamps[self.done : self.done + part.count]

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...util.config.architecture import DataFacts
 from ...util.config.request import Request
+from ...util.data.codecs.kept_decodes import keeping_decodes
 from ...util.data.digests import digests
 from ...util.data.images.reader import Reader
 from ...util.data.samples import Samples
@@ -25,6 +26,9 @@ from ..fit.recipes import own_model
 from ..fit.starts import starts_for
 from ..label_kinds.scoring import probabilities
 from ..weights import Weights
+
+#: The images whose decodes are kept at once.
+_AT_A_TIME = 1024
 
 log = logging.getLogger("ipumae")
 
@@ -97,6 +101,11 @@ class Source:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Features, thumbnails, and which images have both. `keys` are their digests."""
         keys = digests(samples) if keys is None else keys
-        features = self.devices.features(self.weights, samples, keys, np.inf, 0)
-        small = thumbnails(samples, keys, self.reader.spec)
-        return features.values, small.values, features.found & small.found
+        parts = []
+        for rows in np.split(np.arange(len(keys)), range(_AT_A_TIME, len(keys), _AT_A_TIME)):
+            with keeping_decodes():
+                small = thumbnails(part := samples.subset(rows), keys[rows], self.reader.spec)
+                features = self.devices.features(self.weights, part, keys[rows], np.inf, 0)
+            parts.append((features.values, small.values, features.found & small.found))
+        values, thumbnail_values, found = map(np.concatenate, zip(*parts))
+        return values, thumbnail_values, found

@@ -109,5 +109,8 @@ def _block(
     parameters = (4 * width + hidden + inner + 9 + 2 * spec.layer_scale) * width + hidden
     attention = 2 * (tokens + queries) * width * width + 2 * queries * tokens * width
     flops = 2 * (attention + (queries * hidden + outputs * inner) * width)
-    internals = tokens * (8 * width + 2 * hidden) + 2 * heads * queries * tokens
+    # As torch keeps them. The GELU is composed of several operators, and each keeps an input.
+    internals = (
+        tokens * ((9 + 2 * spec.layer_scale) * width + 3 * hidden) + 2 * heads * queries * tokens
+    )
     return Cost(name, parameters, flops, tokens * width, internals, (), 8 * width + hidden + inner)

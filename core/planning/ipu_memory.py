@@ -13,6 +13,8 @@ from .costs import input_bytes, segment_costs
 from .stages import Stage, dealt, depths, forward_stages
 
 IPU_MB = 900
+#: The compiler needs room that no estimate shows, since its tiles do not fill evenly.
+PLANNED_SHARE = 0.75
 _CODE_MB = 100  # An allowance for vertex and exchange code.
 
 
@@ -94,5 +96,5 @@ def _frozen(spec: ModelSpec, s: Settings) -> set[str]:
     return {"embed", *(f"blocks.{index}" for index in range(blocks))} if blocks else set()
 
 
-def overflow_mb(memories: Sequence[IpuMemory]) -> float:
-    return sum(max(0.0, memory.total_mb - IPU_MB) for memory in memories)
+def overflow_mb(memories: Sequence[IpuMemory], share: float = 1.0) -> float:
+    return sum(max(0.0, memory.total_mb - share * IPU_MB) for memory in memories)

@@ -82,18 +82,19 @@ def _stages(
     total = s.global_batch_size or micro * (s.gradient_accumulation_count or 0) * declared
     most_stages = (total // (micro * replicas) + 1) // 2 if total else sum(depths(costs))
 
-    def overflow(stages: Sequence[Stage]) -> float:
+    def overflow(stages: Sequence[Stage], share: float = ipu_memory.PLANNED_SHARE) -> float:
         rows = micro
         if total and not s.batch_size:  # It shrinks until the pipeline has its accumulation.
             rows = max(smallest, min(micro, total // replicas // (2 * forward_stages(stages) - 1)))
         local_replicas = max(1, replicas // ranks)
         return ipu_memory.overflow_mb(
-            ipu_memory.estimate(spec, stages, s, rows, local_replicas, teacher)
+            ipu_memory.estimate(spec, stages, s, rows, local_replicas, teacher), share
         )
 
     for ipus in [s.ipus] if s.ipus else [n for n in _IPU_COUNTS if n <= depths(costs)[0]]:
         stages = stages_of(costs, balanced(costs, ipus, most_stages, overflow), ipus)
-        if not overflow(stages):
+        is_the_whole_pod = 2 * ipus > (s.pod or USUAL_POD)
+        if not overflow(stages) or (is_the_whole_pod and ranks == 1 and not overflow(stages, 1.0)):
             break
     return stages
 

@@ -17,6 +17,7 @@ from ...util.process.ranks import Ranks, joined
 from ...util.tracking.log import logging_to
 from ...util.tracking.recorder import Recorder, recording
 from ..backends.choice import choose_device
+from ..backends.ipu.overflow import with_enough_ipus
 from ..backends.protocol import Backend, Tensors
 from ..planning.explain import explain, plan_record
 from . import resume
@@ -50,11 +51,16 @@ def run_job(
     s = request.settings
     if s.local_rank is not None:
         launch = dataclasses.replace(launch, local_rank=s.local_rank)
-    with joined(launch, request.output, s.timeout) as ranks, contextlib.ExitStack() as stack:
+    with joined(launch, request.output, s.timeout) as ranks:
         if s.eval:
-            return score_only(request, ranks, threshold)
+            return with_enough_ipus(request, lambda asked: score_only(asked, ranks, threshold))
         if s.compile_only:
-            return compile_only(request, ranks)
+            return with_enough_ipus(request, lambda asked: compile_only(asked, ranks))
+        return with_enough_ipus(request, lambda asked: _train(asked, ranks, began, deadline))
+
+
+def _train(request: Request, ranks: Ranks, began: float, deadline: float) -> int:
+    with contextlib.ExitStack() as stack:
         ranks.on_rank_0(lambda: stack.enter_context(claimed(request.output)))
         # In a function of its own, so that the starting tensors are freed before training.
         started = _start(request, ranks, stack, began)

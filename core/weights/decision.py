@@ -42,6 +42,8 @@ def decided(
         status = 2 * limits.are_unfamiliar(descriptors, found.get("label")).long()
         if not spec.regression:
             sure = are_sure(limits, outputs, found["label"], spec.multi_label)
+            if limits.most_sure_oddness:
+                sure = sure & (limits.excess_oddness(descriptors, found["label"], True) <= 0)
             status = torch.max(status, (~sure).long())
         found["status"] = status
         if spec.classifier.normal_only:

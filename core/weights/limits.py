@@ -34,9 +34,12 @@ class Limits:
     least_margins: tuple[float, ...] | None = None
     #: A true number lies within this of its value, 95 times in 100.
     error: float | None = None
-    #: With a patch bank, an image is also unfamiliar if the logarithm of its oddness is above this:
-    #: that of its predicted class, or the only one.
+    #: With a patch bank, an image is also unfamiliar, or unsure, if the logarithm of its oddness is
+    #: above these: that of its predicted class, or the only one.
     most_oddness: tuple[float, ...] | None = None
+    most_sure_oddness: tuple[float, ...] | None = None
+    #: In a cascade, a student's answer of a lower probability goes to its teacher.
+    cascade_below: float | None = None
     #: What the fit claimed and expected, for `evaluate` and `predict` to compare with.
     claims: Mapping[str, Any] | None = None
 
@@ -49,12 +52,14 @@ class Limits:
             return is_far
         return is_far | (self.excess_oddness(descriptors, labels) > 0)
 
-    def excess_oddness(self, descriptors: Tensor, labels: Tensor | None) -> Tensor:
+    def excess_oddness(
+        self, descriptors: Tensor, labels: Tensor | None, of_sure: bool = False
+    ) -> Tensor:
         """The logarithm of each image's oddness over its limit."""
-        assert self.most_oddness
-        most = torch.tensor(self.most_oddness)
-        by_class = len(self.most_oddness) > 1
-        return descriptors[:, len(self.centre)] - (most[labels] if by_class else most)
+        most = self.most_sure_oddness if of_sure else self.most_oddness
+        assert most
+        own = torch.tensor(most)[labels] if len(most) > 1 else torch.tensor(most)
+        return descriptors[:, len(self.centre)] - own
 
     def to_dict(self) -> dict[str, Any]:
         arrays = {name: getattr(self, name).astype("<f4").tobytes() for name in _ARRAYS}

@@ -10,6 +10,7 @@ import os
 import queue
 import re
 import threading
+import time
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -27,11 +28,13 @@ Files = Callable[[str], Optional[Path]]
 
 HUB_PREFIX = "hf-hub:"
 HUB_PATIENCE_S = 10.0
-_SILENCE_S = 60.0
+_SILENCE_S, _REMEMBERED_S = 60.0, 3600.0
+_NO_ANSWER, _NO_CONFIG = "no answer in {:g} s", "no config.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".onnx", ".json", ".yml")
 _PUBLISHERS = ("timm", "facebook", "google")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_silent_until: dict[str, float] = {}
 
 
 class Unanswered(UserError):
@@ -83,10 +86,16 @@ def hub_files(reference: str) -> Files:
     except Unanswered:
         if problem is None:
             raise
+    if config is None and problem == _NO_CONFIG:
+        raise UserError(
+            f"{reference} is on the Hugging Face hub, but has no config.json, so it is in neither "
+            "timm's nor transformers' format. Look for its copy under timm/, or download its "
+            "checkpoint and give that file."
+        )
     if config is None:
         raise UserError(
             f"{reference} is not a file or folder here, and the Hugging Face hub did not provide "
-            f"a model of that name ({problem or 'no config.json'}). Check the spelling, the "
+            f"a model of that name ({problem or _NO_CONFIG}). Check the spelling, the "
             "network, and HF_TOKEN for a private model."
         )
     return fetch
@@ -102,6 +111,9 @@ def _hub_problem(repository: str, revision: str | None) -> str | None:
     """Why the hub does not answer for a model. The client's own retries can take minutes."""
     import huggingface_hub as hub
 
+    # A fit loads its start for every fold, and would wait out the same silence each time.
+    if time.monotonic() < _silent_until.get(repository, 0):
+        return _NO_ANSWER.format(HUB_PATIENCE_S)
     answer: queue.SimpleQueue[str | None] = queue.SimpleQueue()
 
     def ask() -> None:
@@ -111,13 +123,17 @@ def _hub_problem(repository: str, revision: str | None) -> str | None:
             answer.put(None)
         except Exception as error:
             is_passing = _status(error) == 429 or _status(error) >= 500
-            answer.put(None if is_passing else _brief(error))  # The client retries those itself.
+            if "EntryNotFound" in type(error).__name__:
+                answer.put(_NO_CONFIG)
+            else:
+                answer.put(None if is_passing else _brief(error))  # The client retries those.
 
     threading.Thread(target=ask, daemon=True).start()
     try:
         return answer.get(timeout=HUB_PATIENCE_S)
     except queue.Empty:
-        return f"no answer in {HUB_PATIENCE_S:g} s"
+        _silent_until[repository] = time.monotonic() + _REMEMBERED_S
+        return _NO_ANSWER.format(HUB_PATIENCE_S)
 
 
 def download(address: str) -> Path:

@@ -24,6 +24,8 @@ from .limits import Limits
 
 FORMAT_VERSION = 4
 STATE_PREFIX = "state/"
+#: The file beside a student's.
+TEACHER = "teacher.safetensors"
 
 
 @dataclass(frozen=True)

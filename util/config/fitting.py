@@ -53,7 +53,9 @@ class FitSettings:
         None, "the most epochs of any network that is trained", within=POSITIVE
     )
     student: Optional[str] = setting(
-        None, "ship these weights, taught by the best model. The word small is MobileNetV3-small"
+        None,
+        "ship these weights, taught by the best model. The word small is MobileNetV3-small, and "
+        "quick is a head on a cheap start at half the size",
     )
     target_accuracy: float = setting(
         95.0,

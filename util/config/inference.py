@@ -21,6 +21,7 @@ from .settings import (
 from .spec import ModelSpec
 
 IPU_ONLY = "ipus replica ipu_model cache_dir"
+CASCADE_HELP = "with a fit's student: the images that it is least sure of go to its teacher"
 LABELS_HELP = "your own labels. An image that has one there keeps it"
 
 
@@ -64,9 +65,14 @@ class Feeding:
 class Placement:
     """Device."""
 
-    device: str = setting("auto", "auto is the IPU, else CUDA, else the CPU", choices=DEVICES)
+    device: str = setting(
+        "auto", "auto is the IPU, else CUDA, else an Apple GPU or the CPU", choices=DEVICES
+    )
     precision: str = setting(
-        "auto", "auto is fp32, whose results do not move with the batch size", choices=PRECISIONS
+        "auto",
+        "auto is fp32, whose results do not move with the batch size. It also takes the features "
+        "that a fit has stored in 16 bits",
+        choices=PRECISIONS,
     )
     kernels: str = setting(
         "auto",
@@ -89,7 +95,7 @@ class Placement:
         """These settings as a training request, so that the same rules choose and refuse."""
         fields = fields_of(Placement)
         given = {n: getattr(self, n) for n, f in fields.items() if getattr(self, n) != f.default}
-        return Request("finetune", Settings(**given), frozenset(given))
+        return Request("finetune", Settings(**given), frozenset(given), asked=frozenset(given))
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,7 @@ class Predicting(Deciding):
     per: Optional[str] = setting(
         None, "one answer for each value of this column of the table, or for each folder"
     )
+    cascade: bool = setting(False, CASCADE_HELP)
     top_k: int = setting(1, "classes to list for each image, the likeliest first", within=POSITIVE)
     all_classes: bool = setting(False, "add a column with each class's probability")
     heatmaps: Optional[str] = setting(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import Sequence
 
@@ -10,8 +11,10 @@ import numpy as np
 
 from ..config.settings import MAX_PIXELS
 from .codecs.decoding import OpenImage
+from .codecs.kept_decodes import identified, is_kept
 from .codecs.picture import BadImage, Payload
 from .samples import Samples
+from .threads import for_each_image
 
 #: The digest of a file that is empty or cannot be read.
 UNREADABLE = 0
@@ -21,7 +24,7 @@ _LARGE_JPEG = 1 << 21
 
 def digests(samples: Samples) -> np.ndarray:
     """uint64 [N], of each file's bytes, or of its pixels where it is stored decoded."""
-    return np.array([_digest(samples, index) for index in range(len(samples))], np.uint64)
+    return np.array(for_each_image(samples, partial(_digest, samples)), np.uint64)
 
 
 def file_digest(path: str) -> int:
@@ -33,7 +36,7 @@ def file_digest(path: str) -> int:
 
 def pixel_digests(samples: Samples) -> np.ndarray:
     """uint64 [N], of each image's pixels. A rating, a caption or a lossless copy keeps it."""
-    return np.array([_pixel_digest(samples, index) for index in range(len(samples))], np.uint64)
+    return np.array(for_each_image(samples, partial(_pixel_digest, samples)), np.uint64)
 
 
 def _digest(samples: Samples, index: int) -> int:
@@ -71,6 +74,11 @@ class Unchanged(Samples):
         super().__init__(whole.root, whole.names, whole.sizes)
         self.whole, self.digests, self.places = whole, np.asarray(expected), np.arange(len(whole))
         self.decoded, self.retry_seconds = whole.decoded, whole.retry_seconds
+        self.reads_in_threads = whole.reads_in_threads
+
+    def bytes_to_decode(self) -> int:
+        is_new = np.array([not is_kept(digest) for digest in self.digests.tolist()], bool)
+        return 0 if self.decoded else int(self.sizes[is_new].sum())
 
     def name(self, index: int) -> str:
         return self.whole.name(int(self.places[index]))
@@ -78,6 +86,6 @@ class Unchanged(Samples):
     def read(self, index: int) -> Payload:
         whole = self.whole if self.retry_seconds else self.whole.without_retry()
         content = whole.read(int(self.places[index]))
-        if _digest_of(content) != int(self.digests[index]):
+        if _digest_of(content) != (digest := int(self.digests[index])):
             raise OSError("it has changed since this job began")
-        return content
+        return identified(content, digest) if isinstance(content, bytes) else content

@@ -30,6 +30,7 @@ class Samples(abc.ABC):
     chosen: np.ndarray | None = None  # bool [N]: picked for labelling by a model, not at random.
 
     decoded = False  # Whether `read` gives pixels.
+    reads_in_threads = False  # Whether several threads may call `read` at once.
     in_order_only = ""  # Why reading at random would take too long, if it would.
     retry_seconds = 0.0  # How long `read` waits for storage that is away.
 
@@ -63,6 +64,9 @@ class Samples(abc.ABC):
 
         Raises OSError for a bad file, and UserError if the data set as a whole cannot be read.
         """
+
+    def bytes_to_decode(self) -> int:
+        return 0 if self.decoded else int(self.sizes.sum())
 
     def without_retry(self: S) -> S:
         """A copy whose reads fail at once, for previews and error messages."""

@@ -15,10 +15,12 @@ from ....util.errors import Failure, UserError
 from ....util.process.ranks import Ranks
 from ...models.program import Batch, Program
 from ...planning.plan import Plan
+from ...planning.pod import USUAL_POD
 from ..protocol import Backend, Evaluator, Tensors, Trainable, Trainer
 from .device_sharing import Turns
 from .loader import check_shared_memory, load
 from .options import evaluation_options
+from .overflow import DoesNotFit
 from .sdk import ipus_present, popdist_module, poptorch_module
 from .staged import Staged
 from .trainer import IpuTrainer
@@ -71,18 +73,30 @@ class IpuBackend(Backend):
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        poptorch = poptorch_module()
         try:
-            yield
-        except BaseException as error:
+            with self.explaining():
+                yield
+        except BaseException:
             # Destroying reads weights back, which one instance of several must not try alone.
             if self.ranks.size == 1:
-                with contextlib.suppress(poptorch.Error):
+                with contextlib.suppress(poptorch_module().Error):
                     self.turns.destroy()
-            if isinstance(error, poptorch.Error):
-                raise self._explained(str(error)) from error
             raise
         self.turns.destroy()
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except poptorch_module().Error as error:
+            raise self._explained(str(error)) from error
+
+    def _more_ipus(self) -> int:
+        """Twice as many in a replica, if the Pod has them and the model has blocks for them."""
+        plan, s = self.plan, self.plan.settings
+        most = min(s.pod or USUAL_POD, plan.spec.vit.depth)
+        is_dictated = self.ranks.size > 1 or popdist_module()
+        return 2 * plan.devices if 2 * plan.devices <= most and not is_dictated else 0
 
     def _explained(self, text: str) -> Failure:
         """PopTorch's errors differ only in their words."""
@@ -97,7 +111,9 @@ class IpuBackend(Backend):
             )
             if self.plan.settings.eval:
                 remedy = "Try a smaller --batch_size, more --ipus or --precision fp16."
-            return UserError(f"the model does not fit the IPUs. {remedy} PopTorch says: {text}")
+            error = DoesNotFit(f"the model does not fit the IPUs. {remedy} PopTorch says: {text}")
+            error.more_ipus = self._more_ipus()
+            return error
         return Failure(f"PopTorch failed: {text}")
 
     def _too_few_ipus(self, busy: bool) -> str:

@@ -123,7 +123,9 @@ def make_optimizer(groups: list[dict[str, Any]], plan: Plan) -> Any:
         options["max_grad_norm"] = s.clip_grad
     if s.precision == "fp16":
         options["loss_scaling"] = loss_scale(plan)
-        options["accum_type"] = torch.float32 if s.float32_accumulators else torch.float16
+        # With no accumulator, only a half type makes PopART widen a gradient before unscaling it.
+        is_wide = s.float32_accumulators and plan.batch.accumulation > 1
+        options["accum_type"] = torch.float32 if is_wide else torch.float16
     if s.opt == "lamb":
         options.setdefault("eps", 1e-6)  # The default of the LAMB that the CPU uses.
         options["max_weight_norm"] = 65500.0

@@ -16,6 +16,7 @@ from ....util.process.ranks import Ranks
 from ...models.program import Batch, Program
 from ...planning.plan import Plan
 from ..protocol import Backend, Evaluator, Tensors, Trainable, Trainer
+from . import apple
 from .compiling import compiler_settings, compiler_works, is_worth_compiling
 from .dali import DaliDecoder, check_dali
 from .evaluator import NativeEvaluator
@@ -100,7 +101,11 @@ class NativeBackend(Backend):
             return NativeTrainer(program, collater.layout, self.plan, self.runtime, mesh, compiled)
 
     def evaluator(self, program: Program) -> Evaluator:
-        return NativeEvaluator(program, self.plan.batch.micro, self.runtime)
+        rows, is_frozen = self.plan.batch.micro, self.plan.settings.eval
+        is_free = "device" not in self.plan.request.asked and self.precision == "fp32"
+        if is_frozen and is_free and not self.runtime.is_cuda and (gpu := apple.apple_gpu()):
+            return apple.AppleEvaluator(program, rows, self.runtime, gpu)
+        return NativeEvaluator(program, rows, self.runtime)
 
     def peak_memory_mb(self) -> float:
         if self.runtime.is_cuda:

@@ -117,7 +117,14 @@ def read(config: Mapping[str, Any], tensors: dict[str, Tensor], source: object) 
     if tag and network.pretrained_cfg.get("tag") == tag:  # A few tags change the network.
         name = f"{name}.{tag}"
     fields.update(timm_model=name, timm_args=json.dumps(arguments, sort_keys=True))
-    return Weights(ModelSpec.of("classifier", **fields), tensors)
+    weights = Weights(ModelSpec.of("classifier", **fields), tensors)
+    try:
+        return weights_file.checked(weights, source)
+    except UserError as error:
+        raise UserError(
+            f"{error} If its makers pass further arguments to timm.create_model, copy them into "
+            '"model_args" in a local copy of config.json.'
+        ) from error
 
 
 def _ends_in_a_projection(config: Mapping[str, Any]) -> bool:
@@ -135,6 +142,13 @@ def _as_our_vit(config: Mapping[str, Any], tensors: dict[str, Tensor], source: o
     network = create(config, source, depth=1)
     if type(network).__name__ != "VisionTransformer":
         conversion.refuse(source, f"timm's {type(network).__name__} architecture")
+    if network.embed_dim != fields["embed_dim"]:
+        raise UserError(
+            f"{source} has a width of {fields['embed_dim']}, but its config.json describes a "
+            f"{config['architecture']} of width {network.embed_dim}. Copy the arguments that its "
+            'makers pass to timm.create_model, such as embed_dim and num_heads, into "model_args" '
+            "in a local copy of config.json."
+        )
     block = network.blocks[0]
     activation, norm = type(block.mlp.act).__name__, type(block.norm1).__name__
     mlp, activations = (

@@ -28,6 +28,10 @@ _GELUS = {"gelu": "erf", "gelu_python": "erf"}
 _GELUS.update({f"gelu_{n}": "tanh" for n in ("pytorch_tanh", "python_tanh", "new", "fast")})
 _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _RELATIVES = {"deit": "a distillation token"}
+_TIMM_COPIES = {
+    "dinov3": "timm/vit_base_patch16_dinov3.lvd1689m",
+    "clip": "timm/vit_base_patch16_clip_224.openai",
+}
 _DINOV2 = {
     "dinov2": "bicubic",
     "dinov2_with_registers": "antialiased",
@@ -40,6 +44,11 @@ _MULTI_LABEL = "multi_label_classification"
 def check(config: Mapping[str, Any], source: object) -> None:
     """Refuse what the configuration gives away, before any weights are downloaded."""
     kind = config.get("model_type")
+    if copy := _TIMM_COPIES.get(str(kind).partition("_")[0]):
+        raise UserError(
+            f"{source} is a {kind} model in transformers' format, which ipumae does not read. Use "
+            f"timm's copy of it, such as {copy}."
+        )
     if kind not in ("vit", "vit_mae", "vit_msn", "beit", *_DINOV2, *_SIGLIP):
         conversion.refuse(source, _RELATIVES.get(str(kind), f"the model type {kind}"))
     if (activation := _of_vision(config).get("hidden_act", "gelu")) not in _GELUS:
@@ -67,7 +76,9 @@ def read(
     if (config.get("ipumae") or {}).get("grey_as_colour"):
         tensors[_FILTERS] = tensors[_FILTERS].sum(1, keepdim=True)
     fields = conversion.measure(tensors, source)
-    fields["input_size"] = conversion.pair(config.get("image_size", 224))
+    # transformers leaves out the pixels beyond the last whole patch, as SigLIP's 384 has.
+    sides, patch = conversion.pair(config.get("image_size", 224)), fields["patch_size"]
+    fields["input_size"] = tuple(side - side % patch for side in sides)
     fields["num_heads"] = config.get("num_attention_heads", 12)
     fields["gelu_type"] = _GELUS[config.get("hidden_act", "gelu")]
     fields["norm_eps"] = config.get("layer_norm_eps", 1e-12)

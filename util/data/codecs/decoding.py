@@ -16,6 +16,7 @@ from .fits import open_fits
 from .formats import START_BYTES, format_of, missing_library
 from .heif import open_avif, open_heif
 from .jpeg import open_jpeg
+from .kept_decodes import Identified, decoded_once
 from .other_codecs import open_hdr, open_jpeg_2000, open_jpeg_xl, open_jpeg_xr, open_qoi
 from .picture import BadImage, Encoded, Header, Payload, Picture, mode_of
 from .pillow import open_by_trial, open_with_pillow
@@ -87,7 +88,8 @@ class OpenImage:
         header = self._picture.header
         if self._picture.orientation > 4:
             header = dataclasses.replace(header, height=header.width, width=header.height)
-        self.header = header
+        self.header, self._pages_as_bands = header, pages_as_bands
+        self._digest = payload.digest if isinstance(payload, Identified) else None
 
     def count_pages(self) -> int:
         try:
@@ -101,6 +103,13 @@ class OpenImage:
         A JPEG's sides are divided by `shrink`, rounding up. If only the first `rows` full-size
         rows are asked for, later ones may be absent.
         """
+        decode = partial(self._decoded, shrink, rows, keep_alpha)
+        if self._digest is None:
+            return decode()
+        way = (shrink, rows, keep_alpha and self.header.alpha, self._pages_as_bands)
+        return decoded_once(self._digest, way, decode)
+
+    def _decoded(self, shrink: int, rows: int, keep_alpha: bool) -> np.ndarray:
         stored, orientation = self._picture.header, self._picture.orientation
         try:
             pixels = self._picture.load(shrink, rows if rows and orientation < 3 else stored.height)

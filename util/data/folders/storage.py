@@ -204,6 +204,8 @@ def _last_change(path: str) -> tuple[str, float]:
 class FileSamples(StoredSamples):
     """A file for each image."""
 
+    reads_in_threads = True
+
     _grace_s = GRACE_S
 
     def file_of(self, index: int) -> str:

@@ -61,6 +61,8 @@ class Reader:
     fast_decode: bool = True
     #: Whether `evaluation` gives an 8-bit file the rounding of uint8 pixels, even as float32.
     own_depth: bool = False
+    #: The fewest pixels that a JPEG is decoded with, so that other readers can share its decode.
+    least_decoded: int = 0
 
     @classmethod
     def of(cls, spec: Preprocessing, s: Settings) -> Reader:
@@ -133,7 +135,8 @@ class Reader:
         # Averaging in the decoder would blend a no-data value into its neighbours.
         if self.fast_decode and image.header.format == "JPEG" and self.spec.nodata is None:
             for shrink in _SHRINKS:
-                if box.height >= shrink * size[0] and box.width >= shrink * size[1]:
+                covers = box.height >= shrink * size[0] and box.width >= shrink * size[1]
+                if covers and box.height * box.width >= shrink**2 * self.least_decoded:
                     return shrink
         return 1
 

@@ -293,6 +293,10 @@ class Session:
                 postponed = count
         pieces = flat.split([weight.numel() for weight in weights.values()])
         gradients = {name: piece.view_as(weights[name]) for name, piece in zip(weights, pieces)}
+        # With no accumulator, PopART widens a half gradient only if the accumulator's type is half.
+        if options["gradient_accumulation"] == 1 and not self._updater.described.get("accumType"):
+            for name, gradient in gradients.items():
+                gradient.copy_(gradient.to(self._host_weights[name].dtype))
         self._updater.apply(weights, gradients, self._state, postponed)
         for name, weight in weights.items():
             weight.grad = None

@@ -33,7 +33,8 @@ from benchmarks.few_labels_data import (
 from ipumae import api
 from ipumae.core.evaluation import scorer
 from ipumae.core.features.evidence import Evidence
-from ipumae.core.fit import policy
+from ipumae.core.features.sources import part_weights
+from ipumae.core.fit import policy, probing
 from ipumae.util.io.files import write_json
 from ipumae.util.io.run_folder import read_document
 from ipumae.util.tracking.log import quietly
@@ -77,6 +78,7 @@ def fitted(output: Path, **keywords: Any) -> dict[str, Any]:
 def cell(args: argparse.Namespace, name: str, count: int, seed: int) -> dict[str, Any]:
     """Each method's test score, and what `fit` claimed."""
     kind = "-uneven" * args.uneven + "-tuning" * args.tuning + "-unasked" * args.unasked
+    kind += "-no-oddest" * args.no_oddest
     folder = Path(args.output, f"{Path(name).name}{kind}", f"labels-{count}-draw-{seed}")
     found, is_number = read_document(folder / "cell.json"), name in REGRESSIONS
     if found.keys() >= set(args.methods):
@@ -151,10 +153,13 @@ def main() -> None:
     parser.add_argument("--unasked", action="store_true", help="leave --best_metric out")
     parser.add_argument("--tuning", action="store_true", help="score on held-out training images")
     parser.add_argument("--heads_only", action="store_true", help="let fit train no network")
+    parser.add_argument("--no_oddest", action="store_true", help="hide that view from the heads")
     parser.add_argument("--output", default="runs/few_labels")
     args = parser.parse_args()
     if args.heads_only:
         mock.patch.object(policy, "train").start()
+    if args.no_oddest:
+        mock.patch.object(probing, "part_weights", lambda spec: part_weights(spec)[:2]).start()
     cells = {
         (name, count): [cell(args, name, count, seed) for seed in args.draws]
         for name, count in itertools.product(args.sets, args.labels)

@@ -125,6 +125,7 @@ def next_batches(images: int, folder: Path) -> None:
     source, pile = Source(first_start(None, facts), request, facts), session.pile
     truths = rng.integers(len(classes), size=images)
     with source.devices.leading():
+        source.settle(pile.samples)
         source.look_at(pile.samples.subset(np.arange(1)))
         store = source.devices.model.extractor.store
     centres = 0.1 * rng.standard_normal((len(classes), store.width), np.float32)

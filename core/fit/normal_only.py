@@ -14,6 +14,7 @@ from ...util.config.fitting import FitSettings
 from ...util.config.keywords import command_line
 from ...util.config.request import Request
 from ...util.config.spec import BANK_SHELVES, ODDNESS_VALUES, ModelSpec
+from ...util.data.batches.batch_fields import are_known
 from ...util.data.choices import Choices
 from ...util.data.dataset import DataSet
 from ...util.data.digests import Unchanged
@@ -188,7 +189,7 @@ def _listed(path: str, request: Request) -> tuple[Samples, tuple[str, ...]]:
             f"--normal_only would learn {some(map(repr, others))} as good too. Give only the good "
             "images, pass those labels to --ignore_labels, or leave --normal_only out."
         )
-    return data.train, names
+    return data.train.subset(are_known(np.asarray(data.train.labels))), names
 
 
 def _source(own: FitSettings, devices: Devices, facts: DataFacts) -> tuple[Weights, str]:

@@ -9,6 +9,7 @@ from typing import Iterable
 
 import numpy as np
 
+from ...util.data.codecs.kept_decodes import keeping_decodes
 from ...util.data.codecs.picture import BadImage
 from ...util.data.folders.storage import FileSamples, file_size
 from ...util.data.images.reader import Reader
@@ -59,7 +60,7 @@ class Pile:
         """Every image's features, a part at a time."""
         self.start = np.zeros((len(self), len(source.classes)), np.float32)
         self.start_classes = source.classes
-        with source.devices.leading():
+        with source.devices.leading(), keeping_decodes():  # Those of the bank's images.
             source.settle(self.samples)
             embedder, size = Embedder(len(self), source.part_weights), _LEAST_PART
             while (done := embedder.count) < len(self):

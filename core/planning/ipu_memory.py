@@ -15,6 +15,8 @@ from .stages import Stage, dealt, depths, forward_stages
 IPU_MB = 900
 #: The compiler needs room that no estimate shows, since its tiles do not fill evenly.
 PLANNED_SHARE = 0.75
+#: Of a block's activations, the share that has gradients at one time.
+_GRADIENTS = 0.5
 _CODE_MB = 100  # An allowance for vertex and exchange code.
 
 
@@ -71,10 +73,10 @@ def estimate(
         guests = [cost for device, share in zip(devices, lodged) if device == ipu for cost in share]
         parameters += sum(cost.parameters for cost in guests)
         stashed += size * max((cost.internals for cost in guests), default=0)
-        # A pipeline recomputes one block at a time, with its gradients; one IPU keeps them all.
-        live = size * (max(internals) + (max(internals) if count > 1 else sum(internals)))
-        if s.eval:  # Nothing is kept for a backward pass.
-            trained, stashed, live = 0, 0, size * max(internals)
+        # A pipeline recomputes one block at a time; one IPU keeps them all.
+        live = size * (_GRADIENTS * max(internals) + (max if count > 1 else sum)(internals))
+        if s.eval or needs_of(s).is_probe:  # Nothing is kept for a backward pass through blocks.
+            trained, stashed, live = 0 if s.eval else trained, 0, size * max(internals)
         share = s.memory_proportion[ipu % len(s.memory_proportion)]
         found.append(
             IpuMemory(

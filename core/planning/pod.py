@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import replace
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 from ...util.config.batch import (
     BatchPlan,
@@ -29,22 +29,49 @@ _MOST_IPUS_OF_A_PROCESS = 64
 _DEFAULT_MICRO_BATCH = 4
 
 
+class Layout(NamedTuple):
+    stages: tuple[Stage, ...]
+    batch: BatchPlan
+    least_accumulation: int
+
+
 def plan(
     request: Request, spec: ModelSpec, images: int | None, ranks: int, teacher: ModelSpec | None
-) -> tuple[tuple[Stage, ...], BatchPlan, int]:
-    """The stages, the batch and the least accumulation.
+) -> Layout:
+    """With the largest micro-batch that leaves each IPU room to spare, or else the smallest."""
+    s = request.settings
+    smallest = least_micro_batch(s, images)
+    micro = max(smallest, default_micro_batch(images, _DEFAULT_MICRO_BATCH))
+    smallest = max(smallest, 2) if needs_of(s).contrasts_rows else smallest
+    is_free = not (s.batch_size or s.gradient_accumulation_count or s.eval)
+    while True:
+        stages, batch, _ = found = _with_micro_batch(request, spec, images, ranks, teacher, micro)
+        memories = ipu_memory.estimate(spec, stages, s, batch.micro, batch.local_replicas, teacher)
+        is_too_full = ipu_memory.overflow_mb(memories, ipu_memory.PLANNED_SHARE)
+        is_too_wide = len(memories) > (s.pod or USUAL_POD)
+        if not (is_free and (is_too_full or is_too_wide)) or micro // 2 < smallest:
+            return found
+        micro //= 2
 
-    The global batch is the one that a CPU would have. The most replicas that can share it get
+
+def _with_micro_batch(
+    request: Request,
+    spec: ModelSpec,
+    images: int | None,
+    ranks: int,
+    teacher: ModelSpec | None,
+    micro: int,
+) -> Layout:
+    """The global batch is the one that a CPU would have. The most replicas that can share it get
     the fewest IPUs that hold the model.
     """
     s = request.settings
     smallest = least_micro_batch(s, images)
-    micro = max(smallest, default_micro_batch(images, _DEFAULT_MICRO_BATCH))
 
-    def laid_out(s: Settings) -> tuple[tuple[Stage, ...], BatchPlan, int]:
+    def laid_out(s: Settings) -> Layout:
         stages = _stages(s, spec, (smallest, s.batch_size or micro), ranks, teacher)
         least = 2 * forward_stages(stages) - 1
-        return stages, plan_batch(s, True, ranks, micro, least), least
+        return Layout(stages, plan_batch(s, True, ranks, micro, least), least)
 
     is_per_replica = not s.global_batch_size and (s.batch_size or s.gradient_accumulation_count)
     if (s.replica and "replica" in request.asked) or is_per_replica:
@@ -57,7 +84,7 @@ def plan(
                 stages, batch, least = laid_out(replace(shared, replica=replicas))
                 fits = (1 + max(stage.device for stage in stages)) * replicas <= ipus
                 if fits and (s.batch_size or batch.micro >= smallest):
-                    return stages, batch, least
+                    return Layout(stages, batch, least)
     # The batch grows only if poprun's replicas, or a single pipeline, cannot do with less.
     replicas = s.replica or ranks
     usual = with_default_global_batch(s, images, replicas, 1)
@@ -66,7 +93,7 @@ def plan(
     if usual is s or (usual.global_batch_size or 0) >= replicas * least * smallest:
         return laid_out(usual)
     grown = with_default_global_batch(s, images, replicas, least)
-    return stages, plan_batch(grown, True, ranks, micro, least), least
+    return Layout(stages, plan_batch(grown, True, ranks, micro, least), least)
 
 
 def _stages(
@@ -91,8 +118,12 @@ def _stages(
             ipu_memory.estimate(spec, stages, s, rows, local_replicas, teacher), share
         )
 
+    def crowding(stages: Sequence[Stage]) -> float:
+        """To overflow an IPU is far worse than to leave it little room."""
+        return overflow(stages) + 100 * overflow(stages, 1.0)
+
     for ipus in [s.ipus] if s.ipus else [n for n in _IPU_COUNTS if n <= depths(costs)[0]]:
-        stages = stages_of(costs, balanced(costs, ipus, most_stages, overflow), ipus)
+        stages = stages_of(costs, balanced(costs, ipus, most_stages, crowding), ipus)
         is_the_whole_pod = 2 * ipus > (s.pod or USUAL_POD)
         if not overflow(stages) or (is_the_whole_pod and ranks == 1 and not overflow(stages, 1.0)):
             break

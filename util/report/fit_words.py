@@ -65,6 +65,7 @@ def how_good(summary: Summary) -> list[str]:
             f"With one answer for each group, as `predict --per` gives, the accuracy on "
             f"{groups['groups']:,} groups is {rate(groups, 'accuracy')}."
         )
+    found += filter(None, [cascade(summary)])
     for split in ("validation", "test"):
         if test := summary.get(split):
             shown = score_within(metric, test["score"], test["interval"])
@@ -280,6 +281,21 @@ def method(summary: Summary) -> str:
         pool = f", and from {counts['unlabelled']:,} unlabelled ones" * bool(counts["unlabelled"])
         text += f" The model in this folder learnt from {share} labelled images{pool}."
     return text
+
+
+def cascade(summary: Summary) -> str:
+    found = summary.get("cascade")
+    if not found:
+        return ""
+    text = (
+        f"With `predict --cascade`, the {found['to_the_teacher']:g}% of images that the student is "
+        f"least sure of go to its teacher. That takes about {found['milliseconds']:.3g} ms an "
+        f"image, which is {found['speed_up']:.1f} times the teacher's speed."
+    )
+    if found["score"] is None:
+        return text
+    score = formats.score_within(summary["metric"], found["score"], found["interval"])
+    return f"{text} It scores {score}, on {found['images']:,} held-out images."
 
 
 def why_it_differs(summary: Summary) -> str:

@@ -20,6 +20,13 @@ def test_the_map_peaks_on_the_mark_that_decides(name):
     assert peaks_on(maps[labels > 0], places[labels > 0, 0]) >= 0.9
 
 
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_mark_is_no_evidence_for_the_class_that_lacks_it(name):
+    pixels, places, labels = marked(32, "one", seed=1000)
+    maps = heatmaps(trained(name, "one"), pixels[labels > 0], 0 * labels[labels > 0])
+    assert peaks_on(maps, places[labels > 0, 0]) <= 0.2
+
+
 @pytest.mark.parametrize("name", ["cls", "cnn"])
 def test_with_several_labels_each_has_its_own_map(name):
     network = trained(name, "several")

@@ -1,6 +1,7 @@
 """The feature store: its keys, its size limit, and passes that are cut short."""
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,8 +33,8 @@ def test_the_least_recently_used_go_first_across_sources(tmp_path, monkeypatch):
     first, second, row = Store("a", 10_000), Store("b", 10_000), np.ones((1, 10_000), np.float16)
     for n, store in enumerate((first, second, first), 1):
         store.write(keys(n), n * row, 0.5)
-    for path in tmp_path.rglob("*.npz"):
-        os.utime(path, (1, 1 + int(np.load(path)["digests"][0])))
+    for path in tmp_path.rglob("*.features"):
+        os.utime(path, (1, 1 + int(np.fromfile(path, first.record)["digest"][0])))
     assert first.read(keys(1, 2)).found.tolist() == [True, False]
     first.write(keys(4), 4 * row, 0.5)
     assert first.read(keys(4, 1, 3, 1)).values[:, 0].tolist() == [4, 1, 3, 1]
@@ -41,6 +42,41 @@ def test_the_least_recently_used_go_first_across_sources(tmp_path, monkeypatch):
     monkeypatch.setenv(LIMIT_VARIABLE, "lots")
     with pytest.raises(UserError, match="number of gigabytes"):
         Store("a", 1)
+
+
+def test_a_file_with_any_flipped_bit_is_dropped_and_the_others_stay(tmp_path):
+    rows = np.arange(6, dtype=np.float16).reshape(3, 2)
+    Store("a", 2).write(keys(3), rows[2:], 0.5)
+    other = set(tmp_path.rglob("*.features"))
+    for byte in range(2 * Store("a", 2).record.itemsize):
+        Store("a", 2).write(keys(1, 2), rows[:2], 0.5)
+        (path,) = set(tmp_path.rglob("*.features")) - other
+        content = bytearray(path.read_bytes())
+        content[byte] ^= 4
+        path.write_bytes(content)
+        read = Store("a", 2).read(keys(1, 2, 3))
+        assert read.found[2] and not read.found.all()
+        assert (read.values[read.found] == rows[read.found]).all()
+
+
+def test_a_read_opens_only_the_files_that_it_needs(monkeypatch):
+    for n in range(1, 41):
+        Store("a", 2).write(keys(n), np.full((1, 2), n, np.float16), 0.5)
+    assert len(Store("a", 2)) == 40
+    opened, open_file = [], Path.open
+    monkeypatch.setattr(Path, "open", lambda x, *y, **z: opened.append(x) or open_file(x, *y, **z))
+    monkeypatch.setattr(np, "memmap", None)
+    assert Store("a", 2).read(keys(7, 99)).values[:, 0].tolist() == [7, 0]
+    assert [x.suffix for x in opened if x.name != "index"] == [".features"]
+
+
+def test_an_image_that_changes_meanwhile_is_not_stored_under_its_old_digest():
+    weights = small(classes=())
+    samples = ArraySamples(images_for(weights.spec, 4).numpy())
+    before, source = digests(samples), extractor(weights)
+    samples.images[1] = 0
+    assert source(samples, before).found.tolist() == [True, False, True, True]
+    assert source.store.has(before).tolist() == [True, False, True, True]
 
 
 def extractor(weights, **flags):

@@ -31,7 +31,7 @@ from ipumae import api
 from ipumae.core.fit import policy, starts
 from ipumae.core.fit.student import Student
 from ipumae.core.weights import load_weights
-from ipumae.util.report import fit_words
+from ipumae.util.report import checkup_words, fit_words
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -168,7 +168,11 @@ def test_evaluate_counts_a_new_class_as_mistakes(line, tmp_path):
     right = 100 * np.mean([f"/{x['label']}/" in x["path"] for x in rows])
     assert found["ok_accuracy"] == pytest.approx(right)
     page = (tmp_path / "data/e/report.html").read_text()
-    assert "It caught 70 as" in page and "is clearly worse than" in page and "Claimed" in page
+    assert "It caught 70 as" in page and "Claimed" in page
+    sure = {**found["claimed"], "score": 90, "interval": [80, 95]}
+    assert "is clearly worse than" in checkup_words.findings({**found, "claimed": sure})[0]
+    unsure = {**sure, "interval": [50, 99]}
+    assert "is not clearly worse" in checkup_words.findings({**found, "claimed": unsure})[0]
     assert not any(words in page for words in ("fine-tuning", "Curves", "<stain>"))
 
 

@@ -253,7 +253,7 @@ def test_each_flag_reaches_the_model_or_its_runs(flags, tmp_path):
 def test_no_flag_is_left_untried():
     elsewhere = "data_path output unlabelled time_limit weights epochs device precision half"
     elsewhere += " ipus replica ipu_model cache_dir pod compile_only student target_accuracy"
-    elsewhere += " catch false_alarms"
+    elsewhere += " catch false_alarms normal_only"
     tried = {word[2:] for text in (*FLAGS, TABLE) for word in text.split()} | set(elsewhere.split())
     assert {field.name for field in fit_fields()} <= tried
 

@@ -52,7 +52,7 @@ def test_more_labels_read_no_image_twice_and_the_earlier_model_stays_meanwhile(
     run, flags = tmp_path / "run", ("--weights", dinov2, "--unlabelled", tmp_path / "pool")
     fit(data, run, *flags)
     before = model_of(run)
-    assert sum(computed) == 2 * 48  # By the start, and by the random features.
+    assert sum(computed) == 2 * 48 + 32  # By the start, by the random features, and for a bank.
     for path in tmp_path.glob("pool/*/00[01].png"):
         shutil.copy(path, data / path.parent.name / f"new-{path.name}")
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):

@@ -87,7 +87,8 @@ def test_only_images_that_a_start_never_learnt_score_it(tmp_path, capsys):
     (data / "a").rename(data / "renamed")
     found = fit(data, tmp_path / "run", "--weights", moved)
     assert (
-        found["leaderboard"][0]["images"] == 10 and "learnt from 30 of the 40" in found["notes"][0]
+        board(found)["moved-safetensors-probe"]["images"] == 10
+        and "learnt from 30 of the 40" in found["notes"][0]
     )
 
     command = fitting(data, tmp_path / "again", "--weights", tmp_path / "run")

@@ -53,6 +53,9 @@ class Fake:
         result.seconds_an_image = pace
         return result
 
+    def bank_tokens(self, weights, samples):
+        return np.full((len(samples), 1), np.nan)  # So there is no bank.
+
     def timing(self, task, flags):
         return {"epoch": self.epoch, "image": 1e-4, "scoring": 1e-4, "fixed": 1.0, "updates": 20}
 

@@ -78,10 +78,10 @@ def test_the_planned_recipes_fit_with_four_instances_too(dry_run, monkeypatch, r
 
 def test_the_estimate_can_say_no_and_the_planner_then_takes_more_ipus(dry_run, capsys):
     flags = "--device ipu --half --model mae_vit_large_patch16"
-    assert dry_run("pretrain", f"{flags} --ipus 2")["ipus"][0]["total_mb"] > 900
+    assert max(x["total_mb"] for x in dry_run("pretrain", f"{flags} --ipus 2")["ipus"]) > 900
     assert "does not fit" in capsys.readouterr().err
     ipus = dry_run("pretrain", flags)["ipus"]
-    assert len(ipus) == 8 and all(ipu["total_mb"] <= 900 for ipu in ipus)
+    assert len(ipus) > 4 and all(ipu["total_mb"] <= 0.75 * 900 for ipu in ipus)
 
 
 @pytest.mark.parametrize("kind", ["mae", "classifier"])

@@ -48,7 +48,9 @@ def test_the_whole_pod_trains_at_the_cpus_batch_and_rate(task, start, flags, pod
     plan = planned(task, f"{flags} --pod {pod}", "ipu", 50_000, start)
     cpu = planned(task, flags, "cpu", 50_000, start)
     assert (plan.batch.total, plan.settings.lr) == (64, cpu.settings.lr)
-    assert plan.devices * plan.batch.replicas == pod and fullest(plan) <= ipu_memory.IPU_MB
+    # In float32 a replica takes two IPUs, and 64 images are too few for 32 such pipelines.
+    used = pod // 2 if (pod, flags) == (64, "") else pod
+    assert plan.devices * plan.batch.replicas == used and fullest(plan) <= 0.75 * ipu_memory.IPU_MB
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -64,7 +66,8 @@ def test_any_run_gets_a_plan_that_poptorch_takes(seed):
     cpu, batch = planned(task, flags, "cpu", images, start), plan.batch
 
     least = 2 * forward_stages(plan.stages) - 1
-    assert batch.accumulation >= least and fullest(plan) <= ipu_memory.IPU_MB
+    most = 1 if pod == 4 and not half else 0.8  # Four IPUs barely hold a ViT-B in float32.
+    assert batch.accumulation >= least and fullest(plan) <= most * ipu_memory.IPU_MB
     assert plan.reserved_ipus == plan.devices * batch.replicas
     assert plan.reserved_ipus <= pod or batch.replicas == 1
     if cpu.batch.total >= least * batch.micro:

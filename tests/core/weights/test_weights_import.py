@@ -30,7 +30,7 @@ from support.weights import (
     transformers_model,
 )
 
-from ipumae.core.weights import load, load_weights
+from ipumae.core.weights import export_weights, load, load_weights
 from ipumae.core.weights.weights_file import encoder_of
 from ipumae.util.errors import UserError
 
@@ -185,6 +185,8 @@ def test_a_transformers_encoder(tmp_path, caplog, name):
         ({"hidden_act": "relu"}, "activation relu"),
         ({"model_type": "deit"}, "distillation token"),
         ({"model_type": "bert"}, "model type bert"),
+        ({"model_type": "dinov3_vit"}, "timm/vit_base_patch16_dinov3"),
+        ({"model_type": "clip"}, "timm/vit_base_patch16_clip"),
         ({"image_size": 32}, "pos_embed has shape"),
         ({"num_attention_heads": "many"}, "inconsistent"),
     ],
@@ -276,3 +278,27 @@ def test_a_swin_with_an_older_timms_buffers_loads(tmp_path):
     loaded = load_weights(str(tmp_path))
     images = images_for(loaded.spec)
     close(logits(loaded, images), model(pixel_values(images, loaded.spec)))
+
+
+def test_a_size_that_is_no_multiple_of_the_patch_is_floored_as_transformers_does(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = transformers.SiglipVisionConfig(
+        **sizes, num_attention_heads=4, image_size=18, patch_size=4
+    )
+    model = shaken(transformers.SiglipVisionModel(config))
+    model.save_pretrained(tmp_path)
+    weights = load_weights(str(tmp_path))
+    images = images_for(weights.spec)
+    padded = torch.nn.functional.pad(pixel_values(images, weights.spec), (0, 2, 0, 2))
+    with torch.no_grad():
+        close(features(weights, images, None), model(padded).pooler_output)
+
+
+def test_a_timm_configuration_of_another_width_is_refused(tmp_path):
+    export_weights(small(global_pool=False), "timm", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["model_args"].update(embed_dim=48, num_heads=2)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=r"has a width of 32.* of width 48.*model_args"):
+        load_weights(str(tmp_path))

@@ -100,12 +100,23 @@ def test_a_mistyped_path_never_asks_the_hub(tmp_path, monkeypatch, typo):
 def test_a_silent_hub_is_given_up_on(monkeypatch):
     done = threading.Event()
     monkeypatch.setattr(remote, "HUB_PATIENCE_S", 0.01)
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *_, **__: done.wait())
+    monkeypatch.setattr(remote, "_silent_until", {})
+    asking = mock.Mock(side_effect=lambda *_, **__: done.wait())
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", asking)
     try:
-        with pytest.raises(UserError, match=r"not a file or folder here.*no answer"):
-            load_weights("nobody/nothing")
+        for _ in range(3):
+            with pytest.raises(UserError, match=r"not a file or folder here.*no answer"):
+                load_weights("nobody/nothing")
     finally:
         done.set()
+    assert asking.call_count <= 1
+
+
+def test_a_repository_with_no_configuration_is_not_called_a_misspelling(monkeypatch):
+    absent = type("RemoteEntryNotFoundError", (Exception,), {})
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", mock.Mock(side_effect=absent))
+    with pytest.raises(UserError, match=r"is on the Hugging Face hub, but has no config\.json"):
+        load_weights("nobody/checkpoints")
 
 
 def test_only_a_404_or_the_record_of_one_means_that_a_file_is_absent(tmp_path, monkeypatch, caplog):

@@ -35,7 +35,7 @@ _kept: list[_Kept] = []
 
 @contextlib.contextmanager
 def keeping_decodes() -> Iterator[None]:
-    """The first images that fit are kept. Forked workers read those, and add none."""
+    """The innermost block keeps the first images that fit. Forked workers add none."""
     _kept.append(kept := _Kept())
     try:
         yield
@@ -57,11 +57,12 @@ def is_kept(digest: int) -> bool:
 
 def decoded_once(digest: int, way: Hashable, decode: Callable[[], np.ndarray]) -> np.ndarray:
     """`way` is all else that the pixels depend on. They must not be changed."""
-    for kept in _kept[-1:]:
+    for kept in _kept:
         if (pixels := kept.pixels.get(digest, {}).get(way)) is not None:
             return pixels
+    pixels = decode()
+    for kept in _kept[-1:]:
         if kept.owner == os.getpid() and kept.bytes < _MOST_BYTES:
-            pixels = kept.pixels.setdefault(digest, {})[way] = decode()
+            kept.pixels.setdefault(digest, {})[way] = pixels
             kept.bytes += pixels.nbytes
-            return pixels
-    return decode()
+    return pixels

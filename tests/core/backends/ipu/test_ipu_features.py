@@ -101,6 +101,31 @@ def test_fit_compiles_one_pipelined_program_for_a_start(
     )
 
 
+@pytest.mark.parametrize("command", ["fit", "finetune"])
+def test_a_plan_that_does_not_fit_is_tried_on_twice_the_ipus(
+    command, data, dinov2, tmp_path, poptorch, compiled, monkeypatch, capsys
+):
+    def compile(self, *arguments, real=poptorch.PoplarExecutor.compile):
+        if len(self.model.stages) < 2:
+            raise poptorch.Error("'graph_memory_allocation_error': Out of memory on tile 0")
+        return real(self, *arguments)
+
+    monkeypatch.setattr(poptorch.PoplarExecutor, "compile", compile)
+    monkeypatch.setattr(policy, "train", lambda *_: None)
+    monkeypatch.setattr(policy, "random_features", lambda *_: None)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "store"))
+    if command == "fit":
+        fit(data, tmp_path / "run", "--weights", dinov2, "--device", "ipu", "--num_workers", 0)
+    else:
+        flags = f"--finetune {dinov2} --data_path {data} --device ipu --pod 2 --max_steps 1"
+        assert (
+            ipumae("finetune", *flags.split(), "--num_workers", 0, "--output", tmp_path / "run")
+            == 0
+        )
+    assert (tmp_path / "run/model.safetensors").exists()
+    assert capsys.readouterr().err.count("so 2 IPUs a replica are tried") == 1
+
+
 @pytest.mark.slow
 def test_fit_hands_one_ipu_from_run_to_run(dinov2, tmp_path, compiled, monkeypatch):
     monkeypatch.setenv("POPTORCH_DOUBLE_IPUS", "1")

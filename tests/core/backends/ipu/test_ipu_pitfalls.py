@@ -70,7 +70,7 @@ def test_the_loss_scale_grows_with_the_pixels_that_a_loss_averages(
 
 @pytest.mark.parametrize("opt", ["adamw", "sgd --lr 0.1"])
 def test_another_loss_scale_or_accumulator_keeps_the_moments(data, tmp_path, compiled, opt):
-    flags = f"{HALF} --opt {opt} --warmup_steps 0"
+    flags = f"{HALF} --opt {opt} --warmup_steps 0 --gradient_accumulation_count 2"
     straight = run("pretrain", data, tmp_path / "straight", f"{flags} --max_steps 4")
     run("pretrain", data, tmp_path / "moved", f"{flags} --max_steps 2 --loss_scale 64")
     assert compiled[-1].optimizer["accumType"]  # It is fp16.
@@ -79,6 +79,14 @@ def test_another_loss_scale_or_accumulator_keeps_the_moments(data, tmp_path, com
     )
     assert not compiled[-1].optimizer["accumType"]
     torch.testing.assert_close(tensors(moved), tensors(straight), atol=1e-6, rtol=0)
+
+
+def test_with_no_accumulation_no_gradient_is_unscaled_in_half(data, tmp_path, compiled):
+    flags = f"{HALF} --max_steps 2 --warmup_steps 0 --opt_eps 1e-12"
+    half = run("pretrain", data, tmp_path / "half", flags)
+    wide = run("pretrain", data, tmp_path / "wide", f"{flags} --float32_accumulators")
+    assert compiled[-1].options["gradient_accumulation"] == 1
+    torch.testing.assert_close(tensors(wide), tensors(half), atol=0, rtol=0)
 
 
 def test_a_loss_spike_in_fp16_is_blamed_on_the_loss_scale(data, tmp_path, monkeypatch, capsys):

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, cast
 from unittest import mock
 
 import numpy as np
@@ -64,11 +64,14 @@ def precision(args: argparse.Namespace) -> None:
     """A fit's limits come from its stored features, which have 16 bits where that is faster."""
     for name in args.sets:
         folder, pool, _ = quick_fit(args, name, 0)
-        stored, exact = (
-            api.load(folder / "teacher.safetensors", precision=asked).predict(pool.files[:200])
-            for asked in ("auto", "fp32")
+        stored, exact = cast(
+            Any,
+            (
+                api.load(folder / "teacher.safetensors", precision=asked).predict(pool.files[:200])
+                for asked in ("auto", "fp32")
+            ),
         )
-        is_other = np.array(stored.labels) != exact.labels  # type: ignore[union-attr]
+        is_other = np.array(stored.labels) != np.array(exact.labels)
         statuses = np.array([stored.status, exact.status])
         print(
             f"{name}: of {len(is_other)} images, float32 changes {is_other.sum()} labels, "
@@ -86,12 +89,9 @@ def speed(args: argparse.Namespace) -> None:
         new = seconds_of(lambda: teacher.predict(pool.files))
         alone = seconds_of(lambda: student.predict(pool.files))
         both = seconds_of(lambda: student.predict(pool.files, cascade=True))
-    rates = (len(pool.files) / x for x in (new, stored, alone, both))
-    print(
-        "Images a second: {:.1f} new, {:.0f} stored, {:.1f} by the student, {:.1f} by the cascade.".format(
-            *rates
-        )
-    )
+    times = {"new": new, "stored": stored, "by the student": alone, "by the cascade": both}
+    for name, seconds in times.items():
+        print(f"{len(pool.files) / seconds:.1f} images a second, {name}.")
 
 
 def full_store(_: argparse.Namespace) -> None:

@@ -61,9 +61,11 @@ def test_an_installed_copy_runs_beside_a_users_own_util_package(checkout, tmp_pa
     for command in (
         "fit --data_path labels.csv --unlabelled photos --weights none --time_limit 0.01s",
         "predict --weights runs/fit --data_path photos --output predictions.csv",
+        "count --weights runs/fit --data_path photos --labels labels.csv",
     ):
         call(*installed, *command.split(), cwd=work, env=env)
     assert sum(x["label"] == truth(x["path"]) for x in rows_of(work / "predictions.csv")) > 20
+    assert sum(int(x["predicted"]) for x in rows_of(work / "runs/count/counts.csv")) == 24
     assert "How good is it?" in (work / "runs/fit/report.html").read_text()
 
 

@@ -90,7 +90,9 @@ def main(argv: list[str]) -> int:
     output = Path(s.output).expanduser()
     views = dict(zip(s.labels or (), itertools.cycle(s.views or ())))
     comparison = Comparison(output, tuple(shared), tuple(dict.fromkeys(s.seeds)), views)
-    starts = starts_for(s.weights, request, s.rates, s.scratch_rates or s.rates)
+    starts = starts_for(
+        s.weights, request, s.rates, s.scratch_rates or s.rates, Path(s.output).expanduser()
+    )
     with quietly():
         images = len(open_splits(request).data.train)
     if s.labels and max(s.labels) > images:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from typing import Sequence
@@ -18,6 +19,8 @@ _CORRELATION_AT_A_GAP, _GAP = 0.8, 0.5
 #: Frames that drift leave no gap. They correlate this well, at this share of the usual distance.
 _CORRELATION, _NEAR = 0.95, 0.15
 _DISTANCES_HELD, _LEAST_NEIGHBOURS, _REFERENCES = 1 << 22, 64, 256
+#: A turned copy correlates this well, at this share of the nearest upright image's distance.
+_TURNED_CORRELATION, _TURNED_GAP, _TURNED_SIDE = 0.98, 0.25, 16
 _MANY, _DIMENSIONS = 4000, 512
 #: Roboflow names each variant of `img5.jpg` so.
 _VARIANT = re.compile(r"(.+_[a-z]{3,4})\.rf\.\w+\.\w+", re.IGNORECASE)
@@ -35,6 +38,37 @@ def joined(*groupings: np.ndarray) -> np.ndarray:
 def by_name(names: Sequence[str]) -> np.ndarray:
     found = (_VARIANT.fullmatch(os.path.basename(name)) for name in names)
     return np.array([match[1] if match else f"/{n}" for n, match in enumerate(found)])
+
+
+def copies_among(thumbnails: np.ndarray, channels: int, labels: np.ndarray) -> np.ndarray:
+    """Groups of near copies, turned or mirrored ones too, from flattened square thumbnails."""
+    groups = near_copies(thumbnails, labels)
+    side = math.isqrt(thumbnails.shape[1] // channels)
+    grey = thumbnails.reshape(-1, side, side, channels).mean(3, dtype=np.float32)
+    return joined(groups, _turned_copies(grey, groups, labels))
+
+
+def _turned_copies(grey: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Turned, a copy is far nearer than any other upright image is. A look-alike is not."""
+    count, side = grey.shape[:2]
+    if side % 2 == 0 and side > _TURNED_SIDE:
+        grey = grey.reshape(count, side // 2, 2, side // 2, 2).mean((2, 4))
+    grey = grey - grey.mean((1, 2), keepdims=True)
+    grey /= np.linalg.norm(grey, axis=(1, 2), keepdims=True).clip(1e-4)
+    forms = [np.rot90(x, n, (1, 2)) for x in (grey, grey[:, :, ::-1]) for n in range(4)]
+    upright, *turned = (x.reshape(count, -1) for x in forms)
+    pairs = []
+    for rows in np.array_split(np.arange(count), 1 + count**2 // _DISTANCES_HELD):
+        is_own = groups[rows, None] == groups
+        other = np.where(is_own, -1, upright[rows] @ upright.T).max(1, initial=-1)
+        least = np.maximum(_TURNED_CORRELATION, 1 - _TURNED_GAP**2 * (1 - other))
+        for form in turned:
+            first, second = np.nonzero(form[rows] @ upright.T > least[:, None])
+            pairs.append(np.c_[rows[first], second])
+    first, second = np.concatenate(pairs).T
+    labels = labels.reshape(count, -1)  # A mirror image with another label is another image.
+    is_alike = (labels[first] == labels[second]).all(1)
+    return _components(first[is_alike], second[is_alike], count)
 
 
 def near_copies(pixels: np.ndarray, labels: np.ndarray) -> np.ndarray:

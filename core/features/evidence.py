@@ -100,7 +100,7 @@ class Evidence:
     ) -> None:
         """Looking at the training images ends after `seconds`, and `least` of them."""
         self.data, self.note, self.metric, self.seed = data, note, metric, seed
-        self.catch = catch or {}
+        self.catch, self.channels = catch or {}, fed.in_chans
         self.splits, self.pixels, self.unreadable = dict(splits), {}, []
         for name, images in splits.items():
             small = thumbnails(images.samples, images.digests, fed, seconds, max(least, self.least))
@@ -158,7 +158,9 @@ class Evidence:
         """
         train, labels, count = self.train, self.train.labels, len(self.train)
         declared, certain = certain_groups([train])
-        groups = copies.joined(certain, copies.near_copies(self.pixels["train"], labels))
+        groups = copies.joined(
+            certain, copies.copies_among(self.pixels["train"], self.channels, labels)
+        )
         joins_alike = kind_of(labels).can_be_judged(labels, groups)
         if not joins_alike:
             groups = certain
@@ -190,7 +192,9 @@ class Evidence:
         together = certain_groups(parts)[1]
         if joins_alike:
             pixels = np.concatenate([self.pixels["train"], self.pixels[name]])
-            alike = copies.near_copies(pixels, np.concatenate([x.labels for x in parts]))
+            alike = copies.copies_among(
+                pixels, self.channels, np.concatenate([x.labels for x in parts])
+            )
             together = copies.joined(together, alike)
         numbers = count + np.arange(len(together))
         numbers[together[:count]] = train_groups

@@ -20,8 +20,6 @@ from .folder import MODEL, Folder
 from .leaderboard import CLEARLY
 from .search import Search
 
-#: The most of the time limit for features that the store lacks.
-_TIME_SHARE = 0.02
 #: A class that the earlier model lacks gets a logit this far below its others.
 _BELOW = 10.0
 
@@ -86,7 +84,7 @@ def _verdict(
     if len(rows) < LEAST_RANDOM:
         return None
     compiles = traits_of(search.request.settings.device).compiles_programs
-    seconds = 0.0 if compiles else min(_TIME_SHARE * search.clock.limit, search.clock.left)
+    seconds = 0.0 if compiles else min(search.budget.for_an_aside, search.budget.left)
     wanted = images[rows]
     features = search.devices.features(weights, wanted.samples, wanted.digests, seconds, 0)
     own, names = head_of(weights)(features.values), weights.spec.classes

@@ -40,7 +40,7 @@ from ..features.evidence import Evidence, Folds, Images
 from ..features.sources import as_source, thumbnail_preprocessing
 from ..training.splits import open_splits, open_whole, with_multi_label
 from . import policy
-from .clock import Clock
+from .budget import Budget
 from .devices import Devices, Flags
 from .folder import SUMMARY, Folder
 from .leaderboard import Leaderboard
@@ -59,8 +59,6 @@ LEAST_SECONDS = 15
 _MOST_LABELS, _MOST_POOL, _LEAST_POOL, _POOL_A_LABEL = 20_000, 100_000, 10_000, 20
 #: Of each split, for each second of the time limit.
 _BYTES_A_SECOND, _IMAGES_A_SECOND = 30e6, 500
-#: The most of the time limit that looking for copies may take.
-_LOOKING_SHARE = 0.15
 _LEAST_TO_CATCH = 3
 
 log = logging.getLogger("ipumae")
@@ -68,8 +66,8 @@ log = logging.getLogger("ipumae")
 
 def fit(own: FitSettings, flags: Flags, began: float) -> None:
     """`flags` are those of every run. `began` is by `time.monotonic`."""
-    clock = Clock(seconds_in(own.time_limit), began)
-    if clock.limit < LEAST_SECONDS:
+    budget = Budget(seconds_in(own.time_limit), began)
+    if budget.limit < LEAST_SECONDS:
         log.info(
             f"The least that a fit can take is about {LEAST_SECONDS} seconds, so this one will "
             f"pass its --time_limit of {own.time_limit}."
@@ -90,13 +88,13 @@ def fit(own: FitSettings, flags: Flags, began: float) -> None:
             return
         with devices.leading(), _each_warning_once():
             if own.compile_only:
-                _compile(own, dict(flags), devices, clock.limit)
+                _compile(own, dict(flags), devices, budget.limit)
                 return
             with claimed(path):
                 folder = Folder(path, own.normal_only)
                 with logging_to(path / "log.txt", muted_by_quietly=True), keeping_decodes():
                     job = fit_normal_only if own.normal_only else lead
-                    job(own, dict(flags), devices, folder, clock)
+                    job(own, dict(flags), devices, folder, budget)
 
 
 def _compile(own: FitSettings, flags: Flags, devices: Devices, limit: float) -> None:
@@ -116,7 +114,7 @@ def _compile(own: FitSettings, flags: Flags, devices: Devices, limit: float) -> 
         warm_up(devices, request, flags, facts, starts, student, images, Path(scratch))
 
 
-def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock: Clock) -> None:
+def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, budget: Budget) -> None:
     request, whole, data, facts = _opened(own, flags, devices.request)
     s, notes = request.settings, Notes()
     _check_history(own.data_path, whole, s, notes)
@@ -126,13 +124,13 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
         log.info(f"No published model suits {facts.channels} bands, so none is tried.")
     student = student_for(own.student, request, facts, starts)
     splits = {
-        name: _labelled(part, data, s.seed, clock.limit) for name, part in data.splits.items()
+        name: _labelled(part, data, s.seed, budget.limit) for name, part in data.splits.items()
     }
-    pool = _pool(data, splits, clock.limit)
+    pool = _pool(data, splits, budget.limit)
     identity = _identity(
         own, flags, data, [*splits.values(), pool], [*starts, *([student.start] if student else [])]
     )
-    if folder.has_finished(identity, clock.limit):
+    if folder.has_finished(identity, budget.limit):
         log.info(f"The fit in {folder.path} has already finished.")
         log.info(conclusion(folder.summary, folder.path))
         return
@@ -142,7 +140,7 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
             as_source(start.weights, request, facts)  # This refuses weights that cannot serve.
     looked_at = folder.lengths_for(identity).get("labels")
     splits["train"] = splits["train"][:looked_at]
-    fed, seconds = thumbnail_preprocessing(request, facts), _LOOKING_SHARE * clock.limit
+    fed, seconds = thumbnail_preprocessing(request, facts), budget.for_finding_copies
     evidence = Evidence(
         data, splits, fed, notes.warn, own.best_metric, s.seed, seconds, looked_at or 0, catch
     )
@@ -153,9 +151,9 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
         student.check(folds)
     folder.begin(identity)
     folder.lengths["labels"] = evidence.looked_at
-    clock.began -= folder.seconds
+    budget.began -= folder.seconds
     log.info(
-        f"Expected duration: at most {in_words(max(LEAST_SECONDS, clock.limit - clock.spent))}."
+        f"Expected duration: at most {in_words(max(LEAST_SECONDS, budget.limit - budget.spent))}."
     )
     if traits_of(s.device).compiles_programs:
         log.info("That includes compiling, unless one program takes most of the time left.")
@@ -163,7 +161,7 @@ def lead(own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock
         log.info(evidence.grouping)
     devices.take_pixels_as("float32" if facts.deep else "uint8")
     board = Leaderboard(folds.judge)
-    search = Search(flags, request, facts, folds, pool, board, devices, clock, folder, notes, own)
+    search = Search(flags, request, facts, folds, pool, board, devices, budget, folder, notes, own)
     summary = _searched(
         search, starts, student, [part.fingerprint() for part in whole.splits.values()]
     )
@@ -177,16 +175,12 @@ def _searched(
 ) -> dict:
     folder, publisher = search.folder, Publisher(search)
     search.board.on_new_best = publisher.update
-    search.clock.for_student = student.time_share * search.clock.limit if student else 0.0
+    search.budget.for_student = student.time_share * search.budget.limit if student else 0.0
     try:
         search.board.enter(*baselines(search))
         if earlier := earlier_candidate(search, fingerprints):
             search.board.enter(earlier)
-        probed = policy.probe_starts(search, starts)
-        stopgap = policy.random_features(search, probed)
-        policy.train(search, probed, stopgap)
-        if student:
-            student.learn(search, policy.best_head(search, [*probed.values(), stopgap]))
+        policy.search_for_a_model(search, starts, student)
         summary = publisher.finish()
     except BaseException as error:
         with contextlib.suppress(Exception):  # The disk may be the cause.
@@ -197,7 +191,7 @@ def _searched(
         if not isinstance(error, Exception):
             log.info("Stopped. The same command goes on from here.")
         raise
-    folder.save(search.clock.spent, finished=True)
+    folder.save(search.budget.spent, finished=True)
     folder.drop_weights(keep="mae")
     return summary
 

@@ -45,7 +45,7 @@ from ..weights import Weights, save_weights
 from ..weights.classes import ANOMALY_CLASSES, means_normal
 from ..weights.limits import Limits
 from . import next_commands
-from .clock import Clock
+from .budget import Budget
 from .devices import Devices, Flags
 from .folder import MODEL, REPORT, SUMMARY, Folder
 from .starts import starts_for
@@ -73,7 +73,7 @@ class Good:
 
 
 def fit_normal_only(
-    own: FitSettings, flags: Flags, devices: Devices, folder: Folder, clock: Clock
+    own: FitSettings, flags: Flags, devices: Devices, folder: Folder, budget: Budget
 ) -> None:
     good = _good_images(own, devices.request)
     source, reference = _source(own, devices, good.facts)
@@ -90,7 +90,7 @@ def fit_normal_only(
     # Only the bank's own images are recognised, so others of their groups would look too usual.
     others = np.flatnonzero(~np.isin(good.groups, good.groups[members]))
     held_out = good.images[np.r_[members, others]]
-    seconds = _LIMIT_SHARE * clock.left
+    seconds = _LIMIT_SHARE * budget.left
     features = devices.features(source, held_out.samples, held_out.digests, seconds, len(members))
     held_out = held_out[features.found]
     oddness = features.values[features.found, -ODDNESS_VALUES].astype(np.float64)
@@ -113,11 +113,11 @@ def fit_normal_only(
         "oddest": _oddest(weights, held_out.samples, np.exp(oddness - limit), devices.request),
         "notes": good.notes,
         "device": devices.request.settings.device,
-        "seconds": clock.spent,
+        "seconds": budget.spent,
         "flags": flags,
         "commands": _commands(flags["output"]),
     }
-    folder.save(clock.spent, finished=True)
+    folder.save(budget.spent, finished=True)
     save_weights(folder.path / MODEL, weights)
     write_json(folder.path / SUMMARY, summary)
     write_fit_report(folder.path, folder.path / REPORT)
@@ -142,7 +142,8 @@ def _good_images(own: FitSettings, request: Request) -> Good:
         notes.append(f"All of these labels or folders are taken as good: {some(names)}.")
     facts = facts_of(s, DataSet(samples, None, None, ANOMALY_CLASSES), None)
     images = Images.of(samples, np.argsort(lots_of(samples.names), kind="stable")[:_MOST_IMAGES])
-    small = thumbnails(images.samples, images.digests, thumbnail_preprocessing(request, facts))
+    fed = thumbnail_preprocessing(request, facts)
+    small = thumbnails(images.samples, images.digests, fed)
     if unreadable := [images.samples.name(n) for n in np.flatnonzero(~small.found).tolist()]:
         if len(unreadable) > max(1, s.max_bad_fraction * len(images)):
             raise UserError(
@@ -158,7 +159,8 @@ def _good_images(own: FitSettings, request: Request) -> Good:
             f"{len(images)}. Add more: 60 is a good start."
         )
     certain = certain_groups([images])[1]
-    alike = copies.joined(certain, copies.near_copies(pixels, np.zeros(len(images), int)))
+    alike = copies.copies_among(pixels, fed.in_chans, np.zeros(len(images), int))
+    alike = copies.joined(certain, alike)
     groups = next((x for x in (alike, certain) if len(np.unique(x)) >= BANK_SHELVES), None)
     if groups is not alike:
         notes.append(

@@ -89,7 +89,7 @@ def baselines(search: Search) -> list[Candidate]:
     verdict = judge.verdict(outputs, is_balanced=True)
     assert verdict
     title = f"The {judge.kind.baselines[0]}"
-    began, val = search.clock.spent, None
+    began, val = search.budget.spent, None
     if folds.split == "val":
         val = Features(evidence.pixels["val"][folds.rows], np.ones(len(folds.rows), bool))
     # Pixels share one scale, and standardising each would magnify the empty corners.
@@ -98,26 +98,44 @@ def baselines(search: Search) -> list[Candidate]:
     table = FeatureTable(search, found, pixels, pixels[:0], val, rescale=False)
     result = [Candidate("majority", title, verdict, table.basis)]
     if verdict := table.verdict(table.space.alone):
-        seconds = search.clock.spent - began
+        seconds = search.budget.spent - began
         result.append(
             Candidate("pixels", "A linear model of the pixels", verdict, table.basis, seconds)
         )
     return result
 
 
+def size_in_words(source: Weights) -> str:
+    sides = dict.fromkeys(source.spec.preprocessing.input_size)
+    return f"{' x '.join(map(str, sides))} pixels"
+
+
 class Probing:
     """Solves heads on one source's features, which it computes while time allows."""
 
-    def __init__(self, search: Search, name: str, title: str, source: Weights) -> None:
-        self.search, self.name, self.title, self.source = search, name, title, source
-        self.began, self.seconds_an_image = search.clock.spent, math.inf
-        self.is_stopgap = False
+    def __init__(
+        self,
+        search: Search,
+        name: str,
+        title: str,
+        source: Weights,
+        barred: np.ndarray | None = None,
+        is_stopgap: bool = False,
+    ) -> None:
+        self.search, self.name, self.title, self.is_stopgap = search, name, title, is_stopgap
+        self.began, self.seconds_an_image = search.budget.spent, math.inf
+        self.source = search.with_bank(source)
         #: The judge's images whose labels, or whose groups' labels, the source has learnt.
-        self.barred = np.zeros(len(search.folds.rows), bool)
+        self.barred = np.zeros(len(search.folds.rows), bool) if barred is None else barred
         #: The pool's images that `table` has.
         self.pool = search.pool[:0]
         self.table: FeatureTable | None = None
         self.heads: list[Candidate] = []
+
+    @property
+    def labels(self) -> int:
+        """Those that its heads learn from."""
+        return self.table.space.count if self.table else 0
 
     def features(self, images: Images, seconds: float, least: int = 0) -> Features:
         devices = self.search.devices
@@ -130,9 +148,9 @@ class Probing:
         search, least, val = self.search, self.search.evidence.least, None
         train = search.evidence.train
         if search.folds.split == "val":
-            began, scored = search.clock.spent, search.folds.scored
+            began, scored = search.budget.spent, search.folds.scored
             val = _padded(self.features(scored[:count], seconds / 3, least // 2), len(scored))
-            seconds -= search.clock.spent - began
+            seconds -= search.budget.spent - began
         self.labelled = _padded(self.features(train[:count], seconds, least), len(train))
         self.val = val
         self._solve(self._table(self.labelled.values[:0]))
@@ -163,7 +181,7 @@ class Probing:
         self.table = table = self._table(same(self.pool, np.ones(len(self.pool), bool)).values)
         model = _Head(self, table, uses_pool=True, teacher=theirs.space)
         if verdict := table.verdict(model.head(table.space), self.barred | teacher.barred):
-            seconds = search.clock.spent - self.began
+            seconds = search.budget.spent - self.began
             found = Candidate(self.name, self.title, verdict, table.basis, seconds, model)
             search.board.enter(dataclasses.replace(found, is_student=True))
 
@@ -183,7 +201,7 @@ class Probing:
                 title = f"A head on {self.title}" + (
                     ", with the unlabelled images" if uses_pool else ""
                 )
-                seconds, model = search.clock.spent - self.began, _Head(self, table, uses_pool)
+                seconds, model = search.budget.spent - self.began, _Head(self, table, uses_pool)
                 found = Candidate(name, title, verdict, table.basis, seconds, model)
                 self.heads.append(dataclasses.replace(found, is_stopgap=self.is_stopgap))
         search.board.enter(*self.heads)

@@ -140,7 +140,7 @@ class Publisher:
     def finish(self) -> dict[str, Any]:
         """Scores the chosen model on the test split, and writes the final model and report."""
         search, best = self.search, self._best()
-        search.clock.reserved = 0
+        search.budget.keep_for_the_test(0)
         tests = [(search.folds.judge, search.folds.scored, best.candidate.verdict)]
         for name, title in (("test", "test"), ("val", "validation")):
             if name != search.folds.split and (test := self._tested(best.candidate, name)):
@@ -199,18 +199,18 @@ class Publisher:
         )
         (self.path / "scores.json").unlink(missing_ok=True)
         if model is not self.published:
-            log.info(f"Wrote {self.path / MODEL}, after {self.search.clock.spent:.1f} s.")
+            log.info(f"Wrote {self.path / MODEL}, after {self.search.budget.spent:.1f} s.")
         self.published, self.claimed = model, dict(weights.limits.claims)
 
     def _tested(self, best: Candidate, split: str) -> tuple[Judge, Images, Verdict] | None:
-        evidence, clock = self.search.evidence, self.search.clock
+        evidence, budget = self.search.evidence, self.search.budget
         images = evidence.splits.get(split)
         if not images:
             return None
         assert best.model
         judge, outputs = (
             evidence.judge_of(split),
-            best.model.outputs(images, clock.left + 0.01 * clock.limit),
+            best.model.outputs(images, budget.left + 0.01 * budget.limit),
         )
         verdict = judge.verdict(outputs, given=best.verdict.calibration)
         return (judge, images, verdict) if verdict else None
@@ -225,7 +225,7 @@ class Publisher:
         device, pace = s.device, model.candidate.model.seconds_an_image
         if traits_of(device).compiles_programs:  # The host draws them, at a speed not yet measured.
             device, pace = "cpu", 0.5
-        maps = int(max(0, search.clock.left) / (_HEAT_MAP_PASSES * pace + 1e-9))
+        maps = int(max(0, search.budget.left) / (_HEAT_MAP_PASSES * pace + 1e-9))
         samples = search.folds.scored[rows].samples
         shown = details(scores, samples, reader, weights.spec, weights.tensors, device, maps)
         split = "val" if search.folds.split == "val" else "cross_validation"
@@ -284,8 +284,8 @@ class Publisher:
             "grouping": evidence.grouping,
             "has_unlabelled": bool(search.request.settings.unlabelled),
             "device": search.request.settings.device,
-            "seconds": search.clock.spent,
-            "time_limit": search.clock.limit,
+            "seconds": search.budget.spent,
+            "time_limit": search.budget.limit,
             "curve": notes.curve,
             "unaffordable": notes.unaffordable,
             "unavailable": notes.unavailable,

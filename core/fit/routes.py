@@ -10,7 +10,7 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Sequence
+from typing import Any, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
@@ -64,18 +64,29 @@ class Beginning(Protocol):
         """A first head from only these training rows."""
 
 
-@dataclass(frozen=True)
-class Route:
-    name: str
-    title: str
-    flags: Flags
+class Length(NamedTuple):
+    """How long a route is worth training."""
+
     #: The fewest updates that are worth running, and those beyond which little is gained.
     least: int
     enough: int
     #: With many labels, this many epochs are worth running, even if that is more updates.
     epochs: int
     #: A new network keeps gaining, so its last run goes on from its last check.
-    keeps_gaining: bool = False
+    keeps_gaining: bool
+
+
+#: For a published start; and for a network that is new, or was pre-trained by this fit.
+NUDGE = Length(least=60, enough=300, epochs=5, keeps_gaining=False)
+FULL = Length(least=100, enough=6000, epochs=30, keeps_gaining=True)
+
+
+@dataclass(frozen=True)
+class Route:
+    name: str
+    title: str
+    flags: Flags
+    length: Length
     #: Whose soft targets the pool starts with. Without one, the pool is not used.
     teacher: Teacher | None = None
     #: Its start's features, which give it a head to begin with.
@@ -92,6 +103,8 @@ class Training:
     def __init__(self, search: Search, route: Route, parts: Sequence[Fold] = ()) -> None:
         """`parts` stand in for the usual folds."""
         self.search, self.route = search, route
+        #: The IPUs that its trial has found it to need.
+        self.layout: Flags = {}
         self.parts = parts or search.folds.parts(np.ones(len(search.evidence.train), bool), _FOLDS)
         sizes = np.cumsum([len(scored) for _, scored in self.parts])
         #: The folds that it takes to replace a model.
@@ -99,7 +112,7 @@ class Training:
 
     def run(self, seconds: float) -> None:
         search, route, board = self.search, self.route, self.search.board
-        began = search.clock.spent
+        began = search.budget.spent
         plan = search.length(route.name, lambda: self._plan(seconds))
         if not plan:
             search.notes.unaffordable.append(route.title)
@@ -117,7 +130,7 @@ class Training:
                 return
             model = self._network(name, plan, len(rows))
             basis = search.folds.basis(number, self.parts)
-            seconds = search.clock.spent - began
+            seconds = search.budget.spent - began
             checked = Candidate(
                 route.name,
                 route.title,
@@ -147,11 +160,13 @@ class Training:
     def _plan(self, seconds: float) -> dict[str, Any] | None:
         """The checks and their epochs, if enough of both fit."""
         search, route = self.search, self.route
-        ends = search.clock.spent + seconds
-        last = self._has_last_run * (_GOING_ON if route.keeps_gaining else _ANEW)
-        least: float = 1 if search.asked.epochs else route.least
-        needed = (self.checks + last) * least * route.seconds_an_update + search.clock.for_compiling
-        if seconds < max(search.clock.limit / 20, needed) and not route.is_student:
+        ends = search.budget.spent + seconds
+        last = self._has_last_run * (_GOING_ON if route.length.keeps_gaining else _ANEW)
+        least: float = 1 if search.asked.epochs else route.length.least
+        needed = (
+            self.checks + last
+        ) * least * route.seconds_an_update + search.budget.for_compiling
+        if seconds < max(search.budget.limit / 20, needed) and not route.is_student:
             return None
         rows, scored = self.parts[0]
         try:
@@ -161,10 +176,14 @@ class Training:
                 raise
             search.notes.warn(f"{route.title} is left out: {error}")
             return None
-        most = math.ceil(route.enough / pace["updates"])
-        most = most if route.is_student else max(route.epochs, min(40 * route.epochs, most))
+        most = math.ceil(route.length.enough / pace["updates"])
+        most = (
+            most
+            if route.is_student
+            else max(route.length.epochs, min(40 * route.length.epochs, most))
+        )
         most = min(most, search.asked.epochs or most)
-        fixed, seconds = pace["fixed"] + len(scored) * pace["scoring"], ends - search.clock.spent
+        fixed, seconds = pace["fixed"] + len(scored) * pace["scoring"], ends - search.budget.spent
 
         def epochs(checks: int) -> int:
             training = seconds - (checks + bool(last)) * fixed
@@ -176,7 +195,7 @@ class Training:
         least = (
             1
             if traits_of(search.request.settings.device).compiles_programs
-            else route.least / pace["updates"]
+            else route.length.least / pace["updates"]
         )
         if epochs(self.checks) < min(most, least):
             return None
@@ -200,7 +219,7 @@ class Training:
         return blank if outputs is None else outputs
 
     def _on_all_labels(self, checked: Candidate, plan: dict[str, Any]) -> None:
-        search, route, began = self.search, self.route, self.search.clock.spent
+        search, route, began = self.search, self.route, self.search.budget.spent
         assert checked.runs and checked.model
         everything = np.arange(len(search.evidence.train))
         flags = self._flags(route.name, everything)
@@ -208,15 +227,19 @@ class Training:
 
         def epochs() -> int:
             epoch = plan["epoch"] * labels / len(self.parts[0][0])
-            if route.keeps_gaining:  # The checks have shown the pace better than the trial did.
+            if (
+                route.length.keeps_gaining
+            ):  # The checks have shown the pace better than the trial did.
                 taken = (checked.seconds / plan["checks"] - plan["fixed"]) / plan["epochs"]
                 epoch *= min(1.5, max(0.7, taken / plan["epoch"]))
-            left = min(search.clock.left, plan["ends"] - search.clock.spent) - plan["fixed"]
+            left = min(search.budget.left, plan["ends"] - search.budget.spent) - plan["fixed"]
             count = min(plan["epochs"], int(left / epoch))
-            return count if route.keeps_gaining or count >= _NEARLY_DONE * plan["epochs"] else 0
+            return (
+                count if route.length.keeps_gaining or count >= _NEARLY_DONE * plan["epochs"] else 0
+            )
 
         flags["epochs"] = search.length(f"{route.name} on all the labels", epochs)
-        if route.keeps_gaining:
+        if route.length.keeps_gaining:
             flags["finetune"] = str(search.folder.stages / checked.runs[0] / MODEL)
         if flags.get("solve_head"):  # It goes on from the head that it has.
             selection, weights = Path(flags["selection"]), _weights_of(search, checked.runs[0])
@@ -228,16 +251,16 @@ class Training:
             )
             return
         model = self._network(route.name, plan, labels)
-        seconds, runs = checked.seconds + search.clock.spent - began, (checked.runs[0], route.name)
+        seconds, runs = checked.seconds + search.budget.spent - began, (checked.runs[0], route.name)
         verdict, fitted = checked.verdict, checked.verdict.calibration
-        if route.keeps_gaining and fitted.temperature < _LEAST_TEMPERATURE:
+        if route.length.keeps_gaining and fitted.temperature < _LEAST_TEMPERATURE:
             fitted = dataclasses.replace(fitted, temperature=_LEAST_TEMPERATURE)
             verdict = dataclasses.replace(verdict, calibration=fitted)
         whole = dataclasses.replace(checked, model=model, seconds=seconds, runs=runs)
         search.board.enter(dataclasses.replace(whole, verdict=verdict))
 
     def _run(self, name: str, flags: Flags) -> bool:
-        flags = {**flags, **self.layout}  # The trial has found what fits.
+        flags = {**flags, **self.layout}
         return run(self.search, "finetune", name, flags, has_deadline=not self.route.is_student)
 
     def _flags(self, name: str, rows: np.ndarray) -> Flags:
@@ -255,7 +278,7 @@ class Training:
             if teacher:
                 pool, targets = list(teacher.pool.samples.names), teacher.soft_targets(rows)
                 selection = dataclasses.replace(selection, pool=pool, targets=targets)
-            goes_on = self.route.keeps_gaining and name == self.route.name
+            goes_on = self.route.length.keeps_gaining and name == self.route.name
             if (start := self.route.start) and start.source.published and not goes_on:
                 selection = dataclasses.replace(selection, head=start.plain_head(rows).as_matrix())
             selection.save(path)
@@ -286,7 +309,7 @@ def run(search: Search, task: str, name: str, flags: Flags, has_deadline: bool =
         shutil.rmtree(folder, ignore_errors=True)
         log.info(command_line(task, flags))
     return (
-        search.devices.run(task, flags, search.clock.left if has_deadline else math.inf)
+        search.devices.run(task, flags, search.budget.left if has_deadline else math.inf)
         >= _NEARLY_DONE
     )
 

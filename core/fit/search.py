@@ -15,14 +15,14 @@ from ...util.config.request import Request
 from ..features.banks import with_settled_bank
 from ..features.evidence import Evidence, Folds, Images
 from ..weights import Weights
-from .clock import Clock
+from .budget import Budget
 from .devices import Devices, Flags
 from .folder import Folder
 from .leaderboard import Leaderboard, Seen
 
 T = TypeVar("T")
-#: The images that show what is familiar to a network, and the most of the time limit for them.
-_DESCRIBED, _DESCRIBING_SHARE = (50, 1000), 0.02
+#: The fewest and the most images that show what is familiar to a network.
+_DESCRIBED = (50, 1000)
 log = logging.getLogger("ipumae")
 
 
@@ -52,7 +52,7 @@ class Search:
     pool: Images
     board: Leaderboard
     devices: Devices
-    clock: Clock
+    budget: Budget
     folder: Folder
     notes: Notes
     asked: FitSettings
@@ -76,7 +76,7 @@ class Search:
 
     def seen_by(self, weights: Weights, pace: float) -> Seen:
         """From a pass of the network, in which an image takes `pace` seconds."""
-        most = int(np.clip(_DESCRIBING_SHARE * self.clock.limit / max(pace, 1e-9), *_DESCRIBED))
+        most = int(np.clip(self.budget.for_an_aside / max(pace, 1e-9), *_DESCRIBED))
         train, pool, groups = self.some_seen(self.evidence.train, self.pool, most)
         parts = [self.devices.described(weights, x.samples) for x in (train, pool) if len(x)]
         outputs, descriptors = map(np.concatenate, zip(*parts))
@@ -95,4 +95,4 @@ class Search:
 
     def checkpoint(self) -> None:
         """Work that is cut short is not charged, so pre-emption does not eat the time limit."""
-        self.folder.save(self.clock.spent)
+        self.folder.save(self.budget.spent)

@@ -21,14 +21,12 @@ from ..features.workspace import Workspace
 from ..weights import Weights
 from ..weights.remote import is_hub_name
 from . import recipes
-from .probing import Probing
-from .routes import Route, Training
+from .probing import Probing, size_in_words
+from .routes import Length, Route, Training
 from .search import Search
 from .starts import PUBLISHED, Start
 
 SMALL = "timm/mobilenetv3_small_100.lamb_in1k"
-#: Of the student's time, for the part of the pool that the teacher has not seen.
-_POOL_SHARE = 0.3
 #: Its run goes through the images so often, within these numbers of updates.
 _PASSES, _UPDATES = 16, (200, 10_000)
 _HELD_OUT, _MOST_HELD_OUT, _MOST_SOLVED = 1 / 3, 300, 4000
@@ -61,7 +59,7 @@ class Student(abc.ABC):
             )
 
     def learn(self, search: Search, best_head: Probing) -> None:
-        search.clock.for_student = 0.0
+        search.budget.for_student = 0.0
         self._enter(search, best_head)
         student = search.board.candidates.get("student")
         if student is None:
@@ -88,10 +86,9 @@ class QuickStudent(Student):
             self.source = as_source(self.start.weights, request.changed(input_size=size), facts)
 
     def _enter(self, search: Search, best_head: Probing) -> None:
-        size = " x ".join(map(str, dict.fromkeys(self.source.spec.preprocessing.input_size)))
-        title = f"The student: a head on {self.start.reference} at {size} pixels"
-        probing = Probing(search, "student", title, search.with_bank(self.source))
-        probing.barred = self.start.learnt(search.folds)
+        title = f"The student: a head on {self.start.reference} at {size_in_words(self.source)}"
+        barred = self.start.learnt(search.folds)
+        probing = Probing(search, "student", title, self.source, barred=barred)
         probing.learn_from(best_head)
 
 
@@ -115,7 +112,7 @@ class TrainedStudent(Student):
     def _enter(self, search: Search, best_head: Probing) -> None:
         """Trains the student without some labels, and scores it on those."""
         if len(best_head.pool) < len(search.pool):  # The pool is all that a student can learn from.
-            best_head.read_pool(_POOL_SHARE * search.clock.left)
+            best_head.read_pool(search.budget.for_students_pool)
         s, lessons = search.request.settings, _Lessons(search, self, best_head)
         if lessons.barred.all():
             raise UserError("the student and its teacher's start have learnt all of these labels.")
@@ -126,11 +123,16 @@ class TrainedStudent(Student):
         counts = len(search.evidence.train), len(lessons.pool)
         flags = recipes.student(self.start.reference, self.source, s, search.facts, *counts)
         updates = int(np.clip(_PASSES * sum(counts) / recipes.STUDENT_ROWS, *_UPDATES))
-        title, teacher = f"The student {self.start.reference}", lessons if counts[1] else None
         route = Route(
-            "student", title, flags, 1, updates, 1, True, teacher, lessons, is_student=True
+            name="student",
+            title=f"The student {self.start.reference}",
+            flags=flags,
+            length=Length(least=1, enough=updates, epochs=1, keeps_gaining=True),
+            teacher=lessons if len(lessons.pool) else None,
+            start=lessons,
+            is_student=True,
         )
-        Training(search, route, [_held_out(search.folds, lessons.barred)]).run(search.clock.left)
+        Training(search, route, [_held_out(search.folds, lessons.barred)]).run(search.budget.left)
 
 
 def _held_out(folds: Folds, barred: np.ndarray) -> Fold:
@@ -165,7 +167,7 @@ class _Lessons:
         if len(rows) not in self._targets:
             beliefs, teacher = self.best_head.soft_targets(rows), self.teacher
             if teacher.model and teacher.runs and len(rows) == len(self.search.evidence.train):
-                own = teacher.model.outputs(self.pool, self.search.clock.left / 5)
+                own = teacher.model.outputs(self.pool, self.search.budget.left / 5)
                 own = self.search.folds.judge.kind.beliefs(teacher.verdict.calibration(own))
                 beliefs = np.where(np.isnan(own), beliefs, own)
             self._targets[len(rows)] = beliefs
@@ -177,7 +179,7 @@ class _Lessons:
         columns = plain_columns(spec) if spec.has_summary else slice(None)
         train, pool = (
             search.devices.features(
-                self.source, x.samples, x.digests, search.clock.left / 10, least
+                self.source, x.samples, x.digests, search.budget.left / 10, least
             )
             for x, least in ((evidence.train[rows], evidence.least), (self.pool[:_MOST_SOLVED], 0))
         )

@@ -7,9 +7,10 @@ import os
 import re
 import zlib
 from pathlib import Path
-from typing import Iterable, Sequence
+from typing import Container, Iterable, Sequence
 
 from ...util.data.folders.storage import FileSamples
+from ...util.data.listing import UNSORTED_FOLDERS
 from ...util.data.samples import Samples
 from ...util.errors import UserError
 from ...util.io.files import check_version, write_json, writing
@@ -36,7 +37,7 @@ class SortedFolder:
             raise UserError(f"--data_path reads the links of {folder}. Sort into another folder.")
         self.links: dict[str, str] = stored.get("links", {})
         self.folders: dict[str, str] = {}
-        taken = {"_unsure", "_unfamiliar", _NO_CLASS}
+        taken = {*UNSORTED_FOLDERS, _NO_CLASS}
         for number, name in enumerate(classes):
             safe = re.sub(r"^\.|[/\x00-\x1f]", "_", name[:_LONGEST_NAME])
             while safe.casefold() in taken:
@@ -60,24 +61,28 @@ class SortedFolder:
                     if _leads_to(self.path / name, file):
                         (self.path / name).unlink()
                     del self.links[name]
-            try:
-                for file, folders in wanted.items():
-                    for folder in folders:
-                        self._link(file, self.path / folder)
-            finally:
-                write_json(self.path / RECORD, {"format_version": VERSION, "links": self.links})
+            new: dict[str, str] = {}
+            for file, folders in wanted.items():
+                for folder in folders:
+                    new[self._free_name(file, folder, new)] = file
+            # The record comes first, so that a kill leaves no link that a later job would not know.
+            self.links.update(new)
+            write_json(self.path / RECORD, {"format_version": VERSION, "links": self.links})
+            for name, file in new.items():
+                (self.path / name).parent.mkdir(exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    (self.path / name).symlink_to(file)
 
-    def _link(self, file: str, folder: Path) -> None:
+    def _free_name(self, file: str, folder: str, planned: Container[str]) -> str:
         """A name that is taken gets its path's checksum, so nothing is ever replaced."""
-        folder.mkdir(exist_ok=True)
-        link = folder / os.path.basename(file)
+        name = f"{folder}/{os.path.basename(file)}"
         stem, suffix = os.path.splitext(os.path.basename(file))
         number = zlib.crc32(os.fsencode(file))
-        while os.path.lexists(link) and not _leads_to(link, file):
-            link, number = folder / f"{stem[: _LONGEST_NAME // 2]}-{number:08x}{suffix}", number + 1
-        with contextlib.suppress(FileExistsError):
-            link.symlink_to(file)
-        self.links[str(link.relative_to(self.path))] = file
+        while name in planned or (
+            os.path.lexists(self.path / name) and not _leads_to(self.path / name, file)
+        ):
+            name, number = f"{folder}/{stem[: _LONGEST_NAME // 2]}-{number:08x}{suffix}", number + 1
+        return name
 
 
 def _leads_to(link: Path, file: str) -> bool:

@@ -14,7 +14,6 @@ import numpy as np
 
 from ...util.config.architecture import choose_spec
 from ...util.config.request import Request, read_request
-from ...util.config.spec import OPTIONAL_FIELDS, FlatSpec, ModelSpec
 from ...util.data.tables.class_parents import read_parents
 from ...util.errors import Diverged, UserError
 from ...util.io.files import write_json
@@ -30,8 +29,6 @@ from .splits import open_splits
 
 COMPARISON_VERSION = 1
 RANDOM = "random start"
-_ARCHITECTURE = ("input_size", "patch_size", "in_chans", "embed_dim", "depth", "num_heads")
-_FEEDING = ("gelu_type", "bands", "nodata", "crop_pct")
 _EVALUATIONS_IN_A_RUN = 5
 log = logging.getLogger("ipumae")
 
@@ -52,6 +49,7 @@ def starts_for(
     request: Request,
     rates: tuple[float, ...],
     scratch_rates: tuple[float, ...],
+    output: Path,
 ) -> list[Start]:
     """Each of the weights, and a random start for each model that they and `request` give."""
     random: dict[str, Start] = {}
@@ -66,14 +64,9 @@ def starts_for(
             name, folder = RANDOM, "random"
             if random:
                 name, folder = f"{RANDOM} like {reference}", f"random-{_slug(reference)}"
-            # Other channels than the source's may get their statistics from the data.
-            statistics = (
-                ("mean", "std") if spec.in_chans == source.spec.preprocessing.in_chans else ()
-            )
-            flags = ("--finetune=none", *_flags(spec, (*_ARCHITECTURE, *_FEEDING, *statistics)))
-            if not _flags_can_say(model, request):
-                flags = (f"--finetune={reference}", "--reinitialise")
-                folder = f"random-like-{_slug(reference)}"
+            if (output / (earlier := f"random-like-{_slug(reference)}")).is_dir():
+                folder = earlier  # As a comparison of an earlier release names it.
+            flags: tuple[str, ...] = (f"--finetune={reference}", "--reinitialise")
             random[shape] = Start(name, folder, flags, scratch_rates)
         flags, baseline = (f"--finetune={reference}",), random[shape].name
         trained.append(Start(reference, _slug(reference), flags, rates, baseline, _digest(source)))
@@ -83,13 +76,13 @@ def starts_for(
     return [*random.values(), *trained]
 
 
-def _flags_can_say(spec: ModelSpec, request: Request) -> bool:
-    """Whether a new model of these sizes is the same network, fed in the same way."""
-    unsaid = ("mlp_ratio", "norm_eps", "interpolation", "global_pool", *OPTIONAL_FIELDS)
-    s = request.settings
-    mean = not (s.cls_token or s.pool or s.global_pool is False)
-    new = FlatSpec(global_pool=mean, pool=s.pool)
-    return all(getattr(spec.flat, name) == getattr(new, name) for name in unsaid)
+def _start_flags(start: Start, folder: Path) -> tuple[str, ...]:
+    """Earlier releases spelt out a random start's sizes. Such a run goes on as it is stored."""
+    stored = ["--config", str(folder)]
+    is_stored = (folder / "config.yml").is_file()
+    if is_stored and not read_request("finetune", stored).settings.finetune:
+        return (*stored, "--finetune=none")
+    return start.flags
 
 
 def _digest(weights: Weights) -> str:
@@ -97,17 +90,6 @@ def _digest(weights: Weights) -> str:
     for name in sorted(weights.tensors):
         digest.update(weights.tensors[name].contiguous().numpy().tobytes())
     return digest.hexdigest()
-
-
-def _flags(spec: FlatSpec, names: Sequence[str]) -> tuple[str, ...]:
-    words: list[str] = []
-    for name in names:
-        value = getattr(spec, name)
-        if value is not None:
-            words.append(
-                f"--{name}=" + ",".join(map(str, value if isinstance(value, tuple) else [value]))
-            )
-    return tuple(words)
 
 
 def _slug(reference: str) -> str:
@@ -209,7 +191,13 @@ class Comparison:
         """The finished run's summary; empty if it diverged."""
         folder = self._folder(start, labels, rate, seed)
         argv = ["--saveckp_freq=0", "--keep_checkpoints=1", f"--split_seed={self.seeds[0]}"]
-        argv += [*self.flags, *start.flags, f"--lr={rate}", f"--seed={seed}", f"--output={folder}"]
+        argv += [
+            *self.flags,
+            *_start_flags(start, folder),
+            f"--lr={rate}",
+            f"--seed={seed}",
+            f"--output={folder}",
+        ]
         if labels:
             argv.append(f"--max_labels={labels}")
         if labels and labels in self.views:

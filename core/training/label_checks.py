@@ -37,7 +37,8 @@ def with_copies_grouped(samples: Samples, s: Settings, facts: DataFacts) -> Samp
         keys = digests(samples)
         groupings.append(np.where(keys == UNREADABLE, alone.astype(np.uint64), keys))
     if len(samples) <= FEW_LABELS:
-        groupings.append(copies.near_copies(_small(samples, keys, s, facts).values, labels))
+        small = _small(samples, keys, s, facts).values
+        groupings.append(copies.copies_among(small, facts.channels, labels))
     for count in range(len(groupings), 0, -1):  # The least certain is given up first.
         groups = copies.joined(declared, *groupings[:count])
         if groups.max() + 1 == len(np.unique(declared)):

@@ -6,7 +6,7 @@ import functools
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict
 
 import yaml
 
@@ -60,6 +60,10 @@ def named_recipes() -> dict[str, dict[str, Any]]:
     return _read_yaml(RECIPES_FILE)
 
 
+class StoredConfig(Dict[str, Any]):
+    """The settings of a run's config.yml, which alone has a version."""
+
+
 def layers_of(reference: str, task: str, seen: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
     """The settings of a recipe and of its bases, by name or file, the furthest base first."""
     named = reference in named_recipes()
@@ -85,7 +89,8 @@ def layers_of(reference: str, task: str, seen: tuple[str, ...] = ()) -> dict[str
         beside = Path(reference).parent / base
         base = str(beside) if os.path.exists(beside) else base
     below = layers_of(base, task, (*seen, reference)) if base else {}
-    return {**below, reference: _checked(values, task, reference)}
+    layer = _checked(values, task, reference)
+    return {**below, reference: StoredConfig(layer) if own["format_version"] else layer}
 
 
 def _find_file(reference: str) -> Path:

@@ -11,7 +11,7 @@ from typing import Any, Mapping, Sequence
 from ..errors import UserError
 from .fields import fields_of
 from .flags import show, typed_flags
-from .recipes import layers_of, named_recipes
+from .recipes import StoredConfig, layers_of, named_recipes
 from .settings import Settings
 from .unsupported_flags import FOREIGN
 
@@ -117,7 +117,8 @@ def request_from(task: str, typed: Mapping[str, Any]) -> Request:
     """`typed` holds the settings that were given as flags, as their fields read them."""
     defaults = list(layers_of(f"default_{task}", task).values())
     recipes = layers_of(typed["config"], task) if typed.get("config") else {}
-    for layer in filter(is_stored_config, recipes.values()):  # It holds the length that was chosen.
+    stored = [layer for layer in recipes.values() if isinstance(layer, StoredConfig)]
+    for layer in stored:  # It holds the length that was chosen.
         layer.pop("time_limit", None)
     asked = merged([*recipes.values(), typed])
     if asked.get("linear_probe") and not recipes.keys() & named_recipes().keys():
@@ -126,16 +127,11 @@ def request_from(task: str, typed: Mapping[str, Any]) -> Request:
         if "lar" not in opt:
             defaults.append({"lr": _PROBE_RATES.get(opt, _PROBE_RATES["adamw"])})
     # A named recipe is a published whole, and a run's config.yml must repeat that run.
-    if recipes.keys() & named_recipes().keys() or any(map(is_stored_config, recipes.values())):
+    if recipes.keys() & named_recipes().keys() or stored:
         defaults.append({"auto_defaults": False})
     settings = Settings(**merged([*defaults, *recipes.values(), typed]))
     replaced = (other for name in asked for other in _REPLACES.get(name, ()))
     return Request(task, settings, frozenset(typed), asked=frozenset([*asked, *replaced]))
-
-
-def is_stored_config(layer: Mapping[str, Any]) -> bool:
-    """A run's config.yml lists every setting, and no recipe has a use for these three together."""
-    return {"dist_eval", "dry_run", "global_batch_size"} <= layer.keys()
 
 
 def merged(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -24,6 +24,8 @@ SPLIT_NAMES = {
     "test": TEST,
     "testing": TEST,
 }
+#: Where `predict --sort_into` leaves the images that it gives no class.
+UNSORTED_FOLDERS = ("_unsure", "_unfamiliar")
 #: The label of a sample that is always ignored. No file name or table cell can hold it.
 IGNORED = "\0"
 

@@ -11,12 +11,16 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
-EDITION = 3
+EDITION = 4
 
 
 @dataclass(frozen=True)
 class Rules:
     """The defaults are the current edition."""
+
+    # New in edition 4.
+    #: A file server's own folders are no data, and those of `predict --sort_into` are no classes.
+    knows_housekeeping_folders: bool = True
 
     # New in edition 3.
     #: Leave out images that are the segmentation masks of others.
@@ -60,7 +64,9 @@ class Rules:
 
 
 CURRENT = Rules()
-_SECOND = Rules(
+_THIRD = Rules(knows_housekeeping_folders=False)
+_SECOND = replace(
+    _THIRD,
     skips_masks=False,
     knows_no_label_folders=False,
     detects_combined_labels=False,
@@ -89,4 +95,4 @@ _FIRST = replace(
     checks_val_classes=False,
 )
 #: By edition.
-RULES = {1: _FIRST, 2: _SECOND, EDITION: CURRENT}
+RULES = {1: _FIRST, 2: _SECOND, 3: _THIRD, EDITION: CURRENT}

@@ -28,7 +28,7 @@ from .folders.patterns import expand
 from .folders.storage import TRANSIENT_ERRORS, FileSamples, file_size, outage, retry_delays
 from .folders.walk import FolderFiles, ending, has_image_signature, is_image_name, is_special, walk
 from .labels import build_dataset, combines_labels
-from .listing import Listing
+from .listing import UNSORTED_FOLDERS, Listing
 from .omissions import mask_patterns, unsupported_formats
 from .pack.reader import DATA, INDEX, MANIFEST, check_nodata, is_pack, list_pack
 from .samples import MISSING, Samples
@@ -145,9 +145,8 @@ def _listed(path: str, choices: Choices) -> Listing:
         and choices.rules.knows_no_label_folders
     ):
         labels = layout.columns["label"]
-        labels = labels.with_values(
-            ["" if x.lower() in NO_LABEL_FOLDERS else x for x in labels.values]
-        )
+        none = (*NO_LABEL_FOLDERS, *UNSORTED_FOLDERS * choices.rules.knows_housekeeping_folders)
+        labels = labels.with_values(["" if x.lower() in none else x for x in labels.values])
         layout = layout.with_column("label", labels)
     return dataclasses.replace(listing, layout=layout, flags={**listing.flags, **choices.given()})
 

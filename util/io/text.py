@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import logging
-import math
 import os
 import re
 from typing import IO
 
-from charset_normalizer import from_bytes
+from bs4.dammit import UnicodeDammit
 
 from ..errors import UserError
 
@@ -47,23 +45,18 @@ def read_up_to(file: IO[bytes], most: int) -> bytes:
 
 
 def decode_text(data: bytes, path: str | os.PathLike[str]) -> str:
-    match = from_bytes(data, threshold=math.inf, cp_isolation=_unicode_forms(data[:4096])).best()
-    text = data.decode("cp1252", errors="replace") if match is None else str(match)
-    if "\0" in text or (match is None and data.startswith(codecs.BOM_UTF8)):
+    """By its byte-order mark; else as UTF-8 if it is valid, and else as Windows-1252."""
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"])
+    text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    if "\0" in text:
         raise UserError(f"{path} is not a text file, or is damaged. Save it as UTF-8 text.")
-    if match is None:
+    if not encoding.startswith("utf"):
         log.warning(
-            f"{path} is not UTF-8, so it is read as Windows-1252. "
-            "If names look wrong, save it as UTF-8."
+            f"{path} is not UTF-8, so it is read as {encoding}. If names look wrong, save it as "
+            "UTF-8."
         )
     # Old Windows tools end a file with Ctrl-Z.
     return re.sub(r"\r\r\n|\r\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
-
-
-def _unicode_forms(head: bytes) -> list[str]:
-    """The encodings to try. Given more, the library misreads short UTF-8, UTF-16 and cp1252."""
-    wide = "utf_16_le" if head[1::2].count(0) > head[::2].count(0) else "utf_16_be"
-    return ["utf_16", "utf_32", wide if head.count(0) > len(head) // 8 else "utf_8"]
 
 
 def spreadsheet_safe(text: str) -> str:

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -188,6 +189,51 @@ def test_the_example_reads_files_as_we_do(size, crop, fitted, tmp_path):
         theirs = pixel_values(str(file), model.spec.to_dict())[0].transpose(1, 2, 0)
         apart = theirs * model.spec.std + model.spec.mean - model.preprocess(file)[0].numpy()
         assert np.abs(apart).mean() < 0.004, file.name
+
+
+def test_the_example_answers_or_names_the_remedy_and_goes_on(fitted, work, tmp_path):
+    assert (
+        ipumae("export", "--weights", fitted("one"), "--format", "onnx", "--output", tmp_path) == 0
+    )
+    files = [
+        tmp_path / name for name in ("a.heic", "huge.jpg", "cut.jpg", "floats.tif", "last.png")
+    ]
+    files[0].write_bytes(b"\0\0\0\x18ftypheic" + bytes(64))
+    Image.new("L", (16_000, 12_500), 128).save(files[1])
+    Image.fromarray(scene(np.random.default_rng(0)).astype(np.uint8)).save(files[2])
+    files[2].write_bytes(files[2].read_bytes()[:-40])
+    Image.fromarray(np.full((16, 16), 200, np.float32)).save(files[3])
+    shutil.copy(work / "new/0/000.png", files[4])
+    done = subprocess.run(
+        [sys.executable, tmp_path / "example.py", *files], capture_output=True, text=True
+    )
+    assert [x.split("\t")[0] for x in done.stdout.splitlines()] == [str(files[1]), str(files[4])]
+    remedies = ("save it again", "save it again", "Scale them as in training")
+    assert all(x in line for x, line in zip(remedies, done.stderr.splitlines()[-3:]))
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+
+
+def test_a_kill_while_sorting_leaves_each_image_in_one_place(fitted, work, tmp_path, monkeypatch):
+    def sort(kind):
+        flags = ["--data_path", work / "new", "--output", tmp_path / f"{kind}.csv"]
+        return ipumae(
+            "predict", "--weights", fitted(kind), *flags, "--sort_into", tmp_path / "sorted"
+        )
+
+    def link(path, target, real=Path.symlink_to):
+        if len(list(tmp_path.glob("sorted/*/*"))) == 30:
+            shutil.copytree(tmp_path / "sorted", tmp_path / "killed", symlinks=True)
+        real(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "symlink_to", link)
+        assert sort("one") == 0
+    shutil.rmtree(tmp_path / "sorted")
+    (tmp_path / "killed").rename(tmp_path / "sorted")
+    assert sort("two") == 0
+    assert sorted(map(os.readlink, tmp_path.glob("sorted/*/*"))) == sorted(
+        map(str, work.glob("new/*/*"))
+    )
 
 
 def test_int8_is_checked_and_refused_where_it_goes_wrong(

@@ -1,6 +1,7 @@
 """A fit's score does not flatter, and its advice does not mislead. Coin tosses score 50%."""
 
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support.fits import board, fit, fitting, save, scene, write_faint, write_ro
 from support.small_runs import refusal
 
 from ipumae.core.weights import Weights, load_weights, save_weights
+from ipumae.util.data.selection import Selection
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +33,37 @@ def test_frames_that_differ_by_noise_stay_in_one_fold(clips, frames, tmp_path):
     found = fit(tmp_path / "data", tmp_path / "run")
     assert is_honest(found) and f"form {clips} groups" in found["grouping"]
     assert found["grouping"] in (tmp_path / "run/report.html").read_text()
+
+
+def test_turns_and_mirrors_of_a_photo_are_a_group_unless_their_labels_differ(tmp_path):
+    rng = np.random.default_rng(0)
+    for photo in range(14):
+        still = scene(rng, 48)[:32]
+        for turns in rng.permutation(8)[:4]:
+            turned = np.rot90(still if turns < 4 else still[:, ::-1], turns)
+            save(
+                tmp_path / f"data/{'ab'[photo % 2]}/{rng.integers(1e9)}.png", rng.normal(turned, 2)
+            )
+        for name, pixels in (("left", still), ("right", still[:, ::-1])):
+            save(tmp_path / f"handed/{name}/{photo}.png", pixels)
+    found = fit(tmp_path / "data", tmp_path / "run")
+    assert is_honest(found) and "form 14 groups" in found["grouping"]
+    assert not fit(tmp_path / "handed", tmp_path / "other")["grouping"]
+
+
+def test_a_trained_route_is_not_scored_on_copies_of_what_it_learnt(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    rng = np.random.default_rng(0)
+    for clip in range(20):
+        still = scene(rng, 16)
+        for frame in range(5):
+            save(tmp_path / f"data/{'ab'[clip % 2]}/{clip}-{frame}.png", rng.normal(still, 4))
+    assert "cnn" in board(fit(tmp_path / "data", tmp_path / "run"))
+    selections = sorted(tmp_path.glob("run/stages/cnn-fold-*.npz"))
+    for path in selections:
+        clips = Counter(name.partition("-")[0] for name in Selection.load(path).train)
+        assert set(clips.values()) == {5} and len(clips) < 20
+    assert selections
 
 
 def test_roboflows_variants_of_a_photo_are_a_group(tmp_path):

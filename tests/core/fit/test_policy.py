@@ -10,7 +10,7 @@ from support.weights import small
 
 from ipumae.core.features.store import Features
 from ipumae.core.fit import job
-from ipumae.core.fit.clock import Clock
+from ipumae.core.fit.budget import Budget
 from ipumae.core.fit.folder import Folder
 from ipumae.core.weights import export_weights, save_weights
 from ipumae.util.config.fitting import checked
@@ -108,7 +108,7 @@ def fit(tmp_path, starts, caplog):
         fake = Fake(flags, **world)
         with caplog.at_level(logging.INFO, "ipumae"):
             job.lead(
-                own, flags, fake, Folder(tmp_path / "run"), Clock(limit, 0.0, lambda: fake.now)
+                own, flags, fake, Folder(tmp_path / "run"), Budget(limit, 0.0, lambda: fake.now)
             )
         assert fake.now <= limit
         return summary(tmp_path / "run"), fake

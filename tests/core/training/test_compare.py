@@ -48,7 +48,7 @@ def test_every_start_gets_the_same_model_split_and_sweep(weights, data, tmp_path
     assert len(runs) == 2 * 3
     configs = [yaml.safe_load((run / "config.yml").read_text()) for run in runs]
     differing = {key for key in configs[0] if len({str(config[key]) for config in configs}) > 1}
-    assert differing == {"finetune", "layer_decay", "lr", "seed", "output"}
+    assert differing == {"reinitialise", "layer_decay", "lr", "seed", "output"}
     assert len({(run / "split.json").read_text() for run in runs}) == 1
 
     scratch, trained = rows(out)
@@ -81,6 +81,16 @@ def test_a_stopped_comparison_resumes_to_the_same_result(weights, data, tmp_path
     assert steps == [*range(1, 17)] * 2
     assert rows(tmp_path / "stopped") == rows(tmp_path / "straight")
     assert rows(tmp_path / "stopped")[0]["labels"] == 64
+
+
+def test_a_random_start_that_an_earlier_release_spelt_out_goes_on(weights, data, tmp_path, capsys):
+    folder = tmp_path / "random/labels-all-lr-0.001-seed-0"
+    flags = [*SHARED, *SMALL, "--lr", 1e-3, "--seed", 0, "--split_seed", 0, "--finetune=none"]
+    flags += ["--data_path", data, "--output", folder]
+    assert ipumae("finetune", *flags, "--max_steps", 3) == 0
+    assert compare(weights, data, tmp_path, "--rates", 1e-3, "--seeds", 0) == 0
+    assert summary(folder)["status"] == "finished"
+    assert yaml.safe_load((folder / "config.yml").read_text())["finetune"] is None
 
 
 def test_a_rate_that_diverges_loses_the_sweep(weights, data, tmp_path):

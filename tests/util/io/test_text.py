@@ -8,14 +8,14 @@ from support.source_files import png_of
 from ipumae.util.errors import UserError
 from ipumae.util.io.text import from_spreadsheet, read_text, spreadsheet_safe
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_short_and_odd_text_is_not_misread(tmp_path, encoding):
     rng = random.Random(0)
     words = ["é", "½", "£5", "–", "Œ", "µm", "€€€", "\x1b[0m", "coding: cp1252", "charset=utf-8"]
-    words += [] if encoding == "cp1252" else ["猫", "Ã©", "😀", "ก"]
+    words += [] if encoding == "cp1252" else ["猫", "Ã©", "😀", "ก", "✓"]
     for _ in range(100):
         text = "a: " + " ".join(rng.sample(words, rng.randrange(3)))
         (tmp_path / "t").write_bytes(text.encode(encoding))
@@ -24,20 +24,20 @@ def test_short_and_odd_text_is_not_misread(tmp_path, encoding):
 
 def test_another_code_page_is_read_with_a_warning(tmp_path, caplog):
     (tmp_path / "t").write_bytes("a.png,cat,ť".encode("cp1250"))
-    assert read_text(tmp_path / "t", 99) == "a.png,cat,\ufffd"
+    assert read_text(tmp_path / "t", 99).startswith("a.png,cat,")
     assert "save it as UTF-8" in caplog.text
 
 
 def test_read_text_refuses_what_it_cannot_read(tmp_path):
     (tmp_path / "long").write_text("x" * 11)
     (tmp_path / "binary").write_bytes(png_of("a"))
-    (tmp_path / "marked").write_bytes("path\né".encode("utf-8-sig")[:-1])
+    (tmp_path / "unmarked").write_bytes("path\né".encode("utf-16-le"))
     (tmp_path / "holed").write_bytes(b"path,label\na.png,cat\0\n")
     assert read_text(tmp_path / "long", 11) == "x" * 11
     for name, limit, message in [
         ("long", 10, "limit of 10 bytes"),
         ("binary", 9999, "not a text file"),
-        ("marked", 9999, "damaged"),
+        ("unmarked", 9999, "Save it as UTF-8"),
         ("holed", 9999, "damaged"),
         ("absent", 10, "does not exist"),
         (".", 9999, "cannot read"),

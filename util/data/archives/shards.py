@@ -64,6 +64,7 @@ def list_shards(path: str, root: str, shards: Sequence[str], choices: Choices) -
     places = array("q")
     suffixes = sorted(choices.rules.image_suffixes or image_suffixes())
     question = f"shard {sys.getfilesystemencoding()} {choices.regression} {suffixes}"
+    question += f" {choices.rules.knows_housekeeping_folders}"
     for number, shard in enumerate(Bar(shards, "list", leave=False, disable=None, delay=2)):
         file = os.path.join(root, shard)
         images, unused = cached(file, question, partial(_read_shard, file, choices))
@@ -146,7 +147,7 @@ def _read_shard(path: str, choices: Choices) -> list[Any]:
     for name, offset, size in members(path):
         stem, dot, suffix = name.rpartition(".")
         suffix = dot + suffix.lower()
-        if any(map(is_system_file, name.split("/"))):
+        if any(is_system_file(part, choices.rules) for part in name.split("/")):
             others.append(name)
         elif is_image_name(name, choices.rules):
             images.append((name, stem, offset, size))

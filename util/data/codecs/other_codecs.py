@@ -12,12 +12,12 @@ import numpy as np
 from ..images.pixels import stretch
 from .picture import UINT8, BadImage, Encoded, Header, Picture, mode_of
 from .pillow import open_with_pillow
+from .size_limit import most_image_bytes
 
 _CODESTREAM = re.compile(rb"(?:\A|jp2c(?:.{8})??)\xff\x4f\xff\x51", re.DOTALL)
 _PALETTE_OR_CMYK = re.compile(rb"pclr|colr\x01..\0\0\0\x0c", re.DOTALL)
 _MAP = re.compile(rb"uuid\xb1\x4b\xf8\xbd|gml\.data")  # GeoJP2 and GMLJP2.
 _XR_EXTENT = re.compile(rb"\xc0\xbc.{6}(....)\xc1\xbc.{6}(....)", re.DOTALL)  # Offset and length.
-_SHAPE = re.compile(r"shape.*\((\d+(?:, \d+)+)\)")
 
 
 def open_jpeg_2000(data: Encoded) -> Picture:
@@ -49,7 +49,7 @@ def open_jpeg_xl(data: Encoded) -> Picture:
     import imagecodecs
 
     # The decoder applies the orientation itself.
-    return _open_by_probing("JPEG XL", partial(imagecodecs.jpegxl_decode, bytes(data), index=0))
+    return _decoded_now("JPEG XL", partial(imagecodecs.jpegxl_decode, bytes(data), index=0))
 
 
 def open_jpeg_xr(data: Encoded) -> Picture:
@@ -58,13 +58,13 @@ def open_jpeg_xr(data: Encoded) -> Picture:
     extent = _XR_EXTENT.search(data)  # The decoder would make up what is missing.
     if not extent or sum(int.from_bytes(it, "little") for it in extent.groups()) > len(data):
         raise BadImage("the JPEG XR is cut short")
-    return _open_by_probing("JPEG XR", partial(imagecodecs.jpegxr_decode, bytes(data)))
+    return _decoded_now("JPEG XR", partial(imagecodecs.jpegxr_decode, bytes(data)))
 
 
 def open_hdr(data: Encoded) -> Picture:
     import imagecodecs
 
-    return _open_by_probing("HDR", partial(imagecodecs.rgbe_decode, bytes(data)))
+    return _decoded_now("HDR", partial(imagecodecs.rgbe_decode, bytes(data)))
 
 
 def open_qoi(data: Encoded) -> Picture:
@@ -77,34 +77,17 @@ def open_qoi(data: Encoded) -> Picture:
     return Picture(header, lambda shrink, rows: imagecodecs.qoi_decode(bytes(data)))
 
 
-def _open_by_probing(format: str, decode: Callable[..., np.ndarray]) -> Picture:
-    shape, dtype = _shape_and_type(format, decode)
-    sides = shape if len(shape) == 3 else (*shape, 1)
-    planar = format == "JPEG XL" and sides[2] > 4  # Grey with extra channels.
-    axes = (1, 2, 0) if planar else (0, 1, 2)
-    height, width, samples = (sides[axis] for axis in axes)
-    alpha = samples in (2, 4) and not planar
-    bands = samples - alpha
-    header = Header(height, width, bands, dtype, format, mode_of(bands, alpha))
-    return Picture(header, lambda shrink, rows: decode().reshape(sides).transpose(axes))
+def _decoded_now(format: str, decode: Callable[..., np.ndarray]) -> Picture:
+    """imagecodecs has no call that reads only a header, so these are decoded as they are opened.
 
-
-def _shape_and_type(
-    format: str, decode: Callable[..., np.ndarray]
-) -> tuple[tuple[int, ...], np.dtype]:
-    """The shape and dtype that a decoder would return, without decoding.
-
-    imagecodecs has no call that reads only a header. But these decoders check their output array
-    before they start, first its type and then its shape, and say which shape they want.
+    A decoder refuses a buffer that is too small, and only the pages that it fills take memory.
     """
-    for dtype in map(np.dtype, ("u1", "u2", "f4", "f2", "i2", "i4", "u4", "?")):
-        try:
-            decode(out=np.empty(0, dtype))
-        except ValueError as error:
-            wanted = _SHAPE.search(str(error))
-            if wanted:
-                shape = tuple(int(side) for side in wanted[1].split(","))
-                return shape, UINT8 if dtype.kind == "b" else dtype
-            if "dtype" not in str(error):
-                raise
-    raise BadImage(f"this kind of {format} is not supported; save it as PNG or TIFF")
+    room = np.empty(most_image_bytes(), np.uint8)
+    pixels = np.atleast_3d(decode(out=room.data)).copy()
+    planar = format == "JPEG XL" and pixels.shape[2] > 4  # Grey with extra channels.
+    pixels = pixels.transpose(1, 2, 0) if planar else pixels
+    height, width, samples = pixels.shape
+    alpha = samples in (2, 4) and not planar
+    bands, dtype = samples - alpha, UINT8 if pixels.dtype == bool else pixels.dtype
+    header = Header(height, width, bands, dtype, format, mode_of(bands, alpha))
+    return Picture(header, lambda shrink, rows: pixels)

@@ -43,6 +43,10 @@ def _cgroup_limits() -> Iterator[int]:
                 yield int((_CGROUPS / controllers / folder / name).read_text())
 
 
+def most_image_bytes() -> int:
+    return max(SMALL_BYTES, memory_limit() // _COPIES)
+
+
 def check_bytes(size: int, what: str) -> None:
     """Refuse an image that would take `size` bytes. `what` says which part of it does."""
     if size > SMALL_BYTES and size * _COPIES > (limit := memory_limit()):

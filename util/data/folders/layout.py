@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from typing import Sequence
 
 import numpy as np
@@ -96,9 +97,20 @@ def _label_problem(root: str, paths: list[tuple[str, ...]]) -> str:
                 f"{root} has split folders inside {first}/. Arrange it as train/CLASS/ and "
                 "val/CLASS/, pass the folder that is so arranged, or list the images in a CSV file."
             )
-        if len(classes) == 1 and len(below) > 1:
+        if len(classes) == 1 and (wrapped := _first_branching(paths)):
+            folder, inner = wrapped
             return (
                 f"the only class in {root} would be {first!r}, which holds the folders "
-                f"{some(sorted(below))}. If those are the classes, pass the folder that holds them."
+                f"{some(inner)}. If those are the classes, pass the folder that holds them: "
+                f"{os.path.join(root, folder)}"
             )
     return ""
+
+
+def _first_branching(paths: list[tuple[str, ...]]) -> tuple[str, list[str]] | None:
+    """Below any number of lone folders: the first that holds several, and their names."""
+    for depth in range(1, max(map(len, paths))):
+        inner = {path[depth] for path in paths if len(path) > depth}
+        if len(inner) > 1:
+            return "/".join(max(paths, key=len)[:depth]), sorted(inner)
+    return None

@@ -38,8 +38,6 @@ TRANSIENT_ERRORS = frozenset(
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 _DENIED = (errno.EACCES, errno.EPERM)  # One file's mode, or credentials that have expired.
 _PROBED_FILES = 32
-_BRIEF_S = 0.05
-_CLOCK_TICK_S = 0.02  # File times come from a coarser clock than ours.
 _WARN_AFTER_S = 5.0
 
 
@@ -97,17 +95,18 @@ class StoredSamples(Samples):
     """Images on a disk or a network. A read that fails is tried again, for `retry_seconds`.
 
     If other files cannot be read either, the storage is down: every read waits, and then raises
-    Outage. If they can, this file is bad: it raises OSError, and all such files share one wait.
+    Outage. If they can, this file is bad: it raises OSError, and files that fail alike share one
+    wait.
     """
 
+    #: The longest wait for a file that has gone from a folder that is still there.
     _grace_s = float("inf")
 
     def __init__(self, root: str, names: Names, sizes: np.ndarray) -> None:
         super().__init__(root, names, sizes)
         self._folder = os.path.join(os.getcwd(), root)
-        self._listed_at = time.time()
-        self._given_up: set[str] = set()  # Subsets share these two.
-        self._waited_for: set[str] = set()  # The kinds of fault whose one shared wait is over.
+        #: The errors that a bad file has had its wait for. Subsets share it.
+        self._waited_for: set[int | None] = set()
 
     @abc.abstractmethod
     def file_of(self, index: int) -> str: ...
@@ -125,56 +124,35 @@ class StoredSamples(Samples):
             return self._retry(index, error)
 
     def _retry(self, index: int, error: OSError) -> Payload:
-        path, start, was_away, warned = self.file_of(index), time.time(), False, False
-        kind, deadline = self._deadline(path, error, start)
-        waits = retry_delays()
-        while True:
+        path, start, has_warned = self.file_of(index), time.monotonic(), False
+        for wait in retry_delays():
             is_away = not self._others_are_readable(path)
-            if was_away and not is_away:  # It is back, and perhaps not yet all of it.
-                deadline = max(deadline, time.time() + min(GRACE_S, self.retry_seconds))
-            was_away = is_away
             try:  # After the others, since the storage may have come back just before them.
                 return self._read(index)
             except OSError as again:
-                if not _is_retryable(again):
+                if not _is_retryable(error := again):
                     raise
-                error = again
-            now = time.time()
-            if is_away and now >= start + self.retry_seconds:
+            waited = time.monotonic() - start
+            if is_away and waited >= self.retry_seconds:
                 raise outage(self.root or path, error, self.retry_seconds)
-            if not is_away and now >= deadline:
-                self._given_up.add(path)
-                # A busy folder's time keeps moving, so each deleted file would get a new wait.
-                is_busy = kind == "removed" and _last_change(path)[1] > start
-                if is_busy or kind in ("failing", "unexplained"):
-                    self._waited_for.add(kind)
-                raise error
-            if not warned and now > start + _WARN_AFTER_S:
-                warned = True
+            if not is_away and waited >= self._patience(path, error):
+                break
+            if waited > _WARN_AFTER_S and not has_warned:
+                has_warned = True
                 log.warning(
-                    "Cannot read %s: %s. Trying again for up to %g seconds.",
-                    *(path, error.strerror, self.retry_seconds),
+                    f"Cannot read {path}: {error.strerror}. Trying again for up to "
+                    f"{self.retry_seconds:g} seconds."
                 )
-            time.sleep(next(waits))
+            time.sleep(wait)
+        self._waited_for.add(error.errno)
+        raise error
 
-    def _deadline(self, path: str, error: OSError, now: float) -> tuple[str, float]:
-        """The kind of fault, and the time to give up on this file if others can be read."""
-        kind, since, wait = "failing", now, self.retry_seconds
-        if error.errno in _ABSENT:
-            file = os.path.realpath(path)  # A link's target may be what went.
-            folder, changed = _last_change(file)
-            kind = "unexplained"
-            # The folder's time says when the file went, so every worker waits for the same moment.
-            if changed > self._listed_at - _CLOCK_TICK_S:
-                kind, since = "removed", min(now, changed)
-                wait = min(wait, self._grace_s) if folder == os.path.dirname(file) else wait
-        elif error.errno in _DENIED:
-            kind = "denied"
-        if kind == "denied" or (path in self._given_up and kind != "removed"):
-            wait = 0
-        elif kind in self._waited_for:
-            wait = min(wait, _BRIEF_S) if kind == "failing" else 0
-        return kind, since + wait
+    def _patience(self, path: str, error: OSError) -> float:
+        """The seconds to wait for one file, while others can be read."""
+        if error.errno in (*_DENIED, *self._waited_for):
+            return 0.0
+        is_deleted = error.errno in _ABSENT and os.path.isdir(os.path.dirname(path))
+        return min(self.retry_seconds, self._grace_s) if is_deleted else self.retry_seconds
 
     def _others_are_readable(self, path: str) -> bool:
         """Whether any of a few other files can be read; for a lone image, its folder."""
@@ -192,20 +170,10 @@ def _is_retryable(error: OSError) -> bool:
     return error.errno in TRANSIENT_ERRORS or error.errno in (*_ABSENT, *_DENIED)
 
 
-def _last_change(path: str) -> tuple[str, float]:
-    """The nearest existing folder above `path`, and that folder's mtime."""
-    while path != (folder := os.path.dirname(path)):
-        with contextlib.suppress(OSError):
-            return folder, os.stat(folder).st_mtime
-        path = folder
-    return path, 0.0
-
-
 class FileSamples(StoredSamples):
     """A file for each image."""
 
     reads_in_threads = True
-
     _grace_s = GRACE_S
 
     def file_of(self, index: int) -> str:

@@ -21,6 +21,13 @@ log = logging.getLogger("ipumae")
 _SYSTEM_NAMES = frozenset(
     ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 )
+#: The bins, snapshots and thumbnails of Synology, QNAP, NetApp, Samba, Windows and macOS.
+_HOUSEKEEPING = re.compile(
+    r"[#@~$](recycle(\.bin)?|snapshots?|recently-snapshot|tmp|transcode|__thumb|eadir|sharebin)"
+    r"|(?-i:RECYCLER)|network trash folder|temporary items|thevolumesettingsfolder|found\.\d{3}"
+    r"|dfsrprivate|_vti_cnf",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -59,9 +66,10 @@ def ending(name: str) -> str:
     return found[0] if found else "no ending"
 
 
-def is_system_file(name: str) -> bool:
+def is_system_file(name: str, rules: Rules = CURRENT) -> bool:
     """Whether a file or folder is hidden, or was left by an operating system."""
-    return name.startswith(".") or name in _SYSTEM_NAMES
+    is_housekeeping = rules.knows_housekeeping_folders and _HOUSEKEEPING.fullmatch(name)
+    return name.startswith(".") or name in _SYSTEM_NAMES or bool(is_housekeeping)
 
 
 def is_special(path: str) -> bool:
@@ -110,7 +118,7 @@ def _list(folder: str, prefix: str, found: FolderFiles, rules: Rules) -> list[st
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name
-            if is_system_file(name):
+            if is_system_file(name, rules):
                 found.ignored[ending(name)] += 1
                 continue
             lower = name.lower()

@@ -55,6 +55,8 @@ def table_layout(
     label_problem = ""
     for role in [role for role, names in roles.items() if not names and role not in declined]:
         roles[role] = [name for name in grid.headed(HEADINGS[role]) if name not in asked]
+        if role == "label":
+            roles[role] = [name for name in roles[role] if not _names_splits(grid, name)]
         if len(roles[role]) > 1:
             options = either_flag(f"{role}_column", roles[role])
             remedy = "Keep one" if role == "exclude" else f"Choose with {options}"
@@ -166,6 +168,12 @@ def _parents(paths: Sequence[str]) -> Column:
 
 def _folder_splits(paths: Sequence[str]) -> np.ndarray:
     return splits_named([os.path.dirname(path) for path in paths])
+
+
+def _names_splits(grid: Grid, name: str) -> bool:
+    """Whether a column holds only names of splits: train and another, as classes would not be."""
+    splits = {SPLIT_NAMES.get(cell.lower()) for cell in set(grid.columns[name]) if cell}
+    return None not in splits and splits > {TRAIN}
 
 
 def _is_split(grid: Grid, name: str) -> bool:

@@ -26,9 +26,6 @@ _SAMPLE_ROWS = 120
 _HEADER_WITHIN_LINES = 50
 _DELIMITERS = "\t,;| "  # In order of preference.
 _HEADING = re.compile(r"id$|name|image|img|file|path|photo|picture|label|class|categor")
-_MARKDOWN_LINE = re.compile(
-    r":?-{3,}:?|```\w*|"
-)  # Markdown's lines, around a table that was pasted.
 
 
 def known_header(lines: Sequence[str], wanted: Headings) -> tuple[str, int, int]:
@@ -131,7 +128,7 @@ def _sample(lines: list[str], delimiter: str) -> Rows:
         with contextlib.suppress(csv.Error):
             row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             rows.append((number, [from_spreadsheet(cell.strip(BLANK)) for cell in row]))
-    return [row for row in rows if not all(map(_MARKDOWN_LINE.fullmatch, row[1]))]
+    return [row for row in rows if any(row[1])]
 
 
 def _columns(rows: Rows) -> list[tuple[str, ...]]:
@@ -216,7 +213,7 @@ def _grid(
     path: str, rows: Iterable[tuple[int, list[str]]], header: list[str], delimiter: str
 ) -> Grid:
     # Files joined end to end repeat their header.
-    body = (r for r in rows if r[1] != header and not all(map(_MARKDOWN_LINE.fullmatch, r[1])))
+    body = (r for r in rows if r[1] != header and any(r[1]))
     width = len(header)
     if delimiter == " ":
         head = list(itertools.islice(body, _SAMPLE_ROWS))

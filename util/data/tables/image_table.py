@@ -19,7 +19,7 @@ from ..samples import MISSING
 from ..strings import Column, Names, some, under_one_folder
 from .cells import ROWS, path_cell
 from .column_roles import table_layout
-from .delimited import HEADINGS
+from .delimited import HEADINGS, plain
 from .grid import Grid, joined
 from .headers import read_columns
 from .locating import Finder
@@ -30,6 +30,7 @@ log = logging.getLogger("ipumae")
 #: Starts the name of the table of images to label next, where blank never means "no class".
 TO_FILL_IN = "label_next"
 _SAMPLE_ROWS = 200
+_FOLDER = re.compile(r"path|folder|dir")
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -100,6 +101,8 @@ def open_table(path: str, finders: Sequence[Finder], choices: Choices) -> ImageT
     for finder in finders:
         grid = read_grid(path, finder)
         column, is_found = _path_column(grid, finder, choices)
+        if column and _join_folders(grid, column, finder):
+            is_found = True
         if is_found:
             break
     if column is None:
@@ -111,6 +114,24 @@ def open_table(path: str, finders: Sequence[Finder], choices: Choices) -> ImageT
             "images' folder as --image_root."
         )
     return ImageTable(grid, column, finder)
+
+
+def _join_folders(grid: Grid, column: str, finder: Finder) -> bool:
+    """Where a column of folders and one of names make the paths, write those in the latter."""
+    step, names = max(1, len(grid.lines) // _SAMPLE_ROWS), grid.columns[column]
+    alone = finder.match_score(names[::step], search=False)
+    if alone == 2 * len(set(names[::step])) and len(set(names)) == len(names):
+        return False
+    for heading in (x for x in grid.columns if x != column and _FOLDER.search(plain(x))):
+        pairs = zip(grid.columns[heading], names)
+        paths = [f"{folder}/{name}" if folder and name else name for folder, name in pairs]
+        if finder.match_score(paths[::step], search=False) > alone or (
+            not alone and finder.match_score(paths[::step], search=True) > len(set(names[::step]))
+        ):
+            log.info("The columns %r and %r of %s make the paths.", heading, column, grid.path)
+            grid.columns[column] = paths
+            return True
+    return False
 
 
 def _path_column(grid: Grid, finder: Finder, choices: Choices) -> tuple[str | None, bool]:

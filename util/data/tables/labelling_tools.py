@@ -1,4 +1,4 @@
-"""The exports of Label Studio, CVAT, FiftyOne and COCO, as the records of a table."""
+"""The exports of Label Studio, CVAT, FiftyOne, Edge Impulse and COCO, as the records of a table."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class NoImageLabels(UserError):
 
 
 def from_json(path: str, document: Any) -> list[Record] | None:
-    """The records of a Label Studio, COCO or FiftyOne export; None for any other JSON."""
+    """The records of a labelling tool's export; None for any other JSON."""
     document = _lowered(document)
     try:
         if isinstance(document, list) and document and all(map(_is_task, document)):
@@ -32,6 +32,8 @@ def from_json(path: str, document: Any) -> list[Record] | None:
             return None
         if all(_are_records(document.get(x)) for x in ("images", "annotations", "categories")):
             return list(_coco(document))
+        if _are_records(files := document.get("files", [])) and "category" in files[0]:
+            return [_edge_impulse(path, file) for file in files]
         if isinstance(document.get("labels"), dict):
             return _fiftyone(path, document)
     except (LookupError, TypeError, AttributeError) as error:
@@ -145,6 +147,16 @@ def _fiftyone(path: str, document: Mapping[str, Any]) -> list[Record]:
         for stem, x in given.items()
     }
     return [{"path": x, "label": cells.get(x)} for x in (given if several else document["labels"])]
+
+
+def _edge_impulse(path: str, file: Mapping[str, Any]) -> Record:
+    """Its category is the split. The category split leaves that to the reader."""
+    label = file.get("label")
+    if file.get("boundingBoxes") and not label:
+        raise NoImageLabels(f"{path} holds boxes, which are no labels of a whole image.")
+    category = "training" if file["category"] == "split" else file["category"]
+    name = label.get("label") if isinstance(label, dict) else label
+    return {"path": file["path"], "label": name, "split": category}
 
 
 def _coco(lists: Mapping[str, Any]) -> Iterator[Record]:

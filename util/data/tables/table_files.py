@@ -31,7 +31,7 @@ log = logging.getLogger("ipumae")
 _UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _GROWTH = 8  # A table in memory is at least this many times the size of its text.
 _TEXT = (".csv", ".tsv", ".txt", ".tab", ".lst")
-_JSON = (".json", ".jsonl", ".ndjson")
+_JSON = (".json", ".jsonl", ".ndjson", ".labels")  # The last is Edge Impulse's.
 _WORKBOOKS = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (
     *(suffix + packed for suffix in (*_TEXT, *_JSON) for packed in ("", *_UNPACKERS)),
@@ -67,7 +67,8 @@ def read_grid(path: str, finder: Finder) -> Grid:
         raise UserError(f"{path} is empty.")
     if suffix == ".xml":
         return grid_of_records(path, enumerate(labelling_tools.from_cvat(path, text), 1))
-    return _from_json(path, text, finder) if suffix in _JSON else grid_of_text(path, text, finder)
+    is_json = suffix in _JSON and (suffix != ".labels" or text.lstrip().startswith("{"))
+    return _from_json(path, text, finder) if is_json else grid_of_text(path, text, finder)
 
 
 def _refuse_unknown(path: str, suffix: str, start: bytes) -> None:

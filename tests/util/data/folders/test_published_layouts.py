@@ -3,9 +3,10 @@
 import logging
 
 import pytest
-from support.source_files import contents, make_tree
+from support.source_files import contents, make_tar, make_tree, png_of
 
 from ipumae.util.data.opening import open_data, open_images
+from ipumae.util.errors import UserError
 
 
 @pytest.fixture(autouse=True)
@@ -83,3 +84,30 @@ def test_every_readable_format_counts_and_the_rest_are_counted(tmp_path, caplog)
     assert len(open_images(root)) == 5
     assert "ignored 3 other files: 2 .cr2, 1 no ending" in caplog.text
     assert "Left out 2 .cr2 images, which cannot be read: develop" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "bin", ["#recycle", "@Recycle", "#snapshot", "@Recently-Snapshot", "$Recycle.Bin", "~snapshot"]
+)
+@pytest.mark.parametrize("form", ["folder", "tar"])
+def test_a_file_servers_own_folders_are_no_data(tmp_path, bin, form):
+    kept = ["cat/1.png", "dog/2.png", "recycle/3.png"]
+    names = [*kept, f"{bin}/cat/4.png", f"dog/{bin}/5.png"]
+    path = make_tree(tmp_path / "share", *names)
+    if form == "tar":
+        path = make_tar(tmp_path / "share.tar", {name: png_of(name) for name in names})
+    data = open_data(path, labelled=True)
+    assert (data.classes, len(data.train)) == (("cat", "dog", "recycle"), 3)
+
+
+def test_what_predict_could_not_sort_has_no_label(tmp_path):
+    path = make_tree(tmp_path, "a/1.png", "b/2.png", "_unsure/3.png", "_unfamiliar/4.png")
+    data = open_data(path, labelled=True, has_pool=True)
+    assert data.classes == ("a", "b") and (data.train.labels >= 0).sum() == 2
+
+
+@pytest.mark.parametrize("above", ["Takeout", "Takeout/Google Photos", "a/b/c"])
+def test_any_number_of_lone_folders_above_the_classes_get_advice(tmp_path, above):
+    path = make_tree(tmp_path, f"{above}/cats/1.png", f"{above}/dogs/2.png")
+    with pytest.raises(UserError, match=f"holds the folders cats, dogs.*/{above}$"):
+        open_data(path, labelled=True)

@@ -111,7 +111,7 @@ def test_files_that_are_gone_share_one_wait(tmp_path, clock, whole_folder, wait)
         for index in range(10):
             with pytest.raises(FileNotFoundError):
                 reader.read(index)
-    assert wait - 1 < clock.slept < wait + 1
+    assert wait - 1 < clock.slept / 2 < wait + 1  # Once for each process.
     clock.hide(tmp_path / "b", 20)  # A later outage still gets its wait.
     assert samples.read(15) == png_of(NAMES[15])
 

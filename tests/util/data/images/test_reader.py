@@ -236,5 +236,5 @@ def test_the_sample_is_fixed_bounded_and_spread(look):
 
 
 def test_importing_loads_no_torch():
-    code = "import sys, ipumae.util.data.images; sys.exit('torch' in sys.modules)"
+    code = "import sys, ipumae.util.data.images.reader; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

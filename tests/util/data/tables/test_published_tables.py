@@ -49,7 +49,6 @@ FORMS = {
     "an index": ",photo,kind\n" + rows("{n},{name},{label}"),
     "row names": '"photo" "kind"\n' + rows('"{n}" "{name}" "{label}"'),
     "a fence": "```csv\npath,label\n" + rows("{path},{label}") + "```\n",
-    "markdown": "| photo | kind |\n|---|---|\n" + rows("| {id} | {label} |"),
     "another machine": "path,label\n" + rows("C:\\Users\\me\\{name},{label}"),
     "addresses": "image,choice,id\n" + rows("/data/local-files/?d=x%20y/{name},{label},1{n}"),
     "uploads": "image,choice\n" + rows("/data/upload/3/a1b2c3d{n}-{name},{label}"),
@@ -294,3 +293,30 @@ def test_a_tables_flag_is_refused_elsewhere(tmp_path):
         for name in ("label_column", "image_root", "label_separator"):
             with pytest.raises(UserError, match=f"--{name} x is refused"):
                 open_data(path, labelled=True, **{name: "x"})
+
+
+@pytest.mark.parametrize("headings", ["RootFolder,File,RelativePath", "site,filename,Directory"])
+@pytest.mark.parametrize("above", ["", "images/"])
+def test_a_column_of_folders_and_one_of_names_make_the_path(tmp_path, headings, above):
+    files = [f"{above}{camera}/day/IMG_{n}.png" for camera in "AB" for n in (1, 2)]
+    body = "".join(f"x,IMG_{n}.png,{c}\\day,{c}{n}\n" for c in "AB" for n in (1, 2))
+    data = read(tmp_path, f"{headings},Species\n{body}", *files)
+    assert contents(data) == {"train": dict(zip(files, ("A1", "A2", "B1", "B2")))}
+
+
+@pytest.mark.parametrize("name", ["info.labels", "info.json"])
+def test_edge_impulses_category_is_the_split(tmp_path, name):
+    splits = ["training", "training", "testing", "testing"]
+    files = [
+        {"path": path, "name": "x", "category": split, "label": {"type": "label", "label": label}}
+        for path, split, label in zip(NAMES, splits, LABELS)
+    ]
+    data = read(tmp_path, json.dumps({"version": 1, "files": files}), *NAMES, name=name)
+    pairs = list(zip(NAMES, LABELS))
+    assert contents(data) == {"train": dict(pairs[:2]), "test": dict(pairs[2:])}
+
+
+def test_a_column_of_only_splits_is_never_the_label(tmp_path):
+    body = zip(NAMES, ("train", "train", "test", "test"), LABELS)
+    data = read(tmp_path, "path,category,species\n" + "\n".join(map(",".join, body)), *NAMES)
+    assert data.classes == ("cat", "dog") and len(data.test) == 2

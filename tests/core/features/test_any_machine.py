@@ -113,7 +113,7 @@ def test_an_apple_gpu_is_taken_only_if_it_agrees(fault, device, used, tmp_path, 
 WITH_NO_LINUX = """
 import ctypes, os, sys
 import scipy.stats, sklearn.metrics, threadpoolctl, timm, torch  # They know the real platform.
-threadpoolctl.threadpool_limits = lambda *_: __import__("contextlib").nullcontext()
+threadpoolctl.ThreadpoolController._load_libraries = lambda _: None
 sys.platform = "darwin"
 for name in ("fork", "sched_getaffinity", "sched_setaffinity", "posix_fadvise", "memfd_create"):
     delattr(os, name)

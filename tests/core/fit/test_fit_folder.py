@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401, F811  (fixtures are imported by name)
 
+import json
 import os
 import shutil
 import signal
@@ -60,7 +61,7 @@ def test_more_labels_read_no_image_twice_and_the_earlier_model_stays_meanwhile(
         ipumae(*fitting(data, run, *flags))
     assert model_of(run) == before and summary(run)["labels"] == 24
     assert fit(data, run, *flags)["trained_on"]["labelled"] == 28
-    assert sum(computed) == 2 * 48 and model_of(run) != before
+    assert sum(computed) == 2 * 48 + 32 and model_of(run) != before
 
 
 @pytest.mark.parametrize("change", ["class", "pool", "pixels", "model", "report", "time", None])
@@ -200,3 +201,16 @@ def test_stored_limits_open_whole():
     found = limits.most_distance, limits.centre.sum(), abs(limits.directions).sum()
     assert found == pytest.approx((0.11370, 18.4947, 226.072), rel=1e-4)
     assert (limits.least_probability, limits.directions.shape) == (2, (12, 864))
+
+
+def test_weights_of_version_4_and_their_held_out_outputs_still_open(tmp_path):
+    folder = ROOT / "tests/fixtures/weights-v4"
+    wanted = json.loads((folder / "answers.json").read_text())
+    said = api.load(folder / "fit").predict(folder / "new.npz", cascade=True)
+    assert said.probabilities[:, 1] == pytest.approx(wanted["probabilities"], abs=1e-3)
+    assert said.status == wanted["status"]
+    said = api.load(folder / "normal.safetensors").predict(folder / "new.npz")
+    assert said.anomaly_score == pytest.approx(wanted["anomaly_score"], rel=1e-3)
+    assert (said.labels, said.anomaly_x.tolist()) == (wanted["labels"], wanted["anomaly_x"])
+    labelled = folder / "labelled.npz"
+    assert api.count(folder / "fit", labelled, labels=labelled, output=tmp_path).checks == 40

@@ -120,7 +120,7 @@ def test_a_runs_config_cannot_pretrain_the_random_start_or_cut_it_short(data, tm
     assert compare(grey, data, out, "--config", earlier, "--seeds", 0, "--rates", 1e-3) == 0
     trained, scratch = sorted(out.glob("*/labels-*"))
     configs = [yaml.safe_load((run / "config.yml").read_text()) for run in (scratch, trained)]
-    assert [(c["finetune"], c["in_chans"]) for c in configs] == [(None, 3), (str(grey), 3)]
+    assert [(c["reinitialise"], c["in_chans"]) for c in configs] == [(True, 3), (False, 3)]
     assert {summary(run)["status"] for run in (scratch, trained)} == {"finished"}
 
 

@@ -66,7 +66,7 @@ def table_layout(
             roles[role], label_problem = [], problem
     picked = grid.headed(["picked"])[:1]
     roles["picked"] = [n for n in picked if n not in asked and _is_picked(grid, n)]
-    used = {path_column, *(name for names in roles.values() for name in names)}
+    used = {path_column, grid.folder_column, *(name for names in roles.values() for name in names)}
     for ours in ("suggested", "batch", "labelbatch") if roles["picked"] else ():
         used.update(grid.headed([ours]))  # These are never labels.
     spare = [name for name, cells in grid.columns.items() if name not in used and any(cells)]

@@ -27,6 +27,8 @@ class Grid:
     files: list[str] | None = None
     #: Empty unless it came from delimited text.
     delimiter: str = ""
+    #: The column whose folders have been put before the names of the files.
+    folder_column: str = ""
 
     def where(self, row: int) -> str:
         return f"{self.files[row] if self.files else self.path}, line {self.lines[row]}"

@@ -129,7 +129,7 @@ def _join_folders(grid: Grid, column: str, finder: Finder) -> bool:
             not alone and finder.match_score(paths[::step], search=True) > len(set(names[::step]))
         ):
             log.info("The columns %r and %r of %s make the paths.", heading, column, grid.path)
-            grid.columns[column] = paths
+            grid.columns[column], grid.folder_column = paths, heading
             return True
     return False
 

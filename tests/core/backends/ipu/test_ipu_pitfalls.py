@@ -70,7 +70,7 @@ def test_the_loss_scale_grows_with_the_pixels_that_a_loss_averages(
 
 @pytest.mark.parametrize("opt", ["adamw", "sgd --lr 0.1"])
 def test_another_loss_scale_or_accumulator_keeps_the_moments(data, tmp_path, compiled, opt):
-    flags = f"{HALF} --opt {opt} --warmup_steps 0 --gradient_accumulation_count 2"
+    flags = f"{HALF} --opt {opt} --warmup_steps 0 --gradient_accumulation_count 2 --replica 1"
     straight = run("pretrain", data, tmp_path / "straight", f"{flags} --max_steps 4")
     run("pretrain", data, tmp_path / "moved", f"{flags} --max_steps 2 --loss_scale 64")
     assert compiled[-1].optimizer["accumType"]  # It is fp16.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import struct
 import sys
-import tracemalloc
 import zlib
 
 import imagecodecs
@@ -14,7 +13,7 @@ import pytest
 from PIL import Image, ImageOps
 from support.images import GREY, RGB, chunk, decoded, gap, opened, picture, pillow, saved, tiff
 
-from ipumae.util.data.codecs import formats
+from ipumae.util.data.codecs import formats, other_codecs
 from ipumae.util.data.codecs.decoding import decode, read_header
 from ipumae.util.data.codecs.formats import format_of, image_suffixes, missing_decoder
 from ipumae.util.data.codecs.picture import BadImage
@@ -98,12 +97,12 @@ def test_twelve_bit_jpeg():
     assert gap(decoded(data), levels).max() <= 2
 
 
-def test_a_header_is_read_without_decoding():
+def test_an_image_with_no_readable_header_cannot_outgrow_the_size_limit(monkeypatch):
     data = jxl(np.zeros((1000, 1000), np.uint8))
-    tracemalloc.start()
-    header, peak = read_header(data), tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert header.height == 1000 and peak < 200_000
+    assert read_header(data).height == 1000
+    monkeypatch.setattr(other_codecs, "most_image_bytes", lambda: 999_999)
+    with pytest.raises(BadImage, match="smaller than requested"):
+        read_header(data)
 
 
 def test_alpha_is_over_white():

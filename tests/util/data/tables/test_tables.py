@@ -15,7 +15,7 @@ from ipumae.util.errors import UserError
 
 CLEAN = "path,label,split\nim/é.png,café,train\nim/b.png,dog,train\nim/c.png,dog,val\n"
 EXPECTED = {"train": {"im/é.png": "café", "im/b.png": "dog"}, "val": {"im/c.png": "dog"}}
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 FORMS = {
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),

@@ -115,7 +115,7 @@ def test_the_vits_geometry_and_the_zen_kernels_are_confined():
     general = ("core/training/*.py", "core/objectives/objective.py", "core/backends/*.py")
     general += ("core/backends/ipu/*.py", "core/planning/stages.py", "util/data/batches/collate.py")
     assert naming(geometry, "core/models/vit/*.py")
-    assert {name for name, _ in naming(geometry, *general)} == {"compare.py"}  # As flags.
+    assert naming(geometry, *general) == set()
     users = importers("ipumae.core.backends.native.zen.")
     assert users and all(path.startswith("core/backends/native/") for path in users)
 

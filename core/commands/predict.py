@@ -61,8 +61,9 @@ def _predict(s: PredictSettings, threshold: Asked, engine: Engine, pile: Pile, o
     table = PredictionTable(spec := engine.deciding_spec(threshold), s, engine.limits, pile.columns)
     known = known_labels(s.labels, s, engine, pile, output)
     groups = groups_of(pile, s.per) if s.per else None
-    tally = Tally(spec.classes * (not spec.regression))
-    if s.sort_into and engine.spec.regression:
+    has_classes = table.kind.has_probabilities
+    tally = Tally(spec.classes if has_classes else ())
+    if s.sort_into and not has_classes:
         raise UserError("--sort_into is refused: these weights predict a number.")
     links = s.sort_into and SortedFolder(s.sort_into, samples, s.data_path, engine.spec.classes)
     folder = (
@@ -91,7 +92,7 @@ def _predict(s: PredictSettings, threshold: Asked, engine: Engine, pile: Pile, o
 
     def write(journal: Journal) -> None:
         rows = (table.with_given(row, index) for index, row in rows_of(journal))
-        write_table(output, table.whole_header, rows, s.bom, exact=engine.spec.regression)
+        write_table(output, table.whole_header, rows, s.bom, exact=not has_classes)
         for _, row in rows_of(journal):
             tally.add(*table.answer_in(row))
         if links:

@@ -18,7 +18,6 @@ from ..inference.engine import Engine
 from ..inference.known import Known
 from ..inference.predictions import Predictions, Values
 from ..inference.tally import Tally
-from ..label_kinds.scoring import probabilities
 from ..weights import Weights
 from .estimators import Images, Totals, class_totals, value_totals
 
@@ -91,7 +90,7 @@ class Counter:
     def _images(said: Predictions | Values, cells: np.ndarray) -> Images:
         if isinstance(said, Values):
             return Images(said.values[:, None], np.zeros(len(said), int), cells)
-        answers = said.answer_marks() if said.multi_label else said.label_indices
+        answers = said.label_indices if said.kind.is_exclusive else said.answer_marks()
         return Images(said.probabilities, answers.astype(int), cells)
 
     def _held_out(self, picked: np.ndarray, samples: Samples) -> tuple[np.ndarray, Images]:
@@ -118,7 +117,7 @@ class Counter:
                 self.said, values=outputs[:, 0], paths=list(samples.names)
             )
         else:
-            outputs[is_learnt] = probabilities(stored, self.said.multi_label)
+            outputs[is_learnt] = self.said.kind.beliefs(stored)
             said = dataclasses.replace(self.said, probabilities=outputs, paths=list(samples.names))
         is_usable = np.isfinite(outputs).all(1)
         if not is_usable.all():
@@ -176,7 +175,7 @@ class Counter:
         checks = dataclasses.replace(checks, cells=cells[picked])
         if isinstance(self.said, Values):
             return value_totals(images[is_open[:, 0]], checks, targets[picked, 0], count)
-        if not self.said.multi_label:
+        if self.said.kind.is_exclusive:
             return class_totals(images[is_open[:, 0]], checks, targets[picked].argmax(1), count)
         each = []
         for n in range(targets.shape[1]):
@@ -265,7 +264,7 @@ class Counter:
         if isinstance(self.said, Values):
             errors = self.targets[self.picked] - self.checks.outputs
             return outputs + rng.choice(errors, len(outputs))
-        if self.said.multi_label:
+        if not self.said.kind.is_exclusive:
             return (rng.random(outputs.shape) < outputs).astype(float)
         drawn = (np.log(outputs + 1e-12) + rng.gumbel(size=outputs.shape)).argmax(1)
         return (drawn[:, None] == np.arange(outputs.shape[1])).astype(float)

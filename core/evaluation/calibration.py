@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 
 from ...util.config.spec import Thresholds
 from ..label_kinds import kind_of
-from ..label_kinds.scoring import probabilities
+from ..label_kinds.kind import LabelKind
 from .intervals import counted_bound, expected_bound
 
 _LOG_TEMPERATURES = (-2.1, 2.8)
@@ -74,15 +74,20 @@ def likely_shares(counts: np.ndarray) -> np.ndarray:
     return (even + kept * (counts - even)) / counts.sum()
 
 
-def metric_thresholds(logits: np.ndarray, several: bool, metric: str | None) -> Thresholds:
+def has_thresholds(kind: LabelKind, classes: int) -> bool:
+    """Whether each answer is a yes or a no."""
+    return kind.has_probabilities and (classes == 2 or not kind.is_exclusive)
+
+
+def metric_thresholds(logits: np.ndarray, kind: LabelKind, metric: str | None) -> Thresholds:
     """A threshold for each of several labels, or for the second of two classes.
 
     Each maximises the score that the calibrated probabilities expect, which is far steadier than
     the score on a few labels. That is `metric` if a threshold changes it, and else F1.
     """
-    if not several and logits.shape[1] != 2:
+    if not has_thresholds(kind, logits.shape[1]):
         return None
-    chances = probabilities(logits, several).T
+    chances, several = kind.beliefs(logits).T, not kind.is_exclusive
     return tuple(_threshold(p, several, metric) for p in (chances if several else chances[1:]))
 
 

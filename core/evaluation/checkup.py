@@ -11,7 +11,7 @@ import torch
 from ...util.config.settings import Settings
 from ...util.config.spec import ModelSpec, Thresholds
 from ...util.data.samples import Samples
-from ..label_kinds import kind_of
+from ..label_kinds import kind_for, kind_of
 from ..label_kinds.kind import ClassKind
 from ..weights import Weights
 from ..weights.decision import decided
@@ -54,7 +54,7 @@ def check_up(
         more["status_counts"] = {name: int((status == n).sum()) for n, name in enumerate(STATUSES)}
     if isinstance(kind := kind_of(labels), ClassKind):
         said = found["label"].numpy()
-        said = np.pad(said, ((0, 0), (0, lacking))) if kind.multi_label else said
+        said = said if kind.is_exclusive else np.pad(said, ((0, 0), (0, lacking)))
         more.update(_of_classes(labels, said, status, groups, classes, known))
         if read.groups is not None and kind.is_exclusive and read.excluded is None:
             ends = grouped_interval(said == labels, groups)
@@ -119,6 +119,6 @@ def _thresholds(spec: ModelSpec, lacking: int) -> Thresholds:
     own = spec.classifier.thresholds
     if not (own and lacking):
         return own
-    if spec.multi_label:
-        return (*own, *[0.5] * lacking)
-    return (*[None] * (len(spec.classes) - len(own)), *own, *[None] * lacking)
+    if kind_for(spec).is_exclusive:
+        return (*[None] * (len(spec.classes) - len(own)), *own, *[None] * lacking)
+    return (*own, *[0.5] * lacking)

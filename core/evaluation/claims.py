@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ..label_kinds.kind import ClassKind
-from ..label_kinds.scoring import at_thresholds
 from ..weights.limits import NEVER
 from .deciding import Decision, Pool, pile_of, reliability_of
 from .held_out import Judge, Verdict
@@ -161,7 +160,7 @@ class Claims:
         sums = np.zeros((len(first), self.outputs.shape[1]))
         np.add.at(sums, member, kind.beliefs(self.outputs))
         chances = sums / np.bincount(member)[:, None]
-        said = at_thresholds(chances, self.decision.thresholds, kind.multi_label)
+        said = cast(ClassKind, kind).at_thresholds(chances, self.decision.thresholds)
         is_right = kind.agree(said, self.labels[first])
         return {"groups": len(first), **rate("accuracy", is_right, self.groups[first])}
 

@@ -11,7 +11,7 @@ import torch
 from scipy.special import stdtrit
 
 from ...util.config.spec import Thresholds
-from ..label_kinds.kind import LabelKind
+from ..label_kinds.kind import ClassKind, LabelKind
 from ..weights import decision
 from ..weights.limits import NEVER
 from .abstention import Reliability, least_margin
@@ -59,9 +59,10 @@ class Decision:
         is_likely = self.confidence(outputs) >= self.least_probability
         return is_likely & ~self.are_plausible(outputs).any(1)
 
-    def _arguments(self, outputs: np.ndarray) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    def _arguments(self, outputs: np.ndarray) -> tuple[torch.Tensor, torch.Tensor, ClassKind]:
+        assert isinstance(self.kind, ClassKind)
         answers = torch.from_numpy(self.answers(outputs)).long()
-        return torch.from_numpy(outputs), answers, self.kind.multi_label
+        return torch.from_numpy(outputs), answers, self.kind
 
 
 def pile_of(verdict: Verdict, pool: Pool) -> np.ndarray:
@@ -82,14 +83,12 @@ def decide(judge: Judge, verdict: Verdict, pool: Pool, target: float) -> Decisio
     """The `target` share of the `ok` answers are right, and of each class at most the rest slip."""
     kind, labels = judge.kind, judge.labels[verdict.rows]
     held_out, pile = verdict.outputs_of(verdict.rows), pile_of(verdict, pool)
-    if not kind.has_probabilities:
+    if not isinstance(kind, ClassKind):
         return Decision(kind, error=_largest_error(np.abs(kind.answers(held_out) - labels)))
 
     offsets = judge.rare_offsets
     chances, is_member = kind.beliefs(pile + offsets), kind.targets(labels, pile.shape[1]) == 1
-    margins, known = (
-        decision.margins(torch.from_numpy(x), kind.multi_label).numpy() for x in (pile, held_out)
-    )
+    margins, known = (kind.leads(torch.from_numpy(x)).numpy() for x in (pile, held_out))
     found = Decision(
         kind,
         verdict.calibration.thresholds,

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..label_kinds import kind_for
 from ..models.backbone import Backbone
 
 _PIXELS_AT_ONCE = 4 * 224 * 224  # The backward pass keeps every layer's input.
@@ -79,7 +80,7 @@ def _evidence(network: Backbone, images: Tensor, chosen: Tensor) -> Tensor:
             slopes = cast(Tensor, _planes(network, layer, gradient))
             found = (difference * slopes).sum(1, keepdim=True)
             # What lowers a number explains it as much as what raises it.
-            found = found.abs() if network.spec.regression else found
+            found = found if kind_for(network.spec).has_probabilities else found.abs()
             by_grid[found.shape] = found + by_grid.get(found.shape, 0)
 
         x = x.clone()  # So that the gradient is this layer's alone.
@@ -103,9 +104,9 @@ def _evidence(network: Backbone, images: Tensor, chosen: Tensor) -> Tensor:
 
 
 def _score(network: Backbone, logits: Tensor, chosen: Tensor) -> Tensor:
-    """A class's log odds, or a regression's value."""
+    """A class's log odds, or a number itself."""
     own = logits.gather(1, chosen)[:, 0]
-    if network.spec.multi_label or logits.shape[1] == 1:
+    if not kind_for(network.spec).is_exclusive or logits.shape[1] == 1:
         return own
     return own - logits.scatter(1, chosen, -math.inf).logsumexp(1)
 

@@ -15,7 +15,14 @@ from ...util.errors import UserError
 from ..label_kinds import kind_of
 from ..label_kinds.kind import LabelKind
 from ..label_kinds.scoring import Scores, wilson
-from .calibration import Calibration, calibrate, catching, likely_shares, metric_thresholds
+from .calibration import (
+    Calibration,
+    calibrate,
+    catching,
+    has_thresholds,
+    likely_shares,
+    metric_thresholds,
+)
 from .intervals import share_interval
 from .scores import LOWER_IS_BETTER, score
 
@@ -147,7 +154,7 @@ class Judge:
     @property
     def _has_thresholds(self) -> bool:
         """If so, those serve the metric, and the probabilities stay true to the classes' shares."""
-        return self.kind.multi_label or len(self.classes) == 2
+        return has_thresholds(self.kind, len(self.classes))
 
     @property
     def rare_offsets(self) -> np.ndarray | float:
@@ -169,8 +176,7 @@ class Judge:
         return dataclasses.replace(found, offsets=offsets)
 
     def _thresholds(self, outputs: np.ndarray, labels: np.ndarray, pile: np.ndarray) -> Thresholds:
-        several, count = self.kind.multi_label, len(self.classes)
-        usual = metric_thresholds(outputs, several, self.asked)
+        count, usual = len(self.classes), metric_thresholds(outputs, self.kind, self.asked)
         by_class = np.full(count, 1 / count) if usual is None else np.array(usual)
         by_class = np.r_[1 - by_class, by_class] if len(by_class) < count else by_class
         chances, truth = self.kind.beliefs(outputs), self.kind.targets(labels, count) == 1
@@ -179,7 +185,7 @@ class Judge:
             n: catching(chances[:, n], truth[:, n], in_pile[:, n], percent / 100, by_class[n])
             for n, percent in self.catch.items()
         }
-        return thresholds_with(usual, caught, count, several)
+        return thresholds_with(usual, caught, count, not self.kind.is_exclusive)
 
     def lead(self, first: Verdict, second: Verdict) -> tuple[float, int]:
         """By how many standard errors `first` has the lower loss, and on how many shared images."""

@@ -153,8 +153,9 @@ def details(
         shown[-1]["picture"] = thumbnail(image)
         if weights and number < min(maps, _MOST_HEATMAPS):
             named = mistake["label" if mistake["predicted"] is None else "predicted"]
-            if spec.regression or named < len(spec.classes):
-                mapped.append((shown[-1], image, 0 if spec.regression else named))
+            output = named if scores.per_class else 0
+            if output < len(spec.classes):
+                mapped.append((shown[-1], image, output))
     if mapped:
         entries, images, outputs = zip(*mapped)
         heats = heatmaps(build(spec, weights).to(device), np.stack(images), outputs)
@@ -165,5 +166,5 @@ def details(
         "per_class": scores.per_class,
         "confusion": scores.confusion,
         "mistakes": shown,
-        **({"points": scores.points} if spec.regression else {}),
+        **({} if scores.per_class else {"points": scores.points}),
     }

@@ -12,6 +12,7 @@ import torch
 from ...util.config.architecture import DataFacts, Statistics, choose_spec
 from ...util.config.request import Request
 from ...util.config.spec import ModelSpec, Preprocessing
+from ..label_kinds.one_class import OneClass
 from ..models import build, outline
 from ..weights import Weights, adapt
 from ..weights.weights_file import with_plain_head
@@ -45,8 +46,8 @@ def as_source(
             asked = asked.changed(input_size=_size(start.spec, facts.size, scale, stretch))
     spec = choose_spec(asked, start.spec if start else None, with_rounded_statistics(facts))
     # Some of timm's networks lose a hidden layer with their last class.
-    spec = spec.changed(classes=() if spec.is_vit else ("0", "1"), regression=False)
-    spec = spec.changed(multi_label=False, pool="summary" if spec.is_vit else None)
+    spec = spec.changed(classes=() if spec.is_vit else ("0", "1"), **OneClass().flags)
+    spec = spec.changed(pool="summary" if spec.is_vit else None)
     outline(spec.changed(classes=("0", "1"))).check_linear_head("fit")
     if start is None:
         return Weights(spec, dict(build(spec, seed=s.seed).state_dict()))

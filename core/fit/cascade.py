@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..evaluation.calibration import Calibration
 from ..evaluation.claims import Claims
 from ..evaluation.held_out import Verdict
-from ..weights.decision import confidence
 from .leaderboard import Candidate
 
 #: The student's mistakes that its teacher would mend lie mostly among this share of the images.
@@ -32,9 +31,7 @@ class Cascade:
         assert student.model and teacher.model
         judge, ours, theirs = claims.judge, student.verdict, teacher.verdict
 
-        def sureness(logits: np.ndarray) -> np.ndarray:
-            labels = torch.from_numpy(claims.decision.answers(logits))
-            return confidence(torch.from_numpy(logits), labels, judge.kind.multi_label).numpy()
+        sureness = dataclasses.replace(claims.decision, offsets=None).confidence
 
         below = float(np.quantile(sureness(claims.pile), _DOUBTED))
         outputs, doubted = judge.blank(), ours.compared[sureness(ours.outputs) < below]

@@ -15,6 +15,7 @@ from ..evaluation.held_out import LEAST_RANDOM, Judge, Verdict
 from ..evaluation.scores import LOWER_IS_BETTER
 from ..features.evidence import Images
 from ..features.solved_head import head_of
+from ..label_kinds import kind_for
 from ..weights import Weights, load_weights
 from .folder import MODEL, Folder
 from .leaderboard import CLEARLY
@@ -67,12 +68,7 @@ def compared(search: Search, tests: Sequence[tuple[Judge, Images, Verdict]]) -> 
 
 
 def _new_to(weights: Weights, judge: Judge, images: Images, verdict: Verdict) -> np.ndarray:
-    spec, kind = weights.spec, judge.kind
-    is_same_task = (spec.regression, spec.multi_label) == (
-        not kind.has_probabilities,
-        kind.multi_label,
-    )
-    if weights.trained_on is None or not is_same_task:
+    if weights.trained_on is None or kind_for(weights.spec) is not judge.kind:
         return verdict.rows[:0]
     learnt = judge.groups[images.are_among(weights.trained_on)]
     return verdict.rows[~np.isin(judge.groups[verdict.rows], learnt)]
@@ -90,7 +86,7 @@ def _verdict(
     own, names = head_of(weights)(features.values), weights.spec.classes
     own[~features.found] = math.nan
     outputs, thresholds = judge.blank(), weights.spec.classifier.thresholds
-    if names == judge.classes or weights.spec.regression:
+    if names == judge.classes or not judge.kind.has_probabilities:
         outputs[rows] = own
     else:
         own, thresholds = np.c_[own, np.minimum(own.min(1), 0) - _BELOW], None

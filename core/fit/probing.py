@@ -293,12 +293,11 @@ class _Head:
 
     def weights(self) -> tuple[Weights, Verdict | None]:
         source, search, verdict = self.probing.source, self.probing.search, None
-        s, space = search.request.settings, self.table.space
+        space = self.table.space
         spec = source.spec.changed(
             classes=search.facts.classes,
-            multi_label=bool(s.multi_label),
-            regression=bool(s.regression),
             target_scale=space.scale,
+            **space.kind.flags,
         )
         tensors = with_head(spec, source.tensors, space.on_features(self._on_all_labels))
         if spec.has_summary:

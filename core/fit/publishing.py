@@ -27,7 +27,7 @@ from ..evaluation.scorer import details
 from ..features import held_out_file
 from ..features.evidence import Images
 from ..features.novelty import familiar_region, most_oddness
-from ..label_kinds.scoring import at_thresholds, probabilities
+from ..label_kinds import kind_for
 from ..models import outline
 from ..weights import Weights, save_weights
 from ..weights.limits import Limits
@@ -82,7 +82,7 @@ def shipped(search: Search, candidate: Candidate) -> Shipped:
         error=decision.error,
     )
     claims, teacher, cascade = Claims(judge, verdict, pool, decision), search.board.teacher, None
-    if candidate.is_student and teacher and not weights.spec.regression:
+    if candidate.is_student and teacher and judge.kind.has_probabilities:
         cascade = Cascade.of(candidate, claims, teacher)
         limits = dataclasses.replace(limits, cascade_below=cascade.below)
     learnt, train = weights.trained_on, search.evidence.train
@@ -110,14 +110,14 @@ def _familiar(spec: ModelSpec, seen: Seen, fitted: Calibration, asked: FitSettin
     look = seen.descriptors[:, :-ODDNESS_VALUES]
     oddness = seen.descriptors[:, -ODDNESS_VALUES].astype(np.float64)
     said, classes = np.zeros(len(look), int), 1
-    if not (spec.regression or spec.multi_label):
-        chances = probabilities(fitted(seen.outputs), False)
-        said, classes = at_thresholds(chances, fitted.thresholds, False), len(spec.classes)
+    if (kind := kind_for(spec)).is_exclusive:
+        said, classes = kind.answers(fitted(seen.outputs), fitted.thresholds), len(spec.classes)
+    most_sure = most_oddness(oddness, said, classes, _ODD) if kind.has_probabilities else None
     return Limits(
         0.0,
         *familiar_region(look, seen.groups, false_alarms / 2),
         most_oddness=most_oddness(oddness, said, classes, false_alarms / 2),
-        most_sure_oddness=None if spec.regression else most_oddness(oddness, said, classes, _ODD),
+        most_sure_oddness=most_sure,
     )
 
 

@@ -34,6 +34,7 @@ from ..backends.protocol import Tensors
 from ..evaluation.heatmaps import heatmaps, oddness_maps
 from ..evaluation.runner import Rows
 from ..features.frozen_model import FrozenModel, in_fastest_precision
+from ..label_kinds import class_kind_for
 from ..models import build, outline
 from ..models.backbone import Backbone
 from ..models.program import Batch, Program, is_under
@@ -286,7 +287,7 @@ class Engine:
         tensors = decided(spec, self.limits, *map(torch.from_numpy, (outputs, descriptors)))
         found = {name: x.numpy() for name, x in tensors.items()}
         status = [STATUSES[n] for n in found["status"]] if self.limits else None
-        if spec.regression:
+        if "probabilities" not in found:
             low, high = (found.get(f"value_{end}") for end in ("low", "high"))
             if low is not None and high is not None:
                 low, high = low[:, 0], high[:, 0]
@@ -301,7 +302,7 @@ class Engine:
             classes=spec.classes,
             probabilities=found["probabilities"],
             thresholds=spec.classifier.thresholds,
-            multi_label=spec.multi_label,
+            kind=class_kind_for(spec),
             status=status,
         )
 
@@ -361,7 +362,7 @@ def _explained(predicted: Predictions | Values, label: str | None) -> np.ndarray
     if label is not None:
         return np.tile([name == label for name in predicted.classes], (len(predicted), 1))
     first = predicted.label_indices[:, None] == np.arange(len(predicted.classes))
-    if not predicted.multi_label:
+    if predicted.kind.is_exclusive:
         return first
     given = predicted.given()
     return np.where(given.any(1, keepdims=True), given, first)

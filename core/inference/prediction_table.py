@@ -13,6 +13,7 @@ from ...util.data.strings import some
 from ...util.data.tables.cells import exactly, path_cell, several, split_cell
 from ...util.errors import UserError
 from ...util.io.journal import Row
+from ..label_kinds import kind_for
 from ..weights.limits import Limits
 from .predictions import ANOMALY_COLUMNS, Predictions, Values
 
@@ -28,11 +29,11 @@ class PredictionTable:
         columns: Mapping[str, Sequence[str]],
     ) -> None:
         """`spec` has the thresholds that apply, and `columns` are the data's own."""
-        self.regression, self.columns = spec.regression, {} if s.per else columns
+        self.kind, self.columns = kind_for(spec), {} if s.per else columns
+        is_several = self.kind.has_probabilities and not self.kind.is_exclusive
         self.top_k = min(s.top_k, len(spec.classes))
-        self.all_classes = s.all_classes or spec.multi_label
-        self.multi_label = spec.multi_label
-        self.names = {x.strip() if spec.multi_label else exactly(x): x for x in spec.classes}
+        self.all_classes = s.all_classes or is_several
+        self.names = {x.strip() if is_several else exactly(x): x for x in spec.classes}
         ours = [*self._headings(spec, s, limits), *["status"] * bool(limits)]
         ours += ["source"] * bool(s.labels)
         #: The place of each row's answer.
@@ -43,13 +44,13 @@ class PredictionTable:
         _say_thresholds(spec, "with --threshold" if s.threshold else "stored with the weights")
 
     def _headings(self, spec: ModelSpec, s: Predicting, limits: Limits | None) -> list[str]:
-        if spec.regression:
+        if not self.kind.has_probabilities:
             if s.top_k != 1 or s.all_classes:
                 flag = "--all_classes" if s.all_classes else "--top_k"
                 raise UserError(f"{flag} is refused: these weights predict a number.")
             has_range = limits and limits.error is not None
             return ["value", "value_low", "value_high"] if has_range else ["value"]
-        if spec.multi_label and s.top_k != 1:
+        if not self.kind.is_exclusive and s.top_k != 1:
             raise UserError(
                 "--top_k is refused: multi-label weights list every class's probability, and "
                 "--threshold chooses the labels."
@@ -81,17 +82,17 @@ class PredictionTable:
     def answer_in(self, row: Row) -> tuple[list[str], str]:
         """The classes and the status of one of `rows`. With no status, every answer is ok."""
         status = str(row[self.header.index("status")]) if "status" in self.header else "ok"
-        if self.regression:
+        if not self.kind.has_probabilities:
             return [], status
-        if self.multi_label:
-            return [self.names[x.strip()] for x in split_cell(str(row[self._answer]))], status
-        return [self.names[str(row[self._answer])]], status
+        if self.kind.is_exclusive:
+            return [self.names[str(row[self._answer])]], status
+        return [self.names[x.strip()] for x in split_cell(str(row[self._answer]))], status
 
     def _answers(self, batch: Predictions | Values) -> list[Row]:
         if isinstance(batch, Values):
             columns = (x.tolist() for x in (batch.values, batch.low, batch.high) if x is not None)
             return [list(values) for values in zip(*columns)]
-        cells = _label_sets(batch) if batch.multi_label else _rankings(batch, self.top_k)
+        cells = _rankings(batch, self.top_k) if self.kind.is_exclusive else _label_sets(batch)
         shares = batch.probabilities[:, : None if self.all_classes else 0].tolist()
         rows = [[*first, *rest] for first, rest in zip(cells, shares)]
         if batch.anomaly_score is None:
@@ -132,7 +133,7 @@ def _say_thresholds(spec: ModelSpec, source: str) -> None:
     values = spec.classifier.thresholds
     if not values:
         return
-    if len(values) == 1 and not spec.multi_label:
+    if len(values) == 1 and kind_for(spec).is_exclusive:
         (first, second), least = spec.classes, values[0] or 0.0
         log.info(
             f"The label is {second!r} where its probability is at least {least:.6g}, and {first!r} "

@@ -12,7 +12,8 @@ from PIL.Image import Image
 
 from ...util.config.spec import Thresholds
 from ...util.report.pictures import heatmap_picture
-from ..label_kinds.scoring import at_thresholds
+from ..label_kinds.kind import ClassKind
+from ..label_kinds.one_class import OneClass
 
 R = TypeVar("R", bound="Result")
 ANOMALY_COLUMNS = ("anomaly_score", "anomaly_x", "anomaly_y")
@@ -40,7 +41,7 @@ class Predictions(Result):
     #: The least probability at which a class is given: the second's alone of two classes, and else
     #: each class's.
     thresholds: Thresholds = None
-    multi_label: bool = False
+    kind: ClassKind = dataclasses.field(default_factory=OneClass)
     #: With a fit's weights, "ok", "unsure" or "unfamiliar" for each image.
     status: list[str] | None = None
     #: With `labels`, "given" or "model". With `per`, each group's size; `paths` names it.
@@ -54,10 +55,10 @@ class Predictions(Result):
     @property
     def label_indices(self) -> np.ndarray:
         """Each image's place in `classes`: the likeliest, unless a threshold gives another."""
-        return self.probabilities.argmax(1) if self.multi_label else self._answers()
+        return self._answers() if self.kind.is_exclusive else self.probabilities.argmax(1)
 
     def _answers(self) -> np.ndarray:
-        return at_thresholds(self.probabilities, self.thresholds, self.multi_label)
+        return self.kind.at_thresholds(self.probabilities, self.thresholds)
 
     @property
     def labels(self) -> list[str]:
@@ -67,21 +68,17 @@ class Predictions(Result):
     @property
     def confidence(self) -> np.ndarray:
         """The probability of each image's label; for multi-label weights, of that very set."""
-        if self.multi_label:
-            return np.where(self.given(), self.probabilities, 1 - self.probabilities).prod(1)
-        return self.probabilities[np.arange(len(self)), self.label_indices]
+        return self.kind.confidence(self.probabilities, self._answers())
 
     def answer_marks(self) -> np.ndarray:
         """bool [N, classes]: the classes of each answer."""
-        if self.multi_label:
-            return self._answers() > 0
-        return self.label_indices[:, None] == np.arange(len(self.classes))
+        return self.kind.targets(self._answers(), len(self.classes)) > 0
 
     def given(self, threshold: float | None = None) -> np.ndarray:
         """bool [N, classes]: `above`, as a mask."""
         if threshold is not None:
             return self.probabilities >= threshold
-        if self.multi_label or self.thresholds:
+        if self.thresholds:
             return self.answer_marks()
         return self.probabilities >= 0.5
 
@@ -101,7 +98,7 @@ class Predictions(Result):
 
 @dataclass(frozen=True, eq=False)
 class Values(Result):
-    """What regression weights predict."""
+    """What a model of a number predicts."""
 
     #: float64 [N], in the labels' units.
     values: np.ndarray

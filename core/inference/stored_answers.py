@@ -9,6 +9,8 @@ import numpy as np
 from ...util.config.spec import ModelSpec
 from ...util.data.samples import Samples
 from ...util.io.journal import Part, Row
+from ..label_kinds import kind_for
+from ..label_kinds.kind import ClassKind
 from .predictions import Predictions, Values
 
 
@@ -28,8 +30,8 @@ def from_parts(parts: Iterable[Part], samples: Samples, spec: ModelSpec) -> Pred
     statuses, *numbers = zip(*whole.rows)
     paths, indices = [samples.name(index) for index in whole.indices], np.array(whole.indices)
     status = list(map(str, statuses)) if statuses[0] else None
-    if spec.regression:
+    if not isinstance(kind := kind_for(spec), ClassKind):
         values, *ends = map(np.array, numbers)
         return Values(paths, indices, whole.unreadable, values, status, *ends)  # type: ignore[arg-type]
-    facts = (spec.classes, whole.features, spec.classifier.thresholds, spec.multi_label, status)
+    facts = (spec.classes, whole.features, spec.classifier.thresholds, kind, status)
     return Predictions(paths, indices, whole.unreadable, *facts)

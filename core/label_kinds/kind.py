@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import abc
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ...util.config.spec import Thresholds
 from .ranking import Gather
@@ -36,16 +38,25 @@ class LabelKind(abc.ABC):
     #: For messages: what it is, and how a user asks for it.
     description: str
     asked_by: str
+    #: The setting, and the field of a spec, that says so. One class an image needs none.
+    flag: str | None = None
+    #: The default criterion.
+    loss: str
     #: The scores that may choose a model. The first is the default.
     metrics: tuple[str, ...]
     #: Those that may choose only among a run's epochs.
     further_metrics: tuple[str, ...] = ("loss",)
     #: The titles of the constant answer, and of a linear model of the pixels.
     baselines = ("majority class", "ridge regression on pixels")
-    #: Whether its outputs are logits, and whether each of those is a choice of its own.
-    has_probabilities, multi_label = True, False
+    #: Whether its outputs are logits.
+    has_probabilities = True
     #: Whether an image has exactly one class. A head then takes them to be equally common.
     is_exclusive = False
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """This kind as a spec, the settings and a data reader take it."""
+        return {name: name == self.flag for name in ("regression", "multi_label")}
 
     @staticmethod
     @abc.abstractmethod
@@ -129,6 +140,43 @@ class LabelKind(abc.ABC):
 class ClassKind(LabelKind):
     """Labels that name classes. Only these have pseudo-labels, and answers that can be unsure."""
 
+    # The decision is torch, so that an ONNX file is traced from this very code.
+
+    @abc.abstractmethod
+    def chances(self, logits: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def decide(self, chances: Tensor, thresholds: Thresholds) -> Tensor:
+        """int64 labels. A class with a threshold is given where it reaches that, and only there."""
+
+    @abc.abstractmethod
+    def marks(self, answers: Tensor, classes: int) -> Tensor:
+        """bool [images, classes]: the classes of each answer."""
+
+    @abc.abstractmethod
+    def chance_of(self, answers: Tensor, chances: Tensor) -> Tensor:
+        """The probability that each image's whole answer is right."""
+
+    @abc.abstractmethod
+    def leads(self, logits: Tensor) -> Tensor:
+        """Each class's logit less its best rival's."""
+
+    @abc.abstractmethod
+    def threshold_shifts(self, thresholds: Sequence[float | None]) -> np.ndarray | None:
+        """What to add to the logits, so that the usual decision is the one at these thresholds."""
+
+    @abc.abstractmethod
+    def names(self, label: np.ndarray, classes: Sequence[str]) -> tuple[str, ...]:
+        """The classes of one image's label."""
+
+    def at_thresholds(self, chances: np.ndarray, thresholds: Thresholds) -> np.ndarray:
+        """`decide` on arrays."""
+        return self.decide(torch.from_numpy(chances), thresholds).numpy()
+
+    def confidence(self, chances: np.ndarray, answers: np.ndarray) -> np.ndarray:
+        """`chance_of` on arrays."""
+        return self.chance_of(torch.tensor(answers).long(), torch.tensor(chances)).numpy()
+
     @abc.abstractmethod
     def counts(self, labels: np.ndarray, outputs: int) -> np.ndarray:
         """The images of each class."""
@@ -136,10 +184,6 @@ class ClassKind(LabelKind):
     @abc.abstractmethod
     def by_own_standard(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """Calibrated logits, less what the labels' classes lose by being rare."""
-
-    @abc.abstractmethod
-    def confidence(self, chances: np.ndarray, answers: np.ndarray) -> np.ndarray:
-        """The probability that each image's whole answer is right."""
 
     @abc.abstractmethod
     def margins(self, chances: np.ndarray, rarity: np.ndarray) -> np.ndarray:
@@ -161,3 +205,8 @@ class ClassKind(LabelKind):
         chances = self.choices(logits)
         least = threshold or (2 + 1 / chances.shape[-1]) / 3
         return np.where(chances.max(-1) >= least, chances.argmax(-1), -1)
+
+
+def log_odds_against(chances: Sequence[float | None]) -> np.ndarray:
+    clipped = np.clip(np.array(chances, np.float64), 1e-12, 1 - 1e-12)
+    return np.log1p(-clipped) - np.log(clipped)

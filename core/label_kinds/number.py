@@ -24,6 +24,7 @@ _MOST_POINTS, _MOST_STRATA = 500, 10
 
 class Number(LabelKind):
     description, asked_by = "numbers", "--regression"
+    flag, loss = "regression", "mse"
     has_probabilities = False
     metrics = ("rmse", "mae", "r2", "spearman")
     baselines = ("mean of the labels", "ridge regression on pixels")

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ...util.config.spec import Thresholds
-from .kind import LEAST_CHANCE, LINK_SCALES, ClassKind, Link
+from .kind import LEAST_CHANCE, LINK_SCALES, ClassKind, Link, log_odds_against
 from .ranking import Gather, rank_scores
 from .scoring import (
     Batches,
     Columns,
     Scores,
     Task,
-    at_thresholds,
     bar_excluded,
     class_scores,
     finite_mean,
@@ -24,18 +25,18 @@ from .scoring import (
     mistake_record,
     most_confident,
     percent,
-    probabilities,
     wilson,
 )
 
 _CALIBRATION_BINS = 15
+_BELOW_ANY_LOGIT = -1e30
 #: A model that is judged by one of these may rightly give up accuracy for its rare classes.
 _OVER_CLASSES = ("balanced_acc", "macro_f1", "auroc")
 
 
 class OneClass(ClassKind):
     description = asked_by = "one label an image"
-    is_exclusive = True
+    loss, is_exclusive = "ce", True
     metrics = ("acc1", "balanced_acc", "macro_f1", "auroc")
     further_metrics = ("loss", "ece", "acc5", "parent_acc")
 
@@ -47,14 +48,47 @@ class OneClass(ClassKind):
         return (labels[:, None] == np.arange(outputs)).astype(np.float32)
 
     def beliefs(self, outputs: np.ndarray) -> np.ndarray:
-        return probabilities(outputs)
+        """The softmax. A logit of minus infinity gives 0."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            weights = np.exp(outputs - outputs.max(-1, keepdims=True))
+            return weights / weights.sum(-1, keepdims=True)
+
+    def chances(self, logits: Tensor) -> Tensor:
+        return logits.softmax(1)
+
+    def decide(self, chances: Tensor, thresholds: Thresholds) -> Tensor:
+        if not thresholds:
+            return chances.argmax(1)
+        each = (None, *thresholds) if len(thresholds) == 1 else thresholds
+        has_one = torch.tensor([float(x is not None) for x in each], dtype=chances.dtype)
+        is_met = chances >= torch.tensor([x or 0.0 for x in each], dtype=chances.dtype)
+        return (chances + has_one * (4 * is_met.to(chances.dtype) - 2)).argmax(1)
+
+    def marks(self, answers: Tensor, classes: int) -> Tensor:
+        return answers[:, None] == torch.arange(classes)
+
+    def chance_of(self, answers: Tensor, chances: Tensor) -> Tensor:
+        return chances.gather(1, answers[:, None])[:, 0]
+
+    def leads(self, logits: Tensor) -> Tensor:
+        is_best = self.marks(logits.argmax(1), int(logits.shape[1]))
+        best = logits.max(1, keepdim=True).values
+        second = logits.masked_fill(is_best, _BELOW_ANY_LOGIT).max(1, keepdim=True).values
+        return logits - torch.where(is_best, second, best)
+
+    def threshold_shifts(self, thresholds: Sequence[float | None]) -> np.ndarray | None:
+        """None for three classes or more, where a threshold bends the boundary."""
+        return np.append(0.0, log_odds_against(thresholds)) if len(thresholds) == 1 else None
+
+    def names(self, label: np.ndarray, classes: Sequence[str]) -> tuple[str, ...]:
+        return (classes[int(label)],)
 
     def choices(self, logits: np.ndarray) -> np.ndarray:
-        return probabilities(logits)
+        return self.beliefs(logits)
 
     def answers(self, outputs: np.ndarray, thresholds: Thresholds = None) -> np.ndarray:
         if thresholds:
-            return at_thresholds(self.beliefs(outputs), thresholds, multi_label=False)
+            return self.at_thresholds(self.beliefs(outputs), thresholds)
         return outputs.argmax(1)
 
     def counts(self, labels: np.ndarray, outputs: int) -> np.ndarray:
@@ -72,9 +106,6 @@ class OneClass(ClassKind):
     def by_own_standard(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         shares = self.constant_outputs(labels, logits.shape[1])
         return logits - np.maximum(shares - shares[labels, None], 0)
-
-    def confidence(self, chances: np.ndarray, answers: np.ndarray) -> np.ndarray:
-        return chances[np.arange(len(answers)), answers]
 
     def suspicion(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return 1 - self.confidence(self.beliefs(outputs), labels)
@@ -195,7 +226,7 @@ def _columns(rows: np.ndarray, logits: np.ndarray, task: Task) -> Columns:
     is_above = (logits > mark) | ((logits == mark) & earlier)
     predicted, place = logits.argmax(1), np.count_nonzero(is_above, axis=1)
     if task.thresholds:  # The answer comes first, and the others follow by their probabilities.
-        predicted = at_thresholds(np.exp(log_chances), task.thresholds, multi_label=False)
+        predicted = OneClass().at_thresholds(np.exp(log_chances), task.thresholds)
         place = np.where(predicted == labels, 0, place + ~is_above[each, predicted])
     place[np.isneginf(own)] = count
     said = log_chances[each, predicted]

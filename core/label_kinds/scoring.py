@@ -8,11 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Sequence, Tuple
 
 import numpy as np
-import torch
 
 from ...util.config.spec import Thresholds
 from ...util.data.batches.batch_fields import are_known
-from .answers import answers
 from .ranking import Gather
 
 MOST_MISTAKES = 24
@@ -52,19 +50,6 @@ class Task:
     parents: Mapping[str, str] | None = None
     excluded: np.ndarray | None = None
     thresholds: Thresholds = None
-
-
-def probabilities(logits: np.ndarray, multi_label: bool = False) -> np.ndarray:
-    """The softmax of each row, or each logit's sigmoid. A logit of minus infinity gives 0."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        if multi_label:
-            return np.exp(-np.logaddexp(0, -logits))
-        weights = np.exp(logits - logits.max(-1, keepdims=True))
-        return weights / weights.sum(-1, keepdims=True)
-
-
-def at_thresholds(chances: np.ndarray, thresholds: Thresholds, multi_label: bool) -> np.ndarray:
-    return answers(torch.from_numpy(chances), thresholds, multi_label).numpy()
 
 
 def bar_excluded(rows: np.ndarray, logits: np.ndarray, task: Task) -> np.ndarray:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ...util.config.spec import Thresholds
-from .kind import LEAST_CHANCE, LINK_SCALES, ClassKind, Link
+from .kind import LEAST_CHANCE, LINK_SCALES, ClassKind, Link, log_odds_against
 from .ranking import Gather, rank_scores
 from .scoring import (
     Batches,
     Scores,
     Task,
-    at_thresholds,
     bar_excluded,
     class_scores,
     finite_mean,
@@ -24,13 +26,12 @@ from .scoring import (
     mistake_record,
     most_confident,
     percent,
-    probabilities,
 )
 
 
 class SeveralLabels(ClassKind):
     description, asked_by = "several labels", "--multi_label"
-    multi_label = True
+    flag, loss = "multi_label", "bce"
     metrics = ("map", "acc1", "balanced_acc", "macro_f1", "auroc")
 
     @staticmethod
@@ -42,7 +43,31 @@ class SeveralLabels(ClassKind):
         return np.where(labels < 0, _shares(labels), labels).astype(np.float32)
 
     def beliefs(self, outputs: np.ndarray) -> np.ndarray:
-        return probabilities(outputs, multi_label=True)
+        """Each logit's sigmoid."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.exp(-np.logaddexp(0, -outputs))
+
+    def chances(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def decide(self, chances: Tensor, thresholds: Thresholds) -> Tensor:
+        return (chances >= torch.tensor(thresholds or 0.5, dtype=chances.dtype)).long()
+
+    def marks(self, answers: Tensor, classes: int) -> Tensor:
+        return answers > 0
+
+    def chance_of(self, answers: Tensor, chances: Tensor) -> Tensor:
+        return torch.where(answers > 0, chances, 1 - chances).prod(1)
+
+    def leads(self, logits: Tensor) -> Tensor:
+        """A label has no rival."""
+        return logits
+
+    def threshold_shifts(self, thresholds: Sequence[float | None]) -> np.ndarray | None:
+        return log_odds_against(thresholds)
+
+    def names(self, label: np.ndarray, classes: Sequence[str]) -> tuple[str, ...]:
+        return tuple(itertools.compress(classes, label))
 
     def choices(self, logits: np.ndarray) -> np.ndarray:
         chances = self.beliefs(logits)
@@ -50,7 +75,7 @@ class SeveralLabels(ClassKind):
 
     def answers(self, outputs: np.ndarray, thresholds: Thresholds = None) -> np.ndarray:
         if thresholds:
-            return at_thresholds(self.beliefs(outputs), thresholds, True).astype(np.int8)
+            return self.at_thresholds(self.beliefs(outputs), thresholds).astype(np.int8)
         return (outputs > 0).astype(np.int8)
 
     def agree(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -69,9 +94,6 @@ class SeveralLabels(ClassKind):
     def by_own_standard(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         odds = self.constant_outputs(labels, logits.shape[1])
         return logits - np.where((odds < 0) == (labels > 0), odds, 0)
-
-    def confidence(self, chances: np.ndarray, answers: np.ndarray) -> np.ndarray:
-        return np.where(answers > 0, chances, 1 - chances).prod(1)
 
     def suspicion(self, outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """An image is as suspect as its worst label."""
@@ -143,7 +165,7 @@ class SeveralLabels(ClassKind):
             "macro_f1": macro_mean(entry["f1"] for entry in per_class),
             "auroc": macro_mean(areas),
         }
-        mistakes, chances = [], probabilities(facts["margin"], multi_label=True)
+        mistakes, chances = [], self.beliefs(facts["margin"])
         for at in most_confident(facts["margin"], facts["wrong"] & ~facts["broken"]):
             row, column = facts["row"][at], int(facts["worst"][at])
             label, predicted = (column, None) if task.labels[row, column] == 1 else (None, column)

@@ -101,10 +101,10 @@ class Overview:
         if self.opinions:
             learner, said = self.opinions.learner, self.opinions.assessment.said
             is_it = np.array([self.renames.get(x, x) == name for x in learner.classes])
-            if learner.kind.multi_label:
-                found[: len(said)] = said[:, is_it].any(1) if name else ~said.any(1)
-            else:
+            if learner.kind.is_exclusive:
                 found[: len(said)] = is_it[said]
+            else:
+                found[: len(said)] = said[:, is_it].any(1) if name else ~said.any(1)
         found &= self.source == "model"
         found[[row for row, label in self.given.items() if name in (label or ("",))]] = True
         return found

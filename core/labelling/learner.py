@@ -154,7 +154,7 @@ class Learner:
 
     def _held_out(self, head: Head, scored: np.ndarray, most: int) -> np.ndarray:
         """Outputs for the `scored` places, from the first `most` labels outside each one's fold."""
-        space, strata = self.space, self.labels.argmax(1) if self.kind.multi_label else self.labels
+        space, strata = self.space, self.labels if self.kind.is_exclusive else self.labels.argmax(1)
         folds = folds_of(strata, space.groups, _FOLDS, 0, scored, space.every_row < most)
         outputs = space.held_out(head, [x for x in folds if len(x.learnt) > 1])
         return self._with_start(outputs, self.rows, most)

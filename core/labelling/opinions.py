@@ -11,6 +11,7 @@ from typing import Any, Mapping
 import numpy as np
 from scipy.special import bdtr
 
+from ..label_kinds.kind import ClassKind
 from .editing import Label
 from .learner import Assessment, Learner
 from .pile import Pile
@@ -39,9 +40,8 @@ class Opinions:
 
 
 def named(learner: Learner, label: np.ndarray) -> Label:
-    if learner.kind.multi_label:
-        return tuple(itertools.compress(learner.classes, label))
-    return (learner.classes[int(label)],)
+    assert isinstance(learner.kind, ClassKind)
+    return learner.kind.names(label, learner.classes)
 
 
 class Thinker:

@@ -33,6 +33,7 @@ from ..features.workspace import Workspace
 from ..fit.next_commands import absolute, stored_flags, wishes
 from ..fit.search import Notes
 from ..training.splits import facts_of, open_splits, open_whole, with_multi_label
+from ..training.summary import is_solved_probe
 from ..weights import Weights, load_weights
 from .choice import Pick, are_kept, choose, in_checking_order, membership, refuse_without_example
 from .embedding import Embedder
@@ -182,7 +183,7 @@ def _unbiased(reference: str, weights: Weights) -> Weights | None:
             return weights
         folder = folder / run
         summary = read_document(folder / "summary.json")
-    if "solved_for" in summary:  # A solved probe.
+    if is_solved_probe(summary):
         return weights
     if summary.get("task") == "finetune" and (folder / "config.yml").is_file():
         stored = merged(list(layers_of(str(folder), "finetune").values()))

@@ -24,7 +24,7 @@ from ..features.thumbnails import thumbnails
 from ..fit.devices import Devices
 from ..fit.recipes import own_model
 from ..fit.starts import starts_for
-from ..label_kinds.scoring import probabilities
+from ..label_kinds import kind_for
 from ..weights import Weights
 
 #: The images whose decodes are kept at once.
@@ -54,7 +54,9 @@ def first_start(reference: str | None, facts: DataFacts) -> Weights | None:
 
 def classes_of(start: Weights | None) -> tuple[str, ...]:
     """Those of a fit's classifier. Other weights give only features."""
-    return start.spec.classes if start and start.limits and not start.spec.regression else ()
+    if start and start.limits and kind_for(start.spec).has_probabilities:
+        return start.spec.classes
+    return ()
 
 
 def display_reader(request: Request, facts: DataFacts) -> Reader:
@@ -94,7 +96,7 @@ class Source:
         """[images, classes]"""
         if not self.classes:
             return features[:, :0]
-        return probabilities(head_of(self.weights)(features), self.weights.spec.multi_label)
+        return kind_for(self.weights.spec).beliefs(head_of(self.weights)(features))
 
     def look_at(
         self, samples: Samples, keys: np.ndarray | None = None

@@ -36,9 +36,11 @@ from ..evaluation.scorer import Scored, Scorer
 from ..features.evidence import Images
 from ..features.frozen_model import FrozenModel
 from ..features.thumbnails import MOST_DECODED
+from ..label_kinds import kind_for
 from ..weights import Weights, adapt, load_weights, match_classes
 from ..weights.classes import are_named, as_anomaly_classes, find
 from .splits import split_seed, with_held_out
+from .summary import RunSummary, write_summary
 
 _GENERATED_IMAGES = 256
 _TITLES = {"val": "Validation", "test": "Test", "all": "All images"}
@@ -75,10 +77,19 @@ def score_only(request: Request, ranks: Ranks, threshold: Asked = None) -> int:
     scored.warn_of_doubts(_TITLES[split])
     for line in findings(facts):
         log.info(line)
-    facts.update(global_batch_size=backend.plan.batch.total, precision=backend.precision)
+    summary: RunSummary = {
+        "task": request.task,
+        "status": "evaluated",
+        "steps": 0,
+        "weights": s.resume,
+        "device": backend.plan.settings.device,
+        "precision": backend.precision,
+        "global_batch_size": backend.plan.batch.total,
+        "bad_files": len(scored.unreadable),
+    }
     facts.update(trained_on=trained_on, scored_split=split)
     facts["thresholds"] = weights.spec.classifier.thresholds
-    ranks.on_rank_0(lambda: _write(request, scored, weights, facts))
+    ranks.on_rank_0(lambda: _write(request, scored, weights, summary, facts))
     return 0
 
 
@@ -169,8 +180,7 @@ def _images(request: Request, model: Weights) -> tuple[str, Samples, tuple[str, 
         return open_data(
             s.data_path or "",
             labelled=True,
-            multi_label=spec.multi_label,
-            regression=spec.regression,
+            **kind_for(spec).flags,
             ignore_labels=s.ignore_labels,
             nodata=spec.preprocessing.nodata,
             choices=choices.but(edition=edition),
@@ -252,7 +262,9 @@ def _with_stored_split(data: DataSet, folders: Sequence[Path]) -> DataSet:
     return data
 
 
-def _write(request: Request, scored: Scored, weights: Weights, facts: dict[str, Any]) -> None:
+def _write(
+    request: Request, scored: Scored, weights: Weights, summary: RunSummary, facts: dict[str, Any]
+) -> None:
     s, folder = request.settings, request.output
     config = as_plain(s, request.task)
     with contextlib.ExitStack() as stack:
@@ -262,8 +274,6 @@ def _write(request: Request, scored: Scored, weights: Weights, facts: dict[str, 
         write_config(folder, request.task, config)
         recorder.record("eval", 0, scored.summary)
         recorder.document("scores.json", scored.details(facts["scored_split"], 0, weights.tensors))
-        summary = {"task": request.task, "status": "evaluated", "steps": 0, "weights": s.resume}
-        summary.update(facts, device=s.device, bad_files=len(scored.unreadable))
-        recorder.document("summary.json", {**summary, "eval": scored.summary})
+        write_summary(recorder, summary, {**facts, "eval": scored.summary})
         recorder.report()
         log.info(f"The scores are in {folder}.")

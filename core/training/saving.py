@@ -20,6 +20,7 @@ from . import file_lists
 from .checkpoint import Checkpoint, Record
 from .divergence import refuse_non_finite
 from .state import Run
+from .summary import RunSummary, write_summary
 
 #: Saving by epoch may take this long, and this share of the run's time on top.
 _FREE_S, _SHARE = 2.0, 0.04
@@ -151,7 +152,7 @@ def summarise(run: Run, status: str) -> None:
     run.count_retracted()
     parameters = list(run.objective.network.parameters())
     busy = tally.seconds["train"] + tally.seconds["data_wait"]
-    summary = {
+    summary: RunSummary = {
         "task": plan.request.task,
         "status": status,
         "steps": tally.step,
@@ -170,7 +171,7 @@ def summarise(run: Run, status: str) -> None:
         "peak_memory_mb": run.backend.peak_memory_mb(),
         "seconds": tally.seconds,
     }
-    run.recorder.document("summary.json", {**summary, **tally.results})
+    write_summary(run.recorder, summary, tally.results)
     run.recorder.report()
 
 

@@ -23,6 +23,7 @@ from ..planning.plan import Plan
 from ..weights import Weights, save_weights
 from .assembly import starting_tensors
 from .splits import Splits
+from .summary import RunSummary, write_summary
 
 _TITLES = {"cross_validation": "Cross-validation", "eval": "Validation", "test": "Test"}
 log = logging.getLogger("ipumae")
@@ -58,7 +59,7 @@ def solved_probe(plan: Plan, splits: Splits, source: Weights | None, ranks: Rank
         head.solve(data.train)
         held = {n: head.score(x) for n, x in (("eval", data.val), ("test", data.test)) if x}
         scored = {"cross_validation": head.cross_validated, **held}
-    summary = {
+    summary: RunSummary = {
         "task": plan.request.task,
         "status": "finished",
         "steps": 0,
@@ -99,17 +100,17 @@ def _identity(plan: Plan, splits: Splits) -> dict[str, Any]:
 
 
 def _write(
-    plan: Plan, splits: Splits, weights: Weights, summary: dict[str, Any], scored: dict[str, Scored]
+    plan: Plan, splits: Splits, weights: Weights, summary: RunSummary, scored: dict[str, Scored]
 ) -> None:
     s, folder, task = plan.settings, plan.request.output, plan.request.task
     config = as_plain(s, task)
     with logging_to(folder / s.log), recording(folder, s, config) as recorder:
-        recorder.document("summary.json", {**summary, "status": "running"})
+        write_summary(recorder, summary, {"status": "running"})
         write_config(folder, task, config)
         if splits.held_out:
             recorder.document("split.json", splits.held_out)
+        results = {name: scores.summary for name, scores in scored.items()}
         for name, scores in scored.items():
-            summary[name] = scores.summary
             recorder.record(name, 0, scores.summary)
             log.info(f"{_TITLES[name]}: {scores}")
         save_weights(folder / "model.safetensors", weights, {"step": 0})
@@ -118,8 +119,8 @@ def _write(
             scores.warn_of_doubts(_TITLES[name])
             details = scores.details("val" if name == "eval" else name, 0, weights.tensors)
             recorder.document("scores.json", details)
-        if "eval" in summary:
-            summary["best"] = {"step": 0, "metric": s.best_metric, **summary["eval"]}
+        if "eval" in results:
+            results["best"] = {"step": 0, "metric": s.best_metric, **results["eval"]}
         save_weights(folder / "best.safetensors", weights, {"step": 0})
-        recorder.document("summary.json", summary)
+        write_summary(recorder, summary, results)
         recorder.report()

@@ -89,7 +89,7 @@ def _choices(s: Settings, edition: int) -> Choices:
 def with_multi_label(request: Request, data: DataSet) -> Request:
     """Turns --multi_label on if the data itself gives an image several labels."""
     s, labels = request.settings, data.train.labels
-    if s.multi_label or labels is None or not kind_of(labels).multi_label:
+    if s.multi_label or labels is None or kind_of(labels).flag != "multi_label":
         return request
     unset = dict.fromkeys({"loss", "best_metric"} - request.typed)
     return consistent(request.changed(multi_label=True, **unset))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...util.config.spec import ClassifierSpec, ModelSpec, Preprocessing
 from ...util.errors import UserError
+from ..label_kinds import kind_for
 from ..models import build, outline
 from ..models.program import is_under
 from ..models.timm_network import create
@@ -140,15 +141,16 @@ def _adapt_channels(tensors: dict[str, Tensor], links: Tensor, layers: Sequence[
 def _head_rows(old: ClassifierSpec, new: ClassifierSpec) -> list[int] | None:
     """The old head's row for each class, or None if that head means something else."""
     count = len(new.classes)
-    if old.regression != new.regression:
-        reason = f"it predicts {'a number' if old.regression else 'classes'}"
+    had_classes, has_classes = (kind_for(x).has_probabilities for x in (old, new))
+    if had_classes != has_classes:
+        reason = f"it predicts {'classes' if had_classes else 'a number'}"
     elif old.target_scale != new.target_scale:
         reason = "it predicts numbers of another size than the data's"
     elif len(old.classes) != count:
         reason = f"it has {len(old.classes)} classes and the data has {count}"
     elif (old.global_pool, old.pool) != (new.global_pool, new.pool):
         reason = "it was trained with the other pooling"
-    elif new.regression:
+    elif not has_classes:
         if old.classes == new.classes:
             return [0]
         reason = f"it predicts {old.classes[0]}, and the data has {new.classes[0]}"

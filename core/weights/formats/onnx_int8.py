@@ -16,9 +16,10 @@ from ....util.data.samples import Samples
 from ....util.data.splitting import take_labels
 from ....util.data.strings import some
 from ....util.errors import UserError
+from ...label_kinds import class_kind_for
 from ...models import outline
 from .. import weights_file
-from ..decision import confidence, margins
+from ..decision import confidence
 from ..limits import STATUSES
 from ..weights_file import Weights
 from . import onnx_format
@@ -110,16 +111,16 @@ def _nearness(weights: Weights, outputs: Outputs) -> np.ndarray:
     """How far each image's logits are from changing its label or its status."""
     if "label" not in outputs:
         return np.zeros(len(outputs["features"]))
-    spec, limits = weights.spec, weights.limits
+    spec, limits, kind = weights.spec, weights.limits, class_kind_for(weights.spec)
     logits, labels = torch.from_numpy(outputs["logits"]), torch.from_numpy(outputs["label"])
-    each, chances = margins(logits, spec.multi_label), torch.from_numpy(outputs["probabilities"])
+    each, chances = kind.leads(logits), torch.from_numpy(outputs["probabilities"])
     gaps = [each]
     thresholds = spec.classifier.thresholds or ()
     for index, least in enumerate(thresholds, len(spec.classes) - len(thresholds)):
         if least is not None:
             gaps.append(_log_odds(chances[:, [index]]) - _log_odds(torch.tensor(least)))
     if limits:
-        sure = confidence(logits, labels, spec.multi_label, limits.offsets)[:, None]
+        sure = confidence(logits, labels, kind, limits.offsets)[:, None]
         gaps.append(_log_odds(sure) - _log_odds(torch.tensor(limits.least_probability)))
         gaps += [each - torch.tensor(limits.least_margins)] if limits.least_margins else []
     return torch.cat(gaps, 1).abs().min(1).values.numpy()

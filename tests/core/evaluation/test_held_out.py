@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import expit, softmax
 from sklearn import metrics
 from support import ROOT
 
@@ -12,7 +13,6 @@ from ipumae.core.evaluation import calibration, copies
 from ipumae.core.evaluation.handedness import mirroring_misleads
 from ipumae.core.evaluation.held_out import Judge, metric_for
 from ipumae.core.label_kinds import OneClass, SeveralLabels
-from ipumae.core.label_kinds.scoring import probabilities
 from ipumae.util.errors import UserError
 
 
@@ -36,10 +36,10 @@ def clothes():
 
 def test_the_loss_is_scikit_learns():
     logits, labels = drawn(50, 4)
-    wanted = metrics.log_loss(labels, probabilities(logits))
+    wanted = metrics.log_loss(labels, softmax(logits, 1))
     assert OneClass().losses(logits, labels).mean() == pytest.approx(wanted)
     several = (logits + labels[:, None] > 1).astype(np.int8)
-    wanted = metrics.log_loss(several.ravel(), probabilities(logits, True).ravel())
+    wanted = metrics.log_loss(several.ravel(), expit(logits).ravel())
     assert SeveralLabels().losses(logits, several).mean() == pytest.approx(wanted)
 
 
@@ -55,7 +55,7 @@ def test_the_temperature_undoes_too_little_or_too_much_confidence(factor):
 def test_a_few_right_answers_do_not_make_a_model_certain():
     labels = np.arange(10) % 2
     logits = 2.0 * np.eye(2)[labels]
-    sure = probabilities(calibration.calibrate(logits, labels, 0.0)(logits)).max()
+    sure = softmax(calibration.calibrate(logits, labels, 0.0)(logits), 1).max()
     assert 0.85 < sure < 1 - 0.5 / 12
 
 
@@ -70,8 +70,8 @@ def test_a_few_right_answers_do_not_make_a_model_certain():
 def test_a_threshold_is_nearly_the_best_for_its_score(metric, measure):
     logits, labels = drawn(6000, 2, spread=1.0, shift=-2.5)
     (threshold,), p = (
-        calibration.metric_thresholds(logits, False, metric),
-        probabilities(logits)[:, 1],
+        calibration.metric_thresholds(logits, OneClass(), metric),
+        softmax(logits, 1)[:, 1],
     )
     best = max(measure(labels, p >= t) for t in np.linspace(0.05, 0.7, 14))
     assert measure(labels, p >= threshold) > best - 0.01

@@ -6,8 +6,7 @@ from scipy import special, stats
 from sklearn import metrics
 
 from ipumae.core.evaluation.scores import mean_interval, score
-from ipumae.core.label_kinds import scoring
-from ipumae.core.label_kinds.scoring import probabilities
+from ipumae.core.label_kinds import OneClass, SeveralLabels, scoring
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -234,8 +233,8 @@ def test_a_mistake_among_several_labels_is_one_class_given_or_missed():
 def test_probabilities_equal_scipy():
     logits = 40 * sample(5)[0]
     logits[0, 0] = -np.inf
-    np.testing.assert_allclose(probabilities(logits, False), special.softmax(logits, 1), atol=1e-6)
-    np.testing.assert_allclose(probabilities(logits, True), special.expit(logits), atol=1e-6)
+    np.testing.assert_allclose(OneClass().beliefs(logits), special.softmax(logits, 1), atol=1e-6)
+    np.testing.assert_allclose(SeveralLabels().beliefs(logits), special.expit(logits), atol=1e-6)
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 10, 31, 1000])

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
@@ -14,7 +15,6 @@ from support.weights import small_dinov2, small_resnet
 
 from ipumae.api import load
 from ipumae.core.features.linear_probe import solve
-from ipumae.core.label_kinds.scoring import probabilities
 from ipumae.util.config import auto_defaults
 
 
@@ -36,7 +36,7 @@ def test_the_heads_probabilities_are_as_good_as_tuned_logistic_regressions(share
     rng, classes = np.random.default_rng(0), tuple("abcd"[: len(shares)])
     y, centres = rng.choice(len(shares), 2200, p=shares), rng.normal(size=(len(shares), 30))
     x = (rng.normal(size=(2200, 30)) + 0.4 * centres[y]) * np.arange(1, 31) + 9
-    ours = probabilities(solve(x[:200], y[:200], None, classes, 3).head(x[200:]))
+    ours = softmax(solve(x[:200], y[:200], None, classes, 3).head(x[200:]), 1)
     theirs = make_pipeline(StandardScaler(), LogisticRegressionCV(scoring="neg_log_loss"))
     theirs = theirs.fit(x[:200], y[:200]).predict_proba(x[200:])
     assert log_loss(y[200:], ours) < log_loss(y[200:], theirs) + 0.03

@@ -171,7 +171,7 @@ class ClassKind(LabelKind):
 
     def at_thresholds(self, chances: np.ndarray, thresholds: Thresholds) -> np.ndarray:
         """`decide` on arrays."""
-        return self.decide(torch.from_numpy(chances), thresholds).numpy()
+        return self.decide(torch.tensor(chances), thresholds).numpy()
 
     def confidence(self, chances: np.ndarray, answers: np.ndarray) -> np.ndarray:
         """`chance_of` on arrays."""

@@ -129,7 +129,8 @@ def test_what_cannot_work_is_refused(model, line, dinov2, tmp_path, capsys):
     assert ipumae(*only_good) == 0 and summary(tmp_path / "fit")["images"] == 60
 
 
-def test_the_ipu_compiles_it_once_and_agrees(model, line, dinov2, tmp_path, compiled):
+def test_the_ipu_compiles_it_once_and_agrees(model, line, dinov2, tmp_path, compiled, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # Stored features would need no program.
     flags = ("--device", "ipu", "--ipus", 2, "--replica", 1, "--false_alarms", 5)
     command = normal_only(line / "good", tmp_path / "fit", dinov2, *flags)
     assert ipumae(*command, "--compile_only") == 0 and ipumae(*command) == 0

@@ -123,8 +123,8 @@ class Counter:
         if not is_usable.all():
             self.notes.append(
                 f"The model has learnt {(~is_usable).sum():,} of the checks, and has no held-out "
-                "answers for them, so those correct nothing. A new fit keeps such answers in its "
-                "folder."
+                "answers for them, so those correct nothing. A new fit's folder has such answers, "
+                "for each class with two labels or more."
             )
         return picked[is_usable], self._images(said, checks.cells)[is_usable]
 

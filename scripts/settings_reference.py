@@ -27,10 +27,11 @@ This page lists every setting of `pretrain` and `finetune`. You can give each as
 in a [recipe](training.md#recipes-and-defaults). The other commands list theirs with `--help`.
 
 Each entry shows the default recipe's value, if it has one; otherwise "else" says what applies. A
-flag with no value after it is a switch, which also has a `--no_` form. A
+flag with no value after it is a switch, which is off unless it says so, and has a `--no_` form. A
 [resume](runs.md#resuming) may change only the settings marked †.
 `python scripts/settings_reference.py` writes this page.
 """
+_RANGES = {"(0, inf)": "positive", "[0, inf)": "not negative"}
 
 
 def page() -> str:
@@ -51,7 +52,7 @@ def _entry(field: Field, defaults: dict[str, Settings]) -> str:
     usage = " ".join([f"--{field.name}", *_placeholders(field)])
     notes = [
         *(f"also `--{alias}`" for alias in rule.aliases),
-        rule.within and f"range {rule.within}",
+        rule.within and _RANGES.get(rule.within, f"range {rule.within}"),
         _default(field, defaults),
         rule.only and f"`{rule.only}` only",
     ]
@@ -75,7 +76,7 @@ def _placeholders(field: Field) -> list[str]:
 def _default(field: Field, defaults: dict[str, Settings]) -> str:
     values = {t: getattr(s, field.name) for t, s in defaults.items() if field.rule.only in ("", t)}
     shown = {task: f"`{show(v)}`" for task, v in values.items() if v not in (None, ())}
-    if not shown:
+    if not shown or all(value is False for value in values.values()):
         return ""
     if len(set(values.values())) == 1:
         return f"default {next(iter(shown.values()))}"

@@ -141,7 +141,7 @@ def _probe(search: Search, probing: Probing, first: Probing | None, is_last: boo
     if len(search.pool) and not is_behind:
         probing.read_pool(budget.for_pool(is_last_step=is_last and not _needs_own_network(search)))
         if len(probing.pool) < 0.9 * len(search.pool) and not budget.is_hardly_touched:
-            search.notes.unaffordable.append(f"All the unlabelled images, with {probing.title}")
+            search.notes.unaffordable.append(f"A head on {probing.title}, with all the images")
     return True
 
 

@@ -30,7 +30,7 @@ class CountSettings(LongJob):
     output: str = setting("runs/count", "the folder for counts.csv and report.html")
     labels: Optional[str] = setting(None, f"{LABELS_HELP}. Its random picks correct the rest")
     by: Tuple[str, ...] = setting(
-        (), "count for each value of these columns of the table, or for each folder"
+        (), "count for each value of these columns of the table, or for each folder", repeats=True
     )
     cascade: bool = setting(False, CASCADE_HELP)
     bom: bool = setting(False, "start with a byte-order mark, which Excel needs beyond ASCII")
@@ -46,11 +46,14 @@ def count(s: CountSettings) -> Counts | None:
     """Only the first rank gets them."""
     from ...util.data.samples import Samples
     from ...util.io.journal import Journal, Part
+    from ...util.io.run_folder import holds_a_run
     from ...util.report import counts_page
 
     folder = Path(s.output).expanduser()
     if len(set(s.by)) < len(s.by):
         raise UserError("--by names a column twice.")
+    if holds_a_run(folder):
+        raise UserError(f"{folder} holds a run or a fit, and its report. Choose another --output.")
     if not s.overwrite:
         refuse_to_replace(folder / counts_page.PAGE)
     job = dataclasses.replace(s, output=str(folder / counts_page.TABLE))

@@ -99,7 +99,7 @@ def known_labels(table: str | None, job: Job, engine: Engine, pile: Pile, output
     check_exists("labels", table)
     if output.exists() and is_read(output, os.path.expanduser(table)):
         raise UserError(f"--output {output} would replace the table of --labels. Choose another.")
-    return Known.read(table, pile.samples, engine.spec, Choices.of(job))
+    return Known.read(table, pile.samples, engine, Choices.of(job))
 
 
 def warn_of_unread_pages(job: Job, fed: Preprocessing, samples: Samples) -> None:

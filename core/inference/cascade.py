@@ -32,7 +32,8 @@ class Cascade:
         if limit is None or not path.is_file():
             raise UserError(
                 f"--cascade needs the student of a fit, with its {TEACHER} beside it, and "
-                f"{student.reference} is not one. Fit again with --student quick."
+                f"{student.reference} is not one. `fit --student quick` makes one, unless its "
+                "report says that the student was too far behind. Otherwise leave out --cascade."
             )
         self.student, self.limit = student, limit
         self.teacher = Engine(str(path), student.settings, student.ranks)

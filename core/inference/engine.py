@@ -183,7 +183,10 @@ class Engine:
 
     def check_combinable(self, flag: str) -> None:
         if self.spec.classifier.normal_only:
-            raise UserError(f"{flag} is refused: an anomaly's score and place are one image's own.")
+            raise UserError(
+                f"{flag} is refused: an anomaly's score and place are one image's own, and no "
+                "group or given label has them. To total the answers, use count."
+            )
 
     def deciding_spec(self, threshold: Asked) -> ModelSpec:
         """With the caller's thresholds in place of the weights' own."""

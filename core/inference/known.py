@@ -18,9 +18,11 @@ from ...util.data.listing import TRAIN
 from ...util.data.opening import list_source
 from ...util.data.samples import Samples
 from ...util.data.strings import some
+from ...util.data.tables.column_roles import has_model_answers
 from ...util.errors import UserError, did_you_mean
 from ..label_kinds import kind_of
-from ..weights.classes import find
+from ..weights.classes import as_anomaly_classes, find
+from .engine import Engine
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,18 @@ class Known:
         return cls(np.zeros(0, int), np.zeros((0, outputs)), np.zeros(0, bool))
 
     @classmethod
-    def read(cls, table: str, samples: Samples, spec: ModelSpec, choices: Choices) -> Known:
+    def read(cls, table: str, samples: Samples, engine: Engine, choices: Choices) -> Known:
         """An image is matched by its path, or else by its content."""
-        choices = choices.but(labelled=True, regression=spec.regression, shared=True)
+        spec = engine.spec
+        choices = choices.but(
+            labelled=True, regression=spec.regression, shared=True, keeps_table=True
+        )
         listing = list_source(table, choices)
+        if listing.layout.table and has_model_answers(listing.layout.table.columns):
+            raise UserError(
+                f"--labels {table} holds a model's answers, in the rows whose source is model. "
+                "Pass the table of your own labels."
+            )
         picked = listing.layout.columns.get("picked")
         is_assumed = not picked or not {x.lower() for x in picked.cells()} <= {"random", "model"}
         layout = dataclasses.replace(listing.layout, splits=np.full(len(listing.samples), TRAIN))
@@ -51,6 +61,9 @@ class Known:
         data = build_dataset(
             listing, True, spec.multi_label, (), not spec.multi_label, regression=spec.regression
         )
+        if spec.classifier.normal_only and engine.limits and engine.limits.claims:
+            names = as_anomaly_classes(data.classes, engine.limits.claims["normal_names"])
+            data = dataclasses.replace(data, classes=names)
         given = _in_the_models_classes(data, spec, table)
         given = given.subset(are_known(np.asarray(given.labels)))
         places = _places(given, samples)

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...util.config.inference import Deciding, Embedding, Reconstructing, Running, check
+from ...util.config.inference import Deciding, Embedding, Predicting, Reconstructing, Running, check
 from ...util.config.operating_point import read_thresholds
 from ...util.config.spec import FlatSpec
 from ...util.data.choices import Choices
 from ...util.data.codecs.picture import BadImage
+from ...util.data.folders.storage import FileSamples
 from ...util.data.pile import Pile
 from ...util.data.python_inputs import Images
 from ...util.data.samples import Samples
@@ -82,13 +83,14 @@ class Model:
         """
         if not (labels or per):
             return joined(list(self.predict_batches(images, threshold, cascade)))
+        check(Predicting, labels=labels, per=per)
         engine, choices = self._engine, Choices.of(self._engine.settings, shared=True)
         engine.check_combinable("per" if per else "labels")
         is_path = isinstance(images, (str, os.PathLike))
         pile = Pile.open(os.fspath(images), choices) if is_path else Pile(engine.given(images))  # type: ignore[arg-type]
-        known = (
-            Known.read(os.fspath(labels), pile.samples, engine.spec, choices) if labels else None
-        )
+        known = Known.read(os.fspath(labels), pile.samples, engine, choices) if labels else None
+        if per and not (is_path or isinstance(pile.samples, FileSamples)):
+            raise UserError("per needs a folder, a table or paths, and these images are no files.")
         groups = groups_of(pile, per) if per else None
         said: Any = joined(list(self.predict_batches(pile.samples, threshold, cascade)))
         said = with_known(said, known) if known else said

@@ -103,7 +103,7 @@ class Sheet:
         self.bom = self.bom or data.startswith(codecs.BOM_UTF8) or not is_utf8
         self.ending = "\r\n" if b"\r" in data[: 1 << 16] else "\n"
         layout, grid, sought = read_whole_table(str(self.path), self.choices, moved)
-        self._take_columns(layout, grid.columns)
+        self._take_columns(layout, grid.columns, grid.folder_column)
 
         records = dict(_records(text, grid.delimiter))
         keeps_text = len(grid.columns) > 1 and grid.delimiter != " "
@@ -123,18 +123,21 @@ class Sheet:
             row.batch = _number(batch)
             if not keeps_text:
                 row.cells, row.text = [spreadsheet_safe(x[n]) for x in grid.columns.values()], None
-            if n in sought:
-                self._set(row, "path", self._path_cell(row.file))
+            if n in sought or (grid.folder_column and not keeps_text):
+                self._set_path(row, row.file)
         self.lines = [line for number, line in records.items() if number >= grid.lines[0]]
         self.has_new_paths = any(sought.values())
         return self
 
-    def _take_columns(self, layout: Any, columns: Mapping[str, Sequence[str]]) -> None:
+    def _take_columns(
+        self, layout: Any, columns: Mapping[str, Sequence[str]], folders: str
+    ) -> None:
         table = layout.table
         roles = {"path": [table.path_column], **table.roles}
         if layout.split_problem or (layout.label_problem and len(columns) > 1):
             raise UserError(layout.split_problem or layout.label_problem)
-        if len(roles["label"]) > 1 or roles["path"] in (roles["label"], roles["split"]):
+        in_paths = {table.path_column, folders} & {*roles["label"], *roles["split"]}
+        if len(roles["label"]) > 1 or in_paths:
             raise UserError(
                 f"{self.path} has its labels in several columns, or its labels or splits in its "
                 "paths, so rows cannot be added to it. Choose another --output."
@@ -147,6 +150,8 @@ class Sheet:
                 "class applies. Choose another --output."
             )
         self.headings = {x: (roles[x] or [x])[0] for x in ("path", "label", "picked")}
+        if folders:
+            self.headings["folder"] = folders
         if roles["split"] and any(columns[roles["split"][0]]):
             self.headings["split"] = roles["split"][0]
         if roles["group"]:
@@ -235,7 +240,7 @@ class Sheet:
 
     def _new_row(self, file: str, entry: Any) -> Line:
         row = Line([], file=file)
-        self._set(row, "path", self._path_cell(file))
+        self._set_path(row, file)
         self._label(row, entry)
         if "split" in self.headings:  # In the table's own word for training.
             place = self.header.index(self.headings["split"])
@@ -243,10 +248,14 @@ class Sheet:
             self._set(row, "split", next(filter(None, words), "train"))
         return row
 
-    def _path_cell(self, file: str) -> str:
+    def _set_path(self, row: Line, file: str) -> None:
         inside = os.path.relpath(file, self.path.parent)
         is_outside = inside.startswith(("../", "~")) or self.choices.image_root
-        return path_cell(file if is_outside else inside)
+        path = file if is_outside else inside
+        if "folder" in self.headings:
+            folder, path = os.path.split(path)
+            self._set(row, "folder", folder and path_cell(folder))
+        self._set(row, "path", path_cell(path))
 
 
 def _number(cell: str) -> int:

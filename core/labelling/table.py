@@ -202,11 +202,15 @@ class LabelTable:
             if entry and since:
                 edits[file] = [sorted({history.renamed(x, since) for x in entry[0]}), entry[1]]
         # A spreadsheet that stays open saves its earlier edits again.
-        for step in history.steps:
-            if step.number > since and step.notes.get("saved_from") == mark:
-                for file, (_, after) in step.changes.get("labels", {}).items():
-                    if file in edits and after in (edits[file], saved.get(file)):
-                        del edits[file]
+        last_saved = {
+            file: after
+            for step in history.steps
+            if step.number > since and step.notes.get("saved_from") == mark
+            for file, (_, after) in step.changes.get("labels", {}).items()
+        }
+        for file, after in last_saved.items():
+            if file in edits and after in (edits[file], saved.get(file)):
+                del edits[file]
         return edits
 
     def _follow_moves(self) -> None:

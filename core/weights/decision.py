@@ -45,6 +45,7 @@ def decided(
             status = torch.max(status, (~sure).long())
         found["status"] = status
         if spec.classifier.normal_only:
+            found["status"] = 2 * found["label"]  # So a threshold moves both.
             height, width = spec.preprocessing.input_size
             found["anomaly_score"] = limits.excess_oddness(descriptors, None).exp()
             found["anomaly_x"] = descriptors[:, -2] * width

@@ -21,6 +21,8 @@ class Rules:
     # New in edition 4.
     #: A file server's own folders are no data, and those of `predict --sort_into` are no classes.
     knows_housekeeping_folders: bool = True
+    #: A column of folders is part of the path, and one of the names of splits is no label.
+    knows_folder_and_split_columns: bool = True
 
     # New in edition 3.
     #: Leave out images that are the segmentation masks of others.
@@ -64,7 +66,7 @@ class Rules:
 
 
 CURRENT = Rules()
-_THIRD = Rules(knows_housekeeping_folders=False)
+_THIRD = Rules(knows_housekeeping_folders=False, knows_folder_and_split_columns=False)
 _SECOND = replace(
     _THIRD,
     skips_masks=False,

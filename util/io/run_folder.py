@@ -30,10 +30,15 @@ def claimed(folder: Path) -> Iterator[None]:
         yield
 
 
+def holds_a_run(folder: Path) -> bool:
+    """Or a fit, or an evaluation."""
+    has_summary = "task" in read_document(folder / "summary.json")
+    return has_summary or bool(checkpoints_in(folder)) or (folder / "fit.json").exists()
+
+
 def _refuse_others_files(folder: Path) -> None:
     """Refuse a folder that is not a run's, but has files with the names that a run writes."""
-    is_run = "task" in read_document(folder / "summary.json") or checkpoints_in(folder)
-    if is_run or (folder / "fit.json").exists():
+    if holds_a_run(folder):
         return
     with contextlib.suppress(OSError), (folder / "config.yml").open("rb") as file:
         if file.read(15) == b"format_version:":

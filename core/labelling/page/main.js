@@ -18,12 +18,14 @@ const move = (places) => actions.select(state.page.selected + places);
 const browse = (filters) => actions.open({ kind: "browse", ...filters });
 const toGrid = () => $("#grid").focus();
 let lastKey = "";
+// The keys since a class was added may have been meant as another name, such as "20x".
+let mayBeAName = false;
 let editedClass = null;
 
 // Nothing is saved that the user has not seen and meant. A letter before Enter is a typed word.
-function accept(followsALetter = false) {
+function accept(followsAWord = false) {
   if (isBrowsing(state)) return actions.accept();
-  if (followsALetter) return set({ notice: "Press Enter again to accept this batch. To type a class's name, press / first." });
+  if (followsAWord) return set({ notice: "Press Enter again to accept this batch. To type a class's name, press / first." });
   if (timeInView() < 0) return set({ notice: "Wait until every picture is shown." });
   if (state.page.isEdited || timeInView() > GLANCE_MS) actions.accept();
 }
@@ -100,6 +102,7 @@ function clearBox() {
 
 function choose({ name, isNew }) {
   clearBox();
+  mayBeAName = isNew;
   if (isNew) return actions.addAndGive(name);
   if (!$("#viewer").open) toGrid();
   actions.give(name);
@@ -133,8 +136,14 @@ function typeInBox(key, event) {
 // Keys
 
 const classOf = (key) => state.server.classes.find((each) => each.key === key);
+function acceptByKey() {
+  const followsAWord = mayBeAName || /^[a-w]$/.test(lastKey);
+  mayBeAName = false;
+  accept(followsAWord);
+}
+
 const KEYS = {
-  enter: () => ($("#viewer").open ? $("#viewer").close() : accept(/^[a-w]$/.test(lastKey))),
+  enter: () => ($("#viewer").open ? $("#viewer").close() : acceptByKey()),
   " ": enlarge,
   arrowleft: () => move(-1),
   arrowright: () => move(1),
@@ -196,6 +205,7 @@ addEventListener("keydown", (event) => {
 
 addEventListener("mousedown", (event) => {
   lastKey = "";
+  mayBeAName = false;
   if (!event.target.closest("button") || event.target.closest("dialog:not(#viewer)")) return;
   event.preventDefault();
   if (!$("#viewer").open) toGrid();

@@ -170,7 +170,26 @@ def test_bad_input_is_refused_and_nothing_is_replaced(survey, tmp_path, capsys):
     labels = survey.labels(name="mine")
     command = survey.command("predict", labels, "--labels", labels, "--overwrite")
     assert "would replace the table" in refusal(capsys, *command)
-    assert "report.html" in refusal(capsys, *survey.command("count", survey.fitted()))
+    assert "or a fit" in refusal(capsys, *survey.command("count", survey.fitted(), "--overwrite"))
+    for slip in ({"per": ["site"]}, {"labels": {"a.png": "fox"}}, {"per": "folder"}):
+        with pytest.raises(api.UserError):
+            api.load(survey.fitted()).predict([np.eye(8, dtype=np.uint8)], **slip)
+
+
+def test_the_models_own_answers_are_no_evidence(survey, tmp_path, capsys):
+    said = tmp_path / "said.csv"
+    assert ipumae(*survey.command("predict", said, "--labels", survey.labels())) == 0
+    for name, output in (("count", tmp_path / "counts"), ("predict", tmp_path / "again.csv")):
+        assert "a model's answers" in refusal(
+            capsys, *survey.command(name, output, "--labels", said)
+        )
+    data = api.open_data(str(said), labelled=True, image_root=".").train
+    assert np.flatnonzero(~data.chosen).tolist() == sorted(survey.picked)
+
+
+def test_by_may_be_repeated(survey, tmp_path):
+    assert ipumae(*survey.command("count", tmp_path, "--by", "site", "--by", "status")) == 0
+    assert list(rows_of(tmp_path / "counts.csv")[0])[:3] == ["site", "status", "class"]
 
 
 def test_predict_keeps_the_users_columns_and_labels(survey, tmp_path):

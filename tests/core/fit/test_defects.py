@@ -82,6 +82,15 @@ def test_it_names_the_defects_and_says_where(model, line, tmp_path):
         assert is_on_the_spot(path, 3 * x + 1, 3 * y + 1)
 
 
+def test_a_threshold_moves_the_status_and_count_takes_the_users_names(model, line, tmp_path):
+    for threshold in (0.3, 0.7):
+        said = api.load(model).predict(line / "new", threshold={"anomaly": threshold})
+        assert [x == "ok" for x in said.status] == [x == "normal" for x in said.labels]
+    api.count(model, line / "new", labels=line / "new", output=tmp_path)
+    counted = {x["class"]: float(x["estimate"]) for x in rows_of(tmp_path / "counts.csv")}
+    assert counted == {"normal": 60, "anomaly": 10}
+
+
 def test_the_onnx_example_gives_the_place_in_the_upright_image(model, line, tmp_path):
     assert ipumae("export", "--weights", model, "--format", "onnx", "--output", tmp_path) == 0
     exif, turned = Image.Exif(), tmp_path / "108-36.jpg"

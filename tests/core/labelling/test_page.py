@@ -162,6 +162,11 @@ def test_typed_names_are_never_hotkeys_and_stay_text(page, pool, table):
         expect(page.locator("#checks figcaption").nth(2)).to_have_text("lime")
         page.keyboard.press("Enter")
         saved(page, 37)
+        page.keyboard.type("/10x\n")
+        expect(page.locator("figure figcaption", has_text="10x").first).to_be_visible()
+        page.keyboard.type("20x\n")
+        expect(page.locator("#hint")).to_contain_text("Press Enter again")
+        assert len(rows_of(table)) == 37
         page.keyboard.type("?")
         expect(page.locator("#help")).to_be_visible()
         assert HOSTILE in labels_in(table).values() and page.locator(".planted").count() == 0

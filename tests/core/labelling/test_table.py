@@ -75,6 +75,37 @@ def test_a_label_that_is_changed_back_stands_and_a_doubtful_deletion_is_asked(se
     assert len(rows_of(table)) == 20 == opened(table.with_name("photos"), table).state()["labels"]
 
 
+def test_the_last_edit_of_a_sheet_that_stays_open_stands(session, table):
+    name, sheet = answer(session)[0].name, rows_of(table)
+    for label in ("dog", "fox", "dog"):
+        save(table, [{**x, "label": label} if name_of(x) == name else x for x in sheet])
+        session.table.refresh()
+        assert labels_in(table)[name] == label and not session.state()["put_back"]
+
+
+def test_classes_may_be_called_as_splits_are(pool, table):
+    session = opened(pool, table, ("training", "test"))
+    first, second = session.next_batch().tiles[:2]
+    session.accept([first._replace(label=("training",)), second._replace(label=("test",))])
+    assert opened(pool, table).state()["labels"] == 2
+
+
+def test_a_column_of_folders_follows_its_images(pool, table):
+    for n, file in enumerate(sorted(pool.iterdir())[:8]):
+        (pool / f"cam{n // 4}").mkdir(exist_ok=True)
+        file.rename(pool / f"cam{n // 4}/{n % 4}.png")
+    rows = [f"{n % 4}.png,photos/cam{n // 4},{('red', 'blue')[n // 4]}" for n in range(8)]
+    table.write_text("\n".join(["File,RelativePath,label", *rows, ""]))
+    session = opened(pool, table)
+    tile = next(x for x in session.next_batch().tiles if x.before is None)
+    session.accept([tile._replace(label=("red",))])
+    (pool / "2020").mkdir()
+    (pool / "cam0").rename(pool / "2020/cam0")
+    assert opened(pool, table).state()["labels"] == 9
+    found = [table.parent / x["RelativePath"] / x["File"] for x in rows_of(table)]
+    assert all(x.is_file() for x in found) and found[0] == pool / "2020/cam0/0.png"
+
+
 def test_a_sheet_that_saw_a_removal_does_not_remove_the_later_label(session, table):
     name = answer(session)[0].name
     relabel(session, name)

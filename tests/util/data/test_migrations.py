@@ -39,6 +39,13 @@ def names(data):
 CHANGES = {
     "bins": (4, folder("a/1.png", "#recycle/2.png"), classes, ("#recycle", "a"), ("a",)),
     "unsorted": (4, folder("a/1.png", "_unsure/2.png"), classes, ("_unsure", "a"), ("a",)),
+    "splits as labels": (
+        4,
+        table("path,category,species\n1.png,train,a\n2.png,test,a"),
+        classes,
+        ("test", "train"),
+        ("a",),
+    ),
     "more formats": (2, folder("a/1.png", "a/2.ppm"), names, ["a/1.png"], ["a/1.png", "a/2.ppm"]),
     "numeric order": (2, folder("2/1.png", "10/1.png"), classes, ("10", "2"), ("2", "10")),
     "a folder's table": (2, folder_with_a_table, classes, ("im",), ("a", "b")),

@@ -97,13 +97,14 @@ def _label_problem(root: str, paths: list[tuple[str, ...]]) -> str:
                 f"{root} has split folders inside {first}/. Arrange it as train/CLASS/ and "
                 "val/CLASS/, pass the folder that is so arranged, or list the images in a CSV file."
             )
-        if len(classes) == 1 and (wrapped := _first_branching(paths)):
-            folder, inner = wrapped
-            return (
-                f"the only class in {root} would be {first!r}, which holds the folders "
-                f"{some(inner)}. If those are the classes, pass the folder that holds them: "
-                f"{os.path.join(root, folder)}"
-            )
+    is_mostly_below = 2 * sum(len(path) == 1 for path in paths) < len(paths)
+    if len(classes) == 1 and is_mostly_below and (wrapped := _first_branching(paths)):
+        folder, inner = wrapped
+        return (
+            f"the only class in {root} would be {min(classes)!r}, which holds the folders "
+            f"{some(inner)}. If those are the classes, pass the folder that holds them: "
+            f"{os.path.join(root, folder)}"
+        )
     return ""
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import unicodedata
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
@@ -37,6 +37,7 @@ _METADATA = re.compile(
     r"timestamp|at|license|[xy] ?(min|max)|bbox)\b"
 )
 _ID = re.compile(r"\b(id|uid|uuid|index|idx|unnamed)\b")
+_FOLDER = re.compile(r"(path|folder|dir|directory)s?( ?name)?$")
 _MOST_OFFERED = 40
 #: Fewer cannot fill five folds, so any finer group is preferred.
 _FEW_GROUPS = 5
@@ -52,10 +53,12 @@ def table_layout(
         for role in ("label", "split", "group", "exclude")
     }
     asked = {path_column, *(name for names in roles.values() for name in names)}
+    picked = [n for n in grid.headed(["picked"])[:1] if n not in asked and _is_picked(grid, n)]
     label_problem = ""
     for role in [role for role, names in roles.items() if not names and role not in declined]:
         roles[role] = [name for name in grid.headed(HEADINGS[role]) if name not in asked]
-        if role == "label":
+        # With a column of picks, `label` wrote the table, and its user chose the classes.
+        if role == "label" and choices.rules.knows_folder_and_split_columns and not picked:
             roles[role] = [name for name in roles[role] if not _names_splits(grid, name)]
         if len(roles[role]) > 1:
             options = either_flag(f"{role}_column", roles[role])
@@ -64,9 +67,10 @@ def table_layout(
             if role != "label":
                 raise UserError(problem)
             roles[role], label_problem = [], problem
-    picked = grid.headed(["picked"])[:1]
-    roles["picked"] = [n for n in picked if n not in asked and _is_picked(grid, n)]
-    used = {path_column, grid.folder_column, *(name for names in roles.values() for name in names)}
+    roles["picked"] = picked
+    used = {path_column, *(name for names in roles.values() for name in names)}
+    if names_folders(grid.folder_column):
+        used.add(grid.folder_column)
     for ours in ("suggested", "batch", "labelbatch") if roles["picked"] else ():
         used.update(grid.headed([ours]))  # These are never labels.
     spare = [name for name, cells in grid.columns.items() if name not in used and any(cells)]
@@ -95,11 +99,15 @@ def table_layout(
     if not roles["group"] and "group" not in declined and choices.rules.guesses_split_and_group:
         roles["group"] = _likely_group(grid, rest, roles["label"])
     unused = [name for name in spare if not any(name in names for names in roles.values())]
-    if unused:
+    if unused and (choices.labelled or not choices.keeps_table):
         log.info("Unused columns of %s: %s.", grid.path, some(map(repr, unused), 20))
 
     kept = ("label", "group", "exclude", "picked")
     columns = {role: _column(grid, roles[role][0]) for role in kept if roles[role]}
+    if has_model_answers(grid.columns):  # They may be learnt from, but can score nothing.
+        picks = grid.columns[picked[0]] if picked else [""] * len(paths)
+        pairs = zip(grid.columns["source"], picks)
+        columns["picked"] = Column.of([x if x == "model" else pick for x, pick in pairs])
     classes = grid.classes.get(roles["label"][0], ()) if roles["label"] else ()
     if len(roles["label"]) > 1 and choices.regression:
         raise UserError(f"{flag('label_column', *roles['label'])}: --regression takes one column.")
@@ -168,6 +176,15 @@ def _parents(paths: Sequence[str]) -> Column:
 
 def _folder_splits(paths: Sequence[str]) -> np.ndarray:
     return splits_named([os.path.dirname(path) for path in paths])
+
+
+def has_model_answers(columns: Mapping[str, Sequence[str]]) -> bool:
+    """Whether `predict` or the labelling page wrote the table, with labels that no person gave."""
+    return set(columns.get("source", ())) - {"", "given"} == {"model"}
+
+
+def names_folders(heading: str) -> bool:
+    return bool(_FOLDER.search(_words(heading)))
 
 
 def _names_splits(grid: Grid, name: str) -> bool:

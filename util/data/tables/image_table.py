@@ -18,8 +18,8 @@ from ..listing import TRAIN, Layout, Listing, split_named, splits_named
 from ..samples import MISSING
 from ..strings import Column, Names, some, under_one_folder
 from .cells import ROWS, path_cell
-from .column_roles import table_layout
-from .delimited import HEADINGS, plain
+from .column_roles import names_folders, table_layout
+from .delimited import HEADINGS
 from .grid import Grid, joined
 from .headers import read_columns
 from .locating import Finder
@@ -30,7 +30,6 @@ log = logging.getLogger("ipumae")
 #: Starts the name of the table of images to label next, where blank never means "no class".
 TO_FILL_IN = "label_next"
 _SAMPLE_ROWS = 200
-_FOLDER = re.compile(r"path|folder|dir")
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -101,8 +100,8 @@ def open_table(path: str, finders: Sequence[Finder], choices: Choices) -> ImageT
     for finder in finders:
         grid = read_grid(path, finder)
         column, is_found = _path_column(grid, finder, choices)
-        if column and _join_folders(grid, column, finder):
-            is_found = True
+        if column and choices.rules.knows_folder_and_split_columns:
+            is_found = _join_folders(grid, column, finder) or is_found
         if is_found:
             break
     if column is None:
@@ -120,9 +119,13 @@ def _join_folders(grid: Grid, column: str, finder: Finder) -> bool:
     """Where a column of folders and one of names make the paths, write those in the latter."""
     step, names = max(1, len(grid.lines) // _SAMPLE_ROWS), grid.columns[column]
     alone = finder.match_score(names[::step], search=False)
-    if alone == 2 * len(set(names[::step])) and len(set(names)) == len(names):
+    is_repeated = len(set(names)) < len(names)
+    if alone == 2 * len(set(names[::step])) and not is_repeated:
         return False
-    for heading in (x for x in grid.columns if x != column and _FOLDER.search(plain(x))):
+    # Where names repeat, a column such as `camera` may tell them apart. The splits do so anyway.
+    others = [x for x in grid.columns if x not in (column, *grid.headed(HEADINGS["split"]))]
+    headed = [x for x in others if names_folders(x)]
+    for heading in dict.fromkeys([*headed, *others] if is_repeated else headed):
         pairs = zip(grid.columns[heading], names)
         paths = [f"{folder}/{name}" if folder and name else name for folder, name in pairs]
         if finder.match_score(paths[::step], search=False) > alone or (

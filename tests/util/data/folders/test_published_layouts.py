@@ -108,6 +108,7 @@ def test_what_predict_could_not_sort_has_no_label(tmp_path):
 
 @pytest.mark.parametrize("above", ["Takeout", "Takeout/Google Photos", "a/b/c"])
 def test_any_number_of_lone_folders_above_the_classes_get_advice(tmp_path, above):
-    path = make_tree(tmp_path, f"{above}/cats/1.png", f"{above}/dogs/2.png")
+    stray = above.partition("/")[0] + "/logo.png"
+    path = make_tree(tmp_path, f"{above}/cats/1.png", f"{above}/dogs/2.png", stray)
     with pytest.raises(UserError, match=f"holds the folders cats, dogs.*/{above}$"):
         open_data(path, labelled=True)

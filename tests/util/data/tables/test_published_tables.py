@@ -295,13 +295,25 @@ def test_a_tables_flag_is_refused_elsewhere(tmp_path):
                 open_data(path, labelled=True, **{name: "x"})
 
 
-@pytest.mark.parametrize("headings", ["RootFolder,File,RelativePath", "site,filename,Directory"])
+@pytest.mark.parametrize(
+    "headings", ["RootFolder,File,RelativePath", "site,filename,Directory", "x,file,camera"]
+)
 @pytest.mark.parametrize("above", ["", "images/"])
 def test_a_column_of_folders_and_one_of_names_make_the_path(tmp_path, headings, above):
     files = [f"{above}{camera}/day/IMG_{n}.png" for camera in "AB" for n in (1, 2)]
     body = "".join(f"x,IMG_{n}.png,{c}\\day,{c}{n}\n" for c in "AB" for n in (1, 2))
-    data = read(tmp_path, f"{headings},Species\n{body}", *files)
+    data = read(
+        tmp_path, f"{headings},{'label' if 'camera' in headings else 'Species'}\n{body}", *files
+    )
     assert contents(data) == {"train": dict(zip(files, ("A1", "A2", "B1", "B2")))}
+
+
+@pytest.mark.parametrize("names", [("1", "2"), ("1", "1")])
+def test_a_label_that_is_also_the_folder_stays_the_label(tmp_path, names):
+    files = [f"{label}/{name}.png" for label, name in zip(("cat", "dog"), names)]
+    body = "".join("{1},{0}\n".format(*file.split("/")) for file in files)
+    data = read(tmp_path, f"file,pathology\n{body}", *files)
+    assert contents(data) == {"train": dict(zip(files, ("cat", "dog")))}
 
 
 @pytest.mark.parametrize("name", ["info.labels", "info.json"])

@@ -13,6 +13,7 @@ from bs4.dammit import UnicodeDammit
 from ..errors import UserError
 
 log = logging.getLogger("ipumae")
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # It takes an empty file for a damaged one.
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
@@ -46,7 +47,7 @@ def read_up_to(file: IO[bytes], most: int) -> bytes:
 
 def decode_text(data: bytes, path: str | os.PathLike[str]) -> str:
     """By its byte-order mark; else as UTF-8 if it is valid, and else as Windows-1252."""
-    decoded = UnicodeDammit(data or "", user_encodings=["utf-8", "cp1252"])
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"])
     text, encoding = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
     if "\0" in text:
         raise UserError(f"{path} is not a text file, or is damaged. Save it as UTF-8 text.")

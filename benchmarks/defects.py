@@ -7,12 +7,14 @@ an image by its farthest hundredth of patches, as AnomalyDINO does.
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import Any, Sequence
 
 import numpy as np
 import torch
+from huggingface_hub.constants import HF_HOME
 from PIL import Image, ImageDraw, ImageFilter
 from sklearn.metrics import roc_auc_score
 from torch.nn import functional as F
@@ -137,6 +139,8 @@ def main() -> None:
     parser.add_argument("--precision", default="auto", help="of predict")
     parser.add_argument("--output", type=Path, default=Path("runs/defects"))
     args = parser.parse_args()
+    # A bank of nearly all good images would be kept, and flatter the other benchmarks.
+    os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=str(args.output.resolve() / "cache"))
     for part in args.only:
         for name in args.sets:
             cells, peer = [], NearestPatch()

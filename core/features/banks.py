@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
-import operator
 import os
+import time
 from pathlib import Path
 from typing import Callable, Sequence
 
@@ -78,10 +77,10 @@ def bank_of(
 
 
 def _kept(folder: Path, sets: Sequence[Samples]) -> Tensors | None:
-    """The one that was used last, of those that serve."""
+    """The first that was made, of those that serve, so a later job never takes a pile's bank."""
     known: dict[tuple[int, int], int] = {}
     with contextlib.suppress(OSError):
-        for path in sorted(folder.glob("*.safetensors"), key=os.path.getmtime, reverse=True):
+        for path in sorted(folder.glob("*.safetensors")):
             try:
                 tensors, header = read_tensors(path)
             except UserError:  # It is damaged.
@@ -94,7 +93,7 @@ def _kept(folder: Path, sets: Sequence[Samples]) -> Tensors | None:
             shared = set(header["digests"]).intersection(known.values())
             if len(shared) >= _SHARED * len(header["digests"]):
                 with contextlib.suppress(OSError):  # Another user's bank is still of use.
-                    os.utime(path)
+                    os.utime(path)  # The store drops what was used least recently.
                 return tensors
     return None
 
@@ -119,7 +118,7 @@ def _made(
         return None
     shelves = np.arange(len(keys)) % BANK_SHELVES
     tensors = bank_of(np.stack(tokens), shelves, source.spec.vit.bank_blocks, _CENTRES_A_SHELF)
-    path = folder / f"{functools.reduce(operator.xor, keys):016x}.safetensors"
+    path = folder / f"{time.time_ns():020d}.safetensors"
     with contextlib.suppress(UserError):  # The store says so if the cache cannot be written.
         write_tensors(path, tensors, {"digests": keys, "sizes": sizes})
     return tensors

@@ -94,6 +94,7 @@ def test_a_bank_is_kept_for_more_images_but_not_for_others(tmp_path):
     assert made == [10, 22]
     assert torch.equal(first, bank(images[150::-1], images[151:])) and len(made) == 2
     assert not torch.equal(first, bank(images[100:]))
+    assert torch.equal(first, bank(images)), "the later bank serves too, but has no features stored"
     for path in tmp_path.rglob("*.safetensors"):
         path.write_bytes(path.read_bytes()[:-1] + b"?")
     assert torch.equal(first, bank(images[:10], images[10:60]))

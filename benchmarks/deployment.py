@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--output", default="runs/deployment")
     args = parser.parse_args()
     if args.heads_only:
-        mock.patch.object(policy, "train").start()
+        mock.patch.object(policy, "train", lambda *_: None).start()
     cells = [cell(args, name) for name in args.sets]
     print(f"| | {' | '.join(args.sets)} | Mean |\n|---|---|" + "---|" * len(cells))
     for model, key in dict.fromkeys((m, k) for x in cells for m in x for k in x[m]):

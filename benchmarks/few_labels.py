@@ -157,7 +157,7 @@ def main() -> None:
     parser.add_argument("--output", default="runs/few_labels")
     args = parser.parse_args()
     if args.heads_only:
-        mock.patch.object(policy, "train").start()
+        mock.patch.object(policy, "train", lambda *_: None).start()
     if args.no_oddest:
         mock.patch.object(probing, "part_weights", lambda spec: part_weights(spec)[:2]).start()
     cells = {

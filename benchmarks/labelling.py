@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--output", default="runs/labelling")
     args = parser.parse_args()
     if args.heads_only:
-        mock.patch.object(policy, "train").start()
+        mock.patch.object(policy, "train", lambda *_: None).start()
     if args.only != "speed":
         accuracy(args)
     if args.only != "accuracy":

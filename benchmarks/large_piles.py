@@ -125,7 +125,7 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["HF_HOME"] = HF_HOME  # The hub's cache would move with ours.
     keep_freed_memory()  # As the commands do.
-    with mock.patch.object(policy, "train"), quietly():
+    with mock.patch.object(policy, "train", lambda *_: None), quietly():
         for name in args.only:
             parts[name](args)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import csv
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -42,6 +41,11 @@ ROOT = Path(__file__).resolve().parents[1]
 _LABELS, _SITES, _PERIODS = 100, 3, (7105, 7701)
 _FIT = ("--weights", "facebook/dinov2-small", "--time_limit", "6s")
 METHODS = ("count", "ppi-python", "the labels alone")
+#: A child prints its own peak, since the one that its parent is told includes the parent's memory.
+_MEASURED = (
+    "import sys; from ipumae.__main__ import main; from benchmarks.contest import peak_memory_mb; "
+    "assert not main(sys.argv[1:]); print(peak_memory_mb())"
+)
 
 
 def sites_of(name: str, pile: Split, seed: int) -> np.ndarray:
@@ -140,27 +144,13 @@ def speed(images: int, folder: Path) -> None:
     known = extractor.store.read(keys[:_LABELS]).values
     for rows in np.array_split(np.arange(_LABELS, images), images // 4000):
         extractor.store.write(keys[rows], known[rng.integers(_LABELS, size=len(rows))], 0.05)
-    command = [
-        sys.executable,
-        ROOT / "ipumae.py",
-        "count",
-        "--weights",
-        folder / ".fit",
-        "--by",
-        "folder",
-    ]
-    command += [
-        "--data_path",
-        folder / "[0-9]*/*.png",
-        "--labels",
-        labels,
-        "--output",
-        folder / ".count",
-    ]
+    flags = ["--weights", folder / ".fit", "--data_path", folder / "[0-9]*/*.png", "--by", "folder"]
+    flags += ["--labels", labels, "--output", folder / ".count"]
     began = time.monotonic()
-    subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
-    print(f"{images:,} images in 20 folders: {time.monotonic() - began:.0f} s and {peak:.1f} GB.")
+    command = [sys.executable, "-c", _MEASURED, "count", *map(str, flags)]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    seconds, peak = time.monotonic() - began, float(printed.split()[-1]) / 1000
+    print(f"{images:,} images in 20 folders: {seconds:.0f} s and {peak:.1f} GB.")
 
 
 def main() -> None:

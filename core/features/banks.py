@@ -132,7 +132,7 @@ def _filled(unit: Tensor, shelves: np.ndarray, centres: int) -> PatchBank:
     apart[torch.from_numpy(shelves[:, None] == shelves)] = torch.inf
     radii = (apart.amin(1) / 2).clamp(min=_LEAST_RADIUS)
     for shelf in range(BANK_SHELVES):
-        rows, first = np.flatnonzero(shelves == shelf), shelf * IMAGES_A_SHELF
+        rows, first = np.flatnonzero(shelves == shelf).tolist(), shelf * IMAGES_A_SHELF
         means = _spherical_k_means(unit[rows].flatten(0, 1), centres)
         bank.centres[shelf * centres : (shelf + 1) * centres] = means
         bank.signatures[first : first + len(rows)] = signatures[rows]

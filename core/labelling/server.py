@@ -84,7 +84,7 @@ class Server:
             self.tickets.remove(request.args.get("ticket", ""))
             return redirect(f"/?token={self.token}")
         # The page's modules import each other by relative paths, so theirs have the token.
-        token = (request.view_args or {}).get("token") or request.args.get("token", "")
+        token = (request.view_args or {}).get("token") or request.args.get("token") or ""
         if not secrets.compare_digest(token.encode(), self.token.encode()):
             abort(403, "This address is out of date. Open the one that ipumae label last printed.")
         return None

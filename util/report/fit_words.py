@@ -194,7 +194,7 @@ def _labels_wanted(summary: Summary) -> tuple[str, str | None]:
     if few:
         name, count = few[0]["name"], few[0]["labels"]
         text = f"Label about {max(enough, _FEW_OF_A_CLASS) - count:,} more of {name}, which has "
-        others = f" {len(few):,} classes have under {_FEW_OF_A_CLASS} labels." if few[1:] else ""
+        others = f" In all, {len(few):,} classes have under {_FEW_OF_A_CLASS}." if few[1:] else ""
         return f"{text}only {count:,}.{others}", name
     more = f"Label about {summary['labels']:,} more images."
     if gain := _gain_from_labels(summary):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -42,9 +43,7 @@ def test_an_installed_copy_runs_beside_a_users_own_util_package(checkout, tmp_pa
     options = ("--no-deps", "--no-index", "--no-build-isolation", "--target", site)
     call(sys.executable, "-m", "pip", "install", *options, target)
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"ipumae", "bin"}
-    assert _files(site / "ipumae") == _files(checkout) and "core/labelling/page/label.js" in _files(
-        checkout
-    )
+    assert _files(site / "ipumae") == _files(checkout) > {"core/labelling/page/main.js"}
 
     (work / "util").mkdir(parents=True)
     (work / "util" / "__init__.py").write_text("raise SystemExit('the wrong util')")
@@ -82,7 +81,8 @@ def _label_a_batch(address):
             Request(address.replace("/?", f"/{path}?"), body, headers), timeout=60
         ).read()
 
-    assert b"label.js" in ask("") and ask("page/label.js")
+    (script,) = re.findall(r'<script type="module" src="(.+?)"', ask("").decode())
+    assert b"import" in ask(script)
     while not (tiles := json.loads(ask("batch"))["tiles"]):
         time.sleep(0.2)
     ask(

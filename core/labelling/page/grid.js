@@ -46,7 +46,7 @@ function arrange(state) {
     section.lastChild.replaceChildren(...own.map((tile) => figures.get(tile.id)));
     section.hidden = !own.length;
     section.style.setProperty("--wide-rows", Math.ceil(own.length / 7));
-    section.style.setProperty("--tall-rows", Math.ceil(own.length / 5));
+    section.style.setProperty("--tall-rows", Math.ceil(own.length / 6));
   }
   $("#grid").scrollTop = isLonger ? top : 0;
   [shownIds, seenAt] = [ids, Infinity];

@@ -136,7 +136,7 @@ def test_an_enabled_sdk_that_does_not_import_fails(no_sdk, monkeypatch):
 @pytest.mark.slow
 def test_the_ipu_passes_what_popart_compiles_otherwise(compiled):
     assert ipumae("doctor", "--device", "ipu", "--checks", "variants") == 0
-    assert list(verdicts("ipu").values()) == [True] * 5
+    assert list(verdicts("ipu").values()) == [True] * 8
 
 
 @pytest.mark.slow

@@ -46,6 +46,7 @@ def images(tmp_path_factory):
 def fitted(images, dinov2):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(remote, "hub_files", lambda name: pytest.fail(f"{name} was asked for"))
+        patch.setenv("XDG_CACHE_HOME", str(images / "cache"))  # Else it takes another test's bank.
         fit(images / "data", images / "run", "--weights", dinov2, "--unlabelled", images / "pool")
     return images / "run"
 

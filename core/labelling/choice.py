@@ -21,6 +21,8 @@ _RANDOM_SHARE, _NOVEL_SHARE = 0.3, 0.2
 _KEPT_OF_TEN = 3
 #: Each pick stands for this many of the most doubtful, or of the most novel.
 _SHORTLIST, _NOVEL_SHORTLIST = 10, 5
+#: Of a small pile, a longer shortlist would hold the images that the model is sure of too.
+_SHORTLISTED_SHARE = 0.1
 _MOST_CLUSTERED, _MOST_COMPARED, _AT_A_TIME = 3000, 20_000, 256
 
 
@@ -125,7 +127,8 @@ def _varied(
 ) -> np.ndarray:
     """The rows by their worth, after a varied few of the worthiest (Zhdanov, 2019)."""
     ranking = rows[np.argsort(-worth, kind="stable")]
-    short, others = np.split(ranking, [each * count])
+    length = min(each * count, max(count, int(_SHORTLISTED_SHARE * len(rows))))
+    short, others = np.split(ranking, [length])
     return np.r_[_central_first(pool, short, count, seed), others]
 
 

@@ -51,6 +51,13 @@ def test_later_images_are_doubtful_or_of_a_class_that_was_never_seen(seed):
     assert (doubt[rows] > 0.8).sum() >= 11 and 2 in cluster[rows]
 
 
+def test_doubt_decides_in_a_small_pile_too():
+    pool, _, drawn = pool_of([100, 100])
+    doubt = np.random.default_rng(0).random(200)
+    rows = by_model(choose(pool, drawn, 20, np.arange(20), np.arange(20, 200), doubt))
+    assert (doubt[rows] > 0.8).sum() >= 11
+
+
 def test_the_random_share_does_not_depend_on_the_model():
     pool, _, drawn = pool_of([300, 300])
     shares = []

@@ -29,6 +29,7 @@ from support.small_runs import refusal
 
 from ipumae.core.fit import starts
 from ipumae.core.labelling.browsing import Filters, Overview
+from ipumae.core.labelling.choice import are_kept
 from ipumae.core.labelling.job import _fit_folder, next_fit, open_session
 from ipumae.util.config.keywords import command_line
 from ipumae.util.config.labelling import LabelSettings
@@ -146,14 +147,18 @@ def test_checks_go_on_to_the_end_and_ask_again_for_what_was_not_blind(session, t
 @pytest.mark.parametrize("is_careless", [False, True])
 def test_a_user_who_only_accepts_is_told_so(is_careless, tmp_path, table):
     rng = np.random.default_rng(0)
-    for n in range(300):
+    for n in range(900):
         save(tmp_path / f"hard/{CLASSES[n % 3]}_{n}.png", faint(rng, n) + rng.normal(0, 9, 3))
     session = opened(tmp_path / "hard", table)
     for _ in range(7):
         tiles = session.next_batch().tiles
         labels = [(is_careless and x.label) or (truth(x.name),) for x in tiles]
         session.accept([x._replace(label=y) for x, y in zip(tiles, labels)])
-    said = [x["label"] == (truth(x["name"]),) for x in browsed(session, source="model")]
+    opinions, pile = session.thinker.think(), session.pile
+    # The model has taken the hard ones out of the other images, so only these are a fair sample.
+    fair = np.setdiff1d(np.flatnonzero(are_kept(pile.lots)), opinions.learner.rows)
+    answers = np.array(opinions.learner.classes)[opinions.assessment.said]
+    said = [answers[row] == truth(Path(pile.files[row]).name) for row in fair]
     score = session.state()["score"]
     assert bool(score["lax"]) == is_careless
     assert score["interval"][0] < 100 * np.mean(said) < score["interval"][1]

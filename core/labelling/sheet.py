@@ -19,7 +19,6 @@ from ...util.data.tables.delimited import HEADINGS, TABLE_LIMIT_BYTES
 from ...util.data.tables.headers import known_header
 from ...util.data.tables.image_table import read_whole_table
 from ...util.errors import UserError
-from ...util.io.files import atomic
 from ...util.io.text import read_text, spreadsheet_safe
 from .pool import Pool, file_key
 
@@ -200,14 +199,10 @@ class Sheet:
                 row.group = self.pool.groups[row.file]
                 self._set(row, "group", row.group)
 
-    def write(self) -> None:
-        with atomic(self.path) as scratch:
-            encoding = "utf-8-sig" if self.bom else "utf-8"
-            with open(
-                scratch, "w", encoding=encoding, errors="backslashreplace", newline=""
-            ) as file:
-                lines = [*self.above, Line(self._header_cells), *self.lines]
-                file.writelines(self._text(line) + self.ending for line in lines)
+    def to_bytes(self) -> bytes:
+        lines = [*self.above, Line(self._header_cells), *self.lines]
+        text = "".join(self._text(line) + self.ending for line in lines)
+        return text.encode("utf-8-sig" if self.bom else "utf-8", "backslashreplace")
 
     def _text(self, line: Line) -> str:
         lacking = max(0, len(self.header) - len(line.cells)) if line.file else 0

@@ -23,6 +23,7 @@ from ...util.data.digests import file_digest
 from ...util.data.folders.storage import file_size
 from ...util.data.tables.label_history import Changes, History, Step
 from ...util.errors import Failure, UserError
+from ...util.io.files import atomic
 from ...util.tracking.log import ALOUD
 from .pool import Pool, file_key
 from .sheet import Sheet
@@ -148,22 +149,12 @@ class LabelTable:
         history = self.history
         is_new = history.start_again_if_deleted()
         history.read_on()
-        stamp = self._stamp_now()
-        if stamp == self._stamp and not is_new:
+        if _stamp_of(self.path) == self._stamp and not is_new:
             return
-        while stamp:
-            time.sleep(_SETTLING_S)
-            earlier, stamp = stamp, self._stamp_now()
-            if stamp == earlier:
-                break
         self._follow_moves()
         old = self.sheet
-        self.sheet = Sheet(self.path, self.pool, self.choices, old.multi_label, old.bom)
-        try:
-            saved = self.sheet.read(history.moved).entries()
-        except UserError:
-            self.sheet = old
-            raise
+        self.sheet, stamp = self._read_when_saved()
+        saved = self.sheet.entries()
         if not self.sheet.rows and old.rows:  # An emptied table gets its other columns back too.
             self.sheet, mark = old, 0
         else:
@@ -187,6 +178,23 @@ class LabelTable:
                 extra=ALOUD,
             )
         self.problem = ""
+
+    def _read_when_saved(self) -> tuple[Sheet, object]:
+        """The file and its stamp. What is read while a program saves it is read again."""
+        while True:
+            if stamp := _stamp_of(self.path):
+                time.sleep(_SETTLING_S)
+            sheet = Sheet(
+                self.path, self.pool, self.choices, self.sheet.multi_label, self.sheet.bom
+            )
+            try:
+                sheet.read(self.history.moved)
+            except Exception:
+                if _stamp_of(self.path) == stamp:
+                    raise
+            else:
+                if _stamp_of(self.path) == stamp:
+                    return sheet, stamp
 
     def _edits(self, saved: Mapping[str, Any], mark: int) -> dict[str, Any]:
         """By file, where a saved table differs from the step that it descends from."""
@@ -243,18 +251,14 @@ class LabelTable:
             )
 
     def _write(self) -> None:
+        """If the file is saved meanwhile, that save stays, and the next merge has both."""
         history = self.history
         self.sheet.hold(self.state["labels"], history.set_by, history.added)
-        is_untouched, self._stamp = self._stamp_now() == self._stamp, "unwritten"
-        if is_untouched:  # Else it was saved this very moment, and the next merge has both.
-            self.sheet.write()
-            self._stamp = self._stamp_now()
-
-    def _stamp_now(self) -> object:
-        with contextlib.suppress(FileNotFoundError):
-            status = self.path.stat()
-            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return None
+        merged, self._stamp = self._stamp, "unwritten"
+        with atomic(self.path, only_if=lambda: _stamp_of(self.path) == merged) as scratch:
+            scratch.write_bytes(self.sheet.to_bytes())
+            written = _stamp_of(scratch)
+        self._stamp = written
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -266,3 +270,11 @@ class LabelTable:
                 fcntl.flock(folder, fcntl.LOCK_EX)
                 stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # A forked loader has it too.
             yield
+
+
+def _stamp_of(path: Path) -> object:
+    """It changes when the file is saved, but not when it is renamed."""
+    with contextlib.suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None

@@ -7,7 +7,7 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from ..errors import UserError
 
@@ -32,10 +32,10 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, only_if: Callable[[], bool] = lambda: True) -> Iterator[Path]:
     """Yield a scratch path that replaces `path`, synced to disk, if the block ends well.
 
-    The new file has the old one's mode.
+    The new file has the old one's mode. `only_if` is asked at the last moment, after the sync.
     """
     scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
@@ -49,7 +49,8 @@ def atomic(path: Path) -> Iterator[Path]:
                 with contextlib.suppress(OSError):  # Some file systems have no modes.
                     scratch.chmod(mode)
             sync(scratch)
-            os.replace(scratch, path)
+            if only_if():
+                os.replace(scratch, path)
             with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
                 sync(path.parent)
     finally:

@@ -21,6 +21,7 @@ from support.labelling import (
     truth,
 )
 
+from ipumae.core.labelling.sheet import Sheet
 from ipumae.util.errors import UserError
 
 
@@ -81,6 +82,49 @@ def test_the_last_edit_of_a_sheet_that_stays_open_stands(session, table):
         save(table, [{**x, "label": label} if name_of(x) == name else x for x in sheet])
         session.table.refresh()
         assert labels_in(table)[name] == label and not session.state()["put_back"]
+
+
+@pytest.mark.parametrize("synced", ["the new table", "its folder"])
+def test_a_sheet_that_is_saved_while_the_table_is_written_stands(
+    synced, session, table, monkeypatch
+):
+    answer(session)
+    sheet = rows_of(table)
+    sheet[0]["label"] = "sheet"
+
+    def save_meanwhile(path):
+        if path.is_dir() == (synced == "its folder"):
+            save(table, sheet)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ipumae.util.io.files.sync", save_meanwhile)
+        answer(session)
+    session.table.refresh()
+    assert labels_in(table)[name_of(sheet[0])] == "sheet"
+    assert len(labels_in(table)) == session.state()["labels"] == 40
+
+
+@pytest.mark.parametrize("torn", ["between rows", "in a quote"])
+def test_a_table_that_is_half_saved_when_it_is_read_is_read_again(
+    torn, session, table, monkeypatch
+):
+    answer(session)
+    whole, number, read = table.read_text(), session.table.history.number, Sheet.read
+    half = "".join(whole.splitlines(keepends=True)[:10]) + '"' * (torn == "in a quote")
+
+    def read_half(sheet, moved):
+        monkeypatch.setattr(Sheet, "read", read)
+        table.write_text(half)
+        try:
+            return read(sheet, moved)
+        finally:
+            table.write_text(whole)
+
+    monkeypatch.setattr(Sheet, "read", read_half)
+    table.write_text(whole + "\n")
+    session.table.refresh()
+    assert session.table.history.number == number and session.state()["labels"] == 20
+    assert not session.state()["table_problem"] and not session.state()["put_back"]
 
 
 def test_classes_may_be_called_as_splits_are(pool, table):

@@ -65,9 +65,10 @@ def load(plan: Plan, collater: Collater, sampler: Sampler) -> Iterator[Iterator[
     def in_time(source: Iterator[Batch]) -> Generator[Batch, None, None]:
         while True:
             # Not `yield from`: asking PopTorch's iterator for an iterator may start it again.
-            # An AssertionError is its way of saying that the fetcher died.
+            # An AssertionError is its way of saying that the fetcher died. A worker that dies
+            # as it hands a batch over breaks a socket before torch sees its death.
             watchdog = killing_after(plan.settings.timeout, children)
-            with explained(AssertionError, RuntimeError, Failure), watchdog:
+            with explained(AssertionError, RuntimeError, OSError, EOFError, Failure), watchdog:
                 batch = next(source, None)
             if batch is None:
                 return

@@ -5,6 +5,7 @@
 import os
 import shutil
 import signal
+from multiprocessing.resource_sharer import DupFd
 
 import pytest
 import torch
@@ -100,6 +101,25 @@ def test_a_lost_worker_changes_no_batch(
     run("pretrain", data, tmp_path / "ipu", f"{flags} --batch_size 4 --max_steps 4")
     torch.testing.assert_close(batches(), wanted, atol=0, rtol=0)
     assert int(struck.read_text()) not in living()
+
+
+@pytest.mark.parametrize("error", [ConnectionResetError, EOFError])
+def test_a_worker_that_is_lost_while_it_hands_over_changes_no_batch(
+    data, tmp_path, compiled, batches, monkeypatch, error
+):
+    detach = DupFd.detach
+
+    def cut_off(_):
+        monkeypatch.setattr(DupFd, "detach", detach)
+        raise error
+
+    run("pretrain", data, tmp_path / "cpu", "--batch_size 4 --max_steps 4")
+    wanted = batches()
+    monkeypatch.setattr(DupFd, "detach", cut_off)
+    flags = "--device ipu --async_type normal --num_workers 1"
+    run("pretrain", data, tmp_path / "ipu", f"{flags} --batch_size 4 --max_steps 4")
+    torch.testing.assert_close(batches(), wanted, atol=0, rtol=0)
+    assert DupFd.detach is detach
 
 
 @pytest.mark.parametrize(("mode", "step"), [("normal", 2), ("rebatch", 1), ("rebatch", 2)])
